@@ -1,0 +1,32 @@
+"""Lockstep's Python API. The HTTP server is built on it."""
+
+from client.async_engine import AsyncEngine
+from client.engine import Engine
+from client.results import CompletionOutput, Delta, RequestOutput, TokenLogprob
+from engine_wire.errors import (
+    EngineFailedError,
+    InvalidRequestError,
+    LockstepError,
+    RequestFailedError,
+    StartupError,
+    UnavailableError,
+)
+from engine_wire.incidents import Incident
+from engine_wire.sampling_params import SamplingParams
+
+__all__ = [
+    "AsyncEngine",
+    "CompletionOutput",
+    "Delta",
+    "Engine",
+    "EngineFailedError",
+    "Incident",
+    "InvalidRequestError",
+    "LockstepError",
+    "RequestFailedError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+    "TokenLogprob",
+    "UnavailableError",
+]

@@ -1,0 +1,104 @@
+"""The asyncio API."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Self
+
+from client.prompts import Chat, Conversation, Prompt, as_chats, as_prompt_or_chat, as_prompts
+from client.results import Delta, RequestOutput, gather
+from client.session import Params, Session
+from client.streams import AsyncStream
+from engine_wire.config import DEFAULT_MODEL
+from engine_wire.sampling_params import SamplingParams
+
+_DRAIN_POLL_S = 0.05
+
+
+class AsyncEngine:
+    """Engine's methods for asyncio. It starts with `async with`, `start`, or the first request.
+
+    Cancelling a call aborts its requests.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        self.session = Session({"model": model, **options})
+        self._started: Future[None] | None = None
+
+    async def start(self) -> None:
+        if self._started is None:
+            self._started = Future()
+            self._started.set_running_or_notify_cancel()  # so that one cancelled waiter leaves the others alone
+            # A daemon, because a download cannot be interrupted and must not hold up an exit.
+            threading.Thread(target=self._start, args=(self._started,), name="lockstep-start", daemon=True).start()
+        if self._started.done():
+            self._started.result()
+        else:
+            await asyncio.wrap_future(self._started)
+
+    async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[RequestOutput]:
+        return await self._complete(as_prompts(prompts), params)
+
+    async def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[RequestOutput]:
+        return await self._complete(as_chats(messages), params)
+
+    async def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> AsyncIterator[Delta]:
+        stream = await self.submit([as_prompt_or_chat(prompt)], params)
+        try:
+            async for delta in stream:
+                yield delta
+        finally:
+            stream.abort()
+
+    async def submit(self, prompts: Sequence[Prompt | Chat], params: Params = None) -> AsyncStream:
+        """Check and queue several prompts now, and return their deltas as one stream."""
+        await self.start()
+        return AsyncStream(self.session, await asyncio.to_thread(self.session.prepare, prompts, params))
+
+    async def abort(self, request_id: str) -> None:
+        self.session.abort(request_id)
+
+    async def status(self) -> dict[str, Any]:
+        return self.session.status()
+
+    async def incidents(self) -> list[dict[str, Any]]:
+        return self.session.incident_log.as_json()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others to end."""
+        self.session.stop_admitting()
+        while True:
+            await asyncio.sleep(_DRAIN_POLL_S)  # first, so that a request on its way to the journal gets there
+            if not self.session.num_unfinished:
+                return
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.session.close)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _start(self, started: Future[None]) -> None:
+        try:
+            self.session.start()
+        except Exception as error:
+            started.set_exception(error)
+        else:
+            started.set_result(None)
+
+    async def _complete(self, prompts: Sequence[Prompt | Chat], params: Params) -> list[RequestOutput]:
+        stream = await self.submit(prompts, params)
+        try:
+            return gather(stream.requests, [delta async for delta in stream])
+        finally:
+            stream.abort()

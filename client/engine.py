@@ -1,0 +1,65 @@
+"""The blocking API."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+from client.prompts import Chat, Conversation, Prompt, as_chats, as_prompt_or_chat, as_prompts
+from client.results import RequestOutput, gather
+from client.session import Params, Session
+from client.streams import Stream
+from engine_wire.config import DEFAULT_MODEL
+from engine_wire.sampling_params import SamplingParams
+
+
+class Engine:
+    """A model served by its own processes. Any thread may call it, and calls are batched together.
+
+    `options` are the launcher's flags, with underscores. The processes end with `close`, or with
+    this one.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        self._session = Session({"model": model, **options})
+        self._session.start()
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[RequestOutput]:
+        """Complete each prompt, given as text or token ids. `params` is one for all, or one for each."""
+        return self._complete(as_prompts(prompts), params)
+
+    def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[RequestOutput]:
+        """Answer one conversation, or each of several."""
+        return self._complete(as_chats(messages), params)
+
+    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> Stream:
+        """Yield a delta for each token of the answer to one prompt or conversation."""
+        return Stream(self._session, self._session.prepare([as_prompt_or_chat(prompt)], params))
+
+    def abort(self, request_id: str) -> None:
+        """End a request with the finish reason "abort". One that has ended already is left alone."""
+        self._session.abort(request_id)
+
+    def status(self) -> dict[str, Any]:
+        """The object of GET /status."""
+        return self._session.status()
+
+    def incidents(self) -> list[dict[str, Any]]:
+        """This engine's incidents, oldest first, as GET /incidents/ID gives each."""
+        return self._session.incident_log.as_json()
+
+    def close(self) -> None:
+        """End the processes. Unfinished requests raise UnavailableError."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _complete(self, prompts: Sequence[Prompt | Chat], params: Params) -> list[RequestOutput]:
+        stream = Stream(self._session, self._session.prepare(prompts, params))
+        try:
+            return gather(stream.requests, list(stream))
+        finally:
+            stream.abort()

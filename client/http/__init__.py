@@ -1,0 +1,1 @@
+"""The HTTP front door: OpenAI routes, probes and incidents, over an AsyncEngine."""

@@ -1,0 +1,81 @@
+"""The response to a completion or chat request, whole or as server-sent events."""
+
+import asyncio
+import time
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from client.http.bodies import Order
+from client.http.errors import describe, json_response
+from client.http.formats import Format, Json
+from client.results import gather
+from client.streams import AsyncStream
+from engine_wire.errors import LockstepError
+
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Answer(Response):
+    """A caller that hangs up aborts its requests, whether it streams or not."""
+
+    def __init__(self, stream: AsyncStream, order: Order, form: Format, model_name: str) -> None:
+        super().__init__()
+        self._stream = stream
+        self._order = order
+        self._form = form
+        self._head = {
+            "id": f"{form.id_prefix}-{stream.request_id}",
+            "object": form.chunk_object if order.stream else form.whole_object,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._abort_on_disconnect(receive))
+        try:
+            if self._order.stream:
+                await self._send_events(send)
+            else:
+                await json_response(await self._whole())(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._stream.abort()
+
+    async def _abort_on_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._stream.abort()
+
+    async def _whole(self) -> Json:
+        outputs = [result.outputs[0] for result in gather(self._stream.requests, [each async for each in self._stream])]
+        choices = [self._form.choice(index, output) for index, output in enumerate(outputs)]
+        return self._head | {"choices": choices, "usage": self._usage(sum(len(each.token_ids) for each in outputs))}
+
+    async def _send_events(self, send: Send) -> None:
+        async def emit(data: Any) -> None:
+            await send(
+                {"type": "http.response.body", "body": b"data: %b\n\n" % msgspec.json.encode(data), "more_body": True}
+            )
+
+        head = self._head | ({"usage": None} if self._order.include_usage else {})
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        if choices := self._form.opening_choices():
+            await emit(head | {"choices": choices})
+        num_tokens = 0
+        try:
+            async for delta in self._stream:
+                num_tokens += len(delta.token_ids)
+                await emit(head | {"choices": [self._form.choice(delta.index, delta)]})
+            if self._order.include_usage:
+                await emit(head | {"choices": [], "usage": self._usage(num_tokens)})
+        except LockstepError as error:  # without this event, clients would take the stream for complete
+            await emit(describe(error)[1])
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    def _usage(self, completion_tokens: int) -> Json:
+        prompt_tokens = sum(len(request.prompt_token_ids) for request in self._stream.requests)
+        total_tokens = prompt_tokens + completion_tokens
+        return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total_tokens}

@@ -1,0 +1,106 @@
+"""Reading the body of a completion or chat request. A field that we know is honoured or refused, never ignored."""
+
+import reprlib
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from client.prompts import Chat, Prompt, as_prompts
+from engine_wire.errors import InvalidRequestError
+from engine_wire.fields import convert
+from engine_wire.sampling_params import MAX_LOGPROBS, SamplingParams
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_PROMPTS = 1024
+
+# Fields of OpenAI's and vLLM's protocols that would change the answer, with the values that would not.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["n", "best_of", "repetition_penalty", "typical_p", "tfs"], (1,)),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "min_p", "top_a", "min_tokens"], (0,)),
+    **dict.fromkeys(["dry_multiplier", "xtc_probability", "mirostat_mode", "no_repeat_ngram_size"], (0,)),
+    **dict.fromkeys(["echo", "use_beam_search", "include_stop_str_in_output", "continue_final_message"], (False,)),
+    **dict.fromkeys(["skip_special_tokens", "add_generation_prompt"], (True,)),
+    **dict.fromkeys(["logit_bias", "tools", "functions", "stop_token_ids", "bad_words", "suffix"], ([], {}, "")),
+    **dict.fromkeys(["chat_template", "chat_template_kwargs", "structured_outputs"], ({}, "")),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"], ()),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+}
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Common(Struct, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+
+
+class _Completion(_Common):
+    prompt: str | list[Any]
+
+
+class _ChatCompletion(_Common):
+    messages: list[Any]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a request asks for."""
+
+    model: str | None
+    prompts: list[Prompt | Chat]
+    params: SamplingParams
+    stream: bool
+    include_usage: bool
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    """The body's fields, less those that are null, which means unset."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+    try:
+        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidRequestError(f"The request body is not a valid JSON object: {error}") from None
+    for name, neutral in _UNSUPPORTED.items():
+        if fields.get(name) is not None and fields[name] not in neutral:
+            raise InvalidRequestError(f"{name} is not supported, and is set to {reprlib.repr(fields[name])}.", name)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def completion_order(fields: dict[str, Any]) -> Order:
+    body = convert(fields, _Completion)
+    prompts = as_prompts(body.prompt)
+    if not 1 <= len(prompts) <= MAX_PROMPTS:
+        raise InvalidRequestError(f"prompt must hold 1 to {MAX_PROMPTS} prompts, not {len(prompts)}", "prompt")
+    return _order(body, prompts, fields)
+
+
+def chat_order(fields: dict[str, Any]) -> Order:
+    body = convert(fields, _ChatCompletion)
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    translated = {
+        "logprobs": body.top_logprobs if body.logprobs else None,
+        "max_tokens": body.max_completion_tokens or fields.get("max_tokens"),
+    }
+    return _order(body, [Chat(body.messages)], fields | translated)
+
+
+def _order(body: _Common, prompts: list[Prompt | Chat], sampling: dict[str, Any]) -> Order:
+    include_usage = bool(body.stream_options and body.stream_options.include_usage)
+    return Order(body.model, prompts, convert(sampling, SamplingParams), body.stream, include_usage)

@@ -1,0 +1,53 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from engine_wire.errors import InvalidRequestError, LockstepError, RequestFailedError, UnavailableError
+
+
+class UnknownModelError(InvalidRequestError):
+    pass
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body."""
+    message, code = str(error), None
+    match error:
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case UnknownModelError():
+            status, code = 404, "model_not_found"
+        case InvalidRequestError():
+            status = 400
+        case UnavailableError():
+            status = 503
+        case LockstepError():
+            status = 500
+        case _:
+            status, message = 500, "Internal error: see the server's log."
+    body = {
+        "message": message,
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": error.param if isinstance(error, InvalidRequestError) else None,
+        "code": code,
+    }
+    if isinstance(error, LockstepError) and error.incident:
+        body |= {"code": error.incident.kind, "incident": error.incident.id}
+    return status, {"error": body}
+
+
+async def respond_to_error(_request: Request, error: Exception) -> Response:
+    status, body = describe(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if isinstance(error, RequestFailedError):
+        headers["x-should-retry"] = "false"  # the openai package would send it twice more
+    return json_response(body, status, headers)

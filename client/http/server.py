@@ -1,0 +1,72 @@
+"""The server's life: bind, start, serve, drain and exit."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+
+from client.async_engine import AsyncEngine
+from client.http.app import create_app
+from client.http.config import ServerConfig
+from client.log import log
+from engine_wire.errors import StartupError
+
+_BACKLOG = 2048
+_FLUSH_TIMEOUT_S = 2  # for the last events to reach their readers
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would close the port at a signal, and /health has to answer during the drain."""
+        yield
+
+
+async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
+    """Run until SIGTERM or SIGINT. A second signal cuts the drain short."""
+    listener = _bind(config)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("Listening on %s; /health turns 200 when the model is loaded", url)
+
+    signals = asyncio.Semaphore(0)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.release)
+    settings: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+    server = _Server(uvicorn.Config(create_app(engine, config), timeout_graceful_shutdown=_FLUSH_TIMEOUT_S, **settings))
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        signalled, started = asyncio.create_task(signals.acquire()), asyncio.create_task(engine.start())
+        await asyncio.wait([signalled, started], return_when=asyncio.FIRST_COMPLETED)
+        if not started.cancel():
+            started.result()
+            log.info("Serving %s at %s/v1", config.served_model_name or engine.session.config.model, url)
+            await signalled
+            log.info("Draining for up to %g s; signal again to stop at once", config.drain_timeout)
+            endings = [asyncio.create_task(engine.drain()), asyncio.create_task(signals.acquire())]
+            await asyncio.wait(endings, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await engine.close()
+        server.should_exit = True
+        await serving
+
+
+def _bind(config: ServerConfig) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            config.host or None, config.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0  # the resolver's numbers are negative
+        reason = os.strerror(number) if number > 0 else error
+        raise StartupError(
+            f"Cannot listen on {config.host} port {config.port}: {reason}. Choose another --port or --host."
+        ) from None
+    # asyncio turns off Nagle's algorithm, which would hold back tokens, only where the protocol is named.
+    return socket.socket(family, kind, protocol, listener.detach())

@@ -1,0 +1,67 @@
+"""What callers get back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine_wire.client_messages import FinishReason, Request
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    token_bytes: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this position, best first
+
+    @property
+    def token(self) -> str:
+        """Part of a character shows as an escape, such as \\xe2."""
+        return self.token_bytes.decode(errors="backslashreplace")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One more token. Its text is empty while a character or a stop string may be unfinished."""
+
+    request_id: str
+    index: int  # of the prompt, in a call with several
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    seed: int | None
+    outputs: list[CompletionOutput]
+
+
+def gather(requests: Sequence[Request], deltas: Sequence[Delta]) -> list[RequestOutput]:
+    parts: list[list[Delta]] = [[] for _ in requests]
+    for delta in deltas:
+        parts[delta.index].append(delta)
+    return [_join(request, own) for request, own in zip(requests, parts, strict=True)]
+
+
+def _join(request: Request, deltas: list[Delta]) -> RequestOutput:
+    logprobs = [each for delta in deltas for each in delta.logprobs or ()]
+    output = CompletionOutput(
+        index=0,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        logprobs=None if request.params.logprobs is None else logprobs,
+        finish_reason=deltas[-1].finish_reason,
+    )
+    return RequestOutput(request.request_id, list(request.prompt_token_ids), request.params.seed, [output])

@@ -1,0 +1,126 @@
+"""What Engine and AsyncEngine share: everything but how a caller waits."""
+
+import copy
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from client.connection import Connection
+from client.incident_log import IncidentLog
+from client.journal import Sink
+from client.model_config import describe_model
+from client.model_files import ModelFiles
+from client.prompts import Chat, Prompt, RequestBuilder
+from client.tokenizer import Tokenizer
+from engine_wire.client_messages import Abort, Request
+from engine_wire.config import EngineConfig
+from engine_wire.errors import EngineFailedError, InvalidRequestError, LockstepError, StartupError, UnavailableError
+from engine_wire.fields import convert
+from engine_wire.sampling_params import SamplingParams
+from engine_wire.status import State, Status
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Session:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        plain = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in options.items()}
+        if "tensor_parallel_size" in plain:
+            plain["tp"] = plain.pop("tensor_parallel_size")
+        try:
+            self.config = convert(plain, EngineConfig)
+        except InvalidRequestError as error:
+            raise StartupError(f"Invalid option: {error}") from None
+        self.incident_log = IncidentLog(self.config.incident_dir)
+        self._pid = os.getpid()
+        self._lock = threading.Lock()  # between `start` and `close`
+        self._connection: Connection | None = None
+        self._builder: RequestBuilder | None = None
+        self._state: State = "starting"
+
+    def start(self) -> None:
+        """Block until requests can run."""
+        files = ModelFiles(self.config.model)
+        spec = describe_model(files, self.config)
+        files.fetch_weights()
+        with self._lock:
+            if self._state != "starting" or self._connection:
+                raise StartupError("An engine can be started only once.")
+            self._connection = connection = Connection(self.config, spec, self.incident_log)
+        weakref.finalize(self, connection.close)
+        try:
+            tokenizer = Tokenizer(files.folder, spec)  # while the ranks load
+            self._builder = RequestBuilder(tokenizer, connection.ready.result().max_model_len)
+        except BaseException:
+            connection.close()
+            raise
+        connection.post(tokenizer.vocabulary)
+        with self._lock:
+            if self._state == "starting":
+                self._state = "serving"
+
+    @property
+    def state(self) -> State:
+        has_failed = self._connection and isinstance(self._connection.error, EngineFailedError)
+        return "failed" if has_failed and self._state != "closed" else self._state
+
+    def refusal(self) -> LockstepError | None:
+        """Why a new request would not be taken."""
+        if os.getpid() != self._pid:
+            return UnavailableError("This engine belongs to the process that made it, and cannot be used after a fork.")
+        state = self.state
+        if state == "failed":
+            assert self._connection is not None
+            return copy.copy(self._connection.error)
+        return None if state == "serving" else UnavailableError(f"The engine is {state}.")
+
+    @property
+    def builder(self) -> RequestBuilder:
+        if refusal := self.refusal():
+            raise refusal
+        assert self._builder is not None
+        return self._builder
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self._builder.max_model_len if self._builder else None
+
+    @property
+    def num_unfinished(self) -> int:
+        return len(self._connection.journal) if self._connection else 0
+
+    def prepare(self, prompts: Sequence[Prompt | Chat], params: Params) -> list[Request]:
+        """Tokenize and check every prompt, so that a call runs whole or not at all."""
+        builder = self.builder
+        each_params = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each_params) != len(prompts):
+            raise InvalidRequestError(f"Got {len(each_params)} params for {len(prompts)} prompts.", "params")
+        return [builder.build(prompt, own) for prompt, own in zip(prompts, each_params, strict=True)]
+
+    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        assert self._connection is not None
+        self._connection.post((requests, sink))
+
+    def abort(self, request_id: str) -> None:
+        if self._connection and self._builder and os.getpid() == self._pid:
+            self._connection.post(Abort(str(request_id)))
+
+    def status(self) -> dict[str, Any]:
+        status = self._connection.status if self._connection else Status()
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(status))
+        return plain | {"state": self.state}
+
+    def stop_admitting(self) -> None:
+        with self._lock:
+            if self._state != "closed":
+                self._state = "draining"
+
+    def close(self) -> None:
+        with self._lock:
+            self._state = "closed"
+        if self._connection:
+            self._connection.close()

@@ -1,0 +1,78 @@
+"""Text to token ids, and each token's bytes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from engine_wire.client_messages import Vocabulary
+from engine_wire.errors import InvalidRequestError, StartupError
+from engine_wire.model_spec import ModelSpec
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, it does not import torch
+
+        try:
+            self._wrapper: Any = PreTrainedTokenizerFast.from_pretrained(folder)
+        except Exception as error:
+            raise StartupError(f"Cannot load the tokenizer in {folder}: {type(error).__name__}: {error}") from None
+        self._backend = self._wrapper.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        added = self._backend.get_added_tokens_decoder()
+        self.token_bytes = self._read_token_bytes(spec.vocab_size, added)
+        self.max_token_bytes = max(map(len, self.token_bytes))
+        visible = tuple(b"" if i in added and added[i].special else each for i, each in enumerate(self.token_bytes))
+        eos_token_ids = {*spec.eos_token_ids, self._wrapper.eos_token_id} - {None}
+        self.vocabulary = Vocabulary(visible, frozenset(each for each in eos_token_ids if 0 <= each < spec.vocab_size))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return token_ids
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        if not self._wrapper.chat_template:
+            raise InvalidRequestError(
+                "This model has no chat template, so it takes a prompt, not messages.", "messages"
+            )
+        try:
+            return str(self._wrapper.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        except Exception as error:
+            raise InvalidRequestError(
+                f"The chat template refused the messages: {str(error)[:300]}", "messages"
+            ) from None
+
+    def _read_token_bytes(self, vocab_size: int, added: Mapping[int, Any]) -> tuple[bytes, ...]:
+        """A model may have more rows than its tokenizer has tokens; those rows have no bytes."""
+        is_byte_level = "ByteLevel" in repr(self._backend.decoder)
+        byte_of = _byte_level_alphabet()
+        # Decoders treat the first token of a text differently, so each is decoded after another.
+        anchor = self.encode("a", add_special_tokens=False)
+        anchor_len = len(self._backend.decode(anchor, skip_special_tokens=False))
+
+        def bytes_of(token_id: int) -> bytes:
+            token: str | None = self._backend.id_to_token(token_id)
+            if token is None:
+                return b""
+            if is_byte_level:
+                return token.encode() if token_id in added else b"".join(byte_of.get(c) or c.encode() for c in token)
+            if match := _BYTE_TOKEN.fullmatch(token):
+                return bytes.fromhex(match[1])
+            return str(self._backend.decode([*anchor, token_id], skip_special_tokens=False))[anchor_len:].encode()
+
+        return tuple(map(bytes_of, range(vocab_size)))
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Printable Latin-1 bytes stand for themselves, and the others for U+0100 onwards."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): bytes([byte]) for byte in printable} | {
+        chr(256 + i): bytes([byte]) for i, byte in enumerate(others)
+    }

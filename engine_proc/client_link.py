@@ -1,0 +1,53 @@
+"""The engine's end of its connection to the client."""
+
+from collections import deque
+from collections.abc import Callable
+
+from engine_wire.channel import Dialer
+from engine_wire.client_messages import (
+    Abort,
+    ClientHeartbeat,
+    FromEngine,
+    Report,
+    Request,
+    ToEngine,
+    Vocabulary,
+)
+from engine_wire.reactor import HEARTBEAT_TICKS, Reactor
+from engine_wire.status import Status
+
+_CLIENT_SILENCE_S = 3.0
+
+
+class ClientLink:
+    """It sends heartbeats and queues commands whatever the engine is waiting for."""
+
+    def __init__(self, reactor: Reactor, address: str, status: Callable[[], Status]) -> None:
+        self.commands: deque[Vocabulary | Request | Abort] = deque()
+        self._reactor = reactor
+        self._status = status
+        self._channel: Dialer[FromEngine, ToEngine] = Dialer(address, ToEngine)
+        self._heard_at = reactor.ticks
+        reactor.watch(self._channel.socket, self._read)
+        reactor.every(HEARTBEAT_TICKS, self._send_heartbeat)
+
+    @property
+    def is_listening(self) -> bool:
+        """A silent client is at a breakpoint or holds its GIL; a dead one takes the engine with it.
+
+        That is no fault. The engine pauses, so that output does not pile up unread.
+        """
+        return self._reactor.seconds_since(self._heard_at) < _CLIENT_SILENCE_S
+
+    def send(self, message: FromEngine) -> None:
+        self._channel.send(message)
+
+    def _read(self) -> None:
+        for message in self._channel.receive():
+            self._heard_at = self._reactor.ticks
+            if not isinstance(message, ClientHeartbeat):
+                self.commands.append(message)
+
+    def _send_heartbeat(self) -> None:
+        if self.is_listening:
+            self.send(Report(self._status()))

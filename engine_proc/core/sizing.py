@@ -1,0 +1,62 @@
+"""Whether the model fits, and how large the KV cache is."""
+
+from dataclasses import dataclass
+
+from engine_wire.config import EngineConfig
+from engine_wire.errors import StartupError
+from engine_wire.model_spec import ITEM_BYTES, ModelSpec
+from engine_wire.sharding import shards_of
+
+_MIB = 2**20
+_IMPORTS_BYTES = 300 * _MIB  # the tokenizer, the compiler and the other libraries
+_WORKING_BYTES_PER_RANK = 64 * _MIB
+_HOST_SHARE = 0.5  # of the free memory: unlike a GPU, a host has other users
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    num_blocks: int
+    max_model_len: int
+
+
+def check_weights_fit(config: EngineConfig, spec: ModelSpec, available_bytes: int, *, widened: bool) -> None:
+    """For CPU ranks. The reference kernels hold weights `widened` to float32."""
+    num_weights = sum(shard.num_weights for shard in shards_of(spec, config.tp))
+    weight_bytes = num_weights * ITEM_BYTES["float32" if widened else spec.dtype]
+    needed_bytes = weight_bytes + _IMPORTS_BYTES + config.tp * _WORKING_BYTES_PER_RANK
+    if needed_bytes > available_bytes:
+        raise StartupError(
+            f"Too little memory: {config.model} needs {format_bytes(needed_bytes)} at --tp {config.tp}, "
+            f"{format_bytes(weight_bytes)} of it for weights, and {format_bytes(available_bytes)} is available. "
+            "Free some memory, raise the container's limit, or choose a smaller model."
+        )
+
+
+def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int]) -> CacheSize:
+    """`free_bytes` is what the weights have left: of the host's memory, or of each rank's GPU."""
+    block_bytes = [shard.cache_bytes_per_token * config.block_size for shard in shards_of(spec, config.tp)]
+    wanted_len = config.max_model_len or spec.context_len
+    request_blocks = -(-wanted_len // config.block_size)
+    if isinstance(free_bytes, list):
+        most = default = min(free // size for free, size in zip(free_bytes, block_bytes, strict=True))
+    else:
+        most = (free_bytes - config.tp * _WORKING_BYTES_PER_RANK) // sum(block_bytes)
+        default = min(most, max(request_blocks, int(most * _HOST_SHARE)))
+
+    if config.num_kv_blocks:
+        least, cause = config.num_kv_blocks, f"--num-kv-blocks {config.num_kv_blocks}"
+    elif config.max_model_len:
+        least, cause = request_blocks, f"--max-model-len {wanted_len}"
+    else:
+        least, cause = -(-2 // config.block_size), "the shortest request"
+    if least > most:
+        raise StartupError(
+            f"Too little memory for the KV cache: {cause} needs {format_bytes(least * sum(block_bytes))}, and "
+            f"{format_bytes(max(most, 0) * sum(block_bytes))} is left after the weights. Ask for less, or free some."
+        )
+    num_blocks = config.num_kv_blocks or min(default, request_blocks * config.max_num_seqs)
+    return CacheSize(num_blocks, min(wanted_len, num_blocks * config.block_size))
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / _MIB / 1024:,.1f} GiB" if count >= 1024 * _MIB else f"{count / _MIB:.0f} MiB"

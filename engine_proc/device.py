@@ -1,0 +1,43 @@
+"""Choosing between CPU and GPUs, without importing torch into the engine."""
+
+import os
+import subprocess
+import sys
+from typing import Literal
+
+from engine_wire.config import EngineConfig
+from engine_wire.errors import StartupError
+from engine_wire.reactor import Reactor
+
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+_PROBE_TIMEOUT_S = 120.0
+
+
+def choose_device(config: EngineConfig, reactor: Reactor) -> Literal["cpu", "cuda"]:
+    needs_cpu = config.device == "cpu" or config.kernels == "numba" or config.collectives == "shm"
+    needs_gpus = config.device == "cuda" or config.collectives == "nccl"
+    if needs_cpu and needs_gpus:
+        raise StartupError(
+            f"--device {config.device}, --kernels {config.kernels} and --collectives {config.collectives} conflict: "
+            "numba and shm run on CPU, and nccl on GPUs."
+        )
+    num_gpus = 0 if needs_cpu else _count_gpus(reactor)
+    if num_gpus == 0 and not needs_gpus:
+        return "cpu"
+    if num_gpus < config.tp:
+        raise StartupError(
+            f"--tp {config.tp} on CUDA needs one GPU for each rank, and torch sees {num_gpus}. "
+            "Lower --tp, or use --device cpu with --collectives shm or gloo."
+        )
+    return "cuda"
+
+
+def _count_gpus(reactor: Reactor) -> int:
+    if not any(map(os.path.exists, _DRIVER_FILES)):
+        return 0
+    command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as probe:
+        if not reactor.run_until(lambda: probe.poll() is not None, _PROBE_TIMEOUT_S) or probe.returncode:
+            probe.kill()
+            raise StartupError("torch could not count the GPUs. Check the driver with nvidia-smi, or use --device cpu.")
+        return int(probe.communicate()[0].split()[-1])

@@ -1,0 +1,49 @@
+"""The memory and cores that this process may use, under the limits of its cgroups (versions 1 and 2)."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def available_memory_bytes(root: Path = _ROOT) -> int:
+    amounts = [1024 * _table(root / "proc/meminfo")["MemAvailable:"]]
+    for group in _cgroups(root, "memory"):
+        for limit, usage, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            with contextlib.suppress(OSError, ValueError):  # the other version, or no limit
+                stat = _table(group / "memory.stat")
+                reclaimable = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+                amounts.append(int((group / limit).read_text()) - int((group / usage).read_text()) + reclaimable)
+    return max(0, min(amounts))
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    counts = [len(os.sched_getaffinity(0))]
+    for group in _cgroups(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
+                if quota > 0:
+                    counts.append(math.ceil(quota / period))
+    return min(counts)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroups and their ancestors. In a container, only the mount's root may exist."""
+    with contextlib.suppress(FileNotFoundError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+                leaf = Path(path.lstrip("/"))
+                yield from (mount / each for each in (leaf, *leaf.parents))
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

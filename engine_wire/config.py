@@ -1,0 +1,64 @@
+"""The engine's options. Each is a keyword of Engine and, with dashes, a flag of the launcher."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from engine_wire.fields import about
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HANG_TIMEOUT_S = {"cpu": 2.0, "cuda": 10.0}
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[str, about("Hugging Face id, or a folder with a safetensors checkpoint.")] = DEFAULT_MODEL
+    tp: Annotated[
+        Count,
+        about(
+            "Rank processes to split the model over, up to its number of query heads.",
+            "-tp",
+            "--tensor-parallel",
+            "--tensor-parallel-size",
+        ),
+    ] = 1
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("Where to compute; auto takes GPUs if there are any.")] = (
+        "auto"
+    )
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        about("Format of the weights and the KV cache; auto follows the checkpoint."),
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "numba", "reference"],
+        about("auto takes the Numba kernels on CPU, and the PyTorch reference where they cannot run."),
+    ] = "auto"
+    collectives: Annotated[
+        Literal["auto", "nccl", "gloo", "shm"],
+        about("How ranks exchange tensors; auto takes shared memory on CPU and NCCL on GPUs."),
+    ] = "auto"
+    threads_per_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        about("Compute threads in each rank. By default the usable cores are shared out."),
+    ] = None
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
+        about("Most tokens in one request, prompt and output together. By default the model's limit."),
+    ] = None
+    max_num_seqs: Annotated[Count, about("Most requests that run at once; the rest wait.")] = 128
+    max_num_batched_tokens: Annotated[Count, about("Most tokens in one step. Longer prompts take several steps.")] = 512
+    block_size: Annotated[Annotated[int, Meta(ge=1, le=1024)], about("Tokens in one block of the KV cache.")] = 16
+    num_kv_blocks: Annotated[
+        Count | None, about("Blocks in the KV cache. By default it is sized from the memory available.")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)], about("Share of each GPU's memory for weights and cache.")
+    ] = 0.9
+    hang_timeout: Annotated[
+        Annotated[float, Meta(ge=0.5, le=86_400)] | None,
+        about("Seconds without progress by any rank that make a hang. By default 2 on CPU, 10 on GPUs."),
+    ] = None
+    incident_dir: Annotated[
+        str | None, about("Folder for incident files. By default lockstep/incidents in $XDG_STATE_HOME.")
+    ] = None

@@ -1,0 +1,35 @@
+"""The exceptions that callers see."""
+
+from engine_wire.incidents import Incident
+
+
+class LockstepError(Exception):
+    """The base of all our errors. `incident` is set when a process failed."""
+
+    def __init__(self, message: str, *, incident: Incident | None = None) -> None:
+        super().__init__(message)
+        self.incident = incident
+
+
+class StartupError(LockstepError):
+    """The engine could not start: a wrong option, model or machine."""
+
+
+class InvalidRequestError(LockstepError, ValueError):
+    """The request was refused before it ran. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class RequestFailedError(LockstepError):
+    """This request failed while it ran. Others are not affected."""
+
+
+class UnavailableError(LockstepError):
+    """The engine is starting, draining or closed."""
+
+
+class EngineFailedError(UnavailableError):
+    """A rank or the engine died or hung."""

@@ -1,0 +1,60 @@
+"""Options and request fields are declared once, on a Struct. This checks and lists them."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+import msgspec.inspect
+
+from engine_wire.errors import InvalidRequestError
+
+Declared = TypeVar("Declared", bound=msgspec.Struct)
+MAX_INT = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: msgspec.inspect.Type  # without None
+    default: Any
+    help: str
+    aliases: tuple[str, ...]
+
+
+def about(text: str, *aliases: str) -> msgspec.Meta:
+    """The help text of a field, and any further flags that set it."""
+    return msgspec.Meta(description=text, extra={"aliases": aliases})
+
+
+def fields_of(struct: type[msgspec.Struct]) -> list[Field]:
+    info = msgspec.inspect.type_info(struct)
+    assert isinstance(info, msgspec.inspect.StructType)
+    found = []
+    for field in info.fields:
+        assert isinstance(field.type, msgspec.inspect.Metadata), f"{field.name} has no help text"
+        kind = field.type.type
+        if isinstance(kind, msgspec.inspect.UnionType):
+            kind = kind.types[0]
+        text = (field.type.extra_json_schema or {})["description"]
+        found.append(Field(field.name, kind, field.default, text, (field.type.extra or {})["aliases"]))
+    return found
+
+
+def convert(values: Mapping[str, Any], struct: type[Declared]) -> Declared:
+    """Build a Struct, or raise an error that names the field, the limit and the value."""
+    try:
+        return msgspec.convert(values, struct)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        problem = problem[0].lower() + problem[1:].replace("`", "")
+        if not path:
+            missing = re.search(r"field (\w+)$", problem)
+            raise InvalidRequestError(problem, missing[1] if missing else None) from None
+        name = re.split(r"\W", path)[0]
+        message = f"{path.rstrip('`')}: {problem}; {name} is {reprlib.repr(values[name])}"
+        raise InvalidRequestError(message, name) from None
+    except UnicodeEncodeError:
+        raise InvalidRequestError("a field holds text that is not valid Unicode") from None

@@ -1,0 +1,96 @@
+"""Starting children that die with their parent, and looking at a process from outside."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+Launch = TypeVar("Launch", bound=msgspec.Struct)
+
+_LAUNCH_VARIABLE = "LOCKSTEP_LAUNCH"
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+# Ctrl-C and service managers send these to every process at once. Only the launcher acts on them.
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CLOCK_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+
+
+def spawn(
+    module: str,
+    launch: msgspec.Struct,
+    *,
+    stdin: int = subprocess.DEVNULL,
+    fds: Sequence[int] = (),
+    variables: Mapping[str, str] | None = None,
+) -> subprocess.Popen[bytes]:
+    """Run a module that calls `become_child`. It dies with the calling *thread*, so call from one that lasts."""
+    environment = {**os.environ, **(variables or {})}
+    environment[_LAUNCH_VARIABLE] = msgspec.json.encode((os.getpid(), launch)).decode()
+    root = Path(__file__).resolve().parent.parent
+    if (root / "pyproject.toml").exists():  # a checkout, which may not be installed
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))
+    # The child inherits the mask, which covers it until it can ignore these signals.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        return subprocess.Popen([sys.executable, "-P", "-m", module], env=environment, stdin=stdin, pass_fds=fds)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def become_child(name: str, launch_type: type[Launch]) -> Launch:
+    """The first act of a spawned process: tie it to its parent, and return what it was told."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    parent_pid, launch = msgspec.json.decode(os.environ.pop(_LAUNCH_VARIABLE), type=tuple[int, msgspec.Raw])
+    die_with(parent_pid, name)
+    return msgspec.json.decode(launch, type=launch_type)
+
+
+def die_with(parent_pid: int, name: str) -> None:
+    """Have the kernel kill this process when its parent ends, and name it for `top`."""
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent_pid:
+        os._exit(1)
+    _prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def _prctl(option: int, argument: ctypes.c_ulong | ctypes.c_char_p) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(option, argument, *[ctypes.c_ulong(0)] * 3):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+class ProcessState(msgspec.Struct, frozen=True):
+    pid: int
+    state: str = "S"  # as `ps` shows it
+    cpu_s: float = 0.0
+    exit_code: int | None = None  # minus the signal's number, if one ended it
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.state in ("T", "t")
+
+
+def look_at(pid: int) -> ProcessState:
+    """The state of a child that has not been reaped."""
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        stat = file.read(1024).rpartition(b")")[2].split()
+    return ProcessState(pid, stat[0].decode(), (int(stat[11]) + int(stat[12])) / _CLOCK_TICKS_PER_S)
+
+
+def describe_exit(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    if exit_code == -signal.SIGKILL:
+        return "was killed by SIGKILL (by someone, or by the kernel for lack of memory)"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"

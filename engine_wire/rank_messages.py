@@ -1,0 +1,65 @@
+"""Messages between the engine and its ranks. Each carries the epoch, and each command gets one answer."""
+
+from msgspec import Struct
+
+from engine_wire.sampling_params import SamplingParams
+
+
+class Row(Struct, frozen=True, array_like=True):
+    """Some tokens of one sequence: a chunk of its prompt, or the token sampled last."""
+
+    request_id: str
+    start: int  # the position of the first token; the cache holds everything before it
+    token_ids: tuple[int, ...]
+    block_ids: tuple[int, ...]
+    sampling: SamplingParams | None  # set when these tokens end the sequence so far
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+class AllocateCache(Struct, frozen=True, tag="allocate-cache"):
+    epoch: int
+    num_blocks: int
+
+
+class StepPlan(Struct, frozen=True, tag="plan"):
+    """All that a rank needs for one step. Running it twice is the same as running it once."""
+
+    epoch: int
+    step: int
+    rows: tuple[Row, ...]
+
+
+class Answer(Struct, frozen=True):
+    epoch: int
+    rank: int
+
+
+class Loaded(Answer, frozen=True, tag="loaded"):
+    device_bytes_for_cache: int | None  # None on CPU, where ranks share the host's memory
+
+
+class CacheAllocated(Answer, frozen=True, tag="cache-allocated"):
+    pass
+
+
+class StepDone(Answer, frozen=True, tag="step-done"):
+    samples: dict[int, Sample | str]  # by row, for this rank's share: a token, or why there is none
+
+
+class RankFailed(Answer, frozen=True, tag="failed"):
+    error: str
+    traceback: str
+    in_collective: bool  # then the cause may be a peer
+
+
+ToRank = AllocateCache | StepPlan
+FromRank = Loaded | CacheAllocated | StepDone | RankFailed

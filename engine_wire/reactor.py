@@ -1,0 +1,59 @@
+"""One thread's event loop. Whatever it waits for, its sockets are read and its ticks run.
+
+Deadlines are counted in ticks, and missed ticks are not made up. So a pause of the watcher, or of
+the whole machine, counts as one tick and is never mistaken for a hang.
+"""
+
+import math
+import time
+from collections.abc import Callable
+
+import zmq
+
+TICK_S = 0.1
+HEARTBEAT_TICKS = 2
+
+Source = zmq.Socket[bytes] | int
+
+
+class Reactor:
+    def __init__(self) -> None:
+        self.ticks = 0
+        self._next_tick = time.monotonic() + TICK_S
+        self._poller = zmq.Poller()
+        self._readers: dict[Source, Callable[[], None]] = {}
+        self._timers: list[tuple[int, Callable[[], None]]] = []
+
+    def watch(self, source: Source, read: Callable[[], None]) -> None:
+        self._poller.register(source, zmq.POLLIN)
+        self._readers[source] = read
+
+    def unwatch(self, source: Source) -> None:
+        self._poller.unregister(source)
+        del self._readers[source]
+
+    def every(self, num_ticks: int, act: Callable[[], None]) -> None:
+        self._timers.append((num_ticks, act))
+
+    def seconds_since(self, tick: int) -> float:
+        return (self.ticks - tick) * TICK_S
+
+    def run_until(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
+        """Say whether `done` came true in time. A caller with no timeout has a timer that ends the wait."""
+        start = self.ticks
+        while not done():
+            if self.seconds_since(start) >= timeout_s:
+                return False
+            wait_ms = math.ceil(1000 * max(0.0, self._next_tick - time.monotonic()))
+            for source, _ in self._poller.poll(wait_ms):
+                self._readers[source]()
+            if (now := time.monotonic()) >= self._next_tick:
+                self._tick(now)
+        return True
+
+    def _tick(self, now: float) -> None:
+        self.ticks += 1
+        self._next_tick = now + TICK_S
+        for num_ticks, act in self._timers:
+            if self.ticks % num_ticks == 0:
+                act()

@@ -1,0 +1,54 @@
+"""What `Engine.status()` and GET /status report."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+State = Literal["starting", "serving", "draining", "failed", "closed"]
+
+
+class Backends(Struct, frozen=True):
+    """The options left at auto, as they were resolved."""
+
+    device: Literal["cpu", "cuda"]
+    kernels: Literal["numba", "reference"]
+    collectives: Literal["nccl", "gloo", "shm"]
+
+
+class EngineStatus(Struct, frozen=True):
+    pid: int | None = None
+
+
+class RankStatus(Struct, frozen=True):
+    rank: int
+    pid: int
+    host: str
+    step: int
+    phase: str
+    layer: int
+
+
+class RequestCounts(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    swapped: int = 0
+    preemptions: int = 0
+    swaps: int = 0
+
+
+class CacheUse(Struct, frozen=True):
+    block_size: int = 0
+    total_blocks: int = 0
+    used_blocks: int = 0
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """The engine's part. The client adds the state."""
+
+    epoch: int = 0
+    step: int = 0
+    engine: EngineStatus = EngineStatus()
+    ranks: tuple[RankStatus, ...] = ()
+    requests: RequestCounts = RequestCounts()
+    kv: CacheUse = CacheUse()
+    backends: Backends | None = None

@@ -1,0 +1,73 @@
+"""`python -m launcher` and `lockstep`."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import msgspec
+
+from client import AsyncEngine, Engine, LockstepError, SamplingParams
+from client.http.config import ServerConfig
+from client.log import log
+from engine_wire.config import EngineConfig
+from launcher.flags import add_flags, read_flags
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    if not words or words[0].startswith("-"):
+        words.insert(0, "serve")
+    arguments = _parser().parse_args(words)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    log.setLevel(logging.INFO)
+    try:
+        arguments.run(arguments, msgspec.structs.asdict(read_flags(arguments, EngineConfig)))
+    except LockstepError as error:
+        print(f"lockstep: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `generate ... | head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lockstep", allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    serve = commands.add_parser(
+        "serve",
+        allow_abbrev=False,
+        description="Serve a model over OpenAI's protocol. This is the default command.",
+        epilog='Another command: lockstep generate "text" [flags]',
+    )
+    serve.set_defaults(run=_serve)
+    add_flags(serve, "server", ServerConfig())
+    add_flags(serve, "engine", EngineConfig())
+
+    generate = commands.add_parser("generate", allow_abbrev=False, description="Stream one chat turn to the terminal.")
+    generate.set_defaults(run=_generate)
+    generate.add_argument("text", help="What the user says.")
+    add_flags(generate, "sampling", SamplingParams(max_tokens=None), omit=["logprobs"])
+    add_flags(generate, "engine", EngineConfig())
+    return parser
+
+
+def _serve(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    from client.http.server import serve
+
+    asyncio.run(serve(AsyncEngine(**options), read_flags(arguments, ServerConfig)))
+
+
+def _generate(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    params = read_flags(arguments, SamplingParams)
+    with Engine(**options) as engine:
+        for delta in engine.stream([{"role": "user", "content": arguments.text}], params):
+            print(delta.text, end="", flush=True)
+        print()

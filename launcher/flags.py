@@ -1,0 +1,50 @@
+"""Command-line flags, made from the fields of a Struct."""
+
+import argparse
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from engine_wire.errors import InvalidRequestError, StartupError
+from engine_wire.fields import convert, fields_of
+
+Declared = TypeVar("Declared", bound=msgspec.Struct)
+
+_PARSERS = {inspect.IntType: int, inspect.FloatType: float}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, defaults: msgspec.Struct, *, omit: Collection[str] = ()
+) -> None:
+    group = parser.add_argument_group(title)
+    for field in fields_of(type(defaults)):
+        if field.name in omit:
+            continue
+        default = getattr(defaults, field.name)
+        settings: dict[str, Any]
+        match field.kind:
+            case inspect.BoolType():
+                settings = {"action": argparse.BooleanOptionalAction}
+            case inspect.LiteralType(values):
+                settings = {"choices": values}
+            case inspect.VarTupleType():
+                settings = {"action": "append", "metavar": "TEXT"}
+            case _:
+                parse = _PARSERS.get(type(field.kind), str)
+                settings = {"type": parse, "metavar": "TEXT" if parse is str else "N"}
+        text = field.help if default is None else f"{field.help} Default: {default}."
+        group.add_argument(flag_of(field.name), *field.aliases, dest=field.name, default=default, help=text, **settings)
+
+
+def read_flags(arguments: argparse.Namespace, struct: type[Declared]) -> Declared:
+    values = {name: value for name, value in vars(arguments).items() if name in struct.__struct_fields__}
+    try:
+        return convert(values, struct)
+    except InvalidRequestError as error:
+        raise StartupError(f"Invalid {flag_of(error.param or '')}: {str(error).partition(': ')[2]}") from None

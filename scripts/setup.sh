@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Make .venv with the tested versions, unless it is up to date. `setup.sh dev` adds the test tools.
+set -euo pipefail
+cd "$(dirname "$(readlink -f "$0")")/.."
+
+kind=${1:-base}
+wanted=$({ pwd; cat pyproject.toml constraints.txt; } | sha256sum)
+exec 9<pyproject.toml
+flock 9 # two first launches at once share one install
+for stamp in ".venv/installed-$kind" .venv/installed-dev; do
+    if [[ -x .venv/bin/python && -f $stamp && $(<"$stamp") == "$wanted" ]]; then
+        exit 0
+    fi
+done
+
+python=${PYTHON:-python3}
+if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "Lockstep needs Python 3.11 or newer. Name one with PYTHON=/path/to/python." >&2
+    exit 1
+fi
+echo "Installing into $PWD/.venv; the first time takes a few minutes." >&2
+[[ -x .venv/bin/pip && -x .venv/bin/python ]] || "$python" -m venv --clear .venv
+target=.
+[[ $kind == base ]] || target=".[$kind]"
+.venv/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable "$target" >&2
+echo "$wanted" >".venv/installed-$kind"

@@ -1,0 +1,15 @@
+"""The fork server. Its standard input is its socket to the engine."""
+
+import os
+import socket
+
+from engine_wire.launch import RankLaunch
+from engine_wire.processes import become_child
+
+launch = become_child("lockstep-forks", RankLaunch)
+engine = socket.socket(fileno=os.dup(0))
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+from workers.fork_server import serve  # noqa: E402 (slow, so first make sure that we die with the engine)
+
+serve(launch, engine)

@@ -1,0 +1,61 @@
+"""Collectives between CPU ranks on one host."""
+
+import math
+import mmap
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from engine_wire.progress import Collective
+from workers.kernels import HostFloats, Tensor
+from workers.kernels.cpu import exchange
+from workers.kernels.cpu.waiting import SLEEP_NS
+
+_MIN_BUFFER_FLOATS = 2**16
+_ALL_REDUCE, _ALL_GATHER = int(Collective.ALL_REDUCE), int(Collective.ALL_GATHER)
+_PROBLEMS = {
+    exchange.ABORTED: "a peer failed",
+    exchange.TIMED_OUT: "a peer never arrived",
+    exchange.OUT_OF_STEP: "a peer is in another collective, or has another size",
+}
+
+
+class SharedMemoryTransport:
+    def __init__(
+        self, fd: int, rank: int, tp: int, *, max_columns: int, abort_flag: memoryview, timeout_s: float
+    ) -> None:
+        """`fd` is an empty memory file that all ranks hold. A gather has at most `max_columns`."""
+        control_shape = exchange.control_shape(tp)
+        buffers_shape = (2, tp, max(_MIN_BUFFER_FLOATS, -(-max_columns // tp)))
+        control_bytes = 8 * math.prod(control_shape)
+        size = control_bytes + 4 * math.prod(buffers_shape)
+        os.ftruncate(fd, size)
+        memory = mmap.mmap(fd, size)
+        self._rank = rank
+        self._control = np.ndarray(control_shape, np.int64, memory)
+        self._buffers = np.ndarray(buffers_shape, np.float32, memory, control_bytes)
+        self._abort_flag = np.frombuffer(abort_flag, np.int64)
+        self._state = np.zeros(exchange.STATE_WORDS, np.int64)
+        self._state[exchange.RANK], self._state[exchange.MAX_SLEEPS] = rank, timeout_s * 1e9 / SLEEP_NS
+
+    def all_reduce(self, x: Tensor, number: int) -> None:
+        outcome = exchange.all_reduce(
+            self._control, self._state, self._abort_flag, number, _ALL_REDUCE, self._buffers, np.asarray(x)
+        )
+        if outcome:
+            raise ConnectionError(_PROBLEMS[outcome])
+
+    def all_gather(self, x: Tensor, columns: Sequence[range], number: int) -> HostFloats:
+        own, width = columns[self._rank], columns[-1].stop
+        whole = np.empty((len(x), width), np.float32)
+        sides = self._buffers.reshape(2, -1)
+        rows_per_round = sides.shape[1] // width
+        for start in range(0, len(x), rows_per_round):
+            target = whole[start : start + rows_per_round]
+            shared = sides[self._state[exchange.ROUND] % 2, : target.size].reshape(target.shape)
+            shared[:, own.start : own.stop] = x[start : start + rows_per_round]
+            if outcome := exchange.meet(self._control, self._state, self._abort_flag, number, _ALL_GATHER, whole.size):
+                raise ConnectionError(_PROBLEMS[outcome])
+            target[:] = shared
+        return whole

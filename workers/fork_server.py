@@ -1,0 +1,71 @@
+"""A process that has done the imports and compiled the kernels, from which ranks fork in milliseconds."""
+
+import gc
+import os
+import socket
+import time
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from engine_wire.client_messages import Failure
+from engine_wire.errors import StartupError
+from engine_wire.launch import MAX_PACKET_BYTES, Fork, Forked, FromForkServer, Prepared, RankLaunch
+from engine_wire.processes import die_with
+from engine_wire.status import Backends
+from workers.backends import prepare_backends
+from workers.rank import Rank
+
+_ADOPTION_TIMEOUT_S = 30.0
+
+
+def serve(launch: RankLaunch, engine: socket.socket) -> None:
+    def send(message: FromForkServer) -> None:
+        engine.send(msgspec.msgpack.encode(message))
+
+    try:
+        backends = prepare_backends(launch, send)
+        if (num_threads := len(os.listdir("/proc/self/task"))) > 1:
+            raise StartupError(
+                f"Ranks cannot be forked safely: an imported library left {num_threads} threads running."
+            )
+    except StartupError as error:
+        send(Failure(str(error)))
+    else:
+        gc.freeze()  # ranks neither scan nor copy what the imports created
+        send(Prepared(backends))
+    while packet := engine.recv(MAX_PACKET_BYTES):
+        request = msgspec.msgpack.decode(packet, type=Fork)
+        if pid := _fork_orphan():
+            send(Forked(pid))
+        else:
+            engine.close()
+            _become_rank(launch, backends, request)
+
+
+def _fork_orphan() -> int:
+    """Like os.fork, but through a process that exits at once, so that the engine adopts the child."""
+    reader, writer = os.pipe()
+    with open(reader, "rb", buffering=0) as incoming, open(writer, "wb", buffering=0) as outgoing:
+        if go_between := os.fork():
+            outgoing.close()
+            os.waitpid(go_between, 0)
+            return int(incoming.read(32))
+        go_between = os.getpid()
+        if pid := os.fork():
+            outgoing.write(b"%d" % pid)
+            os._exit(0)
+    deadline = time.monotonic() + _ADOPTION_TIMEOUT_S
+    while os.getppid() == go_between and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return 0
+
+
+def _become_rank(launch: RankLaunch, backends: Backends, request: Fork) -> NoReturn:
+    try:
+        die_with(launch.engine_pid, f"lockstep-rank{request.rank}")
+        Rank(launch, backends, request.rank, request.epoch).run()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)

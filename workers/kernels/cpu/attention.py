@@ -1,0 +1,165 @@
+"""Rotary embedding and causal attention over the paged cache.
+
+A layer's cache is [2, kv_heads, blocks, block_size * head_size]. A block of keys is stored as
+[head_size, block_size] and a block of values as [block_size, head_size], which makes each the right
+operand of a product.
+
+Sizes that are no multiple of 16 are read in whole vectors. The surplus lanes, and lanes past a
+sequence's end, may hold anything, NaN included: they are replaced or left behind, never weighted.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from workers.batch import Batch
+from workers.kernels import AttentionShape
+from workers.kernels.cpu.jit import Array, Floats, Ints, Pointer, at, kernel, routine, shift
+from workers.kernels.cpu.threads import parallel
+from workers.kernels.cpu.tiles import TILE_ROWS, multiply
+from workers.kernels.cpu.vectors import (
+    LANES,
+    at_least,
+    exp,
+    first,
+    lane_max,
+    lane_sum,
+    load,
+    splat,
+    store,
+    store_rounded,
+)
+
+_SPAN_QUERIES = 4 * TILE_ROWS  # queries that share one pass over the keys and values
+
+
+class Inputs(NamedTuple):
+    spans: Ints  # [spans, 4]: row, first token, its position, number of tokens
+    tables: Ints  # [rows, blocks]
+    first_heads: Ints  # [kv_heads + 1]: the first query head of each KV head
+    angles: Floats  # [tokens, 2, head_size / 2]: cos and sin
+    scratch: Floats  # [threads, queries, room for one query, its result and its scores]
+    block_size: int
+
+
+def prepare(shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats, num_threads: int) -> Inputs:
+    first_heads = np.searchsorted(shape.kv_head_of, np.arange(shape.num_kv_heads + 1))
+    group = int(np.diff(first_heads).max())
+    span_tokens = max(1, _SPAN_QUERIES // group)
+
+    tables = np.zeros((len(batch.rows), max(len(row.block_ids) for row in batch.rows)), np.int64)
+    spans, token = [], 0
+    for index, row in enumerate(batch.rows):
+        tables[index, : len(row.block_ids)] = row.block_ids
+        for position in range(row.start, row.end, span_tokens):
+            spans.append((index, token + position - row.start, position, min(span_tokens, row.end - position)))
+        token += len(row.token_ids)
+
+    # An odd number of cache lines, so that rows do not compete for the same sets.
+    vectors = 2 * -(-shape.head_size // LANES) + tables.shape[1] * shape.block_size // LANES + 2 | 1
+    scratch = np.empty((num_threads, span_tokens * group, vectors * LANES), np.float32)
+    return Inputs(np.array(spans, np.int64), tables, first_heads, np.stack([cos, sin], 1), scratch, shape.block_size)
+
+
+@routine
+def _rotate(source: Pointer, target: Pointer, angles: Floats, scale: float) -> None:
+    half = angles.shape[1]
+    for i in range(half):
+        low, high = source[i], source[half + i]
+        target[i] = (low * angles[0, i] - high * angles[1, i]) * np.float32(scale)
+        target[half + i] = (high * angles[0, i] + low * angles[1, i]) * np.float32(scale)
+
+
+@routine
+def _store_span(span: int, kv_head: int, thread: int, qkv: Floats, cache: Array, inputs: Inputs) -> None:
+    row, first_token, first_position, num_tokens = inputs.spans[span]
+    head_size, block_size = 2 * inputs.angles.shape[2], inputs.block_size
+    key_head = inputs.first_heads[-1] + kv_head
+    rotated = at(inputs.scratch, thread)
+    for token in range(first_token, first_token + num_tokens):
+        index, slot = divmod(first_position + token - first_token, block_size)
+        block = inputs.tables[row, index]
+        _rotate(at(qkv, token, key_head * head_size), rotated, inputs.angles[token], 1.0)
+        value = at(qkv, token, (key_head + cache.shape[1]) * head_size)
+        for i in range(head_size):
+            store_rounded(at(cache, 0, kv_head, block, i * block_size + slot), rotated[i])
+        for i in range(head_size):
+            store_rounded(at(cache, 1, kv_head, block, slot * head_size + i), value[i])
+
+
+@parallel
+def _store(span: int, thread: int, qkv: Floats, cache: Array, inputs: Inputs) -> None:
+    for kv_head in range(cache.shape[1]):
+        _store_span(span, kv_head, thread, qkv, cache, inputs)
+
+
+@routine
+def _exponentiate(scores: Pointer, length: int, padded_length: int) -> float:
+    """Turn scores into softmax numerators, zero from `length` on, and return their sum."""
+    top = splat(-math.inf)
+    for i in range(0, length, LANES):
+        top = at_least(top, first(length - i, load(shift(scores, i)), -math.inf))
+    peak, total = lane_max(top), splat(0.0)
+    for i in range(0, padded_length, LANES):
+        weights = first(length - i, exp(load(shift(scores, i)) - peak), 0.0)
+        store(shift(scores, i), weights)
+        total = total + weights
+    result: float = lane_sum(total)
+    return result
+
+
+@parallel
+def _attend(task: int, thread: int, qkv: Floats, cache: Array, inputs: Inputs, out: Floats) -> None:
+    # The last spans see the longest contexts, so they start first.
+    span, kv_head = divmod(len(inputs.spans) * cache.shape[1] - 1 - task, cache.shape[1])
+    row, first_token, first_position, num_tokens = inputs.spans[span]
+    head_size, block_size = 2 * inputs.angles.shape[2], inputs.block_size
+    head_vectors, block_vectors = -(-head_size // LANES), -(-block_size // LANES)
+    first_head = inputs.first_heads[kv_head]
+    group = inputs.first_heads[kv_head + 1] - first_head
+    num_queries, length = num_tokens * group, first_position + num_tokens
+
+    scratch, stride = inputs.scratch[thread], inputs.scratch.shape[2]
+    sums, scores = head_vectors * LANES, 2 * head_vectors * LANES  # columns of scratch; queries are at 0
+    for query in range(num_queries):
+        token, head = first_token + query // group, first_head + query % group
+        _rotate(at(qkv, token, head * head_size), at(scratch, query), inputs.angles[token], head_size**-0.5)
+
+    for start in range(0, length, block_size):
+        keys = (at(cache, 0, kv_head, inputs.tables[row, start // block_size]), LANES, block_size)
+        shape = (num_queries, head_size, block_vectors)
+        multiply((at(scratch, 0, scores + start), stride), (at(scratch), stride), keys, shape, False)
+
+    for query in range(num_queries):  # each query's total takes the place of the query
+        scratch[query, 0] = _exponentiate(at(scratch, query, scores), first_position + query // group + 1, length)
+
+    for start in range(0, length, block_size):
+        values = (at(cache, 1, kv_head, inputs.tables[row, start // block_size]), LANES, head_size)
+        shape = (num_queries, min(block_size, length - start), head_vectors)
+        multiply((at(scratch, 0, sums), stride), (at(scratch, 0, scores + start), stride), values, shape, start > 0)
+
+    for query in range(num_queries):
+        target = at(out, first_token + query // group, (first_head + query % group) * head_size)
+        source, total = at(scratch, query, sums), scratch[query, 0]
+        for i in range(head_size):
+            target[i] = source[i] / total
+
+
+@kernel
+def attention(
+    pool: Ints,
+    qkv: Floats,
+    cache: Array,
+    out: Floats,
+    spans: Ints,
+    tables: Ints,
+    first_heads: Ints,
+    angles: Floats,
+    scratch: Floats,
+    block_size: int,
+) -> None:
+    """The fields of Inputs arrive one by one, because Numba is slow to inspect a tuple."""
+    inputs = Inputs(spans, tables, first_heads, angles, scratch, block_size)
+    _store(pool, len(spans), qkv, cache, inputs)
+    _attend(pool, len(spans) * cache.shape[1], qkv, cache, inputs, out)

@@ -1,0 +1,64 @@
+"""The native half of the shared-memory collectives: a barrier that checks its peers, and a sum.
+
+Ranks meet in rounds, and alternate between two sets of buffers. A rank reaches round r + 2 only
+after all have arrived at r + 1, so by then nobody is still reading round r.
+"""
+
+from workers.kernels.cpu.jit import Floats, Ints, at, kernel
+from workers.kernels.cpu.waiting import CACHE_LINE_WORDS, advance, atomic_load, wait_until
+
+MET, ABORTED, TIMED_OUT, OUT_OF_STEP = range(4)
+
+# Words of a rank's private state.
+RANK, MAX_SLEEPS, ROUND, _NO_YIELDS_BEFORE = range(4)
+STATE_WORDS = 4
+
+
+def control_shape(tp: int) -> tuple[int, int]:
+    """A cache line for the count of arrivals, and one for each rank's two latest calls."""
+    return tp + 1, CACHE_LINE_WORDS
+
+
+@kernel
+def meet(control: Ints, state: Ints, abort_flag: Ints, number: int, kind: int, size: int) -> int:
+    """Finish a round. The caller has written its part to the buffers numbered state[ROUND] % 2."""
+    tp = len(control) - 1
+    call = (state[ROUND] % 2) * 3
+    own = at(control, 1 + state[RANK], call)
+    own[0], own[1], own[2] = number, kind, size
+    state[ROUND] += 1
+
+    advance(at(control), state[ROUND] * tp)
+    sleeps = 0
+    while not wait_until(at(control), state[ROUND] * tp, at(state, _NO_YIELDS_BEFORE)):
+        sleeps += 1
+        if atomic_load(at(abort_flag)):
+            return ABORTED
+        if sleeps > state[MAX_SLEEPS]:
+            return TIMED_OUT
+    for rank in range(tp):
+        peer = at(control, 1 + rank, call)
+        if peer[0] != number or peer[1] != kind or peer[2] != size:
+            return OUT_OF_STEP
+    return MET
+
+
+@kernel
+def all_reduce(control: Ints, state: Ints, abort_flag: Ints, number: int, kind: int, buffers: Floats, x: Floats) -> int:
+    """Sum x over the ranks in place, adding in rank order. buffers: [2, tp, capacity]."""
+    capacity = buffers.shape[2]
+    for start in range(0, x.size, capacity):
+        count, side = min(capacity, x.size - start), state[ROUND] % 2
+        chunk, own = at(x, 0, start), at(buffers, side, state[RANK])
+        for i in range(count):
+            own[i] = chunk[i]
+        outcome = meet(control, state, abort_flag, number, kind, x.size)
+        if outcome != MET:
+            return outcome
+        total = at(buffers, side)
+        for rank in range(1, buffers.shape[1]):
+            addend = at(buffers, side, rank)
+            for i in range(count):
+                chunk[i] = total[i] + addend[i]
+            total = chunk
+    return MET

@@ -1,0 +1,171 @@
+"""Vectors of 16 floats as a Numba type.
+
+The width is the same on every CPU, and LLVM splits it into the registers that the target has. So
+the order of additions does not depend on the instruction set.
+
+NumPy arrays reach kernels as float32, uint16 (holding bfloat16) or int16 (holding float16).
+"""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.extending import models, register_model
+
+from workers.kernels.cpu.jit import I32, I64, Site, define, primitive, routine
+
+LANES = 16
+FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+Vector = Any
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+VECTOR = VectorType("float32x16")
+register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """A vector as it is, or a scalar in every lane; a Python float is rounded to float32."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    if isinstance(value.type, ir.DoubleType):
+        value = builder.fptrunc(value, ir.FloatType())
+    empty = ir.VectorType(value.type, LANES)(None)
+    return builder.shuffle_vector(builder.insert_element(empty, value, I32(0)), empty, WORDS(None))
+
+
+def emit_load(builder: ir.IRBuilder, pointer: ir.Value, element: Any) -> ir.Value:
+    stored = ir.VectorType(ir.IntType(element.bitwidth), LANES)
+    bits = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
+    if element == types.int16:
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    if element == types.uint16:
+        bits = builder.shl(builder.zext(bits, WORDS), WORDS([16] * LANES))
+    return builder.bitcast(bits, FLOATS)
+
+
+def emit_store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
+    builder.store(vector, builder.bitcast(pointer, FLOATS.as_pointer()), align=1)
+
+
+def emit_fma(site: Site, *operands: ir.Value) -> ir.Value:
+    """a * b + c, rounded once."""
+    return site.call("llvm.fma.v16f32", FLOATS, *(spread(site.builder, each) for each in operands))
+
+
+fma = primitive(VECTOR)(emit_fma)
+
+
+@primitive(VECTOR)
+def load(site: Site, pointer: ir.Value) -> ir.Value:
+    """Sixteen elements, widened to float32."""
+    return emit_load(site.builder, pointer, site.types[0].dtype)
+
+
+@primitive()
+def store(site: Site, pointer: ir.Value, vector: ir.Value) -> None:
+    emit_store(site.builder, pointer, vector)
+
+
+@primitive()
+def store_rounded(site: Site, pointer: ir.Value, value: ir.Value) -> None:
+    """Store one float32 in the pointer's format, rounding to nearest, ties to even."""
+    builder, element = site.builder, site.types[0].dtype
+    if element == types.int16:
+        value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
+    elif element == types.uint16:
+        bits = builder.bitcast(value, I32)
+        odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
+        rounded = builder.lshr(builder.add(bits, builder.add(odd, I32(0x7FFF))), I32(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        value = builder.trunc(builder.select(is_nan, I32(0x7FC0), rounded), ir.IntType(16))
+    builder.store(value, pointer)
+
+
+@primitive(VECTOR)
+def splat(site: Site, value: ir.Value) -> ir.Value:
+    return spread(site.builder, value)
+
+
+@primitive(VECTOR)
+def first(site: Site, count: ir.Value, vector: ir.Value, filler: ir.Value) -> ir.Value:
+    """The first `count` lanes of the vector, and `filler` in the rest."""
+    builder = site.builder
+    kept = builder.icmp_signed("<", WORDS(list(range(LANES))), spread(builder, builder.trunc(count, I32)))
+    return builder.select(kept, vector, spread(builder, filler))
+
+
+@primitive(VECTOR)
+def at_least(site: Site, vector: ir.Value, floor: ir.Value) -> ir.Value:
+    """The larger in each lane; a NaN in `vector` stays."""
+    floor = spread(site.builder, floor)
+    return site.builder.select(site.builder.fcmp_ordered("<", vector, floor), floor, vector)
+
+
+@primitive(VECTOR)
+def at_most(site: Site, vector: ir.Value, ceiling: ir.Value) -> ir.Value:
+    ceiling = spread(site.builder, ceiling)
+    return site.builder.select(site.builder.fcmp_ordered(">", vector, ceiling), ceiling, vector)
+
+
+@primitive(types.float32)
+def lane_sum(site: Site, vector: ir.Value) -> ir.Value:
+    """The sum of the lanes, folded in halves."""
+    builder = site.builder
+    for half in (8, 4, 2, 1):
+        rotated = WORDS([(lane + half) % LANES for lane in range(LANES)])
+        vector = builder.fadd(vector, builder.shuffle_vector(vector, vector, rotated))
+    return builder.extract_element(vector, I64(0))
+
+
+@primitive(types.float32)
+def lane_max(site: Site, vector: ir.Value) -> ir.Value:
+    return site.call("llvm.vector.reduce.fmax.v16f32", ir.FloatType(), vector)
+
+
+@primitive(VECTOR)
+def _low_bits_as_exponent(site: Site, vector: ir.Value) -> ir.Value:
+    builder = site.builder
+    return builder.bitcast(builder.shl(builder.bitcast(vector, WORDS), WORDS([23] * LANES)), FLOATS)
+
+
+def _define_operator(key: Any, instruction: str) -> None:
+    def emit(site: Site, *operands: ir.Value) -> ir.Value:
+        return getattr(site.builder, instruction)(*(spread(site.builder, each) for each in operands))
+
+    define(key, lambda left, _right: VECTOR if left == VECTOR else None, emit, VECTOR, types.Any)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+# Adding this to a float32 rounds it to a whole n, and leaves n + 127 in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_LN2_HIGH = float(np.float16(math.log(2)))  # so few bits that its product with n is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
+
+
+@routine
+def exp(x: Vector) -> Vector:
+    """e**x as 2**n * e**r, with |r| <= ln(2) / 2.
+
+    x is clamped to +-60, where results and their products are still far from subnormal numbers,
+    which many CPUs handle a hundred times slower.
+    """
+    x = at_most(at_least(x, -60.0), 60.0)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    series = splat(0.0)
+    for coefficient in _TAYLOR:
+        series = fma(series, r, coefficient)
+    return series * _low_bits_as_exponent(shifted)

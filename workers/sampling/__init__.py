@@ -1,0 +1,52 @@
+"""From one row of logits to a token.
+
+Rows are sampled one at a time, so nothing in a result can depend on the batch. Randomness is a pure
+function of the request's seed and the token's position, so a step can be run again.
+"""
+
+import hashlib
+import struct
+
+import numpy as np
+
+from engine_wire.rank_messages import Sample
+from engine_wire.sampling_params import SamplingParams
+from workers.kernels import HostFloats
+from workers.sampling.filters import keep_top_k, keep_top_p, likeliest
+
+_MIN_TEMPERATURE = 1e-6  # below it, dividing could overflow and the draw is greedy anyway
+
+
+def sample(logits: HostFloats, params: SamplingParams, position: int) -> Sample:
+    """`logits` must be finite. Among equals, the lowest token id counts as the likeliest."""
+    token_id = int(logits.argmax())
+    if params.temperature < _MIN_TEMPERATURE and params.logprobs is None:
+        return Sample(token_id)
+
+    shifted = logits - logits[token_id]
+    if params.temperature >= _MIN_TEMPERATURE:
+        assert params.seed is not None
+        token_id = _draw(shifted, params, uniform(params.seed, 0, position))
+    if params.logprobs is None:
+        return Sample(token_id)
+    log_total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    top = sorted(likeliest(shifted, params.logprobs).tolist(), key=lambda each: -shifted[each])
+    return Sample(
+        token_id, float(shifted[token_id]) - log_total, tuple((each, float(shifted[each]) - log_total) for each in top)
+    )
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1)."""
+    digest = hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _draw(shifted: HostFloats, params: SamplingParams, point: float) -> int:
+    token_ids, scores = np.arange(len(shifted)), shifted / np.float32(params.temperature)
+    if 0 < params.top_k < len(scores):
+        token_ids, scores = keep_top_k(token_ids, scores, params.top_k)
+    if params.top_p < 1:
+        token_ids, scores = keep_top_p(token_ids, scores, params.top_p)
+    edges = np.exp(scores).cumsum(dtype=np.float64)
+    return int(token_ids[np.searchsorted(edges, point * edges[-1], side="right")])
