@@ -22,6 +22,7 @@ from workers.kernels.cpu.waiting import (
     atomic_add,
     atomic_load,
     compare_and_swap,
+    sleep_until,
     wait_until,
 )
 
@@ -76,9 +77,11 @@ def _work(pool: Ints, thread: int) -> None:
 def serve(pool: Ints, thread: int) -> None:
     seen = 0
     while seen >= 0:  # for ever, but Numba needs a way out
-        if wait_until(at(pool, _POSTED), seen + 1, at(pool, _WAITERS + thread)):
-            seen = atomic_load(at(pool, _POSTED))
-            _work(pool, thread)
+        is_posted = wait_until(at(pool, _POSTED), seen + 1, at(pool, _WAITERS + thread))
+        while not is_posted:
+            is_posted = sleep_until(at(pool, _POSTED), seen + 1)
+        seen = atomic_load(at(pool, _POSTED))
+        _work(pool, thread)
 
 
 @routine

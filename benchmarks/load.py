@@ -1,0 +1,109 @@
+"""Measure any OpenAI-style server through HTTP.
+
+    python -m benchmarks.load http://127.0.0.1:8000
+
+Prompts are random token ids, so no two share a prefix. Rates are tokens over the whole wall time,
+prefill and this client included, and the token counts are checked against the server's usage.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import statistics
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import Any
+
+_TIMEOUT_S = 300
+_TOKEN_IDS = range(1000, 30_000)  # ordinary tokens in the vocabularies of all common models
+
+
+@dataclass(frozen=True)
+class Workload:
+    streams: int
+    tokens_in: int
+    tokens_out: int
+
+
+WORKLOADS = {"single": Workload(1, 32, 128), "batch": Workload(16, 128, 128), "prefill": Workload(1, 1024, 1)}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens_per_s: float  # of output, or of the prompt where only one token is generated
+    first_token_ms: float
+    between_tokens_ms: float  # the median
+
+
+class Target:
+    def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        if model is None:
+            with self._open("/v1/models") as reply:
+                model = json.load(reply)["data"][0]["id"]
+        self._model = model
+
+    def measure(self, workload: Workload) -> Measurement:
+        prompts = [random.choices(_TOKEN_IDS, k=workload.tokens_in) for _ in range(workload.streams)]
+        start = time.perf_counter()
+        with ThreadPoolExecutor(workload.streams) as pool:
+            streams = list(pool.map(self._stream, prompts, itertools.repeat(workload.tokens_out)))
+        wall_s = time.perf_counter() - start
+        gaps = [after - before for arrivals in streams for before, after in itertools.pairwise(arrivals)]
+        counted = workload.tokens_out if workload.tokens_out > 1 else workload.tokens_in
+        return Measurement(
+            workload.streams * counted / wall_s,
+            1000 * statistics.median(arrivals[0] - start for arrivals in streams),
+            1000 * statistics.median(gaps or [0]),
+        )
+
+    def _stream(self, prompt: list[int], num_tokens: int) -> list[float]:
+        """When each chunk with a choice arrived."""
+        body = {"model": self._model, "prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
+        with self._open("/v1/completions", body | {"stream": True, "stream_options": {"include_usage": True}}) as reply:
+            events = [(time.perf_counter(), line[5:]) for line in reply if line.startswith(b"data:") and b"{" in line]
+        chunks = [(arrival, json.loads(data)) for arrival, data in events]
+        usage = (chunks[-1][1].get("usage") if chunks else None) or {}
+        if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), num_tokens):
+            raise RuntimeError(
+                f"expected {len(prompt)} tokens in and {num_tokens} out; the stream ended with {chunks[-1:]}"
+            )
+        return [arrival for arrival, chunk in chunks if chunk["choices"]]
+
+    def _open(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        return self._opener.open(urllib.request.Request(self._url + path, data, self._headers), timeout=_TIMEOUT_S)
+
+
+def median_of(measurements: list[Measurement]) -> Measurement:
+    return Measurement(*map(statistics.median, zip(*(asdict(each).values() for each in measurements), strict=True)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("url")
+    parser.add_argument("--model", help="by default the first that the server lists")
+    parser.add_argument("--api-key")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--repeat", type=int, default=3, choices=range(1, 101), metavar="N", help="report the median of N"
+    )
+    arguments = parser.parse_args()
+
+    target = Target(arguments.url, arguments.model, arguments.api_key)
+    target.measure(Workload(1, 8, 8))
+    for name in arguments.workloads:
+        result = median_of([target.measure(WORKLOADS[name]) for _ in range(arguments.repeat)])
+        figures = {key: round(value, 1) for key, value in asdict(result).items()}
+        print(json.dumps({"workload": name} | asdict(WORKLOADS[name]) | figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()
