@@ -9,6 +9,7 @@
 
 import os
 import secrets
+import weakref
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
@@ -24,10 +25,18 @@ class PeerGoneError(ConnectionError):
     pass
 
 
+def _close(socket: zmq.Socket[bytes], context: zmq.Context[zmq.Socket[bytes]]) -> None:
+    socket.close()
+    context.term()
+
+
 class _End(Generic[Outgoing, Incoming]):
     def __init__(self, socket_type: int, incoming: Any) -> None:
-        self._context = zmq.Context()
-        self.socket = self._context.socket(socket_type)
+        context = zmq.Context()
+        self.socket = context.socket(socket_type)
+        # Left to the garbage collector, a context can wait for ever for its own socket to close.
+        self.close = weakref.finalize(self, _close, self.socket, context)
+        self.close.atexit = False  # a daemon thread may still be using it
         self.socket.sndhwm = self.socket.rcvhwm = self.socket.linger = 0
         self._encode = msgspec.msgpack.Encoder().encode
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
@@ -36,9 +45,6 @@ class _End(Generic[Outgoing, Incoming]):
         events = self.socket.getsockopt(zmq.EVENTS)
         assert isinstance(events, int)
         return bool(events & int(zmq.POLLIN))
-
-    def close(self) -> None:
-        self._context.destroy()
 
 
 class Listener(_End[Outgoing, Incoming]):

@@ -1,0 +1,60 @@
+"""Writes docs/options.md from the declarations: `python -m launcher.reference > docs/options.md`."""
+
+from collections.abc import Callable
+
+import msgspec
+from msgspec import inspect
+
+from client.http.config import ServerConfig
+from engine_wire.config import EngineConfig
+from engine_wire.fields import Field, fields_of
+from engine_wire.sampling_params import SamplingParams
+from launcher.flags import flag_of
+
+_UNBOUNDED = 2**31 - 1  # limits from here on only keep a number within its type
+
+
+def render() -> str:
+    return "\n".join(
+        [
+            "# Options\n",
+            "Generated from the declarations by `python -m launcher.reference > docs/options.md`.\n",
+            "## Engine\n",
+            "Each flag is also a keyword of `Engine` and `AsyncEngine`: `--max-num-seqs 8` is `max_num_seqs=8`.\n",
+            _table(EngineConfig, flag_of),
+            "## Server\n",
+            _table(ServerConfig, flag_of),
+            "## Sampling\n",
+            "Fields of `SamplingParams` and of a request body. All but `logprobs` are flags of `generate` too.\n",
+            _table(SamplingParams, str),
+        ]
+    )
+
+
+def _table(struct: type[msgspec.Struct], spell: Callable[[str], str]) -> str:
+    lines = ["| name | values | default | meaning |", "|---|---|---|---|"]
+    for field in fields_of(struct):
+        names = ", ".join(f"`{name}`" for name in (spell(field.name), *field.aliases))
+        default = "" if field.default is None else f"`{field.default}`"
+        lines.append(f"| {names} | {_values(field)} | {default} | {field.help} |")
+    return "\n".join(lines) + "\n"
+
+
+def _values(field: Field) -> str:
+    match field.kind:
+        case inspect.LiteralType(values):
+            return ", ".join(f"`{value}`" for value in values)
+        case inspect.IntType() | inspect.FloatType() as kind:
+            bounds = {">": kind.gt, "≥": kind.ge, "≤": kind.le}
+            limits = [f"{sign} {n:,.10g}" for sign, n in bounds.items() if n is not None and abs(n) < _UNBOUNDED]
+            return ", ".join(["integer" if isinstance(kind, inspect.IntType) else "number", *limits])
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.VarTupleType():
+            return "text or a list"
+        case _:
+            return "text"
+
+
+if __name__ == "__main__":
+    print(render(), end="")

@@ -1,0 +1,55 @@
+"""Tiny random checkpoints, written by transformers itself."""
+
+import json
+import shutil
+
+import tokenizers
+import torch
+import transformers
+
+PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "b", "c", "▁a", "▁b", "ab", "<0xC3>", "<0xA9>"]
+
+# No size is a multiple of the vector width. With 19 tokens, the 20 likeliest are all of the logits.
+ODD = {
+    "vocab_size": 19,
+    "hidden_size": 54,
+    "intermediate_size": 77,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 65_536,
+    "initializer_range": 0.2,
+}
+
+
+def write_checkpoint(folder, dtype=torch.float32, max_shard_size="1GB", **settings):
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**ODD | settings))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "norm" in name:
+                weight.uniform_(0.5, 1.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    _sentencepiece_style_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edited_copy(source, folder, **settings):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return folder
+
+
+def _sentencepiece_style_tokenizer():
+    vocabulary = {piece: index for index, piece in enumerate(PIECES)}
+    merges = [("▁", "a"), ("▁", "b"), ("a", "b")]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = tokenizers.decoders
+    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+    )

@@ -1,0 +1,204 @@
+"""The real model on four ranks, through the openai package."""
+
+import contextlib
+import json
+
+import openai
+import pytest
+
+from tests.support import REAL_MODEL, Server, wait_for
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+ANSWER = "The capital of France is Paris."
+COUNTING = {"model": REAL_MODEL, "prompt": "1, 2, 3, 4, 5, 6, 7,", "temperature": 0}
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(REAL_MODEL, "--tp", 4, "--max-model-len", 4096) as server:
+        yield server.ready()
+        assert server.get("/incidents") == (200, [])
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def client(server):
+    with server.client() as client:
+        yield client
+
+
+def test_chat(client):
+    reply = client.chat.completions.create(model=REAL_MODEL, messages=QUESTION, temperature=0)
+    [choice] = reply.choices
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", ANSWER, "stop")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (37, 8, 45)
+    assert (reply.object, reply.model, choice.logprobs) == ("chat.completion", REAL_MODEL, None)
+
+
+def test_streamed_chat(client):
+    messages = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
+    *chunks, last = client.chat.completions.create(
+        model=REAL_MODEL, messages=messages, temperature=0, stream=True, stream_options={"include_usage": True}
+    )
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == ANSWER
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 8 + ["stop"]
+    assert (last.choices, last.usage.completion_tokens) == ([], 8)
+    assert len({chunk.id for chunk in [*chunks, last]}) == 1
+
+
+def test_chat_logprobs_are_the_same_streamed_and_not(client):
+    request = {"model": REAL_MODEL, "messages": QUESTION, "seed": 3, "logprobs": True, "top_logprobs": 3}
+    [whole] = client.chat.completions.create(**request, max_completion_tokens=5).choices
+    _, *chunks = client.chat.completions.create(**request, max_tokens=5, stream=True)
+    entries = whole.logprobs.content
+    assert entries == [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == whole.message.content
+    assert [len(entry.top_logprobs) for entry in entries] == [3] * 5
+    assert whole.finish_reason == "length"
+
+
+def test_completion_logprobs(client):
+    [choice] = client.completions.create(**COUNTING, max_tokens=4, logprobs=2).choices
+    logprobs = choice.logprobs
+    assert (choice.text, logprobs.tokens, logprobs.text_offset) == (" 8, ", [" ", "8", ",", " "], [0, 1, 2, 3])
+    assert [max(top.values()) for top in logprobs.top_logprobs] == logprobs.token_logprobs
+    assert [len(top) for top in logprobs.top_logprobs] == [2] * 4
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_may_span_tokens(client, stream):
+    reply = client.completions.create(**COUNTING, stop=[", 10", "never"], stream=stream)
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    assert ("".join(choice.text for choice in choices), choices[-1].finish_reason) == (" 8, 9", "stop")
+
+
+def test_sampling_fields_take_effect(client):
+    def text(**fields):
+        return client.completions.create(model=REAL_MODEL, prompt="Once", max_tokens=8, **fields).choices[0].text
+
+    assert text(seed=1) == text(seed=1) != text(seed=2)
+    assert text(temperature=0) == text(top_p=1e-6) == text(extra_body={"top_k": 1}) != text(seed=1, temperature=3)
+
+
+def test_several_prompts_give_a_choice_each(client):
+    prompts = [COUNTING["prompt"], "Monday, Tuesday, Wednesday, Thursday,"]
+    reply = client.completions.create(**COUNTING | {"prompt": prompts}, max_tokens=2)
+    assert [(choice.index, choice.text) for choice in reply.choices] == [(0, " 8"), (1, " Friday,")]
+    assert reply.usage.completion_tokens == 4
+
+
+def test_models_status_and_probes(server, client):
+    assert [(model.id, model.max_model_len) for model in client.models.list()] == [(REAL_MODEL, 4096)]
+    assert server.get("/health") == server.get("/live") == (200, {"state": "serving"})
+    status = server.status()
+    assert [(rank["rank"], rank["phase"]) for rank in status["ranks"]] == [(rank, "idle") for rank in range(4)]
+    assert [rank["pid"] for rank in status["ranks"]] == [server.named(f"lockstep-rank{i}").pid for i in range(4)]
+    assert status["engine"]["pid"] == server.named("lockstep-engine").pid
+    assert server.get("/incidents/none")[0] == server.get("/nowhere")[0] == 404
+
+
+def test_only_the_http_port_is_open(server):
+    sockets = [each for process in server.processes() for each in process.net_connections("inet")]
+    assert {each.laddr for each in sockets} == {("127.0.0.1", server.port)}
+
+
+def test_the_engine_and_cpu_ranks_load_no_torch(server):
+    assert not [
+        each.path for process in server.processes() for each in process.memory_maps() if "libtorch" in each.path
+    ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_aborts_the_request(server, stream):
+    body = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": stream}
+    with contextlib.closing(server.send("POST", COMPLETIONS, body)):
+        wait_for(lambda: server.status()["kv"]["used_blocks"])
+    wait_for(lambda: server.status()["kv"]["used_blocks"] == server.status()["requests"]["running"] == 0, 10)
+
+
+def test_an_unknown_model_is_not_found(client):
+    with pytest.raises(openai.NotFoundError, match="gpt-4"):
+        client.completions.create(model="gpt-4", prompt="Hi")
+
+
+def test_null_neutral_and_unknown_fields_and_a_byte_order_mark_are_accepted(server):
+    extra = {"max_tokens": 2, "stop": None, "seed": -1, "n": 1, "presence_penalty": 0.0, "logit_bias": {}, "user": "u"}
+    status, reply = server.request("POST", COMPLETIONS, json.dumps(COUNTING | extra).encode("utf-8-sig"))
+    assert (status, reply["choices"][0]["text"]) == (200, " 8")
+
+
+IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+REFUSALS = [
+    (COMPLETIONS, {"prompt": None}, "prompt", "missing"),
+    (COMPLETIONS, {"prompt": ""}, "prompt", "empty"),
+    (COMPLETIONS, {"prompt": []}, "prompt", "not 0"),
+    (COMPLETIONS, {"prompt": [1, 49_152]}, "prompt", "49152"),
+    (COMPLETIONS, {"prompt": [-1]}, "prompt", "-1"),
+    (COMPLETIONS, {"prompt": ["a", None]}, "prompt", "None"),
+    (COMPLETIONS, {"prompt": [{"a": 1}]}, "prompt", "token ids"),
+    (COMPLETIONS, {"prompt": [7] * 4096, "max_tokens": 1}, "prompt", "4096"),
+    (COMPLETIONS, {"prompt": " apple" * 400_000}, "prompt", "4096"),
+    (COMPLETIONS, {"max_tokens": 4096}, "max_tokens", "4096"),
+    (COMPLETIONS, {"max_tokens": 10**30}, "max_tokens", "max_tokens"),
+    (COMPLETIONS, {"temperature": -1}, "temperature", ">= 0.0; temperature is -1"),
+    (COMPLETIONS, {"top_p": 1.5}, "top_p", "1.5"),
+    (COMPLETIONS, {"top_k": 0.5}, "top_k", "0.5"),
+    (COMPLETIONS, {"logprobs": 21}, "logprobs", "20"),
+    (COMPLETIONS, {"stop": ["a", 3]}, "stop", "stop[1]"),
+    (COMPLETIONS, {"stop": ["a"] * 257}, "stop", "256"),
+    (COMPLETIONS, {"stream": "yes"}, "stream", "yes"),
+    (COMPLETIONS, {"n": 2}, "n", "not supported"),
+    (COMPLETIONS, {"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
+    (CHAT, {"messages": []}, "messages", "at least one"),
+    (CHAT, {"messages": ["hi"]}, "messages", "role"),
+    (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages", "content"),
+    (CHAT, {"messages": [{"role": "user", "content": IMAGE}]}, "messages", "image_url"),
+    (CHAT, {"logprobs": True, "top_logprobs": 60_000}, "top_logprobs", "20"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs"),
+    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+]
+
+
+@pytest.mark.parametrize(("path", "fields", "param", "words"), REFUSALS)
+def test_a_refusal_names_the_field(server, path, fields, param, words):
+    status, reply = server.request("POST", path, {"prompt": "Hi", "messages": QUESTION} | fields)
+    assert (status, reply["error"]["type"], reply["error"]["param"]) == (400, "invalid_request_error", param)
+    assert words in reply["error"]["message"]
+    assert len(reply["error"]["message"]) < 300
+
+
+BROKEN = {
+    "empty": b"",
+    "a list": b"[]",
+    "NaN": b'{"prompt": "a", "temperature": NaN}',
+    "a lone surrogate": b'{"prompt": "\\ud83e"}',
+    "not UTF-8": b'{"prompt": "\xff"}',
+    "deep": b'{"prompt": ' + b"[" * 100_000,
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_body_that_is_not_a_json_object_is_refused(server, name):
+    status, reply = server.request("POST", COMPLETIONS, BROKEN[name])
+    assert status == 400
+    assert "JSON" in reply["error"]["message"]
+
+
+def test_a_body_over_the_limit_is_refused(server):
+    assert server.request("POST", COMPLETIONS, b" " * (16 * 2**20 + 1))[0] == 413
+
+
+def test_api_key_and_served_model_name(tiny):
+    with Server(tiny, "--api-key", "sesame", "--served-model-name", "small") as server:
+        server.ready()
+        assert server.client("sesame").completions.create(model="small", prompt="a").model == "small"
+        with pytest.raises(openai.AuthenticationError):
+            server.client("wrong").completions.create(model="small", prompt="a")
+        assert [server.get(path)[0] for path in ("/live", "/status", "/incidents", "/v1/models")] == [
+            200,
+            401,
+            401,
+            401,
+        ]

@@ -1,0 +1,148 @@
+"""Each CPU kernel against its PyTorch reference, and against itself in other batches."""
+
+import platform
+
+import numpy as np
+import pytest
+import torch
+
+from tests.kernel_cases import NUM_BLOCKS, attend, cpu_kernels, digest, numbers, qkv_for, weight
+from tests.support import ROOT, Launched
+from workers.checkpoint import Weight
+from workers.kernels import AttentionShape
+from workers.kernels.cpu.backend import CpuKernels
+from workers.kernels.cpu.compilation import compile_kernels
+from workers.kernels.reference import ReferenceKernels
+
+SIZES = [(1, 1), (17, 5), (64, 64), (100, 77), (960, 576)]
+SHAPES = [
+    AttentionShape([0, 0, 0, 1, 1], 64, 16),
+    AttentionShape([0, 1, 2], 128, 32),
+    AttentionShape([0] * 30, 6, 1),
+    AttentionShape([0, 1, 1], 24, 21),
+]
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 targets")
+
+
+@pytest.fixture(scope="module", params=["bfloat16", "float16", "float32"])
+def dtype(request):
+    compile_kernels(request.param, print)
+    return request.param
+
+
+@pytest.fixture
+def cpu(dtype):
+    return cpu_kernels(dtype)
+
+
+@pytest.fixture
+def reference(dtype):
+    return ReferenceKernels(dtype, "cpu", lambda: None)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), SIZES)
+def test_linear(cpu, reference, dtype, outputs, inputs):
+    parts, x = [weight(dtype, outputs, inputs), weight(dtype, 3, inputs)], numbers(201, inputs)
+    expected = reference.linear(torch.tensor(x), reference.load_matrix(*parts))
+    np.testing.assert_allclose(cpu.linear(x, cpu.load_matrix(*parts)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+@pytest.mark.parametrize(("outputs", "inputs"), SIZES)
+def test_gated_linear(cpu, reference, dtype, outputs, inputs, scale):
+    parts, x = [weight(dtype, outputs, inputs, seed=seed) for seed in (1, 2)], scale * numbers(103, inputs)
+    expected = reference.gated_linear(torch.tensor(x), reference.load_gated_matrix(*parts))
+    np.testing.assert_allclose(cpu.gated_linear(x, cpu.load_gated_matrix(*parts)), expected, atol=2e-5 * scale**2)
+
+
+@pytest.mark.parametrize("operation", [CpuKernels.linear, CpuKernels.gated_linear])
+def test_a_row_of_a_product_is_the_same_in_any_batch_on_any_threads(dtype, operation):
+    def run(num_threads, x):
+        kernels = cpu_kernels(dtype, num_threads)
+        return operation(kernels, x, kernels.load_gated_matrix(weight(dtype, 300, 99), weight(dtype, 300, 99, seed=2)))
+
+    x = numbers(200, 99)
+    whole = run(1, x)
+    for rows in [*range(1, 14), 97, 200]:
+        assert np.array_equal(run(3, x[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("size", [1, 16, 50, 576])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_add_norm(cpu, reference, dtype, size, has_residual):
+    def run(kernels, wrap):
+        residual = wrap(numbers(70, size, seed=2)) if has_residual else None
+        return kernels.add_norm(wrap(numbers(70, size)), residual, kernels.load_vector(weight(dtype, size)), 1e-2)
+
+    for ours, expected in zip(run(cpu, np.array), run(reference, torch.tensor), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_embed_gives_zeros_outside_its_shard(cpu, reference, dtype):
+    table, indices = weight(dtype, 37, 10), np.array([-40, -1, 0, 17, 36, 37, 63, 500])
+    rows = cpu.embed(cpu.load_matrix(table), indices)
+    assert np.array_equal(rows, reference.embed(reference.load_matrix(table), indices))
+    assert rows.any(axis=1).tolist() == [False, False, True, True, True, False, False, False]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention_matches_and_is_blind_to_chunks_and_stale_blocks(cpu, reference, dtype, shape):
+    qkv = qkv_for(shape, 75)
+    expected = attend(reference, reference.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [75], torch.tensor)
+    caches = cpu.allocate_cache(shape, 1, NUM_BLOCKS)
+    whole = attend(cpu, caches, shape, qkv, [75])
+    np.testing.assert_allclose(whole, expected, atol=1e-5)
+    for chunks in ([1] * 75, [16, 16, 43], [3, 50, 1, 21]):
+        caches[0].view(np.uint8)[:] = 0xFF  # NaN in all three formats
+        assert np.array_equal(attend(cpu, caches, shape, qkv, chunks), whole)
+
+
+def test_nan_is_never_hidden(cpu, dtype):
+    shape = SHAPES[0]
+    for column in (0, shape.num_heads * shape.head_size, -1):  # in a query, a key and a value
+        qkv = qkv_for(shape, 20)
+        qkv[-1, column] = np.nan
+        assert np.isnan(attend(cpu, cpu.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [20])[-1]).any()
+    gate = Weight((8, 4), lambda: weight(dtype, 8, 4).read() * weight(dtype, 1).read().dtype.type(np.nan))
+    assert np.isnan(cpu.gated_linear(numbers(1, 4), cpu.load_gated_matrix(gate, weight(dtype, 8, 4)))).all()
+
+
+def run_script(script, tmp_path, **env):
+    with Launched("-c", script, env=env | {"NUMBA_CACHE_DIR": str(tmp_path)}, cwd=ROOT) as run:
+        assert run.finish() == 0
+        return run.out.strip()
+
+
+@x86_only
+def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(tmp_path):
+    """One run names a lesser CPU. The other has LLVM fit the wide tiles into whatever registers the host has."""
+    show = "from tests.kernel_cases import digest; print(digest())"
+    widen = "from workers.kernels.cpu import jit; jit.FEATURES |= {'avx512f'}; "
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    assert run_script(show, tmp_path / "avx2", **haswell) == run_script(widen + show, tmp_path / "wide") == digest()
+
+
+@x86_only
+def test_kernels_compile_to_full_width_code_for_avx512(tmp_path):
+    script = """
+from workers.kernels.cpu.compilation import compile_kernels, signatures
+compile_kernels("bfloat16", len)
+kernel, signature = signatures("bfloat16")["linear"]
+print(kernel.inspect_asm(signature))
+"""
+    assembly = run_script(script, tmp_path, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx2,+fma,+avx512f")
+    products = [line for line in assembly.splitlines() if "vfmadd" in line]
+    assert len(products) > 100
+    assert all("%zmm" in line and "%rsp" not in line for line in products)
+
+
+@x86_only
+def test_a_cpu_without_fma_is_declined(tmp_path):
+    script = """
+from workers.kernels.cpu.jit import instruction_set
+try:
+    instruction_set()
+except RuntimeError as error:
+    print(error)
+"""
+    assert "neither AVX2" in run_script(script, tmp_path, NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="+sse4.2")

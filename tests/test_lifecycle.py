@@ -1,0 +1,167 @@
+"""Starting, failing to start, and stopping."""
+
+import os
+import signal
+import socket
+from pathlib import Path
+
+import openai
+import pytest
+import safetensors.torch
+
+from tests.checkpoints import edited_copy
+from tests.support import REAL_MODEL, Launched, Server, sabotaged, wait_for
+
+
+def assert_one_clear_error(run, *words):
+    assert run.finish() == 1
+    assert "Traceback" not in run.log
+    [message] = [line for line in run.log.splitlines() if "error" in line.lower()]
+    assert message.startswith("lockstep: error: ")
+    for word in words:
+        assert word in message
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "words"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, [], ["GPT2LMHeadModel", "LlamaForCausalLM"]),
+        ({"quantization_config": {"quant_method": "awq"}}, [], ["quantization_config", "awq"]),
+        ({"rope_parameters": {"rope_type": "yarn"}}, [], ["yarn"]),
+        ({"hidden_size": "wide"}, [], ["hidden_size"]),
+        ({"intermediate_size": 78}, ["--tp", 2], ["gate_proj", "[77, 54]", "[78, 54]"]),
+        ({"intermediate_size": 2**30, "num_hidden_layers": 1000}, [], ["Too little memory", "GiB"]),
+        ({}, ["--num-kv-blocks", 2**31 - 1], ["Too little memory", "--num-kv-blocks"]),
+        ({}, ["--tp", 7], ["--tp 7", "6 query heads"]),
+        ({}, ["--tp", 0], ["--tp", ">= 1"]),
+        ({}, ["--max-model-len", 70_000], ["--max-model-len", "65536"]),
+        ({}, ["--device", "cuda"], ["GPU", "--device cpu"]),
+        ({}, ["--device", "cpu", "--collectives", "nccl"], ["conflict"]),
+    ],
+)
+def test_what_cannot_be_served_is_refused(tiny, tmp_path, settings, flags, words):
+    with Server(edited_copy(tiny, tmp_path, **settings), *flags, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
+        assert_one_clear_error(server, *words)
+
+
+@pytest.mark.parametrize("name", ["nobody/no-such-model", "not a name", "./no/such/folder"])
+def test_a_wrong_model_name_is_refused(name):
+    with Server(name, env={"HF_HUB_OFFLINE": "1"}) as server:
+        assert_one_clear_error(server, name, "not a folder")
+
+
+def drop_a_tensor(path):
+    weights = safetensors.torch.load(path.read_bytes())
+    del weights["model.norm.weight"]
+    safetensors.torch.save_file(weights, path)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "words"),
+    [
+        ("model.safetensors", Path.unlink, "has no model.safetensors"),
+        ("model.safetensors", lambda path: os.truncate(path, 9000), "model.safetensors"),
+        ("model.safetensors", drop_a_tensor, "model.norm.weight"),
+        ("tokenizer.json", Path.unlink, "has no tokenizer.json"),
+        ("tokenizer.json", lambda path: path.write_text("{"), "tokenizer"),
+        ("config.json", lambda path: path.write_text("{"), "config.json"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(tiny, tmp_path, name, damage, words):
+    damage(edited_copy(tiny, tmp_path) / name)
+    with Server(tmp_path, "--tp", 2) as server:
+        assert_one_clear_error(server, words)
+
+
+def test_a_port_in_use_is_refused_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with Server("./no/such/folder", "--port", port) as server:
+            assert_one_clear_error(server, f"port {port}", "in use")
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "words"),
+    [
+        ("lockstep-rank1", signal.SIGKILL, ["Rank 1", "SIGKILL"]),
+        ("lockstep-rank1", signal.SIGSTOP, ["Rank 1", "stopped"]),
+        ("lockstep-forks", signal.SIGKILL, ["starts the ranks", "SIGKILL"]),
+        ("lockstep-forks", signal.SIGSTOP, ["starts the ranks", "stopped"]),
+        ("lockstep-engine", signal.SIGSTOP, ["The engine", "stopped"]),
+    ],
+)
+def test_a_process_lost_at_start_up_is_named(tiny, tmp_path, name, number, words):
+    (tmp_path / "numba.py").write_text("import time; time.sleep(3600)")
+    held_up = sabotaged("load:sleep_for_ever") if "rank" in name else {"PYTHONPATH": str(tmp_path)}
+    with Server(tiny, "--tp", 2, env=held_up) as server:
+        server.named(name).send_signal(number)
+        assert_one_clear_error(server, *words)
+
+
+def test_a_rank_that_hangs_at_start_up_is_named_and_the_probes_answer_meanwhile(tiny):
+    with Server(tiny, "--tp", 2, env=sabotaged("load:sleep_for_ever")) as server:
+        server.named("lockstep-rank1")
+        assert (server.get("/health")[0], server.get("/live")[0], server.status()["state"]) == (503, 200, "starting")
+        assert server.request("POST", "/v1/completions", {"prompt": "a"})[0] == 503
+        assert_one_clear_error(server, "Rank 1", "stuck while loading")
+        assert "Loading weights: layer 1 of 3" in server.log
+
+
+def test_ctrl_c_at_start_up_exits_quietly(tiny):
+    with Server(tiny, "--tp", 2, env=sabotaged("load:sleep_for_ever")) as server:
+        server.named("lockstep-rank1")
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.finish(20) == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_whole_group_lets_requests_finish(tiny, number):
+    with Server(tiny, "--drain-timeout", 200, env=sabotaged("step:crawl")) as server:
+        request = {"model": server.model, "prompt": "a", "max_tokens": 3, "extra_body": {"ignore_eos": True}}
+        stream = server.ready().client().completions.create(**request, stream=True)
+        os.killpg(server.process.pid, number)
+        wait_for(lambda: server.get("/health")[1]["state"] == "draining")
+        assert (server.get("/health")[0], server.get("/live")[0]) == (503, 200)
+        assert server.request("POST", "/v1/completions", {"prompt": "a"})[0] == 503
+        assert [chunk.choices[0].finish_reason for chunk in stream] == [None, None, "length"]
+        assert server.finish(20) == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(("drain_timeout", "num_signals"), [(0.5, 1), (200, 2)])
+def test_the_drain_ends_at_its_timeout_or_at_a_second_signal(tiny, drain_timeout, num_signals):
+    with Server(tiny, "--drain-timeout", drain_timeout) as server:
+        stream = server.ready().endless_stream()
+        for _ in range(num_signals):
+            server.process.terminate()
+            wait_for(lambda: "Draining" in server.log)
+        with pytest.raises(openai.APIError, match="closed"):
+            list(stream)
+        assert server.finish(20) == 0
+
+
+@pytest.mark.parametrize("collectives", ["shm", "gloo"])
+def test_nothing_outlives_sigkill(tiny, tmp_path, collectives):
+    shared_before = set(os.listdir("/dev/shm"))
+    with Server(tiny, "--tp", 2, "--collectives", collectives, env={"TMPDIR": str(tmp_path)}) as server:
+        stream = server.ready().endless_stream()
+        sockets = [each for process in server.processes() for each in process.net_connections("all")]
+        assert all(each.laddr[:1] in ("", "@") for each in sockets if each.family == socket.AF_UNIX)
+        assert {each.laddr.ip for each in sockets if each.family != socket.AF_UNIX} == {"127.0.0.1"}
+        assert len(server.processes()) == 5
+        server.named("lockstep-rank0").suspend()
+        server.process.kill()
+        assert server.finish() == -signal.SIGKILL
+        stream.close()
+    assert set(os.listdir("/dev/shm")) <= shared_before
+    assert not os.listdir(tmp_path)
+
+
+def test_generate_streams_one_turn_from_a_folder_of_shadowing_names(tmp_path):
+    for name in ("client", "workers", "engine_wire", "engine_proc"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    arguments = ["generate", "What is the capital of France?", "--model", REAL_MODEL, "-tp", 2, "--temperature", 0]
+    with Launched("-m", "launcher", *arguments, cwd=tmp_path) as run:
+        assert run.finish() == 0
+        assert run.out == "The capital of France is Paris.\n"

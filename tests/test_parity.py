@@ -1,0 +1,155 @@
+"""Logits match transformers at every size, and do not depend on the batch."""
+
+import functools
+import json
+import random
+
+import pytest
+import torch
+import transformers
+
+from client import Engine, SamplingParams
+from tests.checkpoints import edited_copy, write_checkpoint
+from tests.support import REAL_MODEL
+
+LAYOUTS = [(1, "shm"), *[(tp, collectives) for tp in (2, 3, 4) for collectives in ("shm", "gloo")]]
+STORY = "The lighthouse keeper climbed the stairs, lit the lamp and looked out over the harbour. " * 2
+
+
+@functools.cache
+def oracle(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def tiny_prompt(length):
+    return random.Random(length).choices(range(19), k=length)
+
+
+def sampled(seed, max_tokens):
+    return SamplingParams(temperature=1.5, seed=seed, max_tokens=max_tokens, logprobs=20, ignore_eos=True)
+
+
+def largest_error(model, result):
+    """Over the sampled token and the 20 likeliest, at each position."""
+    output = result.outputs[0]
+    with torch.no_grad():
+        logits = oracle(str(model))(torch.tensor([result.prompt_token_ids + output.token_ids])).logits
+    expected = logits[0, len(result.prompt_token_ids) - 1 : -1].log_softmax(-1)
+    errors = []
+    for entry, row in zip(output.logprobs, expected, strict=True):
+        best = row.sort(descending=True).values[:20].tolist()
+        errors += [abs(each.logprob - value) for each, value in zip(entry.top, best, strict=True)]
+        errors += [abs(each.logprob - row[each.token_id].item()) for each in (entry, *entry.top)]
+    return max(errors)
+
+
+def outputs_of(results):
+    return [result.outputs for result in results]
+
+
+@pytest.mark.parametrize(("tp", "collectives"), [*LAYOUTS, (6, "shm")])
+def test_a_tiny_model_matches_transformers_and_ignores_its_batch(tiny, tp, collectives):
+    prompts = [tiny_prompt(length) for length in (1, 16, 37, 70)]
+    params = [sampled(seed, 8) for seed in range(4)]
+    with Engine(tiny, tp=tp, collectives=collectives, max_num_batched_tokens=48) as engine:
+        assert len({rank["pid"] for rank in engine.status()["ranks"]}) == tp
+        assert engine.status()["backends"] == {"device": "cpu", "kernels": "numba", "collectives": collectives}
+        batched = engine.generate(prompts, params)
+        alone = [engine.generate(prompt, own)[0] for prompt, own in zip(prompts, params, strict=True)]
+    assert max(largest_error(tiny, result) for result in batched) < 1e-4
+    assert outputs_of(batched) == outputs_of(alone)
+
+
+@pytest.mark.parametrize(("tp", "collectives"), LAYOUTS)
+def test_the_real_model_matches_transformers_and_ignores_its_batch(tp, collectives):
+    with Engine(REAL_MODEL, tp=tp, collectives=collectives, max_num_batched_tokens=32) as engine:
+        [alone] = engine.generate(STORY, sampled(1, 4))
+        batched = engine.generate(["One, two, three,", STORY], [sampled(2, 4), sampled(1, 4)])
+    # The cache holds bfloat16 and the oracle float32; the test below shows that this is all of the error.
+    assert max(largest_error(REAL_MODEL, result) for result in batched) < 0.1
+    assert batched[1].outputs == alone.outputs
+
+
+def test_the_real_model_in_float32_matches_closely():
+    with Engine(REAL_MODEL, tp=4, dtype="float32") as engine:
+        assert largest_error(REAL_MODEL, engine.generate(STORY * 4, sampled(1, 8))[0]) < 5e-4
+
+
+def test_chunking_blocks_threads_and_preemption_change_no_bit():
+    prompts, params = [STORY, STORY[:70], "Once"], [sampled(seed, 24) for seed in range(3)]
+    answers, preemptions = [], []
+    for options in (
+        {},
+        {"max_num_batched_tokens": 1, "threads_per_rank": 2},
+        {"max_num_batched_tokens": 13, "block_size": 5, "num_kv_blocks": 15},
+    ):
+        with Engine(REAL_MODEL, tp=2, **options) as engine:
+            answers.append(outputs_of(engine.generate(prompts, params)))
+            preemptions.append(engine.status()["requests"]["preemptions"])
+            assert engine.status()["kv"]["used_blocks"] == 0
+    assert answers[0] == answers[1] == answers[2]
+    assert preemptions[0] == 0 < preemptions[2]
+
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "tied, one KV head, sharded": (
+        {"tie_word_embeddings": True, "num_key_value_heads": 1, "max_shard_size": "50KB"},
+        1e-4,
+    ),
+    "a KV head each, linear rope": (
+        {"num_key_value_heads": 6, "rope_parameters": LLAMA3 | {"rope_type": "linear"}},
+        1e-4,
+    ),
+    "llama3 rope, wide heads": ({"rope_parameters": LLAMA3, "head_dim": 128, "vocab_size": 1001}, 2e-4),
+    "float16": ({"dtype": torch.float16}, 0.02),
+    "bfloat16": ({"dtype": torch.bfloat16}, 0.15),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_checkpoint_variants_match_transformers(tmp_path, name):
+    settings, tolerance = VARIANTS[name]
+    model = write_checkpoint(tmp_path, **settings)
+    with Engine(model, tp=3) as engine:
+        assert largest_error(model, engine.generate(tiny_prompt(90), sampled(1, 8))[0]) < tolerance
+
+
+def test_a_config_from_transformers_4_gives_the_same_model(tmp_path):
+    new = write_checkpoint(tmp_path / "new", rope_parameters=LLAMA3)
+    scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
+    old = edited_copy(new, tmp_path / "old", rope_parameters=None, rope_scaling=scaling, rope_theta=5e4)
+    assert "rope_scaling" not in json.loads((new / "config.json").read_text())
+    with Engine(old) as engine:
+        assert largest_error(new, engine.generate(tiny_prompt(90), sampled(1, 8))[0]) < 1e-4
+
+
+@pytest.mark.parametrize("collectives", ["shm", "gloo"])
+def test_the_reference_kernels_match_transformers(tiny, collectives):
+    with Engine(tiny, tp=4, kernels="reference", collectives=collectives, max_num_batched_tokens=32) as engine:
+        results = engine.generate([tiny_prompt(50), tiny_prompt(3)], sampled(1, 6))
+    assert max(largest_error(tiny, result) for result in results) < 1e-4
+
+
+def test_without_numba_it_falls_back_and_says_so(tiny, tmp_path, monkeypatch, caplog):
+    (tmp_path / "numba.py").write_text("raise ImportError('no Numba on this machine')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Engine(tiny, tp=2) as engine:
+        assert engine.status()["backends"] == {"device": "cpu", "kernels": "reference", "collectives": "gloo"}
+        assert largest_error(tiny, engine.generate(tiny_prompt(20), sampled(1, 4))[0]) < 1e-4
+    assert "no Numba on this machine" in caplog.text
+    assert "reference kernels" in caplog.text
+
+
+def test_collectives_larger_than_the_shared_buffers(tmp_path):
+    model = write_checkpoint(tmp_path, vocab_size=50_001, hidden_size=300, initializer_range=0.05)
+    with Engine(model, tp=3) as engine:
+        results = engine.generate([tiny_prompt(400), *map(tiny_prompt, range(1, 10))], sampled(1, 3))
+    assert max(largest_error(model, result) for result in results) < 1e-4
