@@ -11,7 +11,7 @@ from engine_wire.fields import MAX_INT, about, convert
 MAX_LOGPROBS = 20
 # The engine matches stop strings inside its loop, so their number and length are bounded.
 MAX_STOP_STRINGS = 256
-StopString = Annotated[str, Meta(max_length=1024)]
+MAX_STOP_BYTES = 16_384
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,8 +33,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         about("Most tokens to generate. None, the default for chat over HTTP, allows the rest of the context."),
     ] = 16
     stop: Annotated[
-        Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOP_STRINGS)] | StopString | None,
-        about("Text that ends the output and is left out of it: up to 256 strings of 1,024 characters."),
+        Annotated[tuple[str, ...], Meta(max_length=MAX_STOP_STRINGS)] | str | None,
+        about("Text that ends the output and is left out of it: up to 256 strings, of 16 KiB in all."),
     ] = None
     ignore_eos: Annotated[bool, about("Keep generating after an end-of-sequence token.")] = False
     logprobs: Annotated[
@@ -46,9 +46,11 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """A copy whose fields have their declared types and ranges, which the constructor does not check."""
         params = convert(msgspec.structs.asdict(self), SamplingParams)
         try:
-            params.stop_bytes()
+            num_bytes = sum(map(len, params.stop_bytes()))
         except UnicodeEncodeError:
             raise InvalidRequestError("stop holds text that is not valid Unicode", "stop") from None
+        if num_bytes > MAX_STOP_BYTES:
+            raise InvalidRequestError(f"stop holds {num_bytes} bytes, over the limit of {MAX_STOP_BYTES}", "stop")
         return params
 
     def stop_bytes(self) -> tuple[bytes, ...]:

@@ -124,7 +124,15 @@ def test_an_unknown_model_is_not_found(client):
 
 
 def test_null_neutral_and_unknown_fields_and_a_byte_order_mark_are_accepted(server):
-    extra = {"max_tokens": 2, "stop": None, "seed": -1, "n": 1, "presence_penalty": 0.0, "logit_bias": {}, "user": "u"}
+    extra = {
+        "max_tokens": 2.0,
+        "stop": None,
+        "seed": -1,
+        "n": 1,
+        "presence_penalty": 0.0,
+        "logit_bias": {},
+        "user": "u",
+    }
     status, reply = server.request("POST", COMPLETIONS, json.dumps(COUNTING | extra).encode("utf-8-sig"))
     assert (status, reply["choices"][0]["text"]) == (200, " 8")
 
@@ -148,6 +156,7 @@ REFUSALS = [
     (COMPLETIONS, {"logprobs": 21}, "logprobs", "20"),
     (COMPLETIONS, {"stop": ["a", 3]}, "stop", "stop[1]"),
     (COMPLETIONS, {"stop": ["a"] * 257}, "stop", "256"),
+    (COMPLETIONS, {"stop": ["a" * 1000] * 17}, "stop", "16384"),
     (COMPLETIONS, {"stream": "yes"}, "stream", "yes"),
     (COMPLETIONS, {"n": 2}, "n", "not supported"),
     (COMPLETIONS, {"logit_bias": {"5": 1}}, "logit_bias", "not supported"),

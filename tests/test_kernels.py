@@ -1,6 +1,8 @@
 """Each CPU kernel against its PyTorch reference, and against itself in other batches."""
 
+import os
 import platform
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from workers.checkpoint import Weight
 from workers.kernels import AttentionShape
 from workers.kernels.cpu.backend import CpuKernels
 from workers.kernels.cpu.compilation import compile_kernels
+from workers.kernels.cpu.jit import CACHE_DIRECTORY
 from workers.kernels.reference import ReferenceKernels
 
 SIZES = [(1, 1), (17, 5), (64, 64), (100, 77), (960, 576)]
@@ -146,3 +149,13 @@ except RuntimeError as error:
     print(error)
 """
     assert "neither AVX2" in run_script(script, tmp_path, NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="+sse4.2")
+
+
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    compile_kernels("bfloat16", print)
+    copy = shutil.copytree(CACHE_DIRECTORY, tmp_path / CACHE_DIRECTORY.name)
+    script = "from workers.kernels.cpu.compilation import compile_kernels; compile_kernels('bfloat16', print)"
+    assert run_script(script, tmp_path) == ""
+    for path in copy.rglob("exchange*.nbc"):
+        os.truncate(path, 100)
+    assert "Compiling" in run_script(script, tmp_path)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from engine_wire.sampling_params import SamplingParams
@@ -46,6 +46,7 @@ def test_each_way_to_be_greedy_takes_the_first_of_equals(params):
 
 
 @pytest.mark.filterwarnings("error")
+@example([3e38, -3e38], SamplingParams(temperature=1e-6, seed=0, logprobs=2))
 @given(
     st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=30),
     st.builds(

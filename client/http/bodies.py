@@ -79,7 +79,12 @@ async def read_fields(request: Request) -> dict[str, Any]:
     for name, neutral in _UNSUPPORTED.items():
         if fields.get(name) is not None and fields[name] not in neutral:
             raise InvalidRequestError(f"{name} is not supported, and is set to {reprlib.repr(fields[name])}.", name)
-    return {name: value for name, value in fields.items() if value is not None}
+    return {name: _whole(value) for name, value in fields.items() if value is not None}
+
+
+def _whole(value: Any) -> Any:
+    """Many languages write 4 as 4.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def completion_order(fields: dict[str, Any]) -> Order:

@@ -15,6 +15,7 @@ from workers.kernels import HostFloats
 from workers.sampling.filters import keep_top_k, keep_top_p, likeliest
 
 _MIN_TEMPERATURE = 1e-6  # below it, dividing could overflow and the draw is greedy anyway
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
 def sample(logits: HostFloats, params: SamplingParams, position: int) -> Sample:
@@ -23,7 +24,8 @@ def sample(logits: HostFloats, params: SamplingParams, position: int) -> Sample:
     if params.temperature < _MIN_TEMPERATURE and params.logprobs is None:
         return Sample(token_id)
 
-    shifted = logits - logits[token_id]
+    with np.errstate(over="ignore"):
+        shifted = (logits - logits[token_id]).clip(min=_MIN_LOGPROB)
     if params.temperature >= _MIN_TEMPERATURE:
         assert params.seed is not None
         token_id = _draw(shifted, params, uniform(params.seed, 0, position))

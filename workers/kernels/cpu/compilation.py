@@ -1,7 +1,7 @@
 """Compiling every kernel before any rank is forked, so that no step ever waits for the compiler."""
 
+import pickle
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from filelock import FileLock
@@ -32,14 +32,24 @@ def signatures(dtype: DType) -> dict[str, tuple[Any, tuple[Any, ...]]]:
 def compile_kernels(dtype: DType, report: Callable[[str], None]) -> None:
     """Load each kernel from the disk cache, or compile it; raise if Numba cannot run here."""
     target, directory = jit.instruction_set(), jit.CACHE_DIRECTORY
-    kernels = signatures(dtype)
-    marker = directory / f"{dtype}.complete" if directory else None
-    is_cached = marker is not None and marker.exists()
-    # Two writers at once can cross the entries of Numba's index.
-    with FileLock(directory / "lock", _LOCK_TIMEOUT_S) if directory and not is_cached else nullcontext():
+
+    def compile_all(*, announce: bool) -> None:
+        kernels = signatures(dtype)
         for number, (name, (kernel, signature)) in enumerate(kernels.items(), 1):
-            if not is_cached:
+            if announce:
                 report(f"Compiling kernels for {target}: {name} ({number} of {len(kernels)})")
             kernel.compile(signature)
-        if marker:
-            marker.touch()
+
+    if directory is None:
+        compile_all(announce=True)
+        return
+    marker = directory / f"{dtype}.complete"
+    # Two writers at once can cross the entries of Numba's index.
+    with FileLock(directory / "lock", _LOCK_TIMEOUT_S):
+        try:
+            compile_all(announce=not marker.exists())
+        except (EOFError, pickle.UnpicklingError):  # a file cut short, as by a power failure
+            for path in [*directory.rglob("*.nb[ci]"), *directory.glob("*.complete")]:
+                path.unlink()
+            compile_all(announce=True)
+        marker.touch()

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import platform
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +47,7 @@ def instruction_set() -> str:
 
 def _cache_directory() -> Path | None:
     """Numba misses an edit to a callee in another file, so the name covers every source."""
-    digest = hashlib.sha256(repr((_TARGET, numba.__version__)).encode())
+    digest = hashlib.sha256(repr((_TARGET, numba.__version__, sys.version, __file__)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
