@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-import threading
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
+from client.background import in_thread, start_thread
 from client.prompts import Chat, Conversation, Prompt, as_chats, as_prompt_or_chat, as_prompts
 from client.results import Delta, RequestOutput, gather
 from client.session import Params, Session
@@ -29,10 +29,7 @@ class AsyncEngine:
 
     async def start(self) -> None:
         if self._started is None:
-            self._started = Future()
-            self._started.set_running_or_notify_cancel()  # so that one cancelled waiter leaves the others alone
-            # A daemon, because a download cannot be interrupted and must not hold up an exit.
-            threading.Thread(target=self._start, args=(self._started,), name="lockstep-start", daemon=True).start()
+            self._started = start_thread(self.session.start)
         if self._started.done():
             self._started.result()
         else:
@@ -55,7 +52,7 @@ class AsyncEngine:
     async def submit(self, prompts: Sequence[Prompt | Chat], params: Params = None) -> AsyncStream:
         """Check and queue several prompts now, and return their deltas as one stream."""
         await self.start()
-        return AsyncStream(self.session, await asyncio.to_thread(self.session.prepare, prompts, params))
+        return AsyncStream(self.session, await in_thread(lambda: self.session.prepare(prompts, params)))
 
     async def abort(self, request_id: str) -> None:
         self.session.abort(request_id)
@@ -75,7 +72,7 @@ class AsyncEngine:
                 return
 
     async def close(self) -> None:
-        await asyncio.to_thread(self.session.close)
+        await in_thread(self.session.close)
 
     async def __aenter__(self) -> Self:
         try:
@@ -87,14 +84,6 @@ class AsyncEngine:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    def _start(self, started: Future[None]) -> None:
-        try:
-            self.session.start()
-        except Exception as error:
-            started.set_exception(error)
-        else:
-            started.set_result(None)
 
     async def _complete(self, prompts: Sequence[Prompt | Chat], params: Params) -> list[RequestOutput]:
         stream = await self.submit(prompts, params)

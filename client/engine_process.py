@@ -10,10 +10,11 @@ from engine_wire.config import EngineConfig
 from engine_wire.incidents import Incident, IncidentKind
 from engine_wire.launch import EngineLaunch
 from engine_wire.model_spec import ModelSpec
-from engine_wire.processes import describe_exit, look_at, spawn
+from engine_wire.processes import ProcessState, describe_exit, look_at, spawn
 from engine_wire.reactor import HEARTBEAT_TICKS, TICK_S, Reactor
 from engine_wire.status import Status
 
+_SUSPECT_S = 0.5
 _MIN_SILENCE_S = 2.5
 _STARVED_SILENCE_S = 30.0  # while it imports, or waits for a core or the disk
 _REAP_TIMEOUT_S = 5.0
@@ -32,6 +33,7 @@ class EngineProcess:
         self._process = spawn("engine_proc", EngineLaunch(config, spec, self._channel.address))
         self._peer: bytes | None = None
         self._heard_at = reactor.ticks
+        self._when_suspected: ProcessState | None = None
         self._status = Status()
         reactor.watch(self._channel.socket, self._read)
         reactor.every(1, self._check)
@@ -65,10 +67,14 @@ class EngineProcess:
         silence_s = self._reactor.seconds_since(self._heard_at)
         if self._process.poll() is not None:
             self._fail("engine_dead", describe_exit(self._process.returncode), TICK_S)
-        elif silence_s >= self._silence_s:
+        elif silence_s < _SUSPECT_S:
+            self._when_suspected = None
+        else:
             process = look_at(self._process.pid)
-            has_excuse = not process.is_stopped and (self._peer is None or process.state in ("R", "D"))
-            if not has_excuse or silence_s >= max(self._silence_s, _STARVED_SILENCE_S):
+            self._when_suspected = self._when_suspected or process
+            is_held_up = process.state == "D" or process.is_starved(self._when_suspected, self._silence_s)
+            has_excuse = not process.is_stopped and (self._peer is None or is_held_up)
+            if silence_s >= max(self._silence_s, _STARVED_SILENCE_S if has_excuse else 0):
                 state = "is stopped, and " if process.is_stopped else ""
                 self._fail("engine_hung", f"{state}has sent no heartbeat for {silence_s:.1f} s", silence_s)
 

@@ -18,6 +18,8 @@ from engine_wire.sampling_params import SamplingParams
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
+MAX_CHAT_PARTS = 8192  # a template renders in Python, before the length in tokens is known
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -104,11 +106,17 @@ def _plain_messages(messages: Conversation) -> list[dict[str, Any]]:
         raise InvalidRequestError(
             f"messages must be a list of at least one message, not {reprlib.repr(messages)}", "messages"
         )
-    plain = []
+    if len(messages) > MAX_CHAT_PARTS:
+        raise InvalidRequestError(f"messages has {len(messages)} entries; the limit is {MAX_CHAT_PARTS}", "messages")
+    plain, num_parts = [], 0
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidRequestError(f"messages[{index}] must be an object with a role and content", "messages")
-        plain.append({**message, "content": _text_of(message.get("content"), f"messages[{index}].content")})
+        content = message.get("content")
+        num_parts += len(content) if isinstance(content, list | tuple) else 1
+        if num_parts > MAX_CHAT_PARTS:
+            raise InvalidRequestError(f"messages has over {MAX_CHAT_PARTS} parts of content, the limit", "messages")
+        plain.append({**message, "content": _text_of(content, f"messages[{index}].content")})
     return plain
 
 

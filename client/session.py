@@ -19,7 +19,7 @@ from client.tokenizer import Tokenizer
 from engine_wire.client_messages import Abort, Request
 from engine_wire.config import EngineConfig
 from engine_wire.errors import EngineFailedError, InvalidRequestError, LockstepError, StartupError, UnavailableError
-from engine_wire.fields import convert
+from engine_wire.fields import convert, to_plain
 from engine_wire.sampling_params import SamplingParams
 from engine_wire.status import State, Status
 
@@ -28,11 +28,9 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 class Session:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        plain = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in options.items()}
-        if "tensor_parallel_size" in plain:
-            plain["tp"] = plain.pop("tensor_parallel_size")
+        renamed = {"tp" if name == "tensor_parallel_size" else name: value for name, value in options.items()}
         try:
-            self.config = convert(plain, EngineConfig)
+            self.config = convert(to_plain(renamed), EngineConfig)
         except InvalidRequestError as error:
             raise StartupError(f"Invalid option: {error}") from None
         self.incident_log = IncidentLog(self.config.incident_dir)

@@ -1,12 +1,12 @@
 """Choosing between CPU and GPUs, without importing torch into the engine."""
 
 import os
-import subprocess
-import sys
 from typing import Literal
 
 from engine_wire.config import EngineConfig
 from engine_wire.errors import StartupError
+from engine_wire.launch import GpuProbe
+from engine_wire.processes import spawn
 from engine_wire.reactor import Reactor
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
@@ -35,9 +35,9 @@ def choose_device(config: EngineConfig, reactor: Reactor) -> Literal["cpu", "cud
 def _count_gpus(reactor: Reactor) -> int:
     if not any(map(os.path.exists, _DRIVER_FILES)):
         return 0
-    command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as probe:
+    with open(os.memfd_create("gpus"), "rb") as answer:
+        probe = spawn("workers.count_gpus", GpuProbe(answer.fileno()), fds=[answer.fileno()])
         if not reactor.run_until(lambda: probe.poll() is not None, _PROBE_TIMEOUT_S) or probe.returncode:
             probe.kill()
             raise StartupError("torch could not count the GPUs. Check the driver with nvidia-smi, or use --device cpu.")
-        return int(probe.communicate()[0].split()[-1])
+        return int(os.pread(answer.fileno(), 32, 0))

@@ -56,9 +56,11 @@ class LocalRanks:
         for rank in range(self._launch.config.tp):
             self.pids.append(self._fork_server.fork(rank, epoch))
 
-    def look_at(self, rank: int) -> ProcessState:
+    def look_at(self, rank: int, *, all_threads: bool) -> ProcessState:
         pid = self.pids[rank]
-        return ProcessState(pid, "X", exit_code=self._exit_codes[pid]) if self._has_ended(pid) else look_at(pid)
+        if self._has_ended(pid):
+            return ProcessState(pid, "X", exit_code=self._exit_codes[pid])
+        return look_at(pid, all_threads=all_threads)
 
     def stacks(self) -> dict[int, str]:
         return take_stacks(self._reactor, {rank: pid for rank, pid in enumerate(self.pids) if not self._has_ended(pid)})

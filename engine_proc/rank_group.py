@@ -114,7 +114,8 @@ class RankGroup:
     def _view(self, rank: int) -> RankView:
         slot, answer = self._ranks.board.slots[rank], self._answers.get(rank)
         failure = answer if isinstance(answer, RankFailed) else None
-        return RankView(rank, self._ranks.look_at(rank), slot.read(), slot.heartbeats, answer is None, failure)
+        process = self._ranks.look_at(rank, all_threads=answer is None)
+        return RankView(rank, process, slot.read(), slot.heartbeats, answer is None, failure)
 
     def _write_up(self, verdict: Verdict, views: list[RankView]) -> Incident:
         tracebacks = {view.rank: view.failure.traceback for view in views if view.failure}

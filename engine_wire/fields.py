@@ -1,5 +1,6 @@
 """Options and request fields are declared once, on a Struct. This checks and lists them."""
 
+import os
 import re
 import reprlib
 from collections.abc import Mapping
@@ -41,6 +42,28 @@ def fields_of(struct: type[msgspec.Struct]) -> list[Field]:
         text = (field.type.extra_json_schema or {})["description"]
         found.append(Field(field.name, kind, field.default, text, (field.type.extra or {})["aliases"]))
     return found
+
+
+def to_plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace what a Python caller may pass but no message can carry: paths, NumPy values, subclasses."""
+
+    def simplify(value: Any) -> Any:
+        if isinstance(value, str | os.PathLike):
+            return str.__str__(os.fspath(value))
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        for kind in (int, float):
+            if isinstance(value, kind):
+                return kind(value)
+        raise TypeError
+
+    plain = {}
+    for name, value in values.items():
+        try:
+            plain[name] = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=simplify)
+        except (TypeError, ValueError, RecursionError):
+            raise InvalidRequestError(f"{name} cannot be {reprlib.repr(value)}", name) from None
+    return plain
 
 
 def convert(values: Mapping[str, Any], struct: type[Declared]) -> Declared:

@@ -21,6 +21,10 @@ class EngineLaunch(Struct, frozen=True):
     client_address: str
 
 
+class GpuProbe(Struct, frozen=True):
+    answer_fd: int
+
+
 class SharedFiles(Struct, frozen=True):
     """Descriptors of memory that the engine holds, so that it outlives any rank."""
 

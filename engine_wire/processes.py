@@ -1,5 +1,6 @@
 """Starting children that die with their parent, and looking at a process from outside."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -46,6 +47,7 @@ def become_child(name: str, launch_type: type[Launch]) -> Launch:
     """The first act of a spawned process: tie it to its parent, and return what it was told."""
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, we could not wait for a child
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     parent_pid, launch = msgspec.json.decode(os.environ.pop(_LAUNCH_VARIABLE), type=tuple[int, msgspec.Raw])
     die_with(parent_pid, name)
@@ -79,12 +81,25 @@ class ProcessState(msgspec.Struct, frozen=True):
     def is_stopped(self) -> bool:
         return self.state in ("T", "t")
 
+    def is_starved(self, before: "ProcessState", period_s: float) -> bool:
+        """It could run, but has had less than half of `period_s` on a core since `before`."""
+        return self.state == "R" and self.cpu_s - before.cpu_s < period_s / 2
 
-def look_at(pid: int) -> ProcessState:
-    """The state of a child that has not been reaped."""
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-        stat = file.read(1024).rpartition(b")")[2].split()
-    return ProcessState(pid, stat[0].decode(), (int(stat[11]) + int(stat[12])) / _CLOCK_TICKS_PER_S)
+
+def look_at(pid: int, *, all_threads: bool = False) -> ProcessState:
+    """The state of a child that has not been reaped. With `all_threads`, it is runnable if any thread is."""
+    stat = _read_stat(f"/proc/{pid}")
+    state = stat[0]
+    if all_threads and state == "S":
+        with contextlib.suppress(OSError):  # a thread has just ended
+            if any(_read_stat(f"/proc/{pid}/task/{thread}")[0] == "R" for thread in os.listdir(f"/proc/{pid}/task")):
+                state = "R"
+    return ProcessState(pid, state, (int(stat[11]) + int(stat[12])) / _CLOCK_TICKS_PER_S)
+
+
+def _read_stat(folder: str) -> list[str]:
+    with open(f"{folder}/stat", "rb", buffering=0) as file:
+        return file.read(1024).rpartition(b")")[2].decode().split()
 
 
 def describe_exit(exit_code: int) -> str:

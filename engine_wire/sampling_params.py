@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from engine_wire.errors import InvalidRequestError
-from engine_wire.fields import MAX_INT, about, convert
+from engine_wire.fields import MAX_INT, about, convert, to_plain
 
 MAX_LOGPROBS = 20
 # The engine matches stop strings inside its loop, so their number and length are bounded.
@@ -44,7 +44,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def checked(self) -> "SamplingParams":
         """A copy whose fields have their declared types and ranges, which the constructor does not check."""
-        params = convert(msgspec.structs.asdict(self), SamplingParams)
+        params = convert(to_plain(msgspec.structs.asdict(self)), SamplingParams)
         try:
             num_bytes = sum(map(len, params.stop_bytes()))
         except UnicodeEncodeError:

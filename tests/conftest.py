@@ -8,9 +8,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_incident_folder(tmp_path_factory):
+def private_incidents_and_no_gpu(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
 
 

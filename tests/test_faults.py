@@ -84,6 +84,13 @@ def test_a_lost_engine_is_named(tiny, number, kind):
         assert_reported(server, stream, kind, [])
 
 
+def test_an_engine_that_spins_is_named(tiny):
+    with Server(tiny, env=sabotaged("engine:spin_holding_the_gil")) as server:
+        stream = server.ready().endless_stream()
+        with pytest.raises(openai.APIError, match=r"no heartbeat for \d\.\d s"):
+            list(stream)
+
+
 def test_a_failed_stream_ends_with_an_error_and_done_even_if_no_incident_can_be_written(tiny):
     with Server(tiny, "--incident-dir", "/dev/null/incidents", env=sabotaged("step:raise_error")) as server:
         body = {"prompt": "a", "stream": True, "ignore_eos": True}

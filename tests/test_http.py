@@ -1,11 +1,15 @@
 """The real model on four ranks, through the openai package."""
 
+import asyncio
 import contextlib
 import json
 
 import openai
 import pytest
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
+from client.http import bodies
 from tests.support import REAL_MODEL, Server, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -161,6 +165,9 @@ REFUSALS = [
     (COMPLETIONS, {"n": 2}, "n", "not supported"),
     (COMPLETIONS, {"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
     (CHAT, {"messages": []}, "messages", "at least one"),
+    (COMPLETIONS, {"prompt": ["a"] * 128, "max_tokens": 4000, "logprobs": 20}, "prompt", "2097152"),
+    (CHAT, {"messages": [{"role": ""}] * 150_000}, "messages", "8192"),
+    (CHAT, {"messages": [{"role": "user", "content": [""] * 5000}] * 2}, "messages", "8192"),
     (CHAT, {"messages": ["hi"]}, "messages", "role"),
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages", "content"),
     (CHAT, {"messages": [{"role": "user", "content": IMAGE}]}, "messages", "image_url"),
@@ -197,6 +204,12 @@ def test_a_body_that_is_not_a_json_object_is_refused(server, name):
 
 def test_a_body_over_the_limit_is_refused(server):
     assert server.request("POST", COMPLETIONS, b" " * (16 * 2**20 + 1))[0] == 413
+
+
+def test_a_body_that_never_arrives_is_given_up(monkeypatch):
+    monkeypatch.setattr(bodies, "BODY_TIMEOUT_S", 0.01)
+    with pytest.raises(HTTPException, match="408"):
+        asyncio.run(bodies.read_fields(Request({"type": "http"}, asyncio.Queue().get)))
 
 
 def test_api_key_and_served_model_name(tiny):

@@ -15,7 +15,7 @@ from workers.kernels import AttentionShape
 from workers.kernels.cpu.backend import CpuKernels
 from workers.kernels.cpu.compilation import compile_kernels
 from workers.kernels.cpu.jit import CACHE_DIRECTORY
-from workers.kernels.reference import ReferenceKernels
+from workers.kernels.reference import _PIECE_WORK, ReferenceKernels
 
 SIZES = [(1, 1), (17, 5), (64, 64), (100, 77), (960, 576)]
 SHAPES = [
@@ -98,6 +98,23 @@ def test_attention_matches_and_is_blind_to_chunks_and_stale_blocks(cpu, referenc
     for chunks in ([1] * 75, [16, 16, 43], [3, 50, 1, 21]):
         caches[0].view(np.uint8)[:] = 0xFF  # NaN in all three formats
         assert np.array_equal(attend(cpu, caches, shape, qkv, chunks), whole)
+
+
+def test_the_reference_reports_progress_inside_long_operations(cpu, dtype, monkeypatch):
+    monkeypatch.setitem(_PIECE_WORK, "cpu", 1000)
+    work = []
+    pieces = ReferenceKernels(dtype, "cpu", lambda: work.append(1))
+    x, matrix = numbers(10, 20), weight(dtype, 33, 20)
+    expected = cpu.linear(x, cpu.load_matrix(matrix))
+    np.testing.assert_allclose(pieces.linear(torch.tensor(x), pieces.load_matrix(matrix)), expected, atol=1e-5)
+    assert len(work) == 7
+
+    shape = SHAPES[0]
+    qkv = qkv_for(shape, 300)
+    expected = attend(cpu, cpu.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [300])
+    attended = attend(pieces, pieces.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [10, 290], torch.tensor)
+    np.testing.assert_allclose(attended, expected, atol=1e-5)
+    assert len(work) == 7 + 3 * shape.num_heads
 
 
 def test_nan_is_never_hidden(cpu, dtype):

@@ -9,6 +9,9 @@ import openai
 import pytest
 import safetensors.torch
 
+from engine_proc import device
+from engine_wire.config import EngineConfig
+from engine_wire.reactor import Reactor
 from tests.checkpoints import edited_copy
 from tests.support import REAL_MODEL, Launched, Server, sabotaged, wait_for
 
@@ -40,7 +43,7 @@ def assert_one_clear_error(run, *words):
     ],
 )
 def test_what_cannot_be_served_is_refused(tiny, tmp_path, settings, flags, words):
-    with Server(edited_copy(tiny, tmp_path, **settings), *flags, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
+    with Server(edited_copy(tiny, tmp_path, **settings), *flags) as server:
         assert_one_clear_error(server, *words)
 
 
@@ -165,3 +168,8 @@ def test_generate_streams_one_turn_from_a_folder_of_shadowing_names(tmp_path):
     with Launched("-m", "launcher", *arguments, cwd=tmp_path) as run:
         assert run.finish() == 0
         assert run.out == "The capital of France is Paris.\n"
+
+
+def test_a_driver_without_usable_gpus_leaves_the_cpu(monkeypatch):
+    monkeypatch.setattr(device, "_DRIVER_FILES", ["/dev/null"])
+    assert device.choose_device(EngineConfig(), Reactor()) == "cpu"

@@ -58,6 +58,15 @@ def test_a_request_without_a_seed_gets_one_that_repeats_it(engine):
     )
 
 
+def test_numpy_values_and_subclasses_count_as_plain_ones(engine):
+    class Text(str):
+        pass
+
+    stop = [np.str_(" is"), Text("never")]
+    params = SamplingParams(temperature=np.float64(0), max_tokens=np.int32(9), stop=stop)
+    assert engine.chat(QUESTION, params)[0].outputs[0].text == "The capital of France"
+
+
 def test_threads_share_an_engine(engine):
     def story(seed):
         return engine.generate("Once", SamplingParams(seed=seed, max_tokens=6, logprobs=1))[0].outputs
@@ -92,6 +101,8 @@ def test_leaving_a_stream_aborts_it(engine):
         ("half a pair \ud83e", None, "prompt"),
         ("a", SamplingParams(temperature=float("nan")), "temperature"),
         ("a", SamplingParams(top_k=0.5), "top_k"),
+        ("a", SamplingParams(top_p=object()), "top_p"),
+        ("a", SamplingParams(stop=b"bytes"), "stop"),
         ("a", SamplingParams(seed=2**64), "seed"),
         ("a", SamplingParams(stop=["\ud83e"]), "stop"),
         ("a", SamplingParams(max_tokens=8192), "max_tokens"),
@@ -186,9 +197,11 @@ def test_a_failure_carries_its_incident(tiny):
 
 def test_a_script_needs_no_main_guard_no_close_and_may_hold_the_gil(tiny):
     script = f"""
-import ctypes, os, sys
+import ctypes, os, signal, sys
 from client import Engine, SamplingParams, UnavailableError
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 engine = Engine({str(tiny)!r}, tp=2)
+signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 stream = engine.stream("a", SamplingParams(max_tokens=300, ignore_eos=True))
 ctypes.PyDLL(None).sleep(4)
 if not os.fork():

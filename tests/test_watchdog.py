@@ -63,6 +63,8 @@ CASES = {
     "stopped while idle": (lambda t: [IDLE | {"beats": t}, IDLE | {"state": "T"}], 2),
     "spinning": (lambda t: [OUTSIDE | {"state": "R", "cpu_s": t / 8}], 2),
     "starved": (lambda t: [OUTSIDE | {"state": "R", "cpu_s": t / 8000}, {"beats": t}], None),
+    "starved inside a collective": (lambda t: [{"state": "R"}, {"entered": 9, "left": 8, "beats": t}], None),
+    "stuck beside a starved waiter": (lambda t: [{"state": "R"}, OUTSIDE | {"beats": t}], 2),
     "stuck while loading": (lambda t: [OUTSIDE | {"phase": "loading"}], START_UP_TIMEOUT_S),
     "stopped while a peer loads": (lambda t: [{"phase": "loading", "work": t}, {"phase": "loading", "state": "T"}], 2),
 }

@@ -8,10 +8,11 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from client.background import in_thread
 from client.http.bodies import Order
 from client.http.errors import describe, json_response
 from client.http.formats import Format, Json
-from client.results import gather
+from client.results import Delta, gather
 from client.streams import AsyncStream
 from engine_wire.errors import LockstepError
 
@@ -39,7 +40,9 @@ class Answer(Response):
             if self._order.stream:
                 await self._send_events(send)
             else:
-                await json_response(await self._whole())(scope, receive, send)
+                deltas = [delta async for delta in self._stream]
+                response = await in_thread(lambda: json_response(self._whole(deltas)))
+                await response(scope, receive, send)
         finally:
             watcher.cancel()
             self._stream.abort()
@@ -49,8 +52,8 @@ class Answer(Response):
             pass
         self._stream.abort()
 
-    async def _whole(self) -> Json:
-        outputs = [result.outputs[0] for result in gather(self._stream.requests, [each async for each in self._stream])]
+    def _whole(self, deltas: list[Delta]) -> Json:
+        outputs = [result.outputs[0] for result in gather(self._stream.requests, deltas)]
         choices = [self._form.choice(index, output) for index, output in enumerate(outputs)]
         return self._head | {"choices": choices, "usage": self._usage(sum(len(each.token_ids) for each in outputs))}
 

@@ -1,5 +1,6 @@
 """Reading the body of a completion or chat request. A field that we know is honoured or refused, never ignored."""
 
+import asyncio
 import reprlib
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -16,6 +17,8 @@ from engine_wire.sampling_params import MAX_LOGPROBS, SamplingParams
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_PROMPTS = 1024
+MAX_BATCH_ENTRIES = 2**21  # tokens and their alternatives, in the answer to several prompts
+BODY_TIMEOUT_S = 120.0
 
 # Fields of OpenAI's and vLLM's protocols that would change the answer, with the values that would not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -65,13 +68,23 @@ class Order:
     include_usage: bool
 
 
+async def _read_body(request: Request) -> bytearray:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise HTTPException(413, f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+    except TimeoutError:
+        message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} s."
+        raise HTTPException(408, message, {"connection": "close"}) from None
+    return body
+
+
 async def read_fields(request: Request) -> dict[str, Any]:
     """The body's fields, less those that are null, which means unset."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+    body = await _read_body(request)
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -92,7 +105,15 @@ def completion_order(fields: dict[str, Any]) -> Order:
     prompts = as_prompts(body.prompt)
     if not 1 <= len(prompts) <= MAX_PROMPTS:
         raise InvalidRequestError(f"prompt must hold 1 to {MAX_PROMPTS} prompts, not {len(prompts)}", "prompt")
-    return _order(body, prompts, fields)
+    order = _order(body, prompts, fields)
+    num_entries = len(prompts) * (order.params.max_tokens or 0) * (1 + (order.params.logprobs or 0))
+    if len(prompts) > 1 and num_entries > MAX_BATCH_ENTRIES:
+        raise InvalidRequestError(
+            f"prompts * max_tokens * (1 + logprobs) is {num_entries}, over the limit of {MAX_BATCH_ENTRIES}. "
+            "Send fewer prompts at once.",
+            "prompt",
+        )
+    return order
 
 
 def chat_order(fields: dict[str, Any]) -> Order:

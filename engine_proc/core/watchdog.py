@@ -7,8 +7,6 @@ from engine_proc.core.verdicts import RankView, Verdict, judge
 # Loading reports progress between tensors, and one tensor can take long to come from a cold disk.
 START_UP_TIMEOUT_S = 30.0
 _MIN_SILENCE_S = 1.0
-# A rank that could run, but gained less than this share of the timeout in CPU time, is starved.
-_STARVED_SHARE = 0.5
 
 
 class Watchdog:
@@ -64,21 +62,18 @@ class Watchdog:
             timeout_s = max(timeout_s, START_UP_TIMEOUT_S)
         if not owing or self._age_s(tick) < timeout_s:
             return None
-        working = [view for view in owing if not view.progress.in_collective]
-        if any(_is_starved(view, before[view.rank], timeout_s) for view in working):
+        # If every rank is inside a collective, one of them may have lost its core there.
+        working = [view for view in owing if not view.progress.in_collective] or owing
+        if any(view.process.is_starved(before[view.rank].process, timeout_s) for view in working):
             return None
         return self._age_s(tick)
 
     def _silence_s(self, view: RankView) -> float | None:
         tick, before = self._last_heartbeats[view.rank]
         timeout_s = max(self._hang_timeout_s, _MIN_SILENCE_S)
-        if self._age_s(tick) < timeout_s or _is_starved(view, before, timeout_s):
+        if self._age_s(tick) < timeout_s or view.process.is_starved(before.process, timeout_s):
             return None
         return self._age_s(tick)
 
     def _age_s(self, tick: int) -> float:
         return (self._ticks - tick) * self._tick_s
-
-
-def _is_starved(now: RankView, before: RankView, timeout_s: float) -> bool:
-    return now.process.state == "R" and now.process.cpu_s - before.process.cpu_s < _STARVED_SHARE * timeout_s

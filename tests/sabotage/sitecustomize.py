@@ -1,7 +1,8 @@
-"""On PYTHONPATH, this makes the last rank misbehave, as the variable SABOTAGE says."""
+"""On PYTHONPATH, this makes the last rank or the engine misbehave, as the variable SABOTAGE says."""
 
 import os
 import re
+import sys
 import time
 
 
@@ -17,10 +18,9 @@ def raise_error():
     raise ZeroDivisionError("planted")
 
 
-def sabotage():
+def sabotage_rank():
     from workers.layers.mlp import GatedMlp
 
-    moment, name = os.environ["SABOTAGE"].split(":")
     build, forward = GatedMlp.__init__, GatedMlp.forward
 
     def build_badly(self, context, *arguments):
@@ -42,4 +42,15 @@ def sabotage():
     GatedMlp.__init__, GatedMlp.forward = build_badly, forward_badly
 
 
-os.register_at_fork(after_in_child=sabotage)
+def sabotage_engine():
+    from engine_proc.core.scheduler import Scheduler
+
+    plan = Scheduler.plan
+    Scheduler.plan = lambda self, epoch: plan(self, epoch) if self.num_steps < 4 else globals()[name]()
+
+
+moment, name = os.environ["SABOTAGE"].split(":")
+if moment != "engine":
+    os.register_at_fork(after_in_child=sabotage_rank)
+elif "engine_proc" in sys.orig_argv:
+    sabotage_engine()

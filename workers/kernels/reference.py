@@ -14,11 +14,14 @@ from workers.checkpoint import Weight
 from workers.kernels import AttentionShape, HostFloats
 
 _GPU_WORKING_BYTES = 2**30
+# Operations run in pieces of about this many multiply-adds, so that a long one is seen to make progress.
+_PIECE_WORK = {"cpu": 2**31, "cuda": 2**41}
+_SPAN_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class _Span:
-    tokens: slice  # a row's place in the batch
+    tokens: slice  # of one row, by their place in the batch
     slots: torch.Tensor  # the cache slot of each position of its sequence so far
     visible: torch.Tensor  # [tokens, positions]
 
@@ -41,6 +44,7 @@ class ReferenceKernels:
         # Half-precision products are many times slower than float32 on most CPUs.
         self._dtype = torch.float32 if self._device.type == "cpu" else self._cache_dtype
         self._count_work = count_work
+        self._piece_work = _PIECE_WORK[self._device.type]
         self._gpu_memory_utilization = gpu_memory_utilization
 
     def load_vector(self, weight: Weight) -> torch.Tensor:
@@ -71,9 +75,10 @@ class ReferenceKernels:
             positions = torch.arange(row.end, device=self._device)
             blocks = torch.tensor(row.block_ids, device=self._device)[positions // shape.block_size]
             slots = blocks * shape.block_size + positions % shape.block_size
-            spans.append(
-                _Span(slice(first, first + len(row.token_ids)), slots, positions <= positions[row.start :, None])
-            )
+            for start in range(row.start, row.end, _SPAN_TOKENS):
+                end = min(start + _SPAN_TOKENS, row.end)
+                tokens = slice(first + start - row.start, first + end - row.start)
+                spans.append(_Span(tokens, slots[:end], positions[:end] <= positions[start:end, None]))
             new_slots.append(slots[row.start :])
             first += len(row.token_ids)
         return _AttentionInputs(
@@ -92,8 +97,11 @@ class ReferenceKernels:
         return functional.rms_norm(total.float(), weight.shape, eps=eps).to(self._dtype) * weight, total
 
     def linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        self._count_work()
-        return functional.linear(x, matrix)
+        pieces = []
+        for start in range(0, len(matrix), width := max(1, self._piece_work // x.numel())):
+            self._count_work()
+            pieces.append(functional.linear(x, matrix[start : start + width]))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
     def gated_linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         gate, up = matrix.chunk(2)
@@ -108,11 +116,14 @@ class ReferenceKernels:
 
         out = torch.empty_like(queries)
         for span in inputs.spans:
-            self._count_work()
-            stored = cache[:, span.slots][:, :, list(shape.kv_head_of)].to(self._dtype).transpose(1, 2)
-            span_queries = queries[span.tokens].transpose(0, 1)  # [heads, tokens, head_size]
-            attended = functional.scaled_dot_product_attention(span_queries[None], stored[:1], stored[1:], span.visible)
-            out[span.tokens] = attended[0].transpose(0, 1)
+            num_heads = max(1, self._piece_work // (2 * span.visible.numel() * shape.head_size))
+            for heads in (slice(head, head + num_heads) for head in range(0, shape.num_heads, num_heads)):
+                self._count_work()
+                kv_heads = torch.tensor(shape.kv_head_of[heads], device=self._device)
+                stored = cache[:, span.slots, kv_heads[:, None]].to(self._dtype)  # [2, heads, positions, head_size]
+                asking = queries[None, span.tokens, heads].transpose(1, 2)
+                attended = functional.scaled_dot_product_attention(asking, stored[:1], stored[1:], span.visible)
+                out[span.tokens, heads] = attended[0].transpose(0, 1)
         return out.flatten(1)
 
     def to_host(self, x: torch.Tensor) -> HostFloats:

@@ -15,6 +15,7 @@ from workers.kernels import HostFloats
 from workers.sampling.filters import keep_top_k, keep_top_p, likeliest
 
 _MIN_TEMPERATURE = 1e-6  # below it, dividing could overflow and the draw is greedy anyway
+_MIN_SHIFTED = -1e30  # far enough from overflow to be divided by any temperature
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
@@ -25,17 +26,19 @@ def sample(logits: HostFloats, params: SamplingParams, position: int) -> Sample:
         return Sample(token_id)
 
     with np.errstate(over="ignore"):
-        shifted = (logits - logits[token_id]).clip(min=_MIN_LOGPROB)
+        shifted = (logits - logits[token_id]).clip(min=_MIN_SHIFTED)
     if params.temperature >= _MIN_TEMPERATURE:
         assert params.seed is not None
         token_id = _draw(shifted, params, uniform(params.seed, 0, position))
     if params.logprobs is None:
         return Sample(token_id)
     log_total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
+
+    def logprob(candidate: int) -> float:
+        return max(float(shifted[candidate]) - log_total, _MIN_LOGPROB)
+
     top = sorted(likeliest(shifted, params.logprobs).tolist(), key=lambda each: -shifted[each])
-    return Sample(
-        token_id, float(shifted[token_id]) - log_total, tuple((each, float(shifted[each]) - log_total) for each in top)
-    )
+    return Sample(token_id, logprob(token_id), tuple((each, logprob(each)) for each in top))
 
 
 def uniform(seed: int, choice: int, position: int) -> float:

@@ -1,5 +1,6 @@
 """Compiling every kernel before any rank is forked, so that no step ever waits for the compiler."""
 
+import contextlib
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from workers.kernels.cpu import attention, exchange, jit, linear, norm, threads
 from workers.kernels.cpu.backend import STORAGE
 
 _LOCK_TIMEOUT_S = 120.0
+_DAMAGE = (EOFError, pickle.UnpicklingError)  # a file cut short, as by a power failure
 
 
 def signatures(dtype: DType) -> dict[str, tuple[Any, tuple[Any, ...]]]:
@@ -44,11 +46,15 @@ def compile_kernels(dtype: DType, report: Callable[[str], None]) -> None:
         compile_all(announce=True)
         return
     marker = directory / f"{dtype}.complete"
+    if marker.exists():
+        with contextlib.suppress(*_DAMAGE):
+            compile_all(announce=False)
+            return
     # Two writers at once can cross the entries of Numba's index.
     with FileLock(directory / "lock", _LOCK_TIMEOUT_S):
         try:
             compile_all(announce=not marker.exists())
-        except (EOFError, pickle.UnpicklingError):  # a file cut short, as by a power failure
+        except _DAMAGE:
             for path in [*directory.rglob("*.nb[ci]"), *directory.glob("*.complete")]:
                 path.unlink()
             compile_all(announce=True)
