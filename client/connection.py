@@ -63,7 +63,7 @@ class Connection:
             try:
                 reactor = Reactor()
                 engine = EngineProcess(reactor, config, spec, self._receive)
-                cleanup.callback(engine.kill)
+                cleanup.callback(engine.close)
                 reactor.watch(self._doorbell, lambda: self._do_work(engine))
                 reactor.run_until(lambda: self._closing or self.error)
                 self._end(UnavailableError("The engine was closed."))

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Callable
 
 from engine_wire.channel import Listener, PeerGoneError
-from engine_wire.client_messages import ClientHeartbeat, Failure, FromEngine, Report, ToEngine
+from engine_wire.client_messages import ClientHeartbeat, Failure, FromEngine, Report, Shutdown, ToEngine
 from engine_wire.config import EngineConfig
 from engine_wire.incidents import Incident, IncidentKind
 from engine_wire.launch import EngineLaunch
@@ -17,6 +17,7 @@ from engine_wire.status import Status
 _SUSPECT_S = 0.5
 _MIN_SILENCE_S = 2.5
 _STARVED_SILENCE_S = 30.0  # while it imports, or waits for a core or the disk
+_SHUTDOWN_TIMEOUT_S = 2.0
 _REAP_TIMEOUT_S = 5.0
 
 
@@ -45,8 +46,12 @@ class EngineProcess:
         with contextlib.suppress(PeerGoneError):
             self._channel.send(self._peer, message)
 
-    def kill(self) -> None:
-        """The ranks die with it. It has nothing to save."""
+    def close(self) -> None:
+        """Let it reap its ranks, so that their memory is free on return. Failing that, they die with it."""
+        if self._peer is not None:
+            self.send(Shutdown())
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SHUTDOWN_TIMEOUT_S)
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_REAP_TIMEOUT_S)
@@ -79,6 +84,7 @@ class EngineProcess:
                 self._fail("engine_hung", f"{state}has sent no heartbeat for {silence_s:.1f} s", silence_s)
 
     def _fail(self, kind: IncidentKind, what: str, after_s: float) -> None:
+        self._process.kill()
         summary = f"The engine (pid {self._process.pid}) {what}."
         epoch, step = self._status.epoch, self._status.step
         incident = Incident(

@@ -10,6 +10,7 @@ from engine_wire.client_messages import (
     FromEngine,
     Report,
     Request,
+    Shutdown,
     ToEngine,
     Vocabulary,
 )
@@ -17,6 +18,10 @@ from engine_wire.reactor import HEARTBEAT_TICKS, Reactor
 from engine_wire.status import Status
 
 _CLIENT_SILENCE_S = 3.0
+
+
+class ShutdownRequested(BaseException):
+    """Raised out of whatever the engine is waiting for."""
 
 
 class ClientLink:
@@ -45,6 +50,8 @@ class ClientLink:
     def _read(self) -> None:
         for message in self._channel.receive():
             self._heard_at = self._reactor.ticks
+            if isinstance(message, Shutdown):
+                raise ShutdownRequested
             if not isinstance(message, ClientHeartbeat):
                 self.commands.append(message)
 

@@ -1,8 +1,9 @@
 """The engine: start the ranks, then plan, run and commit steps until a fault ends it."""
 
+import contextlib
 import os
 
-from engine_proc.client_link import ClientLink
+from engine_proc.client_link import ClientLink, ShutdownRequested
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.core.sequence import Sequence
 from engine_proc.rank_group import RankFaultError, RankGroup
@@ -30,16 +31,17 @@ class Engine:
 
     def run(self) -> None:
         self._client.send(Report(self._status()))
-        try:
-            self._serve(*self._start())
-        except StartupError as error:
-            self._client.send(Failure(str(error)))
-        except RankFaultError as fault:
-            self._client.send(Failure(str(fault), fault.incident))
+        with contextlib.suppress(ShutdownRequested):
+            try:
+                self._serve(*self._start())
+            except StartupError as error:
+                self._client.send(Failure(str(error)))
+            except RankFaultError as fault:
+                self._client.send(Failure(str(fault), fault.incident))
+            # The client answers a failure with Shutdown. Exiting first could lose the message.
+            self._reactor.run_until(lambda: False, _LAST_WORDS_TIMEOUT_S)
         if self._group:
             self._group.close()
-        # The client kills us once it has read the failure. Exiting first could lose the message.
-        self._reactor.run_until(lambda: False, _LAST_WORDS_TIMEOUT_S)
 
     def _start(self) -> tuple[RankGroup, Scheduler]:
         self._group, self._backends = create_group(self._reactor, self._launch, self._client.send)

@@ -35,6 +35,10 @@ class ClientHeartbeat(Struct, frozen=True, tag="heartbeat"):
     pass
 
 
+class Shutdown(Struct, frozen=True, tag="shutdown"):
+    """End the ranks and exit, whatever is running."""
+
+
 class Output(Struct, frozen=True, array_like=True):
     """One committed token of a request, or its end, or both."""
 
@@ -70,5 +74,5 @@ class Failure(Struct, frozen=True, tag="failure"):
     incident: Incident | None = None
 
 
-ToEngine = Vocabulary | Request | Abort | ClientHeartbeat
+ToEngine = Vocabulary | Request | Abort | ClientHeartbeat | Shutdown
 FromEngine = Report | Notice | Ready | Failure

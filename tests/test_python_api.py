@@ -5,6 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 
@@ -170,12 +171,12 @@ def test_closing_fails_unfinished_requests_and_ends_every_process(tiny):
     pids, stream = pids_of(engine.status()), engine.stream("a", ENDLESS)
     next(stream)
     engine.close()
+    assert not any(map(psutil.pid_exists, pids))
     with pytest.raises(UnavailableError, match="closed"):
         list(stream)
     with pytest.raises(UnavailableError, match="closed"):
         engine.generate("a")
     engine.close()
-    wait_for(lambda: not any(map(is_alive, pids)))
 
 
 def test_an_engine_that_is_dropped_ends(tiny):
