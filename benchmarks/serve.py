@@ -25,9 +25,9 @@ import psutil
 from benchmarks.load import WORKLOADS, Measurement, Target, Workload, median_of
 from client.model_config import describe_model
 from client.model_files import ModelFiles
-from engine_proc.resources import usable_cores
 from engine_wire.config import DEFAULT_MODEL, EngineConfig
 from engine_wire.model_spec import ITEM_BYTES
+from engine_wire.resources import usable_cores
 from engine_wire.sharding import shards_of
 from workers.checkpoint import NUMPY_DTYPES, Weight
 from workers.kernels.cpu.arena import Arena

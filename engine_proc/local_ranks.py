@@ -6,12 +6,12 @@ import socket
 from collections.abc import Callable
 
 from engine_proc.fork_server_link import ForkServerLink
-from engine_proc.stacks import take_stacks
 from engine_wire.client_messages import Notice
 from engine_wire.launch import RankLaunch, SharedFiles
 from engine_wire.processes import ProcessState, adopt_orphans, look_at
 from engine_wire.progress import Board
 from engine_wire.reactor import Reactor
+from engine_wire.stacks import StackDump, Subject, create_stack_file
 from engine_wire.status import Backends
 
 _REAP_TIMEOUT_S = 5.0
@@ -24,6 +24,8 @@ def create_shared_files(tp: int) -> SharedFiles:
         exchange=os.memfd_create("lockstep-exchange"),
         weights=tuple(os.memfd_create(f"lockstep-weights-{rank}") for rank in range(tp)),
         caches=tuple(os.memfd_create(f"lockstep-cache-{rank}") for rank in range(tp)),
+        stacks=tuple(create_stack_file() for _ in range(tp)),
+        flight_records=tuple(os.memfd_create("lockstep-flight-record") for _ in range(tp)),
     )
 
 
@@ -55,6 +57,7 @@ class LocalRanks:
         self.pids, self._exit_codes = [], {}
         for rank in range(self._launch.config.tp):
             self.pids.append(self._fork_server.fork(rank, epoch))
+            self.board.slots[rank].assign_to(self.pids[-1])
 
     def look_at(self, rank: int, *, all_threads: bool) -> ProcessState:
         pid = self.pids[rank]
@@ -63,7 +66,9 @@ class LocalRanks:
         return look_at(pid, all_threads=all_threads)
 
     def stacks(self) -> dict[int, str]:
-        return take_stacks(self._reactor, {rank: pid for rank, pid in enumerate(self.pids) if not self._has_ended(pid)})
+        files = self._launch.files.stacks
+        living = {rank: Subject(pid, files[rank]) for rank, pid in enumerate(self.pids) if not self._has_ended(pid)}
+        return StackDump(self._reactor, living, may_wake=True).wait()
 
     def kill(self) -> None:
         for pid in self.pids:

@@ -7,13 +7,13 @@ from engine_proc.core.sizing import CacheSize, check_weights_fit, format_bytes, 
 from engine_proc.device import choose_device
 from engine_proc.local_ranks import LocalRanks, create_shared_files
 from engine_proc.rank_group import RankGroup
-from engine_proc.resources import available_memory_bytes, usable_cores
 from engine_wire.channel import Listener
 from engine_wire.client_messages import Notice
 from engine_wire.config import HANG_TIMEOUT_S, EngineConfig
 from engine_wire.launch import EngineLaunch, RankLaunch
 from engine_wire.rank_messages import FromRank, ToRank
 from engine_wire.reactor import Reactor
+from engine_wire.resources import available_memory_bytes, usable_cores
 from engine_wire.sharding import shards_of
 from engine_wire.status import Backends
 
@@ -33,7 +33,9 @@ def create_group(reactor: Reactor, launch: EngineLaunch, notify: Notify) -> tupl
     num_threads = config.threads_per_rank or max(1, usable_cores() // config.tp)
     files = create_shared_files(config.tp)
     ranks = LocalRanks(
-        reactor, RankLaunch(config, spec, device, num_threads, os.getpid(), channel.address, files), notify
+        reactor,
+        RankLaunch(config, spec, device, num_threads, os.getpid(), channel.address, files, tuple(range(config.tp))),
+        notify,
     )
     backends = ranks.prepare()
     if device == "cpu" and backends.kernels == "reference":

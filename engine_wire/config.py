@@ -62,3 +62,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     incident_dir: Annotated[
         str | None, about("Folder for incident files. By default lockstep/incidents in $XDG_STATE_HOME.")
     ] = None
+    record_prompts: Annotated[
+        bool, about("Put the token ids and sampling fields of a failed step's requests in its incident.")
+    ] = False
+    enable_fault_injection: Annotated[
+        bool, about("Accept POST /faults, with which any caller can crash or hang a process.")
+    ] = False

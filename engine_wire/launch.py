@@ -10,15 +10,24 @@ from msgspec import Struct
 from engine_wire.client_messages import Failure, Notice
 from engine_wire.config import EngineConfig
 from engine_wire.model_spec import ModelSpec
-from engine_wire.status import Backends
+from engine_wire.status import Backends, Status
 
 MAX_PACKET_BYTES = 65_536
+
+
+class Predecessor(Struct, frozen=True):
+    """What an engine takes over from the one that it replaces."""
+
+    status: Status  # its counts go on from these
+    max_model_len: int  # requests were admitted under it
 
 
 class EngineLaunch(Struct, frozen=True):
     config: EngineConfig
     spec: ModelSpec
     client_address: str
+    stack_file: int = -1
+    predecessor: Predecessor | None = None
 
 
 class GpuProbe(Struct, frozen=True):
@@ -32,9 +41,11 @@ class SharedFiles(Struct, frozen=True):
     exchange: int  # the buffers of shared-memory collectives, or torch.distributed's rendezvous
     weights: tuple[int, ...]  # by rank
     caches: tuple[int, ...]
+    stacks: tuple[int, ...]
+    flight_records: tuple[int, ...]
 
     def all(self) -> list[int]:
-        return [self.board, self.exchange, *self.weights, *self.caches]
+        return [self.board, self.exchange, *self.weights, *self.caches, *self.stacks, *self.flight_records]
 
 
 class RankLaunch(Struct, frozen=True):
@@ -45,6 +56,7 @@ class RankLaunch(Struct, frozen=True):
     engine_pid: int
     engine_address: str
     files: SharedFiles
+    gpus: tuple[int, ...]  # the device index of each rank, on CUDA
 
 
 class Prepared(Struct, frozen=True, tag="prepared"):

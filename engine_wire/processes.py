@@ -15,7 +15,7 @@ import msgspec
 Launch = TypeVar("Launch", bound=msgspec.Struct)
 
 _LAUNCH_VARIABLE = "LOCKSTEP_LAUNCH"
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 15, 36, 0x59616D61
 # Ctrl-C and service managers send these to every process at once. Only the launcher acts on them.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CLOCK_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -45,7 +45,7 @@ def spawn(
 
 def become_child(name: str, launch_type: type[Launch]) -> Launch:
     """The first act of a spawned process: tie it to its parent, and return what it was told."""
-    for number in _STOP_SIGNALS:
+    for number in (*_STOP_SIGNALS, signal.SIGUSR1):  # the last asks for a stack, perhaps before we can give one
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, we could not wait for a child
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
@@ -66,6 +66,19 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
+def allow_tracing_by(pid: int) -> None:
+    """Yama, which most distributions enable, would keep that process's py-spy from reading us."""
+    with contextlib.suppress(OSError):  # no Yama
+        _prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid))
+
+
+def keep_shared_memory_out_of_core_dumps() -> None:
+    """Writing out the weights and the whole KV cache would hold up a recovery for minutes."""
+    with contextlib.suppress(OSError):
+        path = Path("/proc/self/coredump_filter")
+        path.write_text(hex(int(path.read_text(), 16) & ~0b1010))
+
+
 def _prctl(option: int, argument: ctypes.c_ulong | ctypes.c_char_p) -> None:
     if ctypes.CDLL(None, use_errno=True).prctl(option, argument, *[ctypes.c_ulong(0)] * 3):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
@@ -76,10 +89,16 @@ class ProcessState(msgspec.Struct, frozen=True):
     state: str = "S"  # as `ps` shows it
     cpu_s: float = 0.0
     exit_code: int | None = None  # minus the signal's number, if one ended it
+    near_oom_kill: bool = False  # the kernel killed something for lack of memory at about the time that it ended
 
     @property
     def is_stopped(self) -> bool:
         return self.state in ("T", "t")
+
+    @property
+    def was_signalled_from_outside(self) -> bool:
+        """No request stops a process, and few get one killed without the OOM killer."""
+        return self.is_stopped or (self.exit_code == -signal.SIGKILL and not self.near_oom_kill)
 
     def is_starved(self, before: "ProcessState", period_s: float) -> bool:
         """It could run, but has had less than half of `period_s` on a core since `before`."""
@@ -102,10 +121,10 @@ def _read_stat(folder: str) -> list[str]:
         return file.read(1024).rpartition(b")")[2].decode().split()
 
 
-def describe_exit(exit_code: int) -> str:
+def describe_exit(exit_code: int, *, near_oom_kill: bool = False) -> str:
     if exit_code >= 0:
         return f"exited with code {exit_code}"
-    if exit_code == -signal.SIGKILL:
-        return "was killed by SIGKILL (by someone, or by the kernel for lack of memory)"
+    if exit_code == -signal.SIGKILL and near_oom_kill:
+        return "was killed by SIGKILL (it looks like the OOM killer, whose count has just risen)"
     names = {int(number): number.name for number in signal.Signals}
     return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"

@@ -43,14 +43,37 @@ class Progress(Struct, frozen=True):
         return self.entered > self.left
 
 
-_EPOCH, _STEP, _PHASE, _LAYER, _ENTERED, _LEFT, _COLLECTIVE, _SIZE, _ENTERED_NS, _WORK, _HEARTBEATS = range(11)
-_SLOT_WORDS = 16  # whole cache lines
+class CollectiveRecord(Struct, frozen=True):
+    number: int
+    kind: str
+    size: int
+    layer: int
+    entered_ns: int
+    left_ns: int | None  # None while the rank is inside
+
+
+_EPOCH, _STEP, _PHASE, _LAYER, _ENTERED, _LEFT, _WORK, _HEARTBEATS, _OWNER = range(9)
+# Then comes a ring with a record for each of the latest collectives.
+_RING, _RING_LENGTH = 16, 8
+_KIND, _SIZE, _AT_LAYER, _ENTERED_NS, _LEFT_NS, _RECORD_WORDS = range(6)
+_SLOT_WORDS = _RING + _RING_LENGTH * _RECORD_WORDS  # whole cache lines
 
 
 class Slot:
     def __init__(self, words: memoryview) -> None:
         self._words = words
         self.work_counter = words[_WORK : _WORK + 1]
+        self.waited_ns = 0  # inside collectives; known only to the rank
+        starts = range(_RING, _SLOT_WORDS, _RECORD_WORDS)
+        self._ring = [words[start : start + _RECORD_WORDS] for start in starts]
+
+    @property
+    def owner(self) -> int:
+        """The pid of the one process that may write here. The engine sets it."""
+        return self._words[_OWNER]
+
+    def assign_to(self, pid: int) -> None:
+        self._words[_OWNER] = pid
 
     def begin(self, epoch: int, step: int, phase: Phase) -> None:
         self._words[_EPOCH], self._words[_STEP], self._words[_LAYER] = epoch, step, 0
@@ -65,12 +88,19 @@ class Slot:
     def enter(self, collective: Collective, size: int) -> int:
         """Record entering the next collective, and return its number."""
         words = self._words
-        words[_COLLECTIVE], words[_SIZE], words[_ENTERED_NS] = collective, size, time.monotonic_ns()
-        words[_ENTERED] += 1
-        return words[_ENTERED]
+        number = words[_ENTERED] + 1
+        record = self._ring[number % _RING_LENGTH]
+        record[_KIND], record[_SIZE], record[_AT_LAYER] = collective, size, words[_LAYER]
+        record[_ENTERED_NS] = time.monotonic_ns()
+        words[_ENTERED] = number
+        return number
 
     def leave(self) -> None:
-        self._words[_LEFT] = self._words[_ENTERED]
+        number = self._words[_ENTERED]
+        record = self._ring[number % _RING_LENGTH]
+        record[_LEFT_NS] = now_ns = time.monotonic_ns()
+        self.waited_ns += now_ns - record[_ENTERED_NS]
+        self._words[_LEFT] = number
 
     def count_work(self) -> None:
         self._words[_WORK] += 1
@@ -83,10 +113,29 @@ class Slot:
         return self._words[_HEARTBEATS]
 
     def read(self) -> Progress:
-        epoch, step, phase, layer, entered, left, collective, size, entered_ns, work = self._words[:_HEARTBEATS]
-        phase_name = Phase(phase).name.lower()
-        collective_name = Collective(collective).name.lower().replace("_", "-")
-        return Progress(epoch, step, phase_name, layer, entered, left, collective_name, size, entered_ns, work)
+        epoch, step, phase, layer, entered, left, work = self._words[:_HEARTBEATS]
+        kind, size, _, entered_ns, _ = self._ring[entered % _RING_LENGTH]
+        return Progress(
+            epoch, step, _name(Phase, phase), layer, entered, left, _name(Collective, kind), size, entered_ns, work
+        )
+
+    def recent_collectives(self) -> tuple[CollectiveRecord, ...]:
+        """Oldest first."""
+        entered, left = self._words[_ENTERED], self._words[_LEFT]
+        records = []
+        for number in range(max(1, entered - _RING_LENGTH + 1), entered + 1):
+            kind, size, layer, entered_ns, left_ns = self._ring[number % _RING_LENGTH]
+            ended_ns = left_ns if number <= left else None
+            records.append(CollectiveRecord(number, _name(Collective, kind), size, layer, entered_ns, ended_ns))
+        return tuple(records)
+
+
+def _name(kind: type[enum.IntEnum], value: int) -> str:
+    """A rank that is crashing may have written anything."""
+    try:
+        return kind(value).name.lower().replace("_", "-")
+    except ValueError:
+        return "unknown"
 
 
 class Board:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from engine_wire.faults import PlannedFault
 from engine_wire.sampling_params import SamplingParams
 
 
@@ -36,6 +37,7 @@ class StepPlan(Struct, frozen=True, tag="plan"):
     epoch: int
     step: int
     rows: tuple[Row, ...]
+    faults: tuple[PlannedFault, ...] = ()
 
 
 class Answer(Struct, frozen=True):
@@ -52,13 +54,15 @@ class CacheAllocated(Answer, frozen=True, tag="cache-allocated"):
 
 
 class StepDone(Answer, frozen=True, tag="step-done"):
-    samples: dict[int, Sample | str]  # by row, for this rank's share: a token, or why there is none
+    samples: dict[int, Sample | str]  # by row, for this rank's share: a token, or what is wrong with the row
+    busy_s: float = 0.0  # in the forward pass, outside collectives
 
 
 class RankFailed(Answer, frozen=True, tag="failed"):
     error: str
     traceback: str
     in_collective: bool  # then the cause may be a peer
+    is_out_of_memory: bool = False
 
 
 ToRank = AllocateCache | StepPlan

@@ -12,6 +12,7 @@ import zmq
 
 TICK_S = 0.1
 HEARTBEAT_TICKS = 2
+_POLL_S = 0.003
 
 Source = zmq.Socket[bytes] | int
 
@@ -40,13 +41,21 @@ class Reactor:
 
     def run_until(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
         """Say whether `done` came true in time. A caller with no timeout has a timer that ends the wait."""
+        return self._run(done, timeout_s, TICK_S)
+
+    def poll_until(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
+        """The same, for a short wait whose end no socket announces."""
+        return self._run(done, timeout_s, _POLL_S)
+
+    def _run(self, done: Callable[[], object], timeout_s: float, longest_wait_s: float) -> bool:
         start = self.ticks
         while not done():
             if self.seconds_since(start) >= timeout_s:
                 return False
-            wait_ms = math.ceil(1000 * max(0.0, self._next_tick - time.monotonic()))
+            wait_ms = math.ceil(1000 * min(longest_wait_s, max(0.0, self._next_tick - time.monotonic())))
             for source, _ in self._poller.poll(wait_ms):
-                self._readers[source]()
+                if read := self._readers.get(source):  # an earlier reader may have unwatched it
+                    read()
             if (now := time.monotonic()) >= self._next_tick:
                 self._tick(now)
         return True

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-State = Literal["starting", "serving", "draining", "failed", "closed"]
+State = Literal["starting", "serving", "recovering", "draining", "failed", "closed"]
 
 
 class Backends(Struct, frozen=True):
@@ -13,6 +13,10 @@ class Backends(Struct, frozen=True):
     device: Literal["cpu", "cuda"]
     kernels: Literal["numba", "reference"]
     collectives: Literal["nccl", "gloo", "shm"]
+
+    @property
+    def cache_outlives_ranks(self) -> bool:
+        return self.kernels == "numba"
 
 
 class EngineStatus(Struct, frozen=True):
@@ -43,8 +47,9 @@ class CacheUse(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
-    """The engine's part. The client adds the state."""
+    """The engine's view. The client, which knows more, has the last word on the state."""
 
+    state: State = "starting"
     epoch: int = 0
     step: int = 0
     engine: EngineStatus = EngineStatus()

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine_proc.core.sizing import check_weights_fit, size_cache
-from engine_proc.resources import available_memory_bytes, usable_cores
 from engine_wire.config import EngineConfig
 from engine_wire.errors import StartupError
 from engine_wire.model_spec import ModelSpec, Rope
+from engine_wire.resources import available_memory_bytes, usable_cores
 from engine_wire.sharding import shards_of
 
 MIB = 2**20

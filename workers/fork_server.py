@@ -12,12 +12,15 @@ import msgspec
 from engine_wire.client_messages import Failure
 from engine_wire.errors import StartupError
 from engine_wire.launch import MAX_PACKET_BYTES, Fork, Forked, FromForkServer, Prepared, RankLaunch
-from engine_wire.processes import die_with
+from engine_wire.processes import die_with, keep_shared_memory_out_of_core_dumps
+from engine_wire.progress import Board, Slot
+from engine_wire.stacks import offer_stack
 from engine_wire.status import Backends
 from workers.backends import prepare_backends
 from workers.rank import Rank
 
-_ADOPTION_TIMEOUT_S = 30.0
+_ADOPTION_TIMEOUT_S = 5.0
+_POLL_S = 0.001
 
 
 def serve(launch: RankLaunch, engine: socket.socket) -> None:
@@ -52,20 +55,29 @@ def _fork_orphan() -> int:
             outgoing.close()
             os.waitpid(go_between, 0)
             return int(incoming.read(32))
-        go_between = os.getpid()
         if pid := os.fork():
             outgoing.write(b"%d" % pid)
             os._exit(0)
-    deadline = time.monotonic() + _ADOPTION_TIMEOUT_S
-    while os.getppid() == go_between and time.monotonic() < deadline:
-        time.sleep(0.001)
     return 0
+
+
+def _await_adoption(slot: Slot) -> None:
+    """If the fork server dies before it reports our pid, the engine cannot end us. Then we must touch nothing."""
+    for _ in range(round(_ADOPTION_TIMEOUT_S / _POLL_S)):
+        if slot.owner == os.getpid():
+            return
+        time.sleep(_POLL_S)
+    os._exit(1)
 
 
 def _become_rank(launch: RankLaunch, backends: Backends, request: Fork) -> NoReturn:
     try:
+        board = Board(launch.files.board, launch.config.tp)
+        _await_adoption(board.slots[request.rank])
         die_with(launch.engine_pid, f"lockstep-rank{request.rank}")
-        Rank(launch, backends, request.rank, request.epoch).run()
+        keep_shared_memory_out_of_core_dumps()
+        offer_stack(launch.files.stacks[request.rank])
+        Rank(launch, backends, board, request.rank, request.epoch).run()
     except BaseException:
         traceback.print_exc()
     os._exit(1)

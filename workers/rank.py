@@ -12,18 +12,22 @@ from engine_wire.rank_messages import AllocateCache, CacheAllocated, FromRank, L
 from engine_wire.reactor import HEARTBEAT_TICKS, TICK_S
 from engine_wire.status import Backends
 from workers.backends import create_context
+from workers.flight_recorder import FlightRecorder
 from workers.runner import Runner
 
 
 class Rank:
-    def __init__(self, launch: RankLaunch, backends: Backends, rank: int, epoch: int) -> None:
+    def __init__(self, launch: RankLaunch, backends: Backends, board: Board, rank: int, epoch: int) -> None:
         self._launch = launch
         self._backends = backends
         self._rank = rank
         self._epoch = epoch
-        self._board = Board(launch.files.board, launch.config.tp)
+        self._board = board
         self._slot = self._board.slots[rank]
         self._channel: Dialer[FromRank, ToRank] = Dialer(launch.engine_address, ToRank)
+        self._recorder: FlightRecorder | None = None
+        if launch.config.tp > 1 and backends.collectives != "shm":
+            self._recorder = FlightRecorder(launch.files.flight_records[rank], backends.collectives)
 
     def run(self) -> NoReturn:
         """A rank never exits by itself: the engine kills it, or the kernel does when the engine ends."""
@@ -31,12 +35,24 @@ class Rank:
         try:
             self._serve(self._load())
         except Exception as error:
-            summary = f"{type(error).__name__}: {error}"
-            in_collective = self._slot.read().in_collective
-            self._channel.send(RankFailed(self._epoch, self._rank, summary, traceback.format_exc(), in_collective))
-            self._board.abort_flag[0] = 1
+            self._report(error)
         while True:
             time.sleep(60)
+
+    def _report(self, error: Exception) -> None:
+        if self._recorder:
+            self._recorder.save()
+        name = type(error).__name__
+        failure = RankFailed(
+            self._epoch,
+            self._rank,
+            f"{name}: {error}",
+            "".join(traceback.format_exception(error)),
+            in_collective=self._slot.read().in_collective,
+            is_out_of_memory=isinstance(error, MemoryError) or name == "OutOfMemoryError",  # the second is torch's
+        )
+        self._channel.send(failure)
+        self._board.abort_flag[0] = 1
 
     def _load(self) -> Runner:
         self._slot.begin(self._epoch, 0, Phase.LOADING)
@@ -56,11 +72,18 @@ class Rank:
                 answer = CacheAllocated(self._epoch, self._rank)
             else:
                 self._slot.begin(self._epoch, command.step, Phase.FORWARD)
-                answer = StepDone(self._epoch, self._rank, runner.run(command.rows))
+                answer = StepDone(self._epoch, self._rank, *runner.run(command))
             self._slot.set_phase(Phase.IDLE)
             self._channel.send(answer)
 
     def _beat(self) -> None:
+        before = saved = None
         while True:
             self._slot.beat()
             time.sleep(HEARTBEAT_TICKS * TICK_S)
+            if self._recorder:  # a stall may become an incident, which should not have to wait for us
+                now = self._slot.read()
+                if now == before != saved and now.phase in ("forward", "sampling"):
+                    self._recorder.save()
+                    saved = now
+                before = now

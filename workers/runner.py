@@ -1,13 +1,17 @@
 """One rank's part of a step: the forward pass, then its share of the sampling."""
 
-from collections.abc import Sequence
+import itertools
+import os
+import time
+import traceback
 
 import numpy as np
 
 from engine_wire.progress import Phase
-from engine_wire.rank_messages import Row, Sample
+from engine_wire.rank_messages import Row, Sample, StepPlan
 from workers.batch import Batch
 from workers.checkpoint import Checkpoint
+from workers.faults import injected
 from workers.kernels import AttentionShape, HostFloats, LayerCache
 from workers.layers import RankContext
 from workers.layers.rotary import Rotary
@@ -27,30 +31,51 @@ class Runner:
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches = self._context.kernels.allocate_cache(self._shape, len(self._model.layers), num_blocks)
 
-    def run(self, rows: Sequence[Row]) -> dict[int, Sample | str]:
-        """Rows that sample are dealt out to the ranks in turn."""
-        context = self._context
-        logits = self._forward(Batch.of(rows))
-        context.slot.set_phase(Phase.SAMPLING)
+    def run(self, plan: StepPlan) -> tuple[dict[int, Sample | str], float]:
+        """This rank's share of the rows, which are dealt out in turn, and how long it was busy before that."""
+        context, rows, slot = self._context, plan.rows, self._context.slot
+        start_ns = time.monotonic_ns() - slot.waited_ns
+        if faults := [planned for planned in plan.faults if planned.fault.rank == context.rank]:
+            with injected(faults, self._model.layers, rows, context.collectives):
+                logits, samples = self._forward(Batch.of(rows))
+        else:
+            logits, samples = self._forward(Batch.of(rows))
+        busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
+
+        slot.set_phase(Phase.SAMPLING)
         sampled_rows = [index for index, row in enumerate(rows) if row.sampling is not None]
-        samples = {}
         for turn in range(context.rank, len(sampled_rows), len(context.shards)):
             samples[sampled_rows[turn]] = _sample_row(rows[sampled_rows[turn]], logits[turn])
-            context.slot.count_work()
-        return samples
+            slot.count_work()
+        return samples, busy_s
 
-    def _forward(self, batch: Batch) -> HostFloats:
-        """Fill the cache, and return logits [rows that sample, vocabulary]."""
+    def _forward(self, batch: Batch) -> tuple[HostFloats, dict[int, Sample | str]]:
+        """Fill the cache. Return logits [rows that sample, vocabulary], and what is wrong with any other row."""
         kernels, model = self._context.kernels, self._model
         inputs = kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
         hidden = model.forward(model.embedding.embed(batch.token_ids), self._caches, inputs)
-        if not batch.sampled_tokens:
-            return np.empty((0, 0), np.float32)
-        return kernels.to_host(model.head.logits(hidden[batch.sampled_tokens]))
+        logits = np.empty((0, 0), np.float32)
+        if batch.sampled_tokens:
+            logits = kernels.to_host(model.head.logits(hidden[batch.sampled_tokens]))
+        # A chunk's last token attends to all that the chunk has stored, so any NaN there shows in it.
+        ends = itertools.accumulate(len(row.token_ids) for row in batch.rows)
+        return logits, {
+            index: _not_finite("hidden state", row)
+            for index, (row, end) in enumerate(zip(batch.rows, ends, strict=True))
+            if row.sampling is None and not np.isfinite(kernels.to_host(hidden[end - 1 : end])).all()
+        }
 
 
 def _sample_row(row: Row, logits: HostFloats) -> Sample | str:
     assert row.sampling is not None
     if not np.isfinite(logits).all():
-        return f"The model's logits at position {row.end} are not finite. If it runs in float16, try --dtype bfloat16."
-    return sample(logits, row.sampling, row.end)
+        return _not_finite("output", row)
+    try:
+        return sample(logits, row.sampling, row.end)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}."
+
+
+def _not_finite(what: str, row: Row) -> str:
+    return f"The model's {what} at position {row.end - 1:,} is not finite. (In float16, try --dtype bfloat16.)"

@@ -34,6 +34,30 @@ def usable_cores(root: Path = _ROOT) -> int:
     return min(counts)
 
 
+class OomWitness:
+    """It tells whether the kernel has just killed for lack of memory. Call `look` every few seconds."""
+
+    def __init__(self, root: Path = _ROOT) -> None:
+        self._root = root
+        self._older = self._newer = self._count()
+
+    def look(self) -> None:
+        self._older, self._newer = self._newer, self._count()
+
+    @property
+    def saw_a_kill(self) -> bool:
+        return self._count() > self._older
+
+    def _count(self) -> int:
+        """In our own cgroup if it keeps a count, else on the host."""
+        names = ("memory.events", "memory.oom_control")
+        paths = [group / name for group in _cgroups(self._root, "memory") for name in names]
+        for path in [*paths, self._root / "proc/vmstat"]:
+            with contextlib.suppress(OSError, KeyError, ValueError):
+                return _table(path)["oom_kill"]
+        return 0
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Our cgroups and their ancestors. In a container, only the mount's root may exist."""
     with contextlib.suppress(FileNotFoundError):

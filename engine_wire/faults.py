@@ -1,0 +1,21 @@
+"""Faults made on purpose, to prove that recovery works. They need --enable-fault-injection."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+FaultKind = Literal["hang", "spin", "crash", "raise", "nan", "skip_collective", "slow", "engine_raise"]
+
+
+class Fault(Struct, frozen=True, forbid_unknown_fields=True):
+    """It fires once, in the next step. With a token, it fires in every step of a prompt that holds it."""
+
+    kind: FaultKind
+    rank: Annotated[int, Meta(ge=0)] | None = None
+    seconds: Annotated[float, Meta(gt=0, le=3600)] | None = None  # of delay in each layer
+    token: Annotated[int, Meta(ge=0)] | None = None
+
+
+class PlannedFault(Struct, frozen=True):
+    fault: Fault
+    rows: tuple[int, ...]  # of the plan: those that set it off
