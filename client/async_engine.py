@@ -61,7 +61,18 @@ class AsyncEngine:
         return self.session.status()
 
     async def incidents(self) -> list[dict[str, Any]]:
-        return self.session.incident_log.as_json()
+        return self.session.incidents()
+
+    async def stacks(self) -> dict[int, str]:
+        return await asyncio.wrap_future(self.session.stacks())
+
+    async def inject_fault(self, kind: str, **fields: Any) -> None:
+        await self.start()
+        self.session.inject_fault({"kind": kind, **fields})
+
+    async def clear_faults(self) -> None:
+        await self.start()
+        self.session.inject_fault(None)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end."""

@@ -4,7 +4,6 @@ Callers only put work on a queue, and take no lock, so a finalizer may abort a r
 However the thread ends, every unfinished request gets an error.
 """
 
-import contextlib
 import copy
 import os
 import queue
@@ -13,40 +12,39 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-import msgspec
-
-from client.engine_process import EngineProcess
+from client.engine_keeper import EngineKeeper
 from client.incident_log import IncidentLog
-from client.journal import Journal, Sink
+from client.journal import Sink
 from client.log import log
-from engine_wire.client_messages import Abort, Failure, FromEngine, Notice, Output, Ready, Report, Request, Vocabulary
+from client.quarantine import Quarantine
+from engine_wire.client_messages import Abort, Inject, Request, Vocabulary
 from engine_wire.config import EngineConfig
 from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError
 from engine_wire.model_spec import ModelSpec
 from engine_wire.reactor import Reactor
-from engine_wire.status import CacheUse, RequestCounts, Status
 
 _JOIN_TIMEOUT_S = 10.0
 
-_Work = tuple[Sequence[Request], Sink] | Abort | Vocabulary
+_Work = tuple[Sequence[Request], Sink] | Abort | Inject | Vocabulary | Future[dict[int, str]]  # the last, for stacks
 
 
 class Connection:
-    def __init__(self, config: EngineConfig, spec: ModelSpec, incident_log: IncidentLog) -> None:
-        self.ready: Future[Ready] = Future()
-        self.status = Status()
+    def __init__(
+        self, config: EngineConfig, spec: ModelSpec, incident_log: IncidentLog, quarantine: Quarantine
+    ) -> None:
+        self.keeper = EngineKeeper(config, spec, incident_log, quarantine)
         self.error: LockstepError | None = None  # why it has ended
-        self.journal = Journal()
+        self.ended: Future[LockstepError] = Future()
+        self.ended.set_running_or_notify_cancel()
         self._incident_log = incident_log
         self._work: queue.SimpleQueue[_Work] = queue.SimpleQueue()
         self._closing = False
         self._doorbell = os.eventfd(0)
         weakref.finalize(self, os.close, self._doorbell).atexit = False
-        self._thread = threading.Thread(target=self._run, args=(config, spec), name="lockstep-io", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="lockstep-io", daemon=True)
         self._thread.start()
 
     def post(self, work: _Work) -> None:
-        """Only once `ready` is done."""
         self._work.put(work)
         os.eventfd_write(self._doorbell, 1)
         if self.error:
@@ -58,36 +56,44 @@ class Connection:
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_TIMEOUT_S)
 
-    def _run(self, config: EngineConfig, spec: ModelSpec) -> None:
-        with contextlib.ExitStack() as cleanup:
+    def _run(self) -> None:
+        error: LockstepError = UnavailableError("The engine was closed.")
+        with self._incident_log.scribe:
             try:
-                reactor = Reactor()
-                engine = EngineProcess(reactor, config, spec, self._receive)
-                cleanup.callback(engine.close)
-                reactor.watch(self._doorbell, lambda: self._do_work(engine))
-                reactor.run_until(lambda: self._closing or self.error)
-                self._end(UnavailableError("The engine was closed."))
-            except Exception as error:
+                while not self._closing:
+                    reactor = Reactor()
+                    reactor.watch(self._doorbell, self._do_work)
+                    self.keeper.run_engine(reactor, lambda: self._closing)
+            except EngineFailedError as failure:
+                incident = failure.incident and self._incident_log.find(failure.incident.id)
+                suffix = f" (incident {incident.id})" if incident else ""
+                error = EngineFailedError(f"{failure}{suffix}", incident=incident)
+            except Exception as failure:
                 log.exception("The connection to the engine failed")
-                self._end(EngineFailedError(f"The connection to the engine failed: {error!r}"))
-        assert self.error is not None
-        if not self.ready.done():
-            self.ready.set_exception(StartupError(str(self.error), incident=self.error.incident))
+                error = EngineFailedError(f"The connection to the engine failed: {failure!r}")
+            self.error = error
+            self.keeper.dispatcher.journal.fail_all(error)
+            self._refuse_work(error)
+        if not self.keeper.ready.done():
+            self.keeper.ready.set_exception(StartupError(str(error), incident=error.incident))
+        self.ended.set_result(error)
 
-    def _do_work(self, engine: EngineProcess) -> None:
+    def _do_work(self) -> None:
         os.eventfd_read(self._doorbell)
-        while not self.error and (work := self._take_work()):
-            if isinstance(work, Vocabulary):
-                engine.send(work)
-            elif isinstance(work, Abort):
-                if work.request_id in self.journal:
-                    self.journal.record(Output(work.request_id, finish_reason="abort"))
-                    engine.send(work)
-            else:
-                requests, sink = work
-                for request in requests:
-                    self.journal.open(request, sink)
-                    engine.send(request)
+        keeper = self.keeper
+        while work := self._take_work():
+            match work:
+                case (requests, sink):
+                    for request in requests:
+                        keeper.dispatcher.open(request, sink)
+                case Abort(request_id):
+                    keeper.dispatcher.abort(request_id)
+                case Inject(fault):
+                    keeper.inject(fault)
+                case Vocabulary():
+                    keeper.set_vocabulary(work)
+                case Future():
+                    keeper.ask_for_stacks(work)
 
     def _take_work(self) -> _Work | None:
         try:
@@ -95,43 +101,9 @@ class Connection:
         except queue.Empty:
             return None
 
-    def _receive(self, message: FromEngine) -> None:
-        if self.error:
-            return
-        if isinstance(message, Report):
-            self.status = message.status
-            for output in message.outputs:
-                self.journal.record(output)
-        elif isinstance(message, Notice):
-            (log.warning if message.is_warning else log.info)("%s", message.text)
-        elif isinstance(message, Ready):
-            self.ready.set_result(message)
-        else:
-            self._fail(message)
-
-    def _fail(self, failure: Failure) -> None:
-        incident, text = failure.incident, failure.message
-        if incident:
-            text = f"{text} (incident {incident.id}, {incident.kind})"
-            self._incident_log.incidents.append(incident)
-        if self.ready.done():  # before that, the caller of `start` reports it
-            log.error("%s", text)
-        self._end(EngineFailedError(text, incident=incident))
-        if incident:
-            self._incident_log.save(incident)
-
-    def _end(self, error: LockstepError) -> None:
-        if self.error is None:
-            status, self.error = self.status, error
-            self.status = msgspec.structs.replace(
-                status,
-                requests=RequestCounts(preemptions=status.requests.preemptions),
-                kv=CacheUse(status.kv.block_size, status.kv.total_blocks),
-            )
-            self.journal.fail_all(error)
-            self._refuse_work(error)
-
     def _refuse_work(self, error: LockstepError) -> None:
         while work := self._take_work():
             if isinstance(work, tuple):
                 work[1](copy.copy(error))
+            elif isinstance(work, Future):
+                work.set_result({})

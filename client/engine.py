@@ -45,7 +45,18 @@ class Engine:
 
     def incidents(self) -> list[dict[str, Any]]:
         """This engine's incidents, oldest first, as GET /incidents/ID gives each."""
-        return self._session.incident_log.as_json()
+        return self._session.incidents()
+
+    def stacks(self) -> dict[int, str]:
+        """Each rank's Python stack, as it is now."""
+        return self._session.stacks().result()
+
+    def inject_fault(self, kind: str, **fields: Any) -> None:
+        """As POST /faults does. It takes the option `enable_fault_injection`."""
+        self._session.inject_fault({"kind": kind, **fields})
+
+    def clear_faults(self) -> None:
+        self._session.inject_fault(None)
 
     def close(self) -> None:
         """End the processes. Unfinished requests raise UnavailableError."""

@@ -1,50 +1,96 @@
 """One engine process as the client sees it: its socket, its heartbeats and its end."""
 
 import contextlib
+import os
 import subprocess
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from engine_wire.channel import Listener, PeerGoneError
-from engine_wire.client_messages import ClientHeartbeat, Failure, FromEngine, Report, Shutdown, ToEngine
+from engine_wire.client_messages import ClientHeartbeat, Failure, FromEngine, Shutdown, ToEngine
 from engine_wire.config import EngineConfig
-from engine_wire.incidents import Incident, IncidentKind
-from engine_wire.launch import EngineLaunch
+from engine_wire.incidents import IncidentKind
+from engine_wire.launch import EngineLaunch, Predecessor
 from engine_wire.model_spec import ModelSpec
 from engine_wire.processes import ProcessState, describe_exit, look_at, spawn
 from engine_wire.reactor import HEARTBEAT_TICKS, TICK_S, Reactor
-from engine_wire.status import Status
+from engine_wire.resources import OomWitness
+from engine_wire.stacks import StackDump, Subject, create_stack_file, innermost_line, last_words
 
 _SUSPECT_S = 0.5
 _MIN_SILENCE_S = 2.5
 _STARVED_SILENCE_S = 30.0  # while it imports, or waits for a core or the disk
 _SHUTDOWN_TIMEOUT_S = 2.0
 _REAP_TIMEOUT_S = 5.0
+_OOM_TICKS = 10
+_MAX_ERROR_CHARS = 400
+
+
+@dataclass
+class Loss:
+    """How an engine ended."""
+
+    kind: IncidentKind
+    summary: str
+    detected_after_s: float
+    stack: str | None = None
+    is_from_outside: bool = False
+    failure: Failure | None = None  # if it said so itself
+    judged_at: float = field(default_factory=time.monotonic)
 
 
 class EngineProcess:
-    """If the engine dies or falls silent, `receive` gets a Failure as if the engine had sent it."""
-
     def __init__(
-        self, reactor: Reactor, config: EngineConfig, spec: ModelSpec, receive: Callable[[FromEngine], None]
+        self,
+        reactor: Reactor,
+        config: EngineConfig,
+        spec: ModelSpec,
+        predecessor: Predecessor | None,
+        receive: Callable[[FromEngine], None],
     ) -> None:
+        self.loss: Loss | None = None  # once it is set, `receive` hears nothing more
         self._reactor = reactor
         self._receive = receive
         self._silence_s = max(_MIN_SILENCE_S, config.hang_timeout or 0)
+        self._oom_witness = OomWitness()
         self._channel: Listener[ToEngine, FromEngine] = Listener(FromEngine)
-        self._process = spawn("engine_proc", EngineLaunch(config, spec, self._channel.address))
+        self._stack_file = create_stack_file()
+        launch = EngineLaunch(config, spec, self._channel.address, self._stack_file, predecessor)
+        self._process = spawn("engine_proc", launch, fds=[self._stack_file])
         self._peer: bytes | None = None
         self._heard_at = reactor.ticks
         self._when_suspected: ProcessState | None = None
-        self._status = Status()
         reactor.watch(self._channel.socket, self._read)
         reactor.every(1, self._check)
-        reactor.every(HEARTBEAT_TICKS, self._send_heartbeat)
+        reactor.every(HEARTBEAT_TICKS, lambda: self.send(ClientHeartbeat()))
+        reactor.every(_OOM_TICKS, self._oom_witness.look)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def has_spoken(self) -> bool:
+        return self._peer is not None
 
     def send(self, message: ToEngine) -> None:
-        assert self._peer is not None, "the engine speaks first"
-        # Only its death breaks the connection. The next tick reports that, and fails every request.
-        with contextlib.suppress(PeerGoneError):
-            self._channel.send(self._peer, message)
+        """Only its death breaks the connection. The next tick reports that, and the journal makes up for it."""
+        if self._peer is not None:
+            with contextlib.suppress(PeerGoneError):
+                self._channel.send(self._peer, message)
+
+    def examine(self) -> Loss:
+        """Complete the loss with the stack of an engine that hangs, and kill that."""
+        loss = self.loss
+        assert loss is not None
+        if loss.kind == "engine_hung":
+            subjects = {"engine": Subject(self.pid, self._stack_file)}
+            loss.stack = StackDump(self._reactor, subjects, may_wake=True).wait()["engine"]
+            self._process.kill()
+            if line := innermost_line(loss.stack):
+                loss.summary += f" It is in `{line}`."
+        return loss
 
     def close(self) -> None:
         """Let it reap its ranks, so that their memory is free on return. Failing that, they die with it."""
@@ -56,38 +102,42 @@ class EngineProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_REAP_TIMEOUT_S)
         self._channel.close()
+        os.close(self._stack_file)
 
     def _read(self) -> None:
         for peer, message in self._channel.receive():
             self._peer, self._heard_at = peer, self._reactor.ticks
-            if isinstance(message, Report):
-                self._status = message.status
-            self._receive(message)
-
-    def _send_heartbeat(self) -> None:
-        if self._peer is not None:
-            self.send(ClientHeartbeat())
+            if self.loss:
+                continue
+            if isinstance(message, Failure):
+                summary = f"The engine (pid {self.pid}) cannot go on. {message.message}"
+                self.loss = Loss("engine_dead", summary, 0.0, failure=message)
+            else:
+                self._receive(message)
 
     def _check(self) -> None:
+        if self.loss:
+            return
         silence_s = self._reactor.seconds_since(self._heard_at)
         if self._process.poll() is not None:
-            self._fail("engine_dead", describe_exit(self._process.returncode), TICK_S)
+            self.loss = self._death(self._process.returncode)
         elif silence_s < _SUSPECT_S:
             self._when_suspected = None
         else:
-            process = look_at(self._process.pid)
+            process = look_at(self.pid)
             self._when_suspected = self._when_suspected or process
             is_held_up = process.state == "D" or process.is_starved(self._when_suspected, self._silence_s)
             has_excuse = not process.is_stopped and (self._peer is None or is_held_up)
             if silence_s >= max(self._silence_s, _STARVED_SILENCE_S if has_excuse else 0):
                 state = "is stopped, and " if process.is_stopped else ""
-                self._fail("engine_hung", f"{state}has sent no heartbeat for {silence_s:.1f} s", silence_s)
+                summary = f"The engine (pid {self.pid}) {state}has sent no heartbeat for {silence_s:.1f} s."
+                self.loss = Loss("engine_hung", summary, round(silence_s, 3), is_from_outside=process.is_stopped)
 
-    def _fail(self, kind: IncidentKind, what: str, after_s: float) -> None:
-        self._process.kill()
-        summary = f"The engine (pid {self._process.pid}) {what}."
-        epoch, step = self._status.epoch, self._status.step
-        incident = Incident(
-            kind=kind, ranks=(), epoch=epoch, step=step, summary=summary, detected_after_s=round(after_s, 3)
-        )
-        self._receive(Failure(summary, incident))
+    def _death(self, exit_code: int) -> Loss:
+        process = ProcessState(self.pid, "X", 0.0, exit_code, self._oom_witness.explains(exit_code))
+        stack = last_words(self._stack_file)
+        what = describe_exit(exit_code, near_oom_kill=process.near_oom_kill)
+        if stack.startswith("Traceback"):
+            what = f"raised {stack.splitlines()[-1][:_MAX_ERROR_CHARS].rstrip('.')}"
+        summary = f"The engine (pid {self.pid}) {what}."
+        return Loss("engine_dead", summary, TICK_S, stack, process.was_signalled_from_outside)

@@ -1,34 +1,66 @@
-"""Incidents: in the log, in memory and on disk. The client keeps them, because it outlives the engine."""
+"""Incidents: in memory, on disk and in the log. The client keeps them, because it outlives the engine."""
 
-import os
-from pathlib import Path
-from typing import Any
+import contextlib
+import functools
+import importlib.metadata
+import platform
 
 import msgspec
 
+from client.background import Scribe
+from client.incident_files import MAX_FILES, IncidentFolder
 from client.log import log
+from client.report import as_plain_text, incident_report
 from engine_wire.incidents import Incident
+
+_PACKAGES = ("lockstep-engine", "torch", "triton", "numba", "numpy", "transformers", "pyzmq", "msgspec")
 
 
 class IncidentLog:
+    """One thread records, and any may read."""
+
     def __init__(self, directory: str | None) -> None:
-        state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-        self._directory = Path(os.path.expanduser(directory or f"{state_home}/lockstep/incidents")).absolute()
-        self.incidents: list[Incident] = []
+        self.scribe = Scribe()  # a slow or full disk, or a log that nobody reads, must not hold up a recovery
+        self._folder = IncidentFolder(directory)
+        self._incidents: dict[str, Incident] = {}
+        self.scribe.do(_versions)  # it takes a moment, better spent now
 
-    def as_json(self) -> list[dict[str, Any]]:
-        return msgspec.json.decode(msgspec.json.encode(self.incidents), type=list[dict[str, Any]])
+    def all(self) -> list[Incident]:
+        """Oldest first."""
+        return list(self._incidents.values())
 
-    def save(self, incident: Incident) -> None:
-        """A disk that is full or read-only costs only the file."""
-        path = self._directory / f"{incident.id}.json"
-        draft = path.with_suffix(".tmp")
+    def find(self, incident_id: str) -> Incident | None:
+        return self._incidents.get(incident_id)
+
+    def record(self, incident: Incident, *, is_quiet: bool) -> Incident:
+        """Add or update an incident, and return it complete. The log gets its report unless it `is_quiet`."""
+        before = self._incidents.get(incident.id)
+        self._incidents[incident.id] = incident = msgspec.structs.replace(incident, versions=_versions())
+        if len(self._incidents) > MAX_FILES:
+            del self._incidents[next(iter(self._incidents))]
+        self.scribe.do(lambda: self._write(incident, before, is_quiet))
+        return incident
+
+    def _write(self, incident: Incident, before: Incident | None, is_quiet: bool) -> None:
         try:
-            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.touch(mode=0o600)
-            draft.write_bytes(msgspec.json.format(msgspec.json.encode(incident)))
-            draft.replace(path)
+            path = self._folder.write(incident)
         except OSError as error:
-            log.warning("Cannot write incident %s to %s: %s", incident.id, self._directory, error)
+            log.warning("Cannot write incident %s to %s: %s", incident.id, self._folder.path, error)
         else:
-            log.info("Incident %s is in %s", incident.id, path)
+            if before is None:
+                log.info("Incident %s is in %s", incident.id, path)
+        if is_quiet:
+            return
+        if before is None:
+            log.warning("%s", as_plain_text(incident_report(incident)))
+        elif ending := incident.summary.removeprefix(before.summary):
+            log.warning("Incident %s:%s", incident.id, ending)
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "linux": platform.release(), "machine": platform.machine()}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

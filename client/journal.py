@@ -1,8 +1,10 @@
 """Every unfinished request, with its seed and its tokens so far: all that an engine needs to go on with it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+
+import msgspec
 
 from engine_wire.client_messages import Output, Request
 from engine_wire.errors import LockstepError
@@ -30,8 +32,17 @@ class Journal:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._entries
 
+    def __iter__(self) -> Iterator[str]:
+        """Oldest first."""
+        return iter(self._entries)
+
     def open(self, request: Request, sink: Sink) -> None:
         self._entries[request.request_id] = _Entry(request, sink)
+
+    def resumed(self, request_id: str) -> Request:
+        """The request, to go on from where it is."""
+        entry = self._entries[request_id]
+        return msgspec.structs.replace(entry.request, output_token_ids=tuple(entry.token_ids))
 
     def record(self, output: Output) -> None:
         entry = self._entries.get(output.request_id)
@@ -39,11 +50,13 @@ class Journal:
             return
         if output.sample:
             entry.token_ids.append(output.sample.token_id)
-        if output.finish_reason or output.error:
+        if output.finish_reason:
             del self._entries[output.request_id]
         entry.sink(output)
 
+    def fail(self, request_id: str, error: LockstepError) -> None:
+        self._entries.pop(request_id).sink(copy.copy(error))  # each caller's raise gives its copy a traceback
+
     def fail_all(self, error: LockstepError) -> None:
-        entries, self._entries = self._entries, {}
-        for entry in entries.values():
-            entry.sink(copy.copy(error))  # each caller's raise gives its copy a traceback
+        for request_id in list(self._entries):
+            self.fail(request_id, error)

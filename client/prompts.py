@@ -1,5 +1,6 @@
 """From what a caller gives to a request that is safe for the engine and the ranks."""
 
+import hashlib
 import operator
 import reprlib
 import secrets
@@ -73,9 +74,10 @@ class RequestBuilder:
                 f"asks for {params.max_tokens or 'at least 1'} more. Shorten one of them.",
                 field if room < 1 else "max_tokens",
             )
+        digest = hashlib.blake2b(msgspec.msgpack.encode((token_ids, params)), digest_size=16).digest()
         seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
         params = msgspec.structs.replace(params, seed=seed, max_tokens=params.max_tokens or room)
-        return Request(uuid.uuid4().hex, tuple(token_ids), params)
+        return Request(uuid.uuid4().hex, tuple(token_ids), params, digest)
 
     def _tokenize(self, prompt: Prompt | Chat, field: str) -> list[int]:
         if isinstance(prompt, Chat):

@@ -5,18 +5,21 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 
 from client.connection import Connection
 from client.incident_log import IncidentLog
+from client.injection import checked_fault
 from client.journal import Sink
 from client.model_config import describe_model
 from client.model_files import ModelFiles
 from client.prompts import Chat, Prompt, RequestBuilder
+from client.quarantine import Quarantine
 from client.tokenizer import Tokenizer
-from engine_wire.client_messages import Abort, Request
+from engine_wire.client_messages import Abort, Inject, Request
 from engine_wire.config import EngineConfig
 from engine_wire.errors import EngineFailedError, InvalidRequestError, LockstepError, StartupError, UnavailableError
 from engine_wire.fields import convert, to_plain
@@ -34,6 +37,7 @@ class Session:
         except InvalidRequestError as error:
             raise StartupError(f"Invalid option: {error}") from None
         self.incident_log = IncidentLog(self.config.incident_dir)
+        self._quarantine = Quarantine()
         self._pid = os.getpid()
         self._lock = threading.Lock()  # between `start` and `close`
         self._connection: Connection | None = None
@@ -48,11 +52,11 @@ class Session:
         with self._lock:
             if self._state != "starting" or self._connection:
                 raise StartupError("An engine can be started only once.")
-            self._connection = connection = Connection(self.config, spec, self.incident_log)
+            self._connection = connection = Connection(self.config, spec, self.incident_log, self._quarantine)
         weakref.finalize(self, connection.close)
         try:
             tokenizer = Tokenizer(files.folder, spec)  # while the ranks load
-            self._builder = RequestBuilder(tokenizer, connection.ready.result().max_model_len)
+            self._builder = RequestBuilder(tokenizer, connection.keeper.ready.result().max_model_len)
         except BaseException:
             connection.close()
             raise
@@ -63,8 +67,19 @@ class Session:
 
     @property
     def state(self) -> State:
-        has_failed = self._connection and isinstance(self._connection.error, EngineFailedError)
-        return "failed" if has_failed and self._state != "closed" else self._state
+        if self._connection is None or self._state == "closed":
+            return self._state
+        if isinstance(self._connection.error, EngineFailedError):
+            return "failed"
+        keeper = self._connection.keeper
+        is_recovering = keeper.casebook.is_open or keeper.status.state == "recovering"
+        return "recovering" if is_recovering and self._state == "serving" else self._state
+
+    @property
+    def ended(self) -> Future[LockstepError]:
+        """Only after `start`. It is done when the engine has been closed, or has failed for good."""
+        assert self._connection is not None
+        return self._connection.ended
 
     def refusal(self) -> LockstepError | None:
         """Why a new request would not be taken."""
@@ -74,7 +89,7 @@ class Session:
         if state == "failed":
             assert self._connection is not None
             return copy.copy(self._connection.error)
-        return None if state == "serving" else UnavailableError(f"The engine is {state}.")
+        return None if state in ("serving", "recovering") else UnavailableError(f"The engine is {state}.")
 
     @property
     def builder(self) -> RequestBuilder:
@@ -89,7 +104,7 @@ class Session:
 
     @property
     def num_unfinished(self) -> int:
-        return len(self._connection.journal) if self._connection else 0
+        return len(self._connection.keeper.dispatcher.journal) if self._connection else 0
 
     def prepare(self, prompts: Sequence[Prompt | Chat], params: Params) -> list[Request]:
         """Tokenize and check every prompt, so that a call runs whole or not at all."""
@@ -97,7 +112,10 @@ class Session:
         each_params = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each_params) != len(prompts):
             raise InvalidRequestError(f"Got {len(each_params)} params for {len(prompts)} prompts.", "params")
-        return [builder.build(prompt, own) for prompt, own in zip(prompts, each_params, strict=True)]
+        requests = [builder.build(prompt, own) for prompt, own in zip(prompts, each_params, strict=True)]
+        for request in requests:
+            self._quarantine.check(request)
+        return requests
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         assert self._connection is not None
@@ -107,10 +125,32 @@ class Session:
         if self._connection and self._builder and os.getpid() == self._pid:
             self._connection.post(Abort(str(request_id)))
 
+    def inject_fault(self, fields: Mapping[str, Any] | None) -> None:
+        """None takes back all that have been injected."""
+        if not self.config.enable_fault_injection:
+            raise InvalidRequestError("Fault injection is off. It takes the option enable_fault_injection.")
+        vocab_size = len(self.builder.tokenizer.token_bytes)
+        assert self._connection is not None
+        fault = None if fields is None else checked_fault(fields, tp=self.config.tp, vocab_size=vocab_size)
+        self._connection.post(Inject(fault))
+
     def status(self) -> dict[str, Any]:
-        status = self._connection.status if self._connection else Status()
-        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(status))
+        keeper = self._connection.keeper if self._connection else None
+        plain: dict[str, Any] = _as_json(keeper.status if keeper else Status())
+        plain["requests"]["waiting"] += keeper.dispatcher.num_held if keeper else 0
         return plain | {"state": self.state}
+
+    def incidents(self) -> list[dict[str, Any]]:
+        return [_as_json(incident) for incident in self.incident_log.all()]
+
+    def stacks(self) -> Future[dict[int, str]]:
+        answer: Future[dict[int, str]] = Future()
+        answer.set_running_or_notify_cancel()
+        if self._connection and os.getpid() == self._pid:
+            self._connection.post(answer)
+        else:
+            answer.set_result({})
+        return answer
 
     def stop_admitting(self) -> None:
         with self._lock:
@@ -122,3 +162,7 @@ class Session:
             self._state = "closed"
         if self._connection:
             self._connection.close()
+
+
+def _as_json(struct: msgspec.Struct) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(struct))

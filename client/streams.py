@@ -10,7 +10,7 @@ from client.journal import Event, Sink
 from client.results import Delta
 from client.session import Session
 from engine_wire.client_messages import Request
-from engine_wire.errors import LockstepError, RequestFailedError
+from engine_wire.errors import LockstepError
 
 
 class _Call:
@@ -37,10 +37,10 @@ class _Call:
         self.abort()
 
     def _delta_of(self, event: Event) -> Delta:
-        if isinstance(event, LockstepError) or event.error:
+        if isinstance(event, LockstepError):
             self.abort()
             self._unfinished.clear()
-            raise event if isinstance(event, LockstepError) else RequestFailedError(str(event.error))
+            raise event
         delta = self._unfinished[event.request_id].push(event)
         if delta.finish_reason:
             del self._unfinished[event.request_id]

@@ -1,5 +1,16 @@
+import os
+import traceback
+
 from engine_proc.engine import Engine
 from engine_wire.launch import EngineLaunch
 from engine_wire.processes import become_child
+from engine_wire.stacks import offer_stack
 
-Engine(become_child("lockstep-engine", EngineLaunch)).run()
+launch = become_child("lockstep-engine", EngineLaunch)
+offer_stack(launch.stack_file)
+try:
+    Engine(launch).run()
+except Exception:
+    # Its state cannot be trusted now. The client reads this, and starts another engine.
+    os.write(launch.stack_file, traceback.format_exc().encode(errors="replace"))
+    os._exit(1)

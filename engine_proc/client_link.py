@@ -8,16 +8,22 @@ from engine_wire.client_messages import (
     Abort,
     ClientHeartbeat,
     FromEngine,
+    Inject,
     Report,
     Request,
     Shutdown,
+    Stacks,
+    StacksWanted,
     ToEngine,
     Vocabulary,
 )
 from engine_wire.reactor import HEARTBEAT_TICKS, Reactor
+from engine_wire.stacks import StackDump
 from engine_wire.status import Status
 
 _CLIENT_SILENCE_S = 3.0
+
+Command = Vocabulary | Request | Abort | Inject
 
 
 class ShutdownRequested(BaseException):
@@ -25,16 +31,21 @@ class ShutdownRequested(BaseException):
 
 
 class ClientLink:
-    """It sends heartbeats and queues commands whatever the engine is waiting for."""
+    """It sends heartbeats and stacks, and queues commands, whatever the engine is waiting for."""
 
-    def __init__(self, reactor: Reactor, address: str, status: Callable[[], Status]) -> None:
-        self.commands: deque[Vocabulary | Request | Abort] = deque()
+    def __init__(
+        self, reactor: Reactor, address: str, status: Callable[[], Status], dump_stacks: Callable[[], StackDump[int]]
+    ) -> None:
+        self.commands: deque[Command] = deque()
+        self._dump_stacks = dump_stacks
+        self._dump: StackDump[int] | None = None
         self._reactor = reactor
         self._status = status
         self._channel: Dialer[FromEngine, ToEngine] = Dialer(address, ToEngine)
         self._heard_at = reactor.ticks
         reactor.watch(self._channel.socket, self._read)
         reactor.every(HEARTBEAT_TICKS, self._send_heartbeat)
+        reactor.every(1, self._send_stacks)
 
     @property
     def is_listening(self) -> bool:
@@ -52,8 +63,16 @@ class ClientLink:
             self._heard_at = self._reactor.ticks
             if isinstance(message, Shutdown):
                 raise ShutdownRequested
-            if not isinstance(message, ClientHeartbeat):
+            if isinstance(message, StacksWanted):
+                self._dump = self._dump or self._dump_stacks()
+                self._send_stacks()
+            elif not isinstance(message, ClientHeartbeat):
                 self.commands.append(message)
+
+    def _send_stacks(self) -> None:
+        if self._dump and self._dump.is_done():
+            self.send(Stacks(self._dump.stacks))
+            self._dump = None
 
     def _send_heartbeat(self) -> None:
         if self.is_listening:

@@ -1,18 +1,22 @@
-"""The engine: start the ranks, then plan, run and commit steps until a fault ends it."""
+"""The engine: start the ranks, then plan, run and commit steps, and recover from what fails."""
 
 import contextlib
 import os
 
-from engine_proc.client_link import ClientLink, ShutdownRequested
+from engine_proc.client_link import ClientLink, Command, ShutdownRequested
+from engine_proc.core.injection import Injector
+from engine_proc.core.recovery import Recovery
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.core.sequence import Sequence
+from engine_proc.deployment import Deployment
 from engine_proc.rank_group import RankFaultError, RankGroup
-from engine_proc.startup import create_group, load_model
-from engine_wire.client_messages import Abort, Failure, Notice, Ready, Report, Request, Vocabulary
-from engine_wire.errors import StartupError
+from engine_proc.supervisor import Supervisor
+from engine_wire.client_messages import Abort, Failure, Inject, Notice, Output, Ready, Report, Request, Vocabulary
+from engine_wire.errors import LockstepError
 from engine_wire.launch import EngineLaunch
 from engine_wire.reactor import Reactor
-from engine_wire.status import Backends, CacheUse, EngineStatus, RequestCounts, Status
+from engine_wire.stacks import StackDump
+from engine_wire.status import EngineStatus, State, Status
 
 _LAST_WORDS_TIMEOUT_S = 60.0
 _LOADING_NOTICE_TICKS = 30
@@ -22,10 +26,14 @@ class Engine:
     def __init__(self, launch: EngineLaunch) -> None:
         self._launch = launch
         self._reactor = Reactor()
-        self._client = ClientLink(self._reactor, launch.client_address, self._status)
-        self._group: RankGroup | None = None
-        self._backends: Backends | None = None
-        self._scheduler: Scheduler | None = None
+        self._client = ClientLink(self._reactor, launch.client_address, self._status, self._dump_stacks)
+        self._before = launch.predecessor.status if launch.predecessor else Status(epoch=-1)
+        self._scheduler = Scheduler(launch.config, 0, self._before.step, self._before.requests.preemptions)
+        self._recovery = Recovery(self._scheduler, launch.spec.vocab_size)
+        self._injector = Injector()
+        self._deployment: Deployment | None = None
+        self._supervisor: Supervisor | None = None
+        self._is_ready = False
         self._vocabulary: Vocabulary | None = None
         self._reactor.every(_LOADING_NOTICE_TICKS, self._report_loading)
 
@@ -34,63 +42,82 @@ class Engine:
         with contextlib.suppress(ShutdownRequested):
             try:
                 self._serve(*self._start())
-            except StartupError as error:
-                self._client.send(Failure(str(error)))
-            except RankFaultError as fault:
-                self._client.send(Failure(str(fault), fault.incident))
+            except LockstepError as error:
+                self._client.send(Failure(str(error), error.incident))
             # The client answers a failure with Shutdown. Exiting first could lose the message.
             self._reactor.run_until(lambda: False, _LAST_WORDS_TIMEOUT_S)
-        if self._group:
-            self._group.close()
+        if self._deployment:
+            self._deployment.group.close()
 
-    def _start(self) -> tuple[RankGroup, Scheduler]:
-        self._group, self._backends = create_group(self._reactor, self._launch, self._client.send)
-        size = load_model(self._group, self._launch, self._client.send)
-        self._scheduler = Scheduler(self._launch.config, size.num_blocks)
+    def _start(self) -> tuple[RankGroup, Supervisor]:
+        self._deployment = deployment = Deployment(self._reactor, self._launch, self._client.send)
+        self._supervisor = Supervisor(deployment, self._scheduler, self._recovery, self._client.send)
+        self._supervisor.start(is_first_engine=self._launch.predecessor is None)
+        assert deployment.size is not None
+        self._is_ready = True
         self._client.send(Report(self._status()))
-        self._client.send(Ready(size.max_model_len))
-        return self._group, self._scheduler
+        self._client.send(Ready(deployment.size.max_model_len))
+        return deployment.group, self._supervisor
 
-    def _serve(self, group: RankGroup, scheduler: Scheduler) -> None:
-        client = self._client
+    def _serve(self, group: RankGroup, supervisor: Supervisor) -> None:
+        client, recovery = self._client, self._recovery
         while True:
-            group.wait_until(lambda: client.commands or (scheduler.has_work and client.is_listening))
-            while client.commands:
-                self._apply(scheduler, client.commands.popleft())
-            if not scheduler.has_work:
-                client.send(Report(self._status()))
-                continue
-            plan = scheduler.plan(group.epoch)
+            plan = None
             try:
-                samples = group.run(plan)
-            except RankFaultError:
-                scheduler.abandon(plan)
-                raise
-            outputs = scheduler.commit(plan, samples)
-            client.send(Report(self._status(), outputs))
+                group.wait_until(lambda: client.commands or (recovery.has_work and client.is_listening))
+                while client.commands:
+                    self._apply(client.commands.popleft())
+                if not recovery.has_work:
+                    supervisor.settle()
+                    client.send(Report(self._status()))
+                    continue
+                plan = recovery.plan(group.epoch)
+                armed = self._injector.arm(plan, self._scheduler.prompt_of) if self._injector.faults else plan
+                result = group.run(armed, recovery.patience)
+                if verdict := recovery.objection(plan, result.samples):
+                    raise RankFaultError(verdict, group.views())
+            except RankFaultError as fault:
+                supervisor.recover(fault, plan)
+            else:
+                outcome = recovery.commit(plan, result.samples)
+                supervisor.review(plan, outcome, result.busy_s)
+                client.send(Report(self._status(), outcome.outputs))
 
-    def _apply(self, scheduler: Scheduler, command: Vocabulary | Request | Abort) -> None:
-        if isinstance(command, Vocabulary):
-            self._vocabulary = command
-        elif isinstance(command, Request):
-            assert self._vocabulary is not None, "the vocabulary comes first"
-            scheduler.add(Sequence(command, self._vocabulary))
-        else:
-            scheduler.remove(command.request_id)
+    def _apply(self, command: Command) -> None:
+        match command:
+            case Vocabulary():
+                self._vocabulary = command
+            case Request():
+                assert self._vocabulary is not None, "the vocabulary comes first"
+                self._scheduler.add(Sequence(command, self._vocabulary))
+            case Abort(request_id):
+                self._recovery.remove(request_id)
+                self._client.send(Report(self._status(), (Output(request_id, finish_reason="abort"),)))
+            case Inject(None):
+                self._injector.faults.clear()
+            case Inject(fault) if fault:
+                self._injector.faults.append(fault)
 
     def _status(self) -> Status:
-        group, scheduler = self._group, self._scheduler
+        deployment, scheduler = self._deployment, self._scheduler
+        state: State = "serving" if self._is_ready else "starting"
         return Status(
-            epoch=max(group.epoch, 0) if group else 0,
-            step=scheduler.num_steps if scheduler else 0,
+            state="recovering" if self._supervisor and self._supervisor.is_recovering else state,
+            epoch=deployment.group.epoch if deployment else self._before.epoch + 1,
+            step=scheduler.num_steps,
             engine=EngineStatus(os.getpid()),
-            ranks=group.statuses() if group else (),
-            requests=scheduler.counts() if scheduler else RequestCounts(),
-            kv=scheduler.blocks.use() if scheduler else CacheUse(),
-            backends=self._backends,
+            ranks=deployment.group.statuses() if deployment else (),
+            requests=scheduler.counts(),
+            kv=scheduler.blocks.use(),
+            backends=deployment.backends if deployment else None,
         )
 
+    def _dump_stacks(self) -> StackDump[int]:
+        if self._deployment is None:
+            return StackDump(self._reactor, {}, may_wake=False)
+        return self._deployment.group.ranks.dump_stacks(may_wake=False)
+
     def _report_loading(self) -> None:
-        if self._group and not self._scheduler:
-            layer = min((rank.layer for rank in self._group.statuses()), default=0)
+        if self._deployment and not self._is_ready:
+            layer = min((rank.layer for rank in self._deployment.group.statuses()), default=0)
             self._client.send(Notice(f"Loading weights: layer {layer + 1} of {self._launch.spec.num_layers}"))

@@ -1,20 +1,29 @@
 """Rank processes on this host: starting them, looking at them and killing them."""
 
+import contextlib
 import os
 import signal
 import socket
 from collections.abc import Callable
+from typing import Any, TypeVar
 
-from engine_proc.fork_server_link import ForkServerLink
+import msgspec
+
+from engine_proc.fork_server_link import ForkServerLink, ForkServerLostError
 from engine_wire.client_messages import Notice
+from engine_wire.errors import StartupError
 from engine_wire.launch import RankLaunch, SharedFiles
 from engine_wire.processes import ProcessState, adopt_orphans, look_at
 from engine_wire.progress import Board
 from engine_wire.reactor import Reactor
-from engine_wire.stacks import StackDump, Subject, create_stack_file
+from engine_wire.resources import OomWitness
+from engine_wire.stacks import StackDump, Subject, create_stack_file, last_words
 from engine_wire.status import Backends
 
+Result = TypeVar("Result")
+
 _REAP_TIMEOUT_S = 5.0
+_FORK_SERVER_ATTEMPTS = 3
 
 
 def create_shared_files(tp: int) -> SharedFiles:
@@ -31,59 +40,114 @@ def create_shared_files(tp: int) -> SharedFiles:
 
 class LocalRanks:
     def __init__(self, reactor: Reactor, launch: RankLaunch, notify: Callable[[Notice], None]) -> None:
+        """It owns the files of `launch`."""
         self.host = socket.gethostname()
+        self.launch = launch
         self.board = Board(launch.files.board, launch.config.tp)
         self.pids: list[int] = []
         self._reactor = reactor
-        self._launch = launch
         self._notify = notify
-        self._exit_codes: dict[int, int] = {}
-        self._fork_server: ForkServerLink | None = None
+        self._ends: dict[int, ProcessState] = {}
+        self._oom_witness = OomWitness()
+        self._is_starting = self._is_closed = False
         # Ranks become our own children: we learn how they end, and they outlive the fork server.
         adopt_orphans()
+        self._fork_server = ForkServerLink(reactor, launch, notify)
+        self._backends: Backends | None = None
 
     def prepare(self) -> Backends:
-        if self._fork_server is None or not self._fork_server.is_alive:
-            self._fork_server = ForkServerLink(self._reactor, self._launch, self._notify)
-        return self._fork_server.backends
+        """Wait until ranks can be forked."""
+        backends = self._with_fork_server(lambda server: server.await_backends())
+        if backends != (self._backends or backends):
+            raise StartupError(f"New ranks would use {backends}, and not the {self._backends} of the old ones.")
+        self._backends = backends
+        return backends
 
-    def start(self, epoch: int) -> None:
-        """Start every rank. They find the weights and the cache that earlier ranks left."""
-        assert all(self._has_ended(pid) for pid in self.pids), "an old rank could still write to shared memory"
+    def start(self, epoch: int, *, afresh: bool = False) -> None:
+        """Replace every rank. The new ones find the old ones' weights and cache, unless they start `afresh`."""
+        self.kill()
         self.prepare()
-        assert self._fork_server is not None
+        files = self.launch.files
         self.board.clear()
-        os.ftruncate(self._launch.files.exchange, 0)
-        self.pids, self._exit_codes = [], {}
-        for rank in range(self._launch.config.tp):
-            self.pids.append(self._fork_server.fork(rank, epoch))
-            self.board.slots[rank].assign_to(self.pids[-1])
+        discarded = (*files.weights, *files.caches) if afresh else ()
+        for fd in (files.exchange, *files.stacks, *files.flight_records, *discarded):
+            os.ftruncate(fd, 0)
+        self.pids, self._ends = [], {}
+        for rank, slot in enumerate(self.board.slots):
+            self.pids.append(self._fork(rank, epoch))
+            slot.assign_to(self.pids[rank])
+
+    def tend(self) -> None:
+        """Every second or so. A lost fork server is replaced now, so that no recovery has to wait for it."""
+        self._oom_witness.look()
+        # One that never got ready is left for when it is needed: its successors might fare no better.
+        is_spare = not (self._is_starting or self._is_closed) and self._fork_server.backends
+        if is_spare and (loss := self._fork_server.loss()):
+            self._replace_fork_server(loss)
 
     def look_at(self, rank: int, *, all_threads: bool) -> ProcessState:
         pid = self.pids[rank]
-        if self._has_ended(pid):
-            return ProcessState(pid, "X", exit_code=self._exit_codes[pid])
-        return look_at(pid, all_threads=all_threads)
+        return self._ends[pid] if self._has_ended(pid) else look_at(pid, all_threads=all_threads)
 
-    def stacks(self) -> dict[int, str]:
-        files = self._launch.files.stacks
+    def dump_stacks(self, *, may_wake: bool) -> StackDump[int]:
+        files = self.launch.files.stacks
         living = {rank: Subject(pid, files[rank]) for rank, pid in enumerate(self.pids) if not self._has_ended(pid)}
-        return StackDump(self._reactor, living, may_wake=True).wait()
+        dump = StackDump(self._reactor, living, may_wake=may_wake)
+        dump.stacks |= {rank: last_words(files[rank]) for rank in range(len(self.pids)) if rank not in living}
+        return dump
+
+    def flight_records(self) -> dict[int, Any]:
+        records = {}
+        for rank, fd in enumerate(self.launch.files.flight_records):
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # none, or half of one
+                records[rank] = msgspec.json.decode(os.pread(fd, os.fstat(fd).st_size, 0))
+        return records
 
     def kill(self) -> None:
+        """A rank that is stuck in the kernel may not end in time. It will never run its own code again."""
         for pid in self.pids:
             if not self._has_ended(pid):
                 os.kill(pid, signal.SIGKILL)
-        self._reactor.run_until(lambda: all(self._has_ended(pid) for pid in self.pids), _REAP_TIMEOUT_S)
+        self._reactor.poll_until(lambda: all(self._has_ended(pid) for pid in self.pids), _REAP_TIMEOUT_S)
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         self.kill()
-        if self._fork_server:
-            self._fork_server.kill()
+        self._fork_server.close()
+        self.pids = []
+        for fd in self.launch.files.all():
+            os.close(fd)
+
+    def _fork(self, rank: int, epoch: int) -> int:
+        def fork(server: ForkServerLink) -> int:
+            server.await_backends()
+            return server.fork(rank, epoch)
+
+        return self._with_fork_server(fork)
+
+    def _with_fork_server(self, use: Callable[[ForkServerLink], Result]) -> Result:
+        self._is_starting = True
+        try:
+            for _ in range(_FORK_SERVER_ATTEMPTS - 1):
+                try:
+                    return use(self._fork_server)
+                except ForkServerLostError as loss:
+                    self._replace_fork_server(str(loss))
+            return use(self._fork_server)
+        finally:
+            self._is_starting = False
+
+    def _replace_fork_server(self, loss: str) -> None:
+        self._notify(Notice(f"{loss} Starting another.", is_warning=True))
+        self._fork_server.kill()
+        self._fork_server = ForkServerLink(self._reactor, self.launch, self._notify)
 
     def _has_ended(self, pid: int) -> bool:
-        if pid not in self._exit_codes:
+        if pid not in self._ends:
             reaped, status = os.waitpid(pid, os.WNOHANG)
             if reaped:
-                self._exit_codes[pid] = os.waitstatus_to_exitcode(status)
-        return pid in self._exit_codes
+                exit_code = os.waitstatus_to_exitcode(status)
+                self._ends[pid] = ProcessState(pid, "X", 0.0, exit_code, self._oom_witness.explains(exit_code))
+        return pid in self._ends

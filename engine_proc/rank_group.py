@@ -1,14 +1,15 @@
 """The ranks as one unit: a command goes to all of them, and ends in all their answers or in a fault."""
 
 import contextlib
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from engine_proc.core.verdicts import RankView, Verdict
 from engine_proc.core.watchdog import Watchdog
 from engine_proc.local_ranks import LocalRanks
 from engine_wire.channel import Listener, PeerGoneError
-from engine_wire.incidents import Incident
 from engine_wire.rank_messages import (
     AllocateCache,
     CacheAllocated,
@@ -25,62 +26,90 @@ from engine_wire.status import RankStatus
 
 Expected = TypeVar("Expected", Loaded, CacheAllocated, StepDone)
 
+_TEND_TICKS = 10
+
 
 class RankFaultError(Exception):
-    def __init__(self, incident: Incident) -> None:
-        super().__init__(incident.summary)
-        self.incident = incident
+    def __init__(self, verdict: Verdict, views: list[RankView]) -> None:
+        super().__init__(verdict.summary)
+        self.verdict = verdict
+        self.views = views
+        self.judged_at = time.monotonic()
+
+
+@dataclass(frozen=True)
+class StepResult:
+    samples: dict[int, Sample | str]
+    busy_s: list[float]  # by rank
 
 
 class RankGroup:
     def __init__(
-        self, reactor: Reactor, channel: Listener[ToRank, FromRank], ranks: LocalRanks, hang_timeout_s: float
+        self,
+        reactor: Reactor,
+        channel: Listener[ToRank, FromRank],
+        ranks: LocalRanks,
+        hang_timeout_s: float,
+        first_epoch: int = 0,
     ) -> None:
-        self.epoch = -1
+        self.ranks = ranks
+        self.epoch = first_epoch
+        self._has_started = False
         self._reactor = reactor
         self._channel = channel
-        self._ranks = ranks
         self._hang_timeout_s = hang_timeout_s
-        self._watchdog: Watchdog | None = None
-        self._fault: tuple[Verdict, list[RankView]] | None = None
+        self._watchdog = Watchdog(hang_timeout_s, TICK_S)
+        self._is_watching = False
+        self._fault: RankFaultError | None = None
         self._peers: dict[int, bytes] = {}
         self._answers: dict[int, FromRank] = {}  # to the latest command
         reactor.watch(channel.socket, self._read)
         reactor.every(1, self._watch)
+        reactor.every(_TEND_TICKS, lambda: self.ranks.tend())
 
-    def start(self) -> list[Loaded]:
+    def start(self, *, afresh: bool = False) -> list[Loaded]:
         """Begin an epoch with new ranks in place of any old ones, and wait until they hold their weights."""
-        self._watchdog = self._fault = None
-        self._ranks.kill()
-        self.epoch += 1
+        self._is_watching, self._fault = False, None
+        self.epoch += self._has_started
+        self._has_started = True
         self._peers, self._answers = {}, {}
-        self._ranks.start(self.epoch)
-        self._watchdog = Watchdog(self._hang_timeout_s, TICK_S)
+        self.ranks.start(self.epoch, afresh=afresh)
+        self._watchdog, self._is_watching = Watchdog(self._hang_timeout_s, TICK_S), True
         return self._collect(Loaded)
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._broadcast(AllocateCache(self.epoch, num_blocks))
         self._collect(CacheAllocated)
 
-    def run(self, plan: StepPlan) -> dict[int, Sample | str]:
+    def run(self, plan: StepPlan, patience: int = 1) -> StepResult:
+        """`patience` multiplies the hang timeout."""
+        self._watchdog.patience = patience
         self._broadcast(plan)
-        return {row: sample for answer in self._collect(StepDone) for row, sample in answer.samples.items()}
+        answers = self._collect(StepDone)
+        samples = {row: sample for answer in answers for row, sample in answer.samples.items()}
+        return StepResult(samples, [answer.busy_s for answer in answers])
 
     def wait_until(self, done: Callable[[], object]) -> None:
         """Wait under the watchdog, which raises RankFaultError."""
         self._reactor.run_until(lambda: self._fault or done())
         if self._fault:
-            raise RankFaultError(self._write_up(*self._fault))
+            raise self._fault
 
     def close(self) -> None:
-        self._watchdog = None
-        self._ranks.close()
+        self._is_watching = False
+        self.ranks.close()
+
+    def views(self) -> list[RankView]:
+        return [self._view(rank) for rank in range(len(self.ranks.pids))]
+
+    def heartbeat_ages_s(self) -> dict[int, float]:
+        return self._watchdog.heartbeat_ages_s()
 
     def statuses(self) -> tuple[RankStatus, ...]:
-        slots = [slot.read() for slot in self._ranks.board.slots]
+        slots = [slot.read() for slot in self.ranks.board.slots]
         return tuple(
-            RankStatus(rank, pid, self._ranks.host, slots[rank].step, slots[rank].phase, slots[rank].layer)
-            for rank, pid in enumerate(self._ranks.pids)
+            RankStatus(rank, pid, self.ranks.host, slots[rank].step, slots[rank].phase, slots[rank].layer)
+            for rank, pid in enumerate(self.ranks.pids)
         )
 
     def _broadcast(self, command: ToRank) -> None:
@@ -95,7 +124,7 @@ class RankGroup:
         def answers() -> list[Expected]:
             return [answer for _, answer in sorted(self._answers.items()) if isinstance(answer, expected)]
 
-        self.wait_until(lambda: len(answers()) == len(self._ranks.pids))
+        self.wait_until(lambda: len(answers()) == len(self.ranks.pids))
         return answers()
 
     def _read(self) -> None:
@@ -105,27 +134,11 @@ class RankGroup:
                 self._answers[answer.rank] = answer
 
     def _watch(self) -> None:
-        if self._watchdog is None or self._fault:
-            return
-        views = [self._view(rank) for rank in range(len(self._ranks.pids))]
-        if verdict := self._watchdog.tick(views):
-            self._fault = (verdict, views)
+        if self._is_watching and (verdict := self._watchdog.tick(views := self.views())):
+            self._is_watching, self._fault = False, RankFaultError(verdict, views)
 
     def _view(self, rank: int) -> RankView:
-        slot, answer = self._ranks.board.slots[rank], self._answers.get(rank)
+        slot, answer = self.ranks.board.slots[rank], self._answers.get(rank)
         failure = answer if isinstance(answer, RankFailed) else None
-        process = self._ranks.look_at(rank, all_threads=answer is None)
+        process = self.ranks.look_at(rank, all_threads=answer is None)
         return RankView(rank, process, slot.read(), slot.heartbeats, answer is None, failure)
-
-    def _write_up(self, verdict: Verdict, views: list[RankView]) -> Incident:
-        tracebacks = {view.rank: view.failure.traceback for view in views if view.failure}
-        return Incident(
-            kind=verdict.kind,
-            ranks=verdict.ranks,
-            epoch=self.epoch,
-            step=max(view.progress.step for view in views),
-            summary=verdict.summary,
-            detected_after_s=verdict.detected_after_s,
-            progress={view.rank: view.progress for view in views},
-            stacks=self._ranks.stacks() | tracebacks,
-        )

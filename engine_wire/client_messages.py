@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from engine_wire.faults import Fault
 from engine_wire.incidents import Incident
 from engine_wire.rank_messages import Sample
 from engine_wire.sampling_params import SamplingParams
@@ -25,10 +26,22 @@ class Request(Struct, frozen=True, tag="request"):
     request_id: str
     prompt_token_ids: tuple[int, ...]
     params: SamplingParams
+    digest: bytes = b""  # equal for requests that their callers made alike
+    output_token_ids: tuple[int, ...] = ()  # what it has produced already, when it is sent again
 
 
 class Abort(Struct, frozen=True, tag="abort"):
+    """Always answered by an Output with the finish reason "abort", after which none follows."""
+
     request_id: str
+
+
+class Inject(Struct, frozen=True, tag="inject"):
+    fault: Fault | None  # None takes back all that have been injected
+
+
+class StacksWanted(Struct, frozen=True, tag="stacks-wanted"):
+    pass
 
 
 class ClientHeartbeat(Struct, frozen=True, tag="heartbeat"):
@@ -46,7 +59,6 @@ class Output(Struct, frozen=True, array_like=True):
     sample: Sample | None = None
     finish_reason: FinishReason | None = None
     stop_bytes: bytes | None = None  # the stop string that matched
-    error: str | None = None
 
 
 class Report(Struct, frozen=True, tag="report"):
@@ -67,12 +79,25 @@ class Ready(Struct, frozen=True, tag="ready"):
     max_model_len: int
 
 
+class Stacks(Struct, frozen=True, tag="stacks"):
+    by_rank: dict[int, str]
+
+
+class IncidentUpdate(Struct, frozen=True, tag="incident"):
+    """A new incident, or more of a known one. A request that it finds guilty has left the engine."""
+
+    incident: Incident
+
+
 class Failure(Struct, frozen=True, tag="failure"):
-    """The last words of the engine, or of a fork server that cannot start."""
+    """The last words of the engine, or of a fork server that cannot start.
+
+    With an incident, the engine has given up on its ranks, and another engine would do no better.
+    """
 
     message: str
     incident: Incident | None = None
 
 
-ToEngine = Vocabulary | Request | Abort | ClientHeartbeat | Shutdown
-FromEngine = Report | Notice | Ready | Failure
+ToEngine = Vocabulary | Request | Abort | Inject | StacksWanted | ClientHeartbeat | Shutdown
+FromEngine = Report | Notice | Ready | Stacks | IncidentUpdate | Failure

@@ -24,7 +24,7 @@ class InvalidRequestError(LockstepError, ValueError):
 
 
 class RequestFailedError(LockstepError):
-    """This request failed while it ran. Others are not affected."""
+    """This request was found to cause a fault, now or a short while ago. Others are not affected."""
 
 
 class UnavailableError(LockstepError):
@@ -32,4 +32,4 @@ class UnavailableError(LockstepError):
 
 
 class EngineFailedError(UnavailableError):
-    """A rank or the engine died or hung."""
+    """Recovery has failed, and the engine has ended for good."""

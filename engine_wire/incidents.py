@@ -1,25 +1,54 @@
-"""The record of a fault. It holds no prompt text and no token ids."""
+"""The record of a fault. It holds no prompt text, and token ids only with --record-prompts.
+
+Users keep these as files. To any struct that an incident holds, add only fields with defaults; for any
+other change, raise the version and go on reading the old one.
+"""
 
 import secrets
 import time
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct, field
 
-from engine_wire.progress import Progress
+from engine_wire.processes import ProcessState
+from engine_wire.progress import CollectiveRecord, Progress
 
-IncidentKind = Literal["rank_dead", "rank_hung", "rank_error", "desync", "link", "engine_dead", "engine_hung"]
+FORMAT_VERSION = 1
+
+IncidentKind = Literal[
+    "rank_dead", "rank_hung", "rank_error", "desync", "link", "straggler", "bad_request", "engine_dead", "engine_hung"
+]
 
 
-def _new_id() -> str:
+def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 
-class Incident(Struct, frozen=True, kw_only=True):
-    """Users keep these as files: add fields with defaults, and raise the version for any other change."""
+class RequestRecord(Struct, frozen=True, omit_defaults=True):
+    """A request that was running: in a plan, the tokens from `start` up to `end`."""
 
-    format_version: int = 1
-    id: str = field(default_factory=_new_id)
+    request_id: str
+    start: int
+    end: int
+    token_ids: tuple[int, ...] | None = None  # all of them up to `end`
+    params: dict[str, Any] | None = None
+
+    def with_prompt(self, token_ids: Sequence[int], params: Struct) -> "RequestRecord":
+        return msgspec.structs.replace(self, token_ids=tuple(token_ids[: self.end]), params=msgspec.to_builtins(params))
+
+
+class Event(Struct, frozen=True):
+    after_s: float  # since the verdict
+    text: str
+
+
+class Brief(Struct, frozen=True, kw_only=True):
+    """What a list of incidents shows of each."""
+
+    format_version: int = FORMAT_VERSION
+    id: str = field(default_factory=new_id)
     created: float = field(default_factory=time.time)
     kind: IncidentKind
     ranks: tuple[int, ...]  # the culprits
@@ -28,5 +57,23 @@ class Incident(Struct, frozen=True, kw_only=True):
     summary: str
     detected_after_s: float
     recovered_after_s: float | None = None
+    guilty_request: str | None = None
+
+
+class Incident(Brief, frozen=True, kw_only=True):
+    timeline: tuple[Event, ...] = ()
+    requests: tuple[RequestRecord, ...] = ()
+    # By rank:
     progress: dict[int, Progress] = {}
+    processes: dict[int, ProcessState] = {}
+    heartbeat_ages_s: dict[int, float] = {}
+    collectives: dict[int, tuple[CollectiveRecord, ...]] = {}
     stacks: dict[int, str] = {}
+    flight_records: dict[int, Any] = {}
+
+    engine_stack: str | None = None
+    config: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+
+    def brief(self) -> Brief:
+        return Brief(**{name: getattr(self, name) for name in Brief.__struct_fields__})

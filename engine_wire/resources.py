@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 class OomWitness:
-    """It tells whether the kernel has just killed for lack of memory. Call `look` every few seconds."""
+    """It tells whether the kernel has just killed for lack of memory. Call `look` about every second."""
 
     def __init__(self, root: Path = _ROOT) -> None:
         self._root = root
@@ -44,9 +45,8 @@ class OomWitness:
     def look(self) -> None:
         self._older, self._newer = self._newer, self._count()
 
-    @property
-    def saw_a_kill(self) -> bool:
-        return self._count() > self._older
+    def explains(self, exit_code: int) -> bool:
+        return exit_code == -signal.SIGKILL and self._count() > self._older
 
     def _count(self) -> int:
         """In our own cgroup if it keeps a count, else on the host."""

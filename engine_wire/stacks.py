@@ -13,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import sysconfig
+import textwrap
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -24,8 +25,10 @@ Key = TypeVar("Key")
 
 _TIMEOUT_S = 0.5  # for each method: callers are waiting
 _MAX_BYTES = 65_536
-_PY_SPY_FRAME = re.compile(r"^Thread .*MainThread.*\n\s+\S+ \((?P<file>.+):(?P<line>\d+)\)", re.MULTILINE)
-_FAULTHANDLER_FRAME = re.compile(r'^Current thread .*\n\s+File "(?P<file>.+)", line (?P<line>\d+)', re.MULTILINE)
+# Each of these two reads py-spy's format and faulthandler's.
+_MAIN_THREAD = re.compile(r"^(?:Thread .*MainThread|Current thread ).*\n((?:[ \t]+\S.*\n?)+)", re.MULTILINE)
+_FRAME = re.compile(r'(?:\S+ \(|File ")(?P<file>.+?)(?::|", line )(?P<line>\d+)')
+_CRASH = re.compile(r"^(?:Fatal Python error|Traceback \(most recent)", re.MULTILINE)
 
 
 def create_stack_file() -> int:
@@ -45,10 +48,26 @@ def read_text(fd: int) -> str:
     return os.pread(fd, _MAX_BYTES, 0).decode(errors="replace").strip()
 
 
+def last_words(fd: int) -> str:
+    """What a process that has ended wrote as it did."""
+    text = read_text(fd)
+    crash = _CRASH.search(text)
+    return text[crash.start() :].partition("\nExtension modules:")[0].strip() if crash else "No stack: it left none."
+
+
+def main_thread(stack: str) -> str:
+    """The frames of the thread that does the work, innermost first; or all the text, if it is no dump."""
+    frames = _MAIN_THREAD.search(stack)
+    return textwrap.dedent(frames[1]).strip() if frames else stack.strip()
+
+
 def innermost_line(stack: str) -> str | None:
     """Where the main thread is, as in `attention.py:88`."""
-    frame = _PY_SPY_FRAME.search(stack) or _FAULTHANDLER_FRAME.search(stack)
-    return f"{os.path.basename(frame['file'])}:{frame['line']}" if frame else None
+    frame = _FRAME.match(main_thread(stack))
+    if not frame:
+        return None
+    parts = frame["file"].split("/")
+    return f"{'/'.join(parts[-2 if parts[-1] == '__init__.py' else -1 :])}:{frame['line']}"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from client import AsyncEngine, Engine, LockstepError, SamplingParams
 from client.http.config import ServerConfig
 from client.log import log
 from engine_wire.config import EngineConfig
+from launcher import incidents, status
 from launcher.flags import add_flags, read_flags
 
 
@@ -25,7 +26,7 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
     try:
-        arguments.run(arguments, msgspec.structs.asdict(read_flags(arguments, EngineConfig)))
+        arguments.run(arguments)
     except LockstepError as error:
         print(f"lockstep: error: {error}", file=sys.stderr)
         return 1
@@ -45,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "serve",
         allow_abbrev=False,
         description="Serve a model over OpenAI's protocol. This is the default command.",
-        epilog='Another command: lockstep generate "text" [flags]',
+        epilog="Other commands, each with its own --help: generate, status, incidents.",
     )
     serve.set_defaults(run=_serve)
     add_flags(serve, "server", ServerConfig())
@@ -56,18 +57,25 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("text", help="What the user says.")
     add_flags(generate, "sampling", SamplingParams(max_tokens=None), omit=["logprobs"])
     add_flags(generate, "engine", EngineConfig())
+
+    status.declare(commands.add_parser("status", allow_abbrev=False, description="Show a running server's ranks."))
+    incidents.declare(commands.add_parser("incidents", allow_abbrev=False, description="List incidents, or show one."))
     return parser
 
 
-def _serve(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+def _engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return msgspec.structs.asdict(read_flags(arguments, EngineConfig))
+
+
+def _serve(arguments: argparse.Namespace) -> None:
     from client.http.server import serve
 
-    asyncio.run(serve(AsyncEngine(**options), read_flags(arguments, ServerConfig)))
+    asyncio.run(serve(AsyncEngine(**_engine_options(arguments)), read_flags(arguments, ServerConfig)))
 
 
-def _generate(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+def _generate(arguments: argparse.Namespace) -> None:
     params = read_flags(arguments, SamplingParams)
-    with Engine(**options) as engine:
+    with Engine(**_engine_options(arguments)) as engine:
         for delta in engine.stream([{"role": "user", "content": arguments.text}], params):
             print(delta.text, end="", flush=True)
         print()

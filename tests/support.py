@@ -35,9 +35,11 @@ def is_alive(pid):
 class Launched:
     """A Python process in a session of its own, and whatever it starts."""
 
-    def __init__(self, *arguments, env=None, cwd=None):
+    def __init__(self, *arguments, env=None, cwd=None, is_healthy=False):
         self._scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self._scratch.name)
+        if is_healthy:  # for tests/sabotage
+            (self.folder / "healthy").touch()
         variables = os.environ | {"XDG_STATE_HOME": str(self.folder)} | (env or {})
         with open(self.folder / "out", "w") as out, open(self.folder / "log", "w") as log:
             self.process = subprocess.Popen(
@@ -127,6 +129,28 @@ class Server(Launched):
 
     def status(self):
         return self.get("/status")[1]
+
+    def rank_pid(self, rank):
+        return self.status()["ranks"][rank]["pid"]
+
+    def incidents(self):
+        """All but reports of stragglers, which a noisy machine may earn."""
+        return [incident for incident in self.get("/incidents")[1] if incident["kind"] != "straggler"]
+
+    def inject(self, **fault):
+        assert self.request("POST", "/faults", fault) == (200, {"armed": True})
+
+    def assert_idle(self, but_for=0):
+        def is_idle():
+            status = self.status()
+            num_requests = status["requests"]["running"] + status["requests"]["waiting"]
+            return (
+                status["state"] == "serving"
+                and num_requests == but_for
+                and (but_for or not status["kv"]["used_blocks"])
+            )
+
+        wait_for(is_idle, 10)
 
     def endless_stream(self):
         """A stream that is under way, and has minutes to go."""

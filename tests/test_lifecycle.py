@@ -86,32 +86,32 @@ def test_a_port_in_use_is_refused_before_the_model_is_looked_for():
 @pytest.mark.parametrize(
     ("name", "number", "words"),
     [
-        ("lockstep-rank1", signal.SIGKILL, ["Rank 1", "SIGKILL"]),
-        ("lockstep-rank1", signal.SIGSTOP, ["Rank 1", "stopped"]),
-        ("lockstep-forks", signal.SIGKILL, ["starts the ranks", "SIGKILL"]),
-        ("lockstep-forks", signal.SIGSTOP, ["starts the ranks", "stopped"]),
-        ("lockstep-engine", signal.SIGSTOP, ["The engine", "stopped"]),
+        ("lockstep-rank1", signal.SIGKILL, "was killed by SIGKILL while"),
+        ("lockstep-rank1", signal.SIGSTOP, "is stopped while"),
+        ("lockstep-forks", signal.SIGKILL, "was killed by SIGKILL. Starting another"),
+        ("lockstep-forks", signal.SIGSTOP, "is stopped. Starting another"),
+        ("lockstep-engine", signal.SIGSTOP, "is stopped, and has sent no heartbeat"),
     ],
 )
-def test_a_process_lost_at_start_up_is_named(tiny, tmp_path, name, number, words):
-    (tmp_path / "numba.py").write_text("import time; time.sleep(3600)")
-    held_up = sabotaged("load:sleep_for_ever") if "rank" in name else {"PYTHONPATH": str(tmp_path)}
-    with Server(tiny, "--tp", 2, env=held_up) as server:
+def test_a_process_lost_at_start_up_is_named_and_replaced(tiny, name, number, words):
+    with Server(tiny, "--tp", 2, "--hang-timeout", 1, env=sabotaged("load:sleep_for_ever:1")) as server:
         server.named(name).send_signal(number)
-        assert_one_clear_error(server, *words)
+        (server.folder / "healthy").touch()
+        assert server.ready().request("POST", "/v1/completions", {"prompt": "a"})[0] == 200
+        assert words in server.log + "".join(incident["summary"] for incident in server.incidents())
 
 
-def test_a_rank_that_hangs_at_start_up_is_named_and_the_probes_answer_meanwhile(tiny):
-    with Server(tiny, "--tp", 2, env=sabotaged("load:sleep_for_ever")) as server:
+def test_a_rank_that_keeps_hanging_at_start_up_is_named_and_the_probes_answer_meanwhile(tiny):
+    with Server(tiny, "--tp", 2, "--hang-timeout", 0.5, env=sabotaged("load:sleep_for_ever:1")) as server:
         server.named("lockstep-rank1")
         assert (server.get("/health")[0], server.get("/live")[0], server.status()["state"]) == (503, 200, "starting")
         assert server.request("POST", "/v1/completions", {"prompt": "a"})[0] == 503
-        assert_one_clear_error(server, "Rank 1", "stuck while loading")
+        assert_one_clear_error(server, "Rank 1", "stuck while loading", "second try")
         assert "Loading weights: layer 1 of 3" in server.log
 
 
 def test_ctrl_c_at_start_up_exits_quietly(tiny):
-    with Server(tiny, "--tp", 2, env=sabotaged("load:sleep_for_ever")) as server:
+    with Server(tiny, "--tp", 2, env=sabotaged("load:sleep_for_ever:1")) as server:
         server.named("lockstep-rank1")
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.finish(20) == 0
@@ -120,9 +120,10 @@ def test_ctrl_c_at_start_up_exits_quietly(tiny):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_group_lets_requests_finish(tiny, number):
-    with Server(tiny, "--drain-timeout", 200, env=sabotaged("step:crawl")) as server:
+    with Server(tiny, "--drain-timeout", 200, "--enable-fault-injection") as server:
+        server.ready().inject(kind="slow", seconds=0.2, token=1)
         request = {"model": server.model, "prompt": "a", "max_tokens": 3, "extra_body": {"ignore_eos": True}}
-        stream = server.ready().client().completions.create(**request, stream=True)
+        stream = server.client().completions.create(**request, stream=True)
         os.killpg(server.process.pid, number)
         wait_for(lambda: server.get("/health")[1]["state"] == "draining")
         assert (server.get("/health")[0], server.get("/live")[0]) == (503, 200)

@@ -1,7 +1,5 @@
 import asyncio
 import gc
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -159,8 +157,9 @@ def test_a_request_with_nan_logits_fails_alone(tiny, tmp_path):
     with Engine(model, tp=2) as engine:
         expected = [delta.logprobs for delta in engine.stream([4, 5], params)]
         neighbour = engine.stream([4, 5], params)
-        with pytest.raises(RequestFailedError, match="not finite"):
+        with pytest.raises(RequestFailedError, match="not finite") as failure:
             engine.generate([1] * 100)  # it leaves NaN in blocks that the neighbour takes next
+        assert failure.value.incident.kind == "bad_request"
         assert [delta.logprobs for delta in neighbour] == expected
         assert is_idle(engine.status())
 
@@ -186,14 +185,24 @@ def test_an_engine_that_is_dropped_ends(tiny):
 
 
 def test_a_failure_carries_its_incident(tiny):
-    with Engine(tiny, tp=2) as engine:
+    with Engine(tiny, tp=2, enable_fault_injection=True) as engine:
+        assert list(engine.stacks()) == [0, 1]
+        engine.inject_fault("engine_raise")
+        engine.clear_faults()
+        for _ in range(6):
+            engine.inject_fault("raise", rank=1)
         stream = engine.stream("a", ENDLESS)
-        os.kill(engine.status()["ranks"][1]["pid"], signal.SIGKILL)
         with pytest.raises(EngineFailedError, match="Rank 1") as failure:
             list(stream)
         with pytest.raises(EngineFailedError) as later:
             engine.generate("a")
-        assert failure.value.incident.id == later.value.incident.id == engine.incidents()[0]["id"]
+        assert failure.value.incident.id == later.value.incident.id == engine.incidents()[-1]["id"]
+        assert (engine.status()["state"], engine.stacks()) == ("failed", {})
+
+
+def test_fault_injection_is_off_by_default(engine):
+    with pytest.raises(InvalidRequestError, match="enable_fault_injection"):
+        engine.inject_fault("crash")
 
 
 def test_a_script_needs_no_main_guard_no_close_and_may_hold_the_gil(tiny):

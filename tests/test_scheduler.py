@@ -97,14 +97,19 @@ def test_an_abandoned_step_is_planned_again_unchanged():
     assert scheduler.plan(0) == first
 
 
-def test_a_row_that_fails_ends_only_its_own_request():
+def test_a_row_that_fails_stays_where_it_was():
     scheduler = Scheduler(EngineConfig(), 10)
     scheduler.add(sequence("bad", [1]))
     scheduler.add(sequence("good", [1]))
-    bad, good = scheduler.commit(scheduler.plan(0), {0: "not finite", 1: Sample(0)})
-    assert (bad.error, good.error) == ("not finite", None)
-    assert [row.request_id for row in scheduler.plan(0).rows] == ["good"]
-    assert scheduler.blocks.num_used == 1
+    [output] = scheduler.commit(scheduler.plan(0), {0: "not finite", 1: Sample(0)})
+    assert output.request_id == "good"
+    assert [(row.request_id, row.start) for row in scheduler.plan(0).rows] == [("bad", 0), ("good", 1)]
+
+
+def test_a_request_that_is_sent_again_remembers_half_a_stop_string_and_its_length():
+    request = Request("a", (1,), SamplingParams(stop="bc", max_tokens=3), output_token_ids=(0, 2))
+    assert Sequence(request, VOCABULARY).append(Sample(4)).stop_bytes == b"bc"
+    assert Sequence(request, VOCABULARY).append(Sample(0)).finish_reason == "length"
 
 
 @pytest.mark.parametrize(

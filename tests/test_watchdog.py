@@ -2,8 +2,8 @@
 
 import pytest
 
-from engine_proc.core.verdicts import RankView, judge
-from engine_proc.core.watchdog import START_UP_TIMEOUT_S, Watchdog
+from engine_proc.core.verdicts import RankView, judge, reconsider
+from engine_proc.core.watchdog import Watchdog
 from engine_wire.processes import ProcessState
 from engine_wire.progress import Progress
 from engine_wire.rank_messages import RankFailed
@@ -14,12 +14,12 @@ IDLE = {"left": 8, "phase": "idle", "owes": False}
 
 
 def views(*ranks):
-    def view(rank, state="S", cpu_s=0.0, exit_code=None, beats=0, owes=True, error=None, **changes):
+    def view(rank, state="S", cpu_s=0.0, exit_code=None, beats=0, owes=True, error=None, oom=False, **changes):
         in_step = {"step": 812, "phase": "forward", "layer": 17, "collective": "all-reduce", "collective_size": 576}
         progress = Progress(**in_step | {"entered": 8, "left": 7} | changes)
         failure = error and RankFailed(0, rank, error, "", progress.in_collective)
         return RankView(
-            rank, ProcessState(100 + rank, state, cpu_s, exit_code), progress, beats, owes and not error, failure
+            rank, ProcessState(100 + rank, state, cpu_s, exit_code, oom), progress, beats, owes and not error, failure
         )
 
     return [view(rank, **settings) for rank, settings in enumerate(ranks)]
@@ -36,7 +36,17 @@ def views(*ranks):
         ([OUTSIDE], [], "rank_hung", (0,), "is stuck in step 812, layer 17"),
         ([IDLE, {"left": 8, "phase": "sampling"}], [], "rank_hung", (1,), "while sampling"),
         ([WAITING, {"collective_size": 9}, WAITING], [], "desync", (1,), "rank 1 reached all-reduce 8 of 9 elements"),
-        ([WAITING, {"collective": "all-gather"}], [], "desync", (0, 1), "all-gather 8"),
+        ([WAITING, {"collective_size": 9}], [], "desync", (0, 1), "of 9 elements"),
+        ([WAITING, {"collective": "all-gather"}], [], "desync", (1,), "all-gather 8"),
+        ([IDLE | {"entered": 7, "left": 7}, WAITING], [], "desync", (0,), "and ended the step"),
+        ([{"exit_code": -6}, {"collective": "all-gather"}], [], "desync", (1,), "out of step"),
+        ([{"exit_code": -6}, WAITING], [], "rank_dead", (0,), "SIGABRT"),
+        ([{"exit_code": -9, "oom": True}], [], "rank_dead", (0,), "it looks like the OOM killer"),
+        ([{"state": "T"}, WAITING, {"exit_code": -9}], [], "rank_dead", (0, 2), "Rank 0 (pid 100) is stopped"),
+        ([OUTSIDE | {"error": "boom"}, {"exit_code": 1}], [], "rank_dead", (0, 1), "boom"),
+        ([OUTSIDE, WAITING, OUTSIDE], [], "rank_hung", (0, 2), "and never entered all-reduce 8"),
+        ([OUTSIDE | {"phase": "loading"}, IDLE], [], "rank_hung", (0,), "stuck while loading"),
+        ([{"error": "reset"}, {"error": "reset"}], [], "link", (), "Rank 1 reports: reset."),
         ([WAITING, WAITING, IDLE | {"entered": 7, "left": 7}], [], "desync", (2,), "all-reduce 7"),
         ([IDLE, IDLE], [0], "rank_hung", (0,), "heartbeat"),
         ([WAITING, {"entered": 9, "left": 8}], [], "link", (), "does not complete"),
@@ -46,6 +56,26 @@ def test_verdicts(ranks, silent, kind, culprits, words):
     verdict = judge(views(*ranks), silent, 2.0)
     assert (verdict.kind, verdict.ranks) == (kind, culprits)
     assert words in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("rank", "is_from_outside", "is_out_of_memory"),
+    [
+        ({"exit_code": -9}, True, False),
+        ({"state": "T"}, True, False),
+        ({"exit_code": -9, "oom": True}, False, True),
+        ({"exit_code": -11}, False, False),
+    ],
+)
+def test_a_verdict_says_what_may_lie_behind_it(rank, is_from_outside, is_out_of_memory):
+    verdict = judge(views(WAITING, rank), [], 2.0)
+    assert (verdict.is_from_outside, verdict.is_out_of_memory) == (is_from_outside, is_out_of_memory)
+
+
+def test_a_rank_that_dies_just_after_the_verdict_joins_it():
+    first = views({"exit_code": -11}, WAITING, WAITING)
+    later = views({"exit_code": -11}, {"error": "reset"}, {"exit_code": -11})
+    assert reconsider(judge(first, [], 0.1), first, later)[0].ranks == (0, 2)
 
 
 def seconds_until_verdict(ranks_at):
@@ -65,7 +95,7 @@ CASES = {
     "starved": (lambda t: [OUTSIDE | {"state": "R", "cpu_s": t / 8000}, {"beats": t}], None),
     "starved inside a collective": (lambda t: [{"state": "R"}, {"entered": 9, "left": 8, "beats": t}], None),
     "stuck beside a starved waiter": (lambda t: [{"state": "R"}, OUTSIDE | {"beats": t}], 2),
-    "stuck while loading": (lambda t: [OUTSIDE | {"phase": "loading"}], START_UP_TIMEOUT_S),
+    "stuck while loading": (lambda t: [OUTSIDE | {"phase": "loading"}], 30),
     "stopped while a peer loads": (lambda t: [{"phase": "loading", "work": t}, {"phase": "loading", "state": "T"}], 2),
 }
 

@@ -17,6 +17,30 @@ from client.streams import AsyncStream
 from engine_wire.errors import LockstepError
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_KEEP_ALIVE_S = 1.0
+
+
+class _Events:
+    """The body of a streamed response."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._is_silent = False
+
+    async def emit(self, data: Any) -> None:
+        self._is_silent = False
+        await self._write(b"data: %b\n\n" % msgspec.json.encode(data))
+
+    async def keep_alive(self) -> None:
+        """Send comments during a pause, or a proxy may take the stream for dead."""
+        while True:
+            self._is_silent = True
+            await asyncio.sleep(_KEEP_ALIVE_S)
+            if self._is_silent:
+                await self._write(b": keep-alive\n\n")
+
+    async def _write(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
 
 class Answer(Response):
@@ -58,16 +82,14 @@ class Answer(Response):
         return self._head | {"choices": choices, "usage": self._usage(sum(len(each.token_ids) for each in outputs))}
 
     async def _send_events(self, send: Send) -> None:
-        async def emit(data: Any) -> None:
-            await send(
-                {"type": "http.response.body", "body": b"data: %b\n\n" % msgspec.json.encode(data), "more_body": True}
-            )
-
+        events = _Events(send)
+        emit = events.emit
         head = self._head | ({"usage": None} if self._order.include_usage else {})
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         if choices := self._form.opening_choices():
             await emit(head | {"choices": choices})
         num_tokens = 0
+        keeping_alive = asyncio.create_task(events.keep_alive())
         try:
             async for delta in self._stream:
                 num_tokens += len(delta.token_ids)
@@ -76,6 +98,8 @@ class Answer(Response):
                 await emit(head | {"choices": [], "usage": self._usage(num_tokens)})
         except LockstepError as error:  # without this event, clients would take the stream for complete
             await emit(describe(error)[1])
+        finally:
+            keeping_alive.cancel()
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     def _usage(self, completion_tokens: int) -> Json:

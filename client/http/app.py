@@ -17,9 +17,11 @@ from client.http.bodies import Order, chat_order, completion_order, read_fields
 from client.http.config import ServerConfig
 from client.http.errors import UnknownModelError, describe, json_response, respond_to_error
 from client.http.formats import ChatFormat, CompletionFormat, Format
-from engine_wire.errors import LockstepError
+from engine_wire.errors import LockstepError, UnavailableError
 
 Handler = Callable[[Request], Awaitable[Response]]
+
+_RECOVERING = "The engine is recovering from a fault; requests wait. GET /incidents says what happened."
 
 
 def create_app(engine: AsyncEngine, config: ServerConfig) -> Starlette:
@@ -30,6 +32,8 @@ def create_app(engine: AsyncEngine, config: ServerConfig) -> Starlette:
         Route("/status", api.guarded(api.status)),
         Route("/incidents", api.guarded(api.incidents)),
         Route("/incidents/{id}", api.guarded(api.incident)),
+        Route("/stacks", api.guarded(api.stacks)),
+        Route("/faults", api.guarded(api.faults), methods=["POST", "DELETE"]),
         Route("/v1/models", api.guarded(api.models)),
         Route("/v1/completions", api.guarded(api.completions), methods=["POST"]),
         Route("/v1/chat/completions", api.guarded(api.chat_completions), methods=["POST"]),
@@ -67,14 +71,21 @@ class _Api:
         return json_response(await self._engine.status())
 
     async def incidents(self, _request: Request) -> Response:
-        whole = await self._engine.incidents()
-        return json_response([{key: each[key] for key in each if key not in ("stacks", "progress")} for each in whole])
+        return json_response([incident.brief() for incident in self._session.incident_log.all()])
 
     async def incident(self, request: Request) -> Response:
-        for incident in await self._engine.incidents():
-            if incident["id"] == request.path_params["id"]:
-                return json_response(incident)
+        if incident := self._session.incident_log.find(request.path_params["id"]):
+            return json_response(incident)
         raise HTTPException(404, "There is no such incident. GET /incidents lists them.")
+
+    async def stacks(self, _request: Request) -> Response:
+        return json_response(await self._engine.stacks())
+
+    async def faults(self, request: Request) -> Response:
+        if not self._session.config.enable_fault_injection:
+            raise HTTPException(404, "Fault injection is off. It takes the flag --enable-fault-injection.")
+        self._session.inject_fault(await read_fields(request) if request.method == "POST" else None)
+        return json_response({"armed": request.method == "POST"})
 
     async def models(self, _request: Request) -> Response:
         model = {"id": self._model_name, "object": "model", "created": self._created, "owned_by": "lockstep"}
@@ -87,7 +98,7 @@ class _Api:
         return await self._answer(chat_order(await read_fields(request)), ChatFormat())
 
     def _probe(self, *, is_ok: bool) -> Response:
-        refusal = None if is_ok else self._session.refusal()
+        refusal = None if is_ok else self._session.refusal() or UnavailableError(_RECOVERING)
         return json_response(
             {"state": self._session.state} | (describe(refusal)[1] if refusal else {}), 200 if is_ok else 503
         )

@@ -28,7 +28,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
-    """Run until SIGTERM or SIGINT. A second signal cuts the drain short."""
+    """Run until SIGTERM or SIGINT, of which a second cuts the drain short. Raise if the engine fails for good."""
     listener = _bind(config)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -46,7 +46,11 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
         if not started.cancel():
             started.result()
             log.info("Serving %s at %s/v1", config.served_model_name or engine.session.config.model, url)
-            await signalled
+            failed = asyncio.wrap_future(engine.session.ended)
+            either: list[asyncio.Future[Any]] = [signalled, failed]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if failed.done():
+                raise failed.result()
             log.info("Draining for up to %g s; signal again to stop at once", config.drain_timeout)
             endings = [asyncio.create_task(engine.drain()), asyncio.create_task(signals.acquire())]
             await asyncio.wait(endings, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)

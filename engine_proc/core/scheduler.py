@@ -12,7 +12,7 @@ holds any one request, so the oldest always advances.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from engine_proc.core.blocks import BlockPool
 from engine_proc.core.sequence import Sequence
@@ -23,13 +23,13 @@ from engine_wire.status import RequestCounts
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, num_blocks: int) -> None:
+    def __init__(self, config: EngineConfig, num_blocks: int, num_steps: int = 0, num_preemptions: int = 0) -> None:
         self.blocks = BlockPool(num_blocks, config.block_size)
-        self.num_steps = 0
+        self.num_steps = num_steps
         self._config = config
         self._running: dict[str, Sequence] = {}
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
-        self._num_preemptions = 0
+        self._num_preemptions = num_preemptions
         self._open_plan: StepPlan | None = None
 
     @property
@@ -38,6 +38,12 @@ class Scheduler:
 
     def counts(self) -> RequestCounts:
         return RequestCounts(len(self._running), len(self._waiting), preemptions=self._num_preemptions)
+
+    def find(self, request_id: str) -> Sequence | None:
+        return self._running.get(request_id) or self._waiting.get(request_id)
+
+    def prompt_of(self, request_id: str) -> tuple[int, ...]:
+        return self._running[request_id].request.prompt_token_ids
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence.request_id] = sequence
@@ -49,34 +55,44 @@ class Scheduler:
         self._waiting.pop(request_id, None)
         self.blocks.release(request_id)
 
-    def plan(self, epoch: int) -> StepPlan:
+    def lose_cache(self) -> None:
+        """The blocks keep their owners, but no longer hold anything."""
+        for sequence in self._running.values():
+            sequence.num_computed_tokens = 0
+
+    def resize(self, num_blocks: int) -> None:
+        """Start over with an empty cache of another size."""
+        while self._running:
+            self._preempt_newest()
+        self.blocks = BlockPool(num_blocks, self._config.block_size)
+
+    def plan(self, epoch: int, *, only: Collection[str] = (), max_tokens: int | None = None) -> StepPlan:
+        """`only` names requests of an abandoned plan, which hold the blocks that they need."""
         assert self._open_plan is None, "the last plan is still open"
-        self._make_room()
         rows: list[Row] = []
-        budget = self._config.max_num_batched_tokens
-        running = iter(list(self._running.values()))
-        # Only the newest running sequence can be part-way through a prefill, so decodes come first.
-        while budget and (sequence := next(running, None) or self._admit()):
+        budget = max_tokens or self._config.max_num_batched_tokens
+        candidates = (self._running[request_id] for request_id in only) if only else self._candidates()
+        while budget and (sequence := next(candidates, None)):
             rows.append(sequence.next_row(budget, self.blocks.table(sequence.request_id)))
             budget -= len(rows[-1].token_ids)
         self._open_plan = StepPlan(epoch, self.num_steps + 1, tuple(rows))
         return self._open_plan
 
     def commit(self, plan: StepPlan, samples: Mapping[int, Sample | str]) -> tuple[Output, ...]:
-        """Apply a step's result: for each row that samples, a token or the reason for none."""
+        """Apply a step's result. A row whose result is an error stays where it was, and so runs again."""
         self._close(plan)
         self.num_steps = plan.step
         outputs = []
         for index, row in enumerate(plan.rows):
-            sequence = self._running[row.request_id]
-            sequence.num_computed_tokens = row.end
-            if row.sampling is None:
+            sequence, sample = self._running[row.request_id], samples.get(index)
+            if isinstance(sample, str):
                 continue
-            sample = samples[index]
-            output = Output(row.request_id, error=sample) if isinstance(sample, str) else sequence.append(sample)
-            if output.finish_reason or output.error:
-                self.remove(row.request_id)
-            outputs.append(output)
+            sequence.num_computed_tokens = row.end
+            if row.sampling is not None:
+                assert sample is not None
+                outputs.append(sequence.append(sample))
+                if outputs[-1].finish_reason:
+                    self.remove(row.request_id)
         return tuple(outputs)
 
     def abandon(self, plan: StepPlan) -> None:
@@ -86,6 +102,12 @@ class Scheduler:
     def _close(self, plan: StepPlan) -> None:
         assert plan is self._open_plan, "not the open plan"
         self._open_plan = None
+
+    def _candidates(self) -> Iterator[Sequence]:
+        """Unless the cache was lost, only the newest can be part-way through a prefill, so decodes come first."""
+        self._make_room()
+        yield from list(self._running.values())
+        yield from iter(self._admit, None)
 
     def _make_room(self) -> None:
         for request_id, sequence in list(self._running.items()):

@@ -10,6 +10,7 @@ class Sequence:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         params = request.params
         assert params.max_tokens is not None
+        self.request = request
         self.request_id = request.request_id
         self.token_ids = list(request.prompt_token_ids)
         # Prefill, decode and recompute are all this count catching up with the tokens.
@@ -20,6 +21,8 @@ class Sequence:
         self._stops = params.stop_bytes()
         self._tail_len = max(map(len, self._stops), default=0)
         self._tail = b""  # the end of the output, where a stop string may have begun
+        for token_id in request.output_token_ids:
+            self.append(Sample(token_id))
 
     def next_row(self, max_tokens: int, block_ids: tuple[int, ...]) -> Row:
         start = self.num_computed_tokens

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine_proc.core.verdicts import RankView, Verdict, judge
 
 # Loading reports progress between tensors, and one tensor can take long to come from a cold disk.
-START_UP_TIMEOUT_S = 30.0
+START_UP_PATIENCE = 15
 _MIN_SILENCE_S = 1.0
 
 
@@ -13,6 +13,7 @@ class Watchdog:
     """It has no clock: time is the number of calls to `tick`."""
 
     def __init__(self, hang_timeout_s: float, tick_s: float) -> None:
+        self.patience = 1  # multiplies the timeout for a step
         self._hang_timeout_s = hang_timeout_s
         self._tick_s = tick_s
         self._ticks = 0
@@ -26,6 +27,9 @@ class Watchdog:
         silences = {view.rank: silence for view in views if (silence := self._silence_s(view))}
         after_s = self._fault_age_s(views, silences)
         return None if after_s is None else judge(views, list(silences), round(after_s, 3))
+
+    def heartbeat_ages_s(self) -> dict[int, float]:
+        return {rank: round(self._age_s(tick), 3) for rank, (tick, _) in self._last_heartbeats.items()}
 
     def _record(self, views: Sequence[RankView]) -> None:
         before = [(view.progress, view.owes_answer) for view in self._last_progress[1]]
@@ -57,9 +61,8 @@ class Watchdog:
     def _stall_s(self, views: Sequence[RankView]) -> float | None:
         tick, before = self._last_progress
         owing = [view for view in views if view.owes_answer]
-        timeout_s = self._hang_timeout_s
-        if any(view.progress.phase in ("starting", "loading") for view in owing):
-            timeout_s = max(timeout_s, START_UP_TIMEOUT_S)
+        is_loading = any(view.progress.phase in ("starting", "loading") for view in owing)
+        timeout_s = self._hang_timeout_s * (START_UP_PATIENCE if is_loading else self.patience)
         if not owing or self._age_s(tick) < timeout_s:
             return None
         # If every rank is inside a collective, one of them may have lost its core there.

@@ -1,4 +1,7 @@
-"""On PYTHONPATH, this makes the last rank or the engine misbehave, as the variable SABOTAGE says."""
+"""On PYTHONPATH, this causes the faults that cannot be injected, as the variable SABOTAGE says.
+
+It is `where:what`, or `where:what:rank`. It has no effect while the server's folder has a file named `healthy`.
+"""
 
 import os
 import re
@@ -18,39 +21,38 @@ def raise_error():
     raise ZeroDivisionError("planted")
 
 
+def before(owner, name, is_due):
+    original = getattr(owner, name)
+
+    def sabotaged(*arguments, **keywords):
+        if not os.path.exists(f"{os.environ['XDG_STATE_HOME']}/healthy") and is_due(*arguments):
+            globals()[what]()
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, sabotaged)
+
+
 def sabotage_rank():
+    from workers import sampling
+    from workers.collectives.shared_memory import SharedMemoryTransport
     from workers.layers.mlp import GatedMlp
 
-    build, forward = GatedMlp.__init__, GatedMlp.forward
-
-    def build_badly(self, context, *arguments):
-        build(self, context, *arguments)
-        self.context = context
-        if moment == "load" and context.rank == len(context.shards) - 1:
-            globals()[name]()
-
-    def forward_badly(self, x):
-        progress = self.context.slot.read()
-        if name == "crawl":
-            time.sleep(0.3)
-        elif (progress.step, progress.layer, self.context.rank) == (5, 1, len(self.context.shards) - 1):
-            if name == "skip_collective":
-                return x
-            globals()[name]()
-        return forward(self, x)
-
-    GatedMlp.__init__, GatedMlp.forward = build_badly, forward_badly
+    if where == "load":
+        before(GatedMlp, "__init__", lambda _, context, *rest: context.rank == int(rank[0]))
+    elif where == "link":
+        before(SharedMemoryTransport, "all_reduce", lambda _, x, number: number == 100)
+    elif where == "sampler":
+        before(sampling, "uniform", lambda seed, choice, position: seed == 666 and position == 5)
 
 
 def sabotage_engine():
-    from engine_proc.core.scheduler import Scheduler
+    from engine_proc.core.recovery import Recovery
 
-    plan = Scheduler.plan
-    Scheduler.plan = lambda self, epoch: plan(self, epoch) if self.num_steps < 4 else globals()[name]()
+    before(Recovery, "plan", lambda _, epoch: epoch == 0)
 
 
-moment, name = os.environ["SABOTAGE"].split(":")
-if moment != "engine":
+where, what, *rank = os.environ["SABOTAGE"].split(":")
+if where != "engine":
     os.register_at_fork(after_in_child=sabotage_rank)
 elif "engine_proc" in sys.orig_argv:
     sabotage_engine()

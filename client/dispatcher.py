@@ -1,0 +1,99 @@
+"""Which of the journal's requests the engine holds: all of them, unless one may be what kills engines.
+
+A new engine gets the whole journal. If that kills it too, the next ones get only the inquest's
+suspects, or a control, and the other requests wait here.
+"""
+
+from collections.abc import Callable, Hashable
+
+from client.journal import Journal, Sink
+from engine_wire.client_messages import Abort, Output, Request
+from engine_wire.errors import LockstepError
+from engine_wire.inquest import CONTROL_PREFIX, Inquest
+from engine_wire.sampling_params import SamplingParams
+
+_CONTROL = Request(f"{CONTROL_PREFIX}engine", (0,), SamplingParams(temperature=0, max_tokens=1, seed=0))
+
+
+class Dispatcher:
+    def __init__(self, on_guilty: Callable[[str], None]) -> None:
+        """`on_guilty` must `fail` the request."""
+        self.journal = Journal()
+        self.inquest = Inquest(newest_first=False)
+        self._on_guilty = on_guilty
+        self._send: Callable[[Request | Abort], None] | None = None  # while an engine is ready
+        self._sent: set[str] = set()
+        # Sent, then taken back. Tokens count until the engine confirms, and only then may it go again.
+        self._recalled: set[str] = set()
+
+    @property
+    def num_held(self) -> int:
+        return max(0, len(self.journal) - len(self._sent))
+
+    def attach(self, send: Callable[[Request | Abort], None]) -> None:
+        self._send = send
+        self._reconcile()
+
+    def detach(self, symptom: Hashable, *, is_weak: bool) -> list[Request]:
+        """The engine is lost. Return the requests that it held."""
+        running = [request_id for request_id in self.journal if request_id in self._sent]
+        control = [_CONTROL.request_id] if _CONTROL.request_id in self._sent else []
+        self.inquest.fail(control or running, symptom, is_weak=is_weak)
+        self._send, self._sent, self._recalled = None, set(), set()
+        return [self.journal.resumed(request_id) for request_id in running]
+
+    def open(self, request: Request, sink: Sink) -> None:
+        self.journal.open(request, sink)
+        if self._send and not self.inquest.is_probing:
+            self._sent.add(request.request_id)
+            self._send(request)
+
+    def abort(self, request_id: str) -> None:
+        if request_id in self.journal:
+            self.journal.record(Output(request_id, finish_reason="abort"))
+            if self._send and request_id in self._sent:
+                self._send(Abort(request_id))
+            self._settle(request_id, has_left=True)
+
+    def fail(self, request_id: str, error: LockstepError) -> None:
+        """End a request that the engine no longer holds."""
+        if request_id in self.journal:
+            self.journal.fail(request_id, error)
+        self._settle(request_id, has_left=True)
+
+    def record(self, output: Output) -> None:
+        if output.finish_reason != "abort":
+            self.journal.record(output)
+            self._settle(output.request_id, has_left=output.finish_reason is not None)
+        elif output.request_id in self._recalled:
+            self._recalled.remove(output.request_id)
+            self._sent.discard(output.request_id)
+            self._reconcile()
+
+    def _settle(self, request_id: str, *, has_left: bool) -> None:
+        """A request has gained a token, or ended."""
+        if has_left:
+            self._sent.discard(request_id)
+        was_probing = self.inquest.is_probing
+        if request_id == _CONTROL.request_id:
+            for guilty in self.inquest.pass_control():
+                self._on_guilty(guilty)
+        elif self.inquest.is_open:
+            self.inquest.clear(request_id)
+        if was_probing:
+            self._reconcile()
+
+    def _reconcile(self) -> None:
+        if self._send is None:
+            return
+        inquest = self.inquest
+        wanted = (
+            [_CONTROL.request_id] if inquest.needs_control else inquest.suspects if inquest.is_probing else self.journal
+        )
+        for request_id in self._sent.difference(wanted, self._recalled):
+            self._recalled.add(request_id)
+            self._send(Abort(request_id))
+        for request_id in wanted:
+            if request_id not in self._sent:
+                self._sent.add(request_id)
+                self._send(_CONTROL if request_id == _CONTROL.request_id else self.journal.resumed(request_id))

@@ -1,0 +1,183 @@
+"""The engines of one connection, one after another: what each says, and what is done when one is lost."""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import msgspec
+
+from client.dispatcher import Dispatcher
+from client.engine_process import EngineProcess, Loss
+from client.incident_log import IncidentLog
+from client.log import log
+from client.quarantine import Quarantine
+from engine_wire.casebook import Casebook
+from engine_wire.client_messages import (
+    FromEngine,
+    IncidentUpdate,
+    Inject,
+    Notice,
+    Ready,
+    Report,
+    Request,
+    Stacks,
+    StacksWanted,
+    Vocabulary,
+)
+from engine_wire.config import EngineConfig
+from engine_wire.errors import EngineFailedError, RequestFailedError
+from engine_wire.faults import Fault
+from engine_wire.incidents import Incident, RequestRecord
+from engine_wire.inquest import MAX_FRUITLESS_RECOVERIES
+from engine_wire.launch import Predecessor
+from engine_wire.model_spec import ModelSpec
+from engine_wire.reactor import Reactor
+from engine_wire.status import CacheUse, EngineStatus, RequestCounts, Status
+
+
+class EngineKeeper:
+    """Only the connection's thread calls it. Others may read its attributes."""
+
+    def __init__(
+        self, config: EngineConfig, spec: ModelSpec, incident_log: IncidentLog, quarantine: Quarantine
+    ) -> None:
+        self.ready: Future[Ready] = Future()  # of the first engine
+        self.status = Status()
+        self.dispatcher = Dispatcher(lambda request_id: self.casebook.convict(request_id))
+        self.casebook = Casebook(self._take_incident)
+        self._config = config
+        self._spec = spec
+        self._incident_log = incident_log
+        self._quarantine = quarantine
+        self._engine: EngineProcess | None = None
+        self._is_ready = False
+        self._vocabulary: Vocabulary | None = None
+        self._faults: list[Fault] = []  # rules, and single faults that no engine has been told of
+        self._stack_waiters: list[Future[dict[int, str]]] = []
+
+    def run_engine(self, reactor: Reactor, is_closing: Callable[[], bool]) -> None:
+        """Start an engine, and return when it has ended. Raise EngineFailedError if no other should follow."""
+        predecessor = Predecessor(self.status, self.ready.result().max_model_len) if self.ready.done() else None
+        engine = self._engine = EngineProcess(reactor, self._config, self._spec, predecessor, self._receive)
+        with contextlib.closing(engine):
+            try:
+                self.casebook.note(f"Started a new engine (pid {engine.pid}).")
+                reactor.run_until(lambda: is_closing() or engine.loss)
+                loss = engine.examine() if engine.loss else None
+            finally:
+                self._forget_engine()
+            if loss:
+                self._write_up(loss)
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._brief_engine()
+
+    def inject(self, fault: Fault | None) -> None:
+        if fault is None:
+            self._faults.clear()
+        elif fault.token is not None or not self._is_ready:
+            self._faults.append(fault)
+        if self._engine and self._is_ready:
+            self._engine.send(Inject(fault))
+
+    def ask_for_stacks(self, answer: Future[dict[int, str]]) -> None:
+        self._stack_waiters.append(answer)
+        if self._engine and self._engine.has_spoken:
+            self._engine.send(StacksWanted())
+        else:
+            self._give_stacks({})
+
+    def _receive(self, message: FromEngine) -> None:
+        match message:
+            case Report(status, outputs):
+                if status.step > self.status.step:
+                    self.dispatcher.inquest.pass_step()
+                self.status = status
+                for output in outputs:
+                    self.dispatcher.record(output)
+                self._close_casebook()
+            case Notice(text, is_warning):
+                say = log.warning if is_warning else log.info
+                if self.ready.done():
+                    self._incident_log.scribe.do(lambda: say("%s", text))
+                else:
+                    say("%s", text)
+            case Ready():
+                self._is_ready = True
+                if not self.ready.done():
+                    self.ready.set_result(message)
+                self._brief_engine()
+            case IncidentUpdate(incident):
+                self._take_incident(incident)
+            case Stacks(by_rank):
+                self._give_stacks(by_rank)
+
+    def _brief_engine(self) -> None:
+        if self._engine and self._is_ready and self._vocabulary:
+            self._engine.send(self._vocabulary)
+            for fault in self._faults:
+                self._engine.send(Inject(fault))
+            self._faults = [fault for fault in self._faults if fault.token is not None]
+            self.casebook.note("The new engine is ready.")
+            self.dispatcher.attach(self._engine.send)
+
+    def _forget_engine(self) -> None:
+        self._engine, self._is_ready = None, False
+        self._give_stacks({})
+        self.status = msgspec.structs.replace(
+            self.status,
+            engine=EngineStatus(),
+            ranks=(),
+            requests=RequestCounts(preemptions=self.status.requests.preemptions),
+            kv=CacheUse(self.status.kv.block_size, self.status.kv.total_blocks),
+        )
+
+    def _write_up(self, loss: Loss) -> None:
+        if loss.failure and (loss.failure.incident or not self.ready.done()):
+            raise EngineFailedError(loss.failure.message, incident=loss.failure.incident)
+        is_weak = loss.is_from_outside or loss.failure is not None
+        running = self.dispatcher.detach(loss.kind, is_weak=is_weak)
+        incident = Incident(
+            kind=loss.kind,
+            ranks=(),
+            epoch=self.status.epoch,
+            step=self.status.step,
+            summary=loss.summary,
+            detected_after_s=loss.detected_after_s,
+            requests=tuple(map(self._record, running)),
+            engine_stack=loss.stack,
+            config=msgspec.to_builtins(self._config) | (msgspec.to_builtins(self.status.backends) or {}),
+        )
+        self.casebook.open(incident, loss.judged_at)
+        inquest = self.dispatcher.inquest
+        if self.ready.done() and inquest.is_hopeless:
+            incident = self.casebook.give_up(f"Gave up: {MAX_FRUITLESS_RECOVERIES} new engines got no step through.")
+        elif not self.ready.done() and inquest.num_fruitless > 1:
+            incident = self.casebook.give_up("That was the second try, so the server cannot start.")
+        else:
+            return
+        raise EngineFailedError(incident.summary, incident=incident)
+
+    def _record(self, request: Request) -> RequestRecord:
+        token_ids = request.prompt_token_ids + request.output_token_ids
+        record = RequestRecord(request.request_id, 0, len(token_ids))
+        return record.with_prompt(token_ids, request.params) if self._config.record_prompts else record
+
+    def _close_casebook(self) -> None:
+        inquest = self.dispatcher.inquest
+        has_shown_life = inquest.num_fruitless == 0 or not inquest.is_open
+        if self.casebook.is_open and self._is_ready and has_shown_life and not inquest.is_probing:
+            self.casebook.close("Replaced it", len(self.dispatcher.journal))
+
+    def _take_incident(self, incident: Incident) -> None:
+        incident = self._incident_log.record(incident, is_quiet=not self.ready.done())
+        if request_id := incident.guilty_request:
+            if request_id in self.dispatcher.journal:
+                self._quarantine.add(self.dispatcher.journal.resumed(request_id), incident)
+            message = f"{incident.summary} (incident {incident.id})"
+            self.dispatcher.fail(request_id, RequestFailedError(message, incident=incident))
+
+    def _give_stacks(self, by_rank: dict[int, str]) -> None:
+        while self._stack_waiters:
+            self._stack_waiters.pop().set_result(by_rank)

@@ -1,0 +1,35 @@
+"""Which injected faults fire in which step."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from engine_wire.faults import Fault, PlannedFault
+from engine_wire.inquest import CONTROL_PREFIX
+from engine_wire.rank_messages import StepPlan
+
+
+class InjectedError(RuntimeError):
+    pass
+
+
+class Injector:
+    def __init__(self) -> None:
+        self.faults: list[Fault] = []
+
+    def arm(self, plan: StepPlan, prompt_of: Callable[[str], Sequence[int]]) -> StepPlan:
+        """Add the faults that are due. Of several single faults for one rank, each takes a step of its own."""
+        prompts = [() if row.request_id.startswith(CONTROL_PREFIX) else prompt_of(row.request_id) for row in plan.rows]
+        due: list[PlannedFault] = []
+        struck_ranks: set[int | None] = set()
+        for fault in list(self.faults):
+            if fault.token is not None:
+                if rows := tuple(index for index, prompt in enumerate(prompts) if fault.token in prompt):
+                    due.append(PlannedFault(fault, rows))
+            elif fault.rank not in struck_ranks:
+                struck_ranks.add(fault.rank)
+                self.faults.remove(fault)
+                due.append(PlannedFault(fault, tuple(range(len(plan.rows)))))
+        if any(planned.fault.kind == "engine_raise" for planned in due):
+            raise InjectedError("this fault was injected")
+        return msgspec.structs.replace(plan, faults=tuple(due))

@@ -1,0 +1,94 @@
+"""From options to ranks that are ready for a step. Whatever can be refused is refused before loading."""
+
+import os
+from collections.abc import Callable, Collection
+
+import msgspec
+
+from engine_proc.core.sizing import CacheSize, check_weights_fit, format_bytes, size_cache
+from engine_proc.device import choose_device
+from engine_proc.local_ranks import LocalRanks, create_shared_files
+from engine_proc.rank_group import RankGroup
+from engine_wire.channel import Listener
+from engine_wire.client_messages import Notice
+from engine_wire.config import HANG_TIMEOUT_S, EngineConfig
+from engine_wire.launch import EngineLaunch, RankLaunch
+from engine_wire.rank_messages import FromRank, Loaded, ToRank
+from engine_wire.reactor import Reactor
+from engine_wire.resources import available_memory_bytes, usable_cores
+from engine_wire.sharding import shards_of
+
+
+class Deployment:
+    def __init__(self, reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> None:
+        """Get as far as a fork server. No rank runs yet."""
+        self.config, self.spec = launch.config, launch.spec
+        self.size: CacheSize | None = None
+        self._reactor = reactor
+        self._notify = notify
+        self._channel: Listener[ToRank, FromRank] = Listener(FromRank)
+        self._device = choose_device(self.config, reactor)
+        if self._device == "cpu" and self.config.gpu_memory_utilization != EngineConfig().gpu_memory_utilization:
+            notify(Notice("--gpu-memory-utilization has no effect on CPU", is_warning=True))
+        first_epoch = 0
+        if launch.predecessor:
+            self._promise_length(launch.predecessor.max_model_len)
+            first_epoch = launch.predecessor.status.epoch + 1
+        ranks = self._prepare_ranks(tuple(range(self.config.tp)))
+        hang_timeout_s = self.config.hang_timeout or HANG_TIMEOUT_S[self._device]
+        self.group = RankGroup(reactor, self._channel, ranks, hang_timeout_s, first_epoch)
+
+    def start_ranks(self, *, afresh: bool = False) -> CacheSize:
+        """Replace any ranks with ones that can run a step. The first ones settle the size of the cache."""
+        loaded = self.group.start(afresh=afresh)
+        self.size = self.size or self._size_cache(loaded)
+        self.group.allocate_cache(self.size.num_blocks + 1)  # the last is for control steps
+        return self.size
+
+    def do_without(self, lost_ranks: Collection[int]) -> None:
+        """Split the model over fewer ranks from the next start on."""
+        gpus = tuple(gpu for rank, gpu in enumerate(self.group.ranks.launch.gpus) if rank not in lost_ranks)
+        self.group.close()
+        self.config = msgspec.structs.replace(self.config, tp=len(gpus))
+        if self.size:
+            self._promise_length(self.size.max_model_len)
+        self.size = None
+        self.group.ranks = self._prepare_ranks(gpus)
+
+    def _promise_length(self, max_model_len: int) -> None:
+        """Requests were admitted up to this length, so a cache that is too small for it is an error."""
+        self.config = msgspec.structs.replace(self.config, max_model_len=max_model_len)
+
+    def _prepare_ranks(self, gpus: tuple[int, ...]) -> LocalRanks:
+        config, spec, device = self.config, self.spec, self._device
+        available_bytes = available_memory_bytes()
+        if device == "cpu":
+            check_weights_fit(config, spec, available_bytes, widened=False)
+        num_threads = config.threads_per_rank or max(1, usable_cores() // config.tp)
+        files = create_shared_files(config.tp)
+        launch = RankLaunch(config, spec, device, num_threads, os.getpid(), self._channel.address, files, gpus)
+        ranks = LocalRanks(self._reactor, launch, self._notify)
+        self.backends = backends = ranks.prepare()
+        if device == "cpu" and backends.kernels == "reference":
+            check_weights_fit(config, spec, available_bytes, widened=True)
+        self._notify(
+            Notice(
+                f"Loading {config.model} in {spec.dtype}: tp {config.tp} on {device}, {backends.kernels} kernels, "
+                f"{backends.collectives} collectives, threads per rank: {num_threads}"
+            )
+        )
+        return ranks
+
+    def _size_cache(self, loaded: list[Loaded]) -> CacheSize:
+        config, spec = self.config, self.spec
+        on_devices = [each.device_bytes_for_cache for each in loaded if each.device_bytes_for_cache is not None]
+        size = size_cache(config, spec, on_devices or available_memory_bytes())
+        num_tokens = size.num_blocks * config.block_size
+        num_bytes = num_tokens * sum(shard.cache_bytes_per_token for shard in shards_of(spec, config.tp))
+        self._notify(
+            Notice(f"KV cache: {size.num_blocks:,} blocks, {num_tokens:,} tokens, up to {format_bytes(num_bytes)}")
+        )
+        if size.max_model_len < (wanted_len := config.max_model_len or spec.context_len):
+            text = f"The KV cache limits a request to {size.max_model_len:,} tokens instead of {wanted_len:,}"
+            self._notify(Notice(text, is_warning=True))
+        return size

@@ -1,0 +1,93 @@
+"""From a verdict to an incident, with all the evidence that the engine can gather."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from engine_proc.core.recovery import RowFault
+from engine_proc.core.scheduler import Scheduler
+from engine_proc.core.verdicts import RankView, Verdict, reconsider
+from engine_proc.deployment import Deployment
+from engine_proc.rank_group import RankFaultError
+from engine_wire.incidents import Event, Incident, RequestRecord
+from engine_wire.rank_messages import Row
+from engine_wire.stacks import innermost_line
+
+_ACTIVITIES = {"R": "is spinning", "S": "is sleeping", "D": "is waiting for a disk or a device", "T": "was stopped"}
+
+
+class IncidentWriter:
+    def __init__(self, deployment: Deployment, scheduler: Scheduler) -> None:
+        self._deployment = deployment
+        self._scheduler = scheduler
+
+    def of_fault(self, fault: RankFaultError, rows: Sequence[Row]) -> tuple[Incident, Verdict]:
+        """Call it before any rank is killed. The verdict gains any rank that fails while the stacks are read."""
+        group = self._deployment.group
+        incident = self._sketch(fault.verdict, fault.views, rows)
+        stacks = group.ranks.dump_stacks(may_wake=True).wait()
+        verdict, views = reconsider(fault.verdict, fault.views, group.views())
+        stacks |= {view.rank: view.failure.traceback for view in views if view.failure}
+        incident = replace(
+            incident,
+            kind=verdict.kind,
+            ranks=verdict.ranks,
+            summary=" ".join([verdict.summary, *_whereabouts(verdict, views, stacks)]),
+            processes={view.rank: view.process for view in views},
+            stacks=dict(sorted(stacks.items())),
+            flight_records=group.ranks.flight_records(),
+        )
+        return incident, verdict
+
+    def of_straggler(self, verdict: Verdict, rows: Sequence[Row]) -> Incident:
+        return self._sketch(verdict, self._deployment.group.views(), rows)
+
+    def of_guilty_row(self, fault: RowFault) -> Incident:
+        request_id = fault.row.request_id
+        summary = f"Request {request_id} failed twice at one place, and a control without it passes. {fault.error}"
+        incident = self._of_rows(
+            Verdict("bad_request", (), summary, 0.0), [fault], "It failed again; failed the request."
+        )
+        return replace(incident, guilty_request=request_id)
+
+    def of_mended_rows(self, faults: Sequence[RowFault]) -> Incident:
+        rows = "one row" if len(faults) == 1 else f"{len(faults)} rows"
+        summary = f"A step failed in {rows}, which passed when run again; no request is to blame. {faults[0].error}"
+        return self._of_rows(Verdict("rank_error", (), summary, 0.0), faults, "They passed.")
+
+    def _of_rows(self, verdict: Verdict, faults: Sequence[RowFault], ending: str) -> Incident:
+        incident = self._sketch(verdict, self._deployment.group.views(), [fault.row for fault in faults])
+        return replace(incident, recovered_after_s=0.0, timeline=(Event(0.0, f"Ran the rows again. {ending}"),))
+
+    def _sketch(self, verdict: Verdict, views: Sequence[RankView], rows: Sequence[Row]) -> Incident:
+        deployment, group = self._deployment, self._deployment.group
+        return Incident(
+            kind=verdict.kind,
+            ranks=verdict.ranks,
+            epoch=group.epoch,
+            step=max(self._scheduler.num_steps, *(view.progress.step for view in views)),
+            summary=verdict.summary,
+            detected_after_s=verdict.detected_after_s,
+            requests=tuple(map(self._record, rows)),
+            progress={view.rank: view.progress for view in views},
+            processes={view.rank: view.process for view in views},
+            heartbeat_ages_s=group.heartbeat_ages_s(),
+            collectives={rank: slot.recent_collectives() for rank, slot in enumerate(group.ranks.board.slots)},
+            config=msgspec.to_builtins(deployment.config) | msgspec.to_builtins(deployment.backends),
+        )
+
+    def _record(self, row: Row) -> RequestRecord:
+        record = RequestRecord(row.request_id, row.start, row.end)
+        sequence = self._scheduler.find(row.request_id) if self._deployment.config.record_prompts else None
+        return record.with_prompt(sequence.token_ids, sequence.request.params) if sequence else record
+
+
+def _whereabouts(verdict: Verdict, views: Sequence[RankView], stacks: dict[int, str]) -> list[str]:
+    sentences = []
+    for rank in verdict.ranks if verdict.kind in ("rank_hung", "rank_dead") else ():
+        if line := innermost_line(stacks[rank]):
+            process = views[rank].process
+            activity = "ended" if process.exit_code is not None else _ACTIVITIES.get(process.state.upper(), "is")
+            sentences.append(f"{'It' if len(verdict.ranks) == 1 else f'Rank {rank}'} {activity} in `{line}`.")
+    return sentences

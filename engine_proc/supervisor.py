@@ -1,0 +1,137 @@
+"""Carrying out what the recovery policy decides: incidents, and new ranks."""
+
+from collections.abc import Callable
+
+from engine_proc.core.recovery import Outcome, Recovery, Remedy, is_control
+from engine_proc.core.scheduler import Scheduler
+from engine_proc.core.stragglers import Stragglers
+from engine_proc.core.verdicts import Verdict
+from engine_proc.deployment import Deployment
+from engine_proc.incident_writer import IncidentWriter
+from engine_proc.rank_group import RankFaultError
+from engine_wire.casebook import Casebook
+from engine_wire.client_messages import FromEngine, IncidentUpdate, Notice
+from engine_wire.errors import EngineFailedError, StartupError
+from engine_wire.incidents import Incident
+from engine_wire.inquest import MAX_FRUITLESS_RECOVERIES
+from engine_wire.rank_messages import StepPlan
+from engine_wire.sharding import shards_of
+
+
+class Supervisor:
+    """Its methods return with ranks that can run a step, or raise EngineFailedError if there is no hope."""
+
+    def __init__(
+        self, deployment: Deployment, scheduler: Scheduler, recovery: Recovery, send: Callable[[FromEngine], None]
+    ) -> None:
+        self.is_recovering = False
+        self._deployment = deployment
+        self._scheduler = scheduler
+        self._recovery = recovery
+        self._send = send
+        self._writer = IncidentWriter(deployment, scheduler)
+        self._casebook = Casebook(self._publish)
+        self._stragglers = Stragglers([])
+        self._what_was_done = ""
+
+    def start(self, *, is_first_engine: bool) -> None:
+        """At the first start somebody is watching, and wants an error sooner than fewer ranks."""
+        try:
+            self._start_ranks()
+        except RankFaultError as fault:
+            if not is_first_engine:
+                self._bring_back(*self._fail_start(fault))
+                return
+            verdict, _ = self._fail_start(fault)
+            if verdict.kind == "rank_error":  # such as a damaged checkpoint
+                raise self._give_up("The server cannot start.") from None
+            self._send(Notice(f"{verdict.summary} Trying once more.", is_warning=True))
+            try:
+                self._apply(Remedy.REPLACE, verdict)
+            except RankFaultError as again:
+                self._fail_start(again)
+                raise self._give_up("That was the second try, so the server cannot start.") from None
+
+    def recover(self, fault: RankFaultError, plan: StepPlan | None) -> None:
+        verdict = self._write_up(fault, plan)
+        self._bring_back(verdict, self._recovery.abandon(plan, verdict))
+
+    def review(self, plan: StepPlan, outcome: Outcome, busy_s: list[float]) -> None:
+        """After each step that was committed."""
+        if self._casebook.is_open:
+            self._casebook.note("A control step passed." if is_control(plan) else f"Step {plan.step:,} passed.")
+        if outcome.mended:
+            self._publish(self._writer.of_mended_rows(outcome.mended))
+        for request_id, row_fault in outcome.guilty.items():
+            if row_fault:
+                self._publish(self._writer.of_guilty_row(row_fault))
+            else:
+                self._casebook.convict(request_id)
+            self._recovery.remove(request_id)
+        if verdict := self._stragglers.observe(busy_s):
+            self._publish(self._writer.of_straggler(verdict, plan.rows))
+        self.settle()
+
+    def settle(self) -> None:
+        """End the incidents, once no suspect is left."""
+        if self.is_recovering and not self._recovery.is_open:
+            counts = self._scheduler.counts()
+            self._casebook.close(self._what_was_done, counts.running + counts.waiting)
+            self.is_recovering, self._what_was_done = False, ""
+
+    def _bring_back(self, verdict: Verdict, remedy: Remedy) -> None:
+        while remedy is not Remedy.GIVE_UP:
+            try:
+                self._apply(remedy, verdict)
+                return
+            except RankFaultError as fault:
+                verdict, remedy = self._fail_start(fault)
+        raise self._give_up(f"Gave up: {MAX_FRUITLESS_RECOVERIES} recoveries in a row did not get one step through.")
+
+    def _apply(self, remedy: Remedy, verdict: Verdict) -> None:
+        deployment = self._deployment
+        self._what_was_done = self._what_was_done or "Replaced the ranks"
+        if remedy is not Remedy.SHRINK:
+            self._start_ranks(afresh=remedy is Remedy.RELOAD)
+            return
+        try:
+            deployment.do_without(verdict.ranks)
+            self._what_was_done = f"Went on at --tp {deployment.config.tp}"
+            self._send(Notice(f"A rank cannot be brought back: going on at --tp {deployment.config.tp}", True))
+            self._start_ranks()
+        except StartupError as error:
+            raise self._give_up(f"Gave up: it cannot be brought back, and fewer ranks will not do. {error}") from None
+
+    def _start_ranks(self, *, afresh: bool = False) -> None:
+        deployment, scheduler = self._deployment, self._scheduler
+        is_cache_kept = deployment.backends.cache_outlives_ranks and not afresh
+        was_sized = deployment.size is not None
+        if not is_cache_kept:
+            scheduler.lose_cache()
+        try:
+            deployment.start_ranks(afresh=afresh)
+        finally:
+            if deployment.size and not was_sized:
+                self._recovery.resize(deployment.size.num_blocks)
+        self._stragglers = Stragglers([each.num_weights for each in shards_of(deployment.spec, deployment.config.tp)])
+        memory = "the old weights and cache" if is_cache_kept and was_sized else "weights reloaded and an empty cache"
+        self._casebook.note(
+            f"Epoch {deployment.group.epoch} began: new ranks at --tp {deployment.config.tp}, with {memory}."
+        )
+
+    def _fail_start(self, fault: RankFaultError) -> tuple[Verdict, Remedy]:
+        verdict = self._write_up(fault, None)
+        return verdict, self._recovery.fail_start(verdict, self._deployment.config.tp)
+
+    def _write_up(self, fault: RankFaultError, plan: StepPlan | None) -> Verdict:
+        self.is_recovering = True
+        incident, verdict = self._writer.of_fault(fault, plan.rows if plan else ())
+        self._casebook.open(incident, fault.judged_at)
+        return verdict
+
+    def _give_up(self, reason: str) -> EngineFailedError:
+        incident = self._casebook.give_up(reason)
+        return EngineFailedError(incident.summary, incident=incident)
+
+    def _publish(self, incident: Incident) -> None:
+        self._send(IncidentUpdate(incident))

@@ -1,0 +1,92 @@
+"""`lockstep status`: a running server's ranks."""
+
+import argparse
+import time
+from dataclasses import dataclass
+
+import msgspec
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+
+from client.report import grouped_stacks, moment, table, text
+from engine_wire.errors import LockstepError
+from engine_wire.incidents import Brief
+from engine_wire.status import Status
+from launcher.flags import add_flags, read_flags
+from launcher.remote import Remote
+
+_WATCH_S = 1.0
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    status: Status
+    incidents: list[Brief]
+    stacks: dict[int, str] | None
+
+    def as_json(self) -> str:
+        stacks = {} if self.stacks is None else {"stacks": self.stacks}
+        return msgspec.json.encode(msgspec.to_builtins(self.status) | stacks).decode()
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_run)
+    parser.add_argument("--watch", action="store_true", help="Refresh every second, until Ctrl-C.")
+    parser.add_argument("--stacks", action="store_true", help="Add each rank's Python stack.")
+    parser.add_argument("--json", action="store_true", help="Print JSON: with --watch, a line each time.")
+    add_flags(parser, "server", Remote())
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    remote, console = read_flags(arguments, Remote), Console()
+
+    def look() -> _Snapshot:
+        stacks = remote.get("/stacks", dict[int, str]) if arguments.stacks else None
+        return _Snapshot(remote.get("/status", Status), remote.get("/incidents", list[Brief]), stacks)
+
+    def view(snapshot: _Snapshot) -> RenderableType:
+        return text(snapshot.as_json()) if arguments.json else _render(snapshot)
+
+    def show(renderable: RenderableType) -> None:
+        console.print(renderable, soft_wrap=arguments.json)
+
+    def next_view() -> RenderableType:
+        time.sleep(_WATCH_S)
+        try:
+            return view(look())
+        except LockstepError as error:  # it may be restarting, which is worth watching
+            return text(msgspec.json.encode({"error": str(error)}).decode() if arguments.json else error, "red")
+
+    first = view(look())
+    if arguments.watch and console.is_terminal and not arguments.json:
+        with Live(first, console=console, auto_refresh=False) as live:
+            while True:
+                live.update(next_view(), refresh=True)
+    show(first)
+    while arguments.watch:
+        show(next_view())
+
+
+def _render(snapshot: _Snapshot) -> RenderableType:
+    status, requests, kv = snapshot.status, snapshot.status.requests, snapshot.status.kv
+    state = text(status.state, "bold green" if status.state == "serving" else "bold red")
+    parts: list[RenderableType] = [
+        state + text(f": epoch {status.epoch}, step {status.step:,}, engine pid {status.engine.pid or 'none'}"),
+        text(
+            f"requests: {requests.running:,} running, {requests.waiting:,} waiting; preemptions: {requests.preemptions}"
+        ),
+        text(f"KV cache: {kv.used_blocks:,} of {kv.total_blocks:,} blocks in use\n"),
+    ]
+    ranks = table("rank", "pid", "host", "step", "phase", "layer")
+    for rank in status.ranks:
+        ranks.add_row(*map(text, [rank.rank, rank.pid, rank.host, f"{rank.step:,}", rank.phase, rank.layer]))
+    parts.append(ranks)
+    if snapshot.incidents:
+        last = snapshot.incidents[-1]
+        parts.append(
+            text(f"\nincidents: {len(snapshot.incidents):,}; the last is {last.id}, at {moment(last.created)}")
+        )
+        parts.append(text(last.summary))
+    if snapshot.stacks:
+        parts += ["", grouped_stacks(snapshot.stacks)]
+    return Group(*parts)

@@ -1,0 +1,189 @@
+"""Who is found guilty, and who never is: the two inquests against models of the ranks and of the engine."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from client.dispatcher import Dispatcher
+from engine_proc.core.recovery import Recovery, Remedy, is_control
+from engine_proc.core.scheduler import Scheduler
+from engine_proc.core.stragglers import NUM_STEPS, Stragglers
+from engine_proc.core.verdicts import Verdict
+from engine_wire.client_messages import Abort, Output, Request
+from engine_wire.config import EngineConfig
+from engine_wire.errors import RequestFailedError
+from engine_wire.rank_messages import Sample
+from engine_wire.sampling_params import SamplingParams
+from tests.test_scheduler import Ranks, next_token, sequence
+
+CRASH = Verdict("rank_dead", (1,), "", 0.1)
+KILL = Verdict("rank_dead", (1,), "", 0.1, is_from_outside=True)
+OUT_OF_MEMORY = Verdict("rank_error", (0,), "", 0.1, is_out_of_memory=True)
+NUM_TOKENS = 6
+
+
+def undisturbed(prompt):
+    tokens = list(prompt)
+    for _ in range(NUM_TOKENS):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Run:
+    """`fault_in(plan)` gives a verdict or None, and `is_bad(row)` says whether a row has NaN."""
+
+    def __init__(self, prompts, fault_in, is_bad=lambda row: False, *, loses_cache=False, num_blocks=500, budget=16):
+        self.scheduler = Scheduler(EngineConfig(block_size=4, max_num_batched_tokens=budget), num_blocks)
+        self.tokens = {str(number): list(prompt) for number, prompt in enumerate(prompts)}
+        self.expected = {request_id: undisturbed(prompt) for request_id, prompt in self.tokens.items()}
+        self.guilty, self.remedies = set(), []
+        recovery, ranks = Recovery(self.scheduler, 1000), Ranks(4)
+        for request_id, prompt in self.tokens.items():
+            self.scheduler.add(sequence(request_id, prompt, max_tokens=NUM_TOKENS, ignore_eos=True))
+        while recovery.has_work and Remedy.GIVE_UP not in self.remedies:
+            assert len(self.remedies) < 1000
+            plan = recovery.plan(0)
+            samples = ranks.run(plan.rows) | {index: "NaN" for index, row in enumerate(plan.rows) if is_bad(row)}
+            if verdict := fault_in(plan) or recovery.objection(plan, samples):
+                self.remedies.append(recovery.abandon(plan, verdict))
+                if loses_cache:
+                    ranks.slots.clear()
+                    self.scheduler.lose_cache()
+                continue
+            outcome = recovery.commit(plan, samples)
+            for output in outcome.outputs:
+                self.tokens[output.request_id].append(output.sample.token_id)
+            for request_id in outcome.guilty:
+                self.guilty.add(request_id)
+                recovery.remove(request_id)
+
+    def assert_served_all_but(self, guilty):
+        assert self.guilty == set(guilty)
+        assert {each for each in self.tokens if self.tokens[each] != self.expected[each]} == self.guilty
+        assert self.scheduler.blocks.num_used == 0
+
+
+@given(st.randoms(use_true_random=False), st.integers(1, 40), st.booleans(), st.sampled_from([12, 500]))
+def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_blocks):
+    prompts = [[rng.randrange(1000) for _ in range(rng.randint(1, 30))] for _ in range(count)]
+    poison = {
+        str(number): (rng.choice([CRASH, KILL, OUT_OF_MEMORY, "NaN"]), rng.randrange(len(prompt) + NUM_TOKENS - 1))
+        for number, prompt in enumerate(prompts)
+        if rng.random() < 0.15
+    }
+
+    def effect(row):
+        what, position = poison.get(row.request_id, (None, -1))
+        return what if row.start <= position < row.end else None
+
+    def fault_in(plan):
+        return next((what for what in map(effect, plan.rows) if isinstance(what, Verdict)), None)
+
+    run = Run(
+        prompts, fault_in, lambda row: effect(row) == "NaN", loses_cache=loses_cache, num_blocks=num_blocks, budget=64
+    )
+    run.assert_served_all_but(poison)
+
+
+@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize(("verdict", "num_faults"), [(CRASH, 1), (CRASH, 2), (KILL, 4)])
+def test_a_fault_that_stops_blames_nobody_even_if_it_spares_the_controls(count, verdict, num_faults):
+    faults = [verdict] * num_faults
+    run = Run([[n] for n in range(count)], lambda plan: faults.pop() if faults and not is_control(plan) else None)
+    run.assert_served_all_but([])
+    assert run.remedies == [Remedy.REPLACE] * num_faults
+
+
+def test_the_newest_of_many_is_found_with_three_faults():
+    run = Run([[n] for n in range(16)], lambda plan: CRASH if plan.rows[-1].request_id == "15" else None)
+    run.assert_served_all_but(["15"])
+    assert len(run.remedies) == 3
+
+
+@pytest.mark.parametrize("is_nan", [False, True])
+def test_ranks_that_fail_whatever_they_run_are_reloaded_and_then_given_up(is_nan):
+    run = Run([[1], [2]], lambda plan: None if is_nan else CRASH, lambda row: is_nan)
+    assert run.remedies == [*[Remedy.REPLACE] * 3, Remedy.RELOAD, Remedy.REPLACE, Remedy.GIVE_UP]
+    assert not run.guilty
+
+
+def test_a_token_that_gives_nan_does_not_fail_the_control_too():
+    Run([[0, 1], [5]], lambda plan: None, lambda row: row.start == 0 and row.token_ids[0] < 2).assert_served_all_but(
+        "0"
+    )
+
+
+@pytest.mark.parametrize(("verdict", "most_faults"), [(OUT_OF_MEMORY, 1), (CRASH, 6)])
+def test_steps_that_fail_by_their_size_get_smaller(verdict, most_faults):
+    run = Run([[n] for n in range(12)], lambda plan: verdict if len(plan.rows) > 8 else None)
+    run.assert_served_all_but([])
+    assert len(run.remedies) <= most_faults
+
+
+def test_a_rank_is_done_without_after_two_failed_starts_unless_none_would_be_left():
+    for tp, second in [(3, Remedy.SHRINK), (1, Remedy.REPLACE)]:
+        recovery = Recovery(Scheduler(EngineConfig(), 1), 10)
+        assert [recovery.fail_start(Verdict("rank_error", (0,), "", 0), tp) for _ in range(2)] == [
+            Remedy.REPLACE,
+            second,
+        ]
+
+
+@given(st.randoms(use_true_random=False), st.integers(1, 20))
+def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
+    """Messages lag, the last ones are lost with the engine, and requests keep arriving."""
+    received = {str(number): [] for number in range(count)}
+    poison = {request_id: rng.randrange(NUM_TOKENS) for request_id in received if rng.random() < 0.2}
+    dispatcher = Dispatcher(lambda guilty: dispatcher.fail(guilty, RequestFailedError("")))
+    arrivals, commands, outputs, running = list(received), [], [], {}
+    dispatcher.attach(commands.append)
+    for _ in range(5000):
+        if arrivals and rng.random() < 0.5:
+            request_id = arrivals.pop()
+            dispatcher.open(
+                Request(request_id, (1,), SamplingParams(max_tokens=NUM_TOKENS)), received[request_id].append
+            )
+        while commands:
+            if isinstance(command := commands.pop(0), Abort):
+                running.pop(command.request_id, None)
+                outputs.append(Output(command.request_id, finish_reason="abort"))
+            else:
+                running[command.request_id] = list(range(len(command.output_token_ids), command.params.max_tokens))
+        if any(left[0] == poison.get(request_id) for request_id, left in running.items()):
+            del outputs[rng.randint(0, len(outputs)) :], commands[:]
+            for output in outputs:
+                dispatcher.record(output)
+            dispatcher.detach("engine_dead", is_weak=False)
+            assert not dispatcher.inquest.is_hopeless
+            commands, outputs, running = [], [], {}
+            dispatcher.attach(commands.append)
+            continue
+        for request_id, left in list(running.items()):
+            outputs.append(Output(request_id, Sample(left.pop(0)), None if left else "length"))
+            if not left:
+                del running[request_id]
+        while outputs and rng.random() < 0.95:
+            dispatcher.inquest.pass_step()
+            dispatcher.record(outputs.pop(0))
+        if not arrivals and not dispatcher.journal:
+            break
+    for request_id, events in received.items():
+        tokens = [event.sample.token_id for event in events if isinstance(event, Output)]
+        assert tokens == list(range(len(tokens) if request_id in poison else NUM_TOKENS))
+        assert isinstance(events[-1], RequestFailedError) == (request_id in poison)
+
+
+@pytest.mark.parametrize(
+    ("shares", "busy_s_at", "late"),
+    [
+        ([1, 1, 1], lambda step: [0.01, 0.1, 0.01], [(1,)]),
+        ([1, 1], lambda step: [0.1, 0.01], [(0,)]),
+        ([4, 1], lambda step: [0.1, 0.02], []),
+        ([1, 1], lambda step: [0.001, 0.0001], []),
+        ([1, 1], lambda step: [0.1 if step % NUM_STEPS else 0.01, 0.01], []),
+        ([1], lambda step: [5.0], []),
+    ],
+)
+def test_a_straggler_is_late_beyond_its_share_for_many_steps(shares, busy_s_at, late):
+    stragglers = Stragglers(shares)
+    assert [verdict.ranks for step in range(100) if (verdict := stragglers.observe(busy_s_at(step)))] == late
