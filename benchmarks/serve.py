@@ -8,21 +8,14 @@ The servers take turns within each round, so that a noisy machine slows them ali
 import argparse
 import contextlib
 import os
-import socket
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-import urllib.request
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
-import psutil
 
-from benchmarks.load import WORKLOADS, Measurement, Target, Workload, median_of
+from benchmarks.load import WORKLOADS, Measurement, median_of
+from benchmarks.servers import launch
 from client.model_config import describe_model
 from client.model_files import ModelFiles
 from engine_wire.config import DEFAULT_MODEL, EngineConfig
@@ -34,58 +27,7 @@ from workers.kernels.cpu.arena import Arena
 from workers.kernels.cpu.backend import CpuKernels
 from workers.kernels.cpu.threads import start_pool
 
-_START_TIMEOUT_S = 600
 _IDLE_S = 10
-
-
-@dataclass(frozen=True)
-class Server:
-    url: str
-    target: Target
-    processes: list[psutil.Process]
-    first_answer_s: float
-
-    def cpu_s(self) -> float:
-        return float(sum(sum(process.cpu_times()[:2]) for process in self.processes))
-
-    def name_a_stopped_rank_s(self) -> float:
-        """Stop a rank in the middle of a stream, and time how long /health stays 200. This ends the server."""
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(self.target.measure, Workload(1, 8, 1000))
-            time.sleep(0.5)
-            start = time.perf_counter()
-            next(each for each in self.processes if each.name() == "lockstep-rank0").suspend()
-            while _is_healthy(self.url):
-                if time.perf_counter() - start > _START_TIMEOUT_S:
-                    raise SystemExit("The stopped rank went unnoticed.")
-                time.sleep(0.02)
-            return time.perf_counter() - start
-
-
-@contextlib.contextmanager
-def launch(flags: list[str]) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, start = f"http://127.0.0.1:{port}", time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", "launcher", "--port", str(port), *flags]) as launcher:
-        try:
-            while not _is_healthy(url):
-                if launcher.poll() is not None or time.perf_counter() - start > _START_TIMEOUT_S:
-                    raise SystemExit("The server did not start.")
-                time.sleep(0.05)
-            target = Target(url)
-            target.measure(Workload(1, 8, 1))
-            process = psutil.Process(launcher.pid)
-            yield Server(url, target, [process, *process.children(recursive=True)], time.perf_counter() - start)
-        finally:
-            launcher.terminate()
-
-
-def _is_healthy(url: str) -> bool:
-    with contextlib.suppress(OSError):
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=5).close()
-        return True
-    return False
 
 
 def bare_products(model: str) -> Callable[[], float]:
@@ -123,8 +65,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     with contextlib.ExitStack() as running:
-        incident_dir = running.enter_context(tempfile.TemporaryDirectory())
-        flags = ["--model", arguments.model, "--incident-dir", incident_dir, *arguments.flags]
+        flags = ["--model", arguments.model, *arguments.flags]
         servers = {tp: running.enter_context(launch([*flags, "--tp", str(tp)])) for tp in arguments.tp}
         time_products, bare_ms = bare_products(arguments.model), []
         results: dict[str, dict[int, list[Measurement]]] = {name: {} for name in arguments.workloads}
@@ -137,7 +78,6 @@ def main() -> None:
         time.sleep(_IDLE_S)
         idle = [(server.cpu_s() - before) / _IDLE_S for server, before in zip(servers.values(), busy_s, strict=True)]
         memory = [sum(each.memory_full_info().pss for each in server.processes) for server in servers.values()]
-        verdicts_s = [server.name_a_stopped_rank_s() for server in servers.values()]
 
     rates = {name: [median_of(each).tokens_per_s for each in by_tp.values()] for name, by_tp in results.items()}
     table = {"": [f"tp {tp}" for tp in servers]}
@@ -148,7 +88,6 @@ def main() -> None:
     table["launch to first answer, s"] = [f"{server.first_answer_s:.1f}" for server in servers.values()]
     table["idle, % of a core"] = [f"{100 * share:.1f}" for share in idle]
     table["memory (PSS), MiB"] = [f"{size / 2**20:.0f}" for size in memory]
-    table["stopped rank named after, s"] = [f"{seconds:.1f}" for seconds in verdicts_s]
     for label, cells in table.items():
         print(f"{label:<42}" + "".join(f"{cell:>8}" for cell in cells))
 

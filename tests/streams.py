@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import wait_for
 
@@ -33,8 +34,8 @@ class Story(threading.Thread):
                         self.tokens += _tokens(event)
 
     def goes_on(self):
-        """Wait for ten more tokens."""
-        wanted = len(self.tokens) + 10
+        """Wait for a few more tokens."""
+        wanted = len(self.tokens) + 4
         wait_for(lambda: len(self.tokens) >= wanted or not self.is_alive(), 90)
         assert not self.errors
         assert self.is_alive()
@@ -60,13 +61,13 @@ def _tokens(event):
 def unharmed_streams(server, count=3, beside=0):
     """Do harm inside the block. Afterwards the list that it gives holds the new incidents, whole."""
     seen, incidents = len(server.incidents()), []
-    stories = [Story(server, seed).goes_on() for seed in range(count)]
+    stories = [story.goes_on() for story in [Story(server, seed) for seed in range(count)]]
     yield incidents
     wait_for(lambda: server.incidents()[seen:] and server.get("/health")[0] == 200, 90)
     for story in stories:
         story.goes_on()
-    for story in [story.hang_up() for story in stories]:
-        story.assert_undisturbed()
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda story: story.hang_up().assert_undisturbed(), stories))
     server.assert_idle(beside)
     incidents += [server.get(f"/incidents/{each['id']}")[1] for each in server.incidents()[seen:]]
 

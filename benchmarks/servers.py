@@ -1,0 +1,81 @@
+"""A Lockstep server that a benchmark starts for itself."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar
+
+import psutil
+
+from benchmarks.load import Target, Workload
+
+Value = TypeVar("Value")
+
+_TIMEOUT_S = 600
+
+
+@dataclass
+class Server:
+    url: str
+    launcher: psutil.Process
+    first_answer_s: float = 0.0
+
+    @property
+    def target(self) -> Target:
+        return Target(self.url)
+
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return [self.launcher, *self.launcher.children(recursive=True)]
+
+    def cpu_s(self) -> float:
+        return float(sum(sum(process.cpu_times()[:2]) for process in self.processes))
+
+    def open(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url + path, data, _TIMEOUT_S)
+
+    def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        with self.open(path, body) as reply:
+            return json.load(reply)
+
+    def is_healthy(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self.json("/health"))
+        return False
+
+
+def wait_for(condition: Callable[[], Value], what: str, every_s: float = 0.02) -> Value:
+    deadline = time.monotonic() + _TIMEOUT_S
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise SystemExit(f"Waited {_TIMEOUT_S} s for {what}.")
+        time.sleep(every_s)
+    return value
+
+
+@contextlib.contextmanager
+def launch(flags: list[str], log: IO[bytes] | None = None) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as incident_dir:
+        command = [sys.executable, "-m", "launcher", "--port", str(port), "--incident-dir", incident_dir, *flags]
+        with subprocess.Popen(command, stderr=log) as launcher:
+            try:
+                server = Server(f"http://127.0.0.1:{port}", psutil.Process(launcher.pid))
+                wait_for(lambda: launcher.poll() is not None or server.is_healthy(), "the server", 0.05)
+                if launcher.poll() is not None:
+                    raise SystemExit(f"The server did not start: {' '.join(command)}")
+                server.target.measure(Workload(1, 8, 1))
+                server.first_answer_s = time.perf_counter() - start
+                yield server
+            finally:
+                launcher.terminate()

@@ -1,0 +1,88 @@
+"""What progress slots and the watchdog cost, as a share of one stream's step.
+
+    python -m benchmarks.watching [--tp 1 2 4]
+
+The cost is far below the noise between two runs of a server. So this times the work itself, on a server
+that is generating: the slot writes of one step, and one tick's reading and judging of its ranks.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+
+from benchmarks.load import WORKLOADS
+from benchmarks.servers import Server, launch
+from benchmarks.stories import Story
+from client.model_config import describe_model
+from client.model_files import ModelFiles
+from engine_proc.core.stragglers import Stragglers
+from engine_proc.core.verdicts import RankView
+from engine_proc.core.watchdog import Watchdog
+from engine_wire.config import HANG_TIMEOUT_S, EngineConfig
+from engine_wire.processes import look_at
+from engine_wire.progress import Board, Collective, Phase, Slot
+from engine_wire.reactor import TICK_S
+from engine_wire.resources import usable_cores
+
+
+def cpu_s(work: Callable[[], object], pause_s: float) -> float:
+    """With a pause before each call, it finds the CPU's caches as cold as it would in the server."""
+    times = []
+    for _ in range(100):
+        time.sleep(pause_s)
+        start = time.thread_time()
+        work()
+        times.append(time.thread_time() - start)
+    return statistics.median(times)
+
+
+def write_one_step(slot: Slot, num_layers: int, tp: int) -> None:
+    slot.begin(0, 1, Phase.FORWARD)
+    for layer in range(num_layers):
+        slot.set_layer(layer)
+    for _ in range(2 * num_layers + 2 if tp > 1 else 0):
+        slot.enter(Collective.ALL_REDUCE, 576)
+        slot.leave()
+    slot.set_phase(Phase.SAMPLING)
+    slot.count_work()
+    slot.set_phase(Phase.IDLE)
+
+
+def measure(server: Server, tp: int, num_layers: int) -> str:
+    step_s = server.target.measure(WORKLOADS["single"]).between_tokens_ms / 1000
+    slots = Board(os.memfd_create("board"), tp).slots
+    pids = [rank["pid"] for rank in server.json("/status")["ranks"]]
+    watchdog, stragglers = Watchdog(HANG_TIMEOUT_S["cpu"], TICK_S), Stragglers([1] * tp)
+
+    def tick() -> None:
+        slots[0].count_work()
+        processes = [look_at(pid, all_threads=True) for pid in pids]
+        watchdog.tick([RankView(rank, processes[rank], slot.read(), 0, True) for rank, slot in enumerate(slots)])
+
+    story = Story(server, 0, 16, round(4 / step_s))
+    story.reach(1)
+    slot_s = cpu_s(lambda: write_one_step(slots[0], num_layers, tp), 0.01)
+    tick_s = cpu_s(tick, 0.01)
+    review_s = cpu_s(lambda: stragglers.observe([step_s] * tp), 0.01)
+    story.join()
+    # Ranks that share a core write one after the other, and a tick may hold up all of them.
+    total_s = slot_s * -(-tp // usable_cores()) + review_s + tick_s * step_s / TICK_S
+    return (
+        f"tp {tp}: a step takes {1e3 * step_s:.1f} ms, a rank's slot writes {1e6 * slot_s:.0f} µs, the search for "
+        f"stragglers {1e6 * review_s:.0f} µs and a tick {1e6 * tick_s:.0f} µs: {100 * total_s / step_s:.2f}%"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tp", type=int, nargs="+", default=[1, 2, 4])
+    config = EngineConfig()
+    for tp in parser.parse_args().tp:
+        with launch(["--tp", str(tp)]) as server:
+            print(measure(server, tp, describe_model(ModelFiles(config.model), config).num_layers), flush=True)
+
+
+if __name__ == "__main__":
+    main()
