@@ -58,9 +58,7 @@ def main() -> int:
 
     for incident in incidents:
         print(f"{incident['kind']}: {incident['summary']}")
-    print(
-        f"{status['step']} steps, {sum(finished)} requests ({finished[-1]} long) and {num_pauses} pauses of {_PAUSE_S} s"
-    )
+    print(f"{status['step']} steps, {sum(finished)} requests ({finished[-1]} long) and {num_pauses} pauses")
     print(f"{len(incidents)} incidents, {num_changed} changed outputs")
     return bool(incidents or num_changed)
 

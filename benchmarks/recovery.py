@@ -54,8 +54,8 @@ def strike(server: Server, kind: str, stories: list[Story], rng: random.Random) 
     else:
         server.json("/faults", {"kind": kind, "rank": rank["rank"]})
     # Tokens that were on their way may still come. Asking the server meanwhile would slow it down.
-    for story in stories:
-        story.reach(len(story.arrivals) + 4)
+    for story, num_tokens in [(story, len(story.arrivals)) for story in stories]:
+        story.reach(num_tokens + 4)
     wait_for(server.is_healthy, "the recovery")
     incidents = [each for each in server.json("/incidents")[seen:] if each["kind"] != "straggler"]
     expected = [(KINDS[kind], [] if kind.endswith("engine") else [rank["rank"]])]
@@ -102,9 +102,8 @@ def main() -> int:
 
     rng, has_missed = random.Random(0), False
     flags = ["--tp", str(arguments.tp), "--enable-fault-injection", *arguments.flags]
-    print(
-        f"{'':<16}{'verdict, s':>16}{'pause, s':>16}{'right':>8}{'same':>8}\n{'':<16}{'median     max':>16}{'median     max':>16}"
-    )
+    print(f"{'verdict, s':>32}{'pause, s':>16}{'right':>8}{'same':>8}")
+    print(" " * 16 + f"{'median':>8}{'max':>8}" * 2)
     with tempfile.TemporaryFile() as log, launch(flags, log) as server:
         for kind in arguments.kinds:
             if kind == "skip_collective" and arguments.tp == 1:

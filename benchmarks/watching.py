@@ -58,7 +58,7 @@ def measure(server: Server, tp: int, num_layers: int) -> str:
 
     def tick() -> None:
         slots[0].count_work()
-        processes = [look_at(pid, all_threads=True) for pid in pids]
+        processes = [look_at(pid, all_threads=False) for pid in pids]
         watchdog.tick([RankView(rank, processes[rank], slot.read(), 0, True) for rank, slot in enumerate(slots)])
 
     story = Story(server, 0, 16, round(4 / step_s))

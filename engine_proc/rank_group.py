@@ -10,6 +10,7 @@ from engine_proc.core.verdicts import RankView, Verdict
 from engine_proc.core.watchdog import Watchdog
 from engine_proc.local_ranks import LocalRanks
 from engine_wire.channel import Listener, PeerGoneError
+from engine_wire.progress import Progress
 from engine_wire.rank_messages import (
     AllocateCache,
     CacheAllocated,
@@ -61,6 +62,7 @@ class RankGroup:
         self._watchdog = Watchdog(hang_timeout_s, TICK_S)
         self._is_watching = False
         self._fault: RankFaultError | None = None
+        self._last_seen: dict[int, Progress] = {}
         self._peers: dict[int, bytes] = {}
         self._answers: dict[int, FromRank] = {}  # to the latest command
         reactor.watch(channel.socket, self._read)
@@ -140,5 +142,8 @@ class RankGroup:
     def _view(self, rank: int) -> RankView:
         slot, answer = self.ranks.board.slots[rank], self._answers.get(rank)
         failure = answer if isinstance(answer, RankFailed) else None
-        process = self.ranks.look_at(rank, all_threads=answer is None)
-        return RankView(rank, process, slot.read(), slot.heartbeats, answer is None, failure)
+        progress = slot.read()
+        # Looking at every thread is dear, and matters only for a rank that may be stuck.
+        process = self.ranks.look_at(rank, all_threads=answer is None and progress == self._last_seen.get(rank))
+        self._last_seen[rank] = progress
+        return RankView(rank, process, progress, slot.heartbeats, answer is None, failure)

@@ -19,6 +19,8 @@ class Stragglers:
 
     def observe(self, busy_s: Sequence[float]) -> Verdict | None:
         """Take each rank's time outside collectives in one step."""
+        if max(busy_s) - min(busy_s) < _MIN_EXCESS_S and not any(self._delays_s):
+            return None
         paces = [seconds / share for seconds, share in zip(busy_s, self._shares, strict=True)]
         usual_pace = statistics.median_low(paces)
         late = []
