@@ -4,7 +4,7 @@ from engine_wire.incidents import Incident
 
 
 class LockstepError(Exception):
-    """The base of all our errors. `incident` is set when a process failed."""
+    """The base of all our errors. `incident` is set when one is the cause."""
 
     def __init__(self, message: str, *, incident: Incident | None = None) -> None:
         super().__init__(message)
