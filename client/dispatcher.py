@@ -63,6 +63,7 @@ class Dispatcher:
 
     def record(self, output: Output) -> None:
         if output.finish_reason != "abort":
+            self.inquest.pass_step()
             self.journal.record(output)
             self._settle(output.request_id, has_left=output.finish_reason is not None)
         elif output.request_id in self._recalled:
@@ -80,7 +81,7 @@ class Dispatcher:
                 self._on_guilty(guilty)
         elif self.inquest.is_open:
             self.inquest.clear(request_id)
-        if was_probing:
+        if was_probing or self.inquest.is_probing:
             self._reconcile()
 
     def _reconcile(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 import msgspec
+import zmq
 
 from client.dispatcher import Dispatcher
 from client.engine_process import EngineProcess, Loss
@@ -29,10 +30,13 @@ from engine_wire.errors import EngineFailedError, RequestFailedError
 from engine_wire.faults import Fault
 from engine_wire.incidents import Incident, RequestRecord
 from engine_wire.inquest import MAX_FRUITLESS_RECOVERIES
-from engine_wire.launch import Predecessor
+from engine_wire.launch import EngineLaunch, Predecessor, stamp_of
 from engine_wire.model_spec import ModelSpec
 from engine_wire.reactor import Reactor
 from engine_wire.status import CacheUse, EngineStatus, RequestCounts, Status
+
+_SPAWN_TIMEOUT_S = 60.0
+_SPAWN_RETRY_S = 0.5
 
 
 class EngineKeeper:
@@ -53,12 +57,13 @@ class EngineKeeper:
         self._is_ready = False
         self._vocabulary: Vocabulary | None = None
         self._faults: list[Fault] = []  # rules, and single faults that no engine has been told of
+        self._unfinished: dict[str, Incident] = {}  # the engine's own incidents, while it recovers
+        self._checkpoint_stamp = stamp_of(spec.weight_files)
         self._stack_waiters: list[Future[dict[int, str]]] = []
 
     def run_engine(self, reactor: Reactor, is_closing: Callable[[], bool]) -> None:
         """Start an engine, and return when it has ended. Raise EngineFailedError if no other should follow."""
-        predecessor = Predecessor(self.status, self.ready.result().max_model_len) if self.ready.done() else None
-        engine = self._engine = EngineProcess(reactor, self._config, self._spec, predecessor, self._receive)
+        engine = self._engine = self._spawn(reactor, is_closing)
         with contextlib.closing(engine):
             try:
                 self.casebook.note(f"Started a new engine (pid {engine.pid}).")
@@ -88,6 +93,19 @@ class EngineKeeper:
         else:
             self._give_stacks({})
 
+    def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
+        """Callers may have used up our descriptors for the moment."""
+        predecessor = Predecessor(self.status, self.ready.result().max_model_len) if self.ready.done() else None
+        launch = EngineLaunch(self._config, self._spec, self._checkpoint_stamp, predecessor)
+        start = reactor.ticks
+        while True:
+            try:
+                return EngineProcess(reactor, launch, self._receive)
+            except (OSError, zmq.ZMQError) as error:
+                if predecessor is None or is_closing() or reactor.seconds_since(start) > _SPAWN_TIMEOUT_S:
+                    raise EngineFailedError(f"Cannot start an engine process: {error}") from None
+                reactor.run_until(is_closing, _SPAWN_RETRY_S)
+
     def _receive(self, message: FromEngine) -> None:
         match message:
             case Report(status, outputs):
@@ -109,6 +127,9 @@ class EngineKeeper:
                     self.ready.set_result(message)
                 self._brief_engine()
             case IncidentUpdate(incident):
+                self._unfinished.pop(incident.id, None)
+                if incident.recovered_after_s is None and incident.kind != "straggler":
+                    self._unfinished[incident.id] = incident
                 self._take_incident(incident)
             case Stacks(by_rank):
                 self._give_stacks(by_rank)
@@ -149,6 +170,9 @@ class EngineKeeper:
             engine_stack=loss.stack,
             config=msgspec.to_builtins(self._config) | (msgspec.to_builtins(self.status.backends) or {}),
         )
+        for unfinished in self._unfinished.values():
+            self.casebook.adopt(unfinished)
+        self._unfinished.clear()
         self.casebook.open(incident, loss.judged_at)
         inquest = self.dispatcher.inquest
         if self.ready.done() and inquest.is_hopeless:
@@ -166,9 +190,8 @@ class EngineKeeper:
 
     def _close_casebook(self) -> None:
         inquest = self.dispatcher.inquest
-        has_shown_life = inquest.num_fruitless == 0 or not inquest.is_open
-        if self.casebook.is_open and self._is_ready and has_shown_life and not inquest.is_probing:
-            self.casebook.close("Replaced it", len(self.dispatcher.journal))
+        if self.casebook.is_open and inquest.num_fruitless == 0 and not inquest.is_probing:
+            self.casebook.close("Replaced the engine", len(self.dispatcher.journal))
 
     def _take_incident(self, incident: Incident) -> None:
         incident = self._incident_log.record(incident, is_quiet=not self.ready.done())

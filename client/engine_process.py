@@ -4,15 +4,16 @@ import contextlib
 import os
 import subprocess
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from engine_wire.channel import Listener, PeerGoneError
 from engine_wire.client_messages import ClientHeartbeat, Failure, FromEngine, Shutdown, ToEngine
-from engine_wire.config import EngineConfig
 from engine_wire.incidents import IncidentKind
-from engine_wire.launch import EngineLaunch, Predecessor
-from engine_wire.model_spec import ModelSpec
+from engine_wire.launch import EngineLaunch
 from engine_wire.processes import ProcessState, describe_exit, look_at, spawn
 from engine_wire.reactor import HEARTBEAT_TICKS, TICK_S, Reactor
 from engine_wire.resources import OomWitness
@@ -41,22 +42,17 @@ class Loss:
 
 
 class EngineProcess:
-    def __init__(
-        self,
-        reactor: Reactor,
-        config: EngineConfig,
-        spec: ModelSpec,
-        predecessor: Predecessor | None,
-        receive: Callable[[FromEngine], None],
-    ) -> None:
+    def __init__(self, reactor: Reactor, launch: EngineLaunch, receive: Callable[[FromEngine], None]) -> None:
         self.loss: Loss | None = None  # once it is set, `receive` hears nothing more
         self._reactor = reactor
         self._receive = receive
-        self._silence_s = max(_MIN_SILENCE_S, config.hang_timeout or 0)
+        self._silence_s = max(_MIN_SILENCE_S, launch.config.hang_timeout or 0)
         self._oom_witness = OomWitness()
         self._channel: Listener[ToEngine, FromEngine] = Listener(FromEngine)
         self._stack_file = create_stack_file()
-        launch = EngineLaunch(config, spec, self._channel.address, self._stack_file, predecessor)
+        self._close_stack_file = weakref.finalize(self, os.close, self._stack_file)
+        self._close_stack_file.atexit = False
+        launch = replace(launch, client_address=self._channel.address, stack_file=self._stack_file)
         self._process = spawn("engine_proc", launch, fds=[self._stack_file])
         self._peer: bytes | None = None
         self._heard_at = reactor.ticks
@@ -102,7 +98,7 @@ class EngineProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_REAP_TIMEOUT_S)
         self._channel.close()
-        os.close(self._stack_file)
+        self._close_stack_file()
 
     def _read(self) -> None:
         for peer, message in self._channel.receive():
@@ -124,7 +120,10 @@ class EngineProcess:
         elif silence_s < _SUSPECT_S:
             self._when_suspected = None
         else:
-            process = look_at(self.pid)
+            try:
+                process = look_at(self.pid)
+            except OSError:  # no descriptor to spare, and so no telling whether it has an excuse
+                process = ProcessState(self.pid, "D")
             self._when_suspected = self._when_suspected or process
             is_held_up = process.state == "D" or process.is_starved(self._when_suspected, self._silence_s)
             has_excuse = not process.is_stopped and (self._peer is None or is_held_up)

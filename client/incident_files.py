@@ -1,5 +1,6 @@
 """The folder of incident files: private, and bounded in size."""
 
+import codecs
 import contextlib
 import os
 import re
@@ -62,7 +63,7 @@ class IncidentFolder:
 
 def read_incident(path: Path) -> Incident:
     try:
-        data = path.read_bytes()
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         if (version := msgspec.json.decode(data, type=_Version).format_version) > FORMAT_VERSION:
             raise LockstepError(
                 f"{path} has format {version}, and this Lockstep reads up to {FORMAT_VERSION}. Upgrade it."

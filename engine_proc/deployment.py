@@ -12,7 +12,8 @@ from engine_proc.rank_group import RankGroup
 from engine_wire.channel import Listener
 from engine_wire.client_messages import Notice
 from engine_wire.config import HANG_TIMEOUT_S, EngineConfig
-from engine_wire.launch import EngineLaunch, RankLaunch
+from engine_wire.errors import StartupError
+from engine_wire.launch import EngineLaunch, RankLaunch, stamp_of
 from engine_wire.rank_messages import FromRank, Loaded, ToRank
 from engine_wire.reactor import Reactor
 from engine_wire.resources import available_memory_bytes, usable_cores
@@ -24,6 +25,7 @@ class Deployment:
         """Get as far as a fork server. No rank runs yet."""
         self.config, self.spec = launch.config, launch.spec
         self.size: CacheSize | None = None
+        self._checkpoint_stamp = launch.checkpoint_stamp
         self._reactor = reactor
         self._notify = notify
         self._channel: Listener[ToRank, FromRank] = Listener(FromRank)
@@ -40,6 +42,8 @@ class Deployment:
 
     def start_ranks(self, *, afresh: bool = False) -> CacheSize:
         """Replace any ranks with ones that can run a step. The first ones settle the size of the cache."""
+        if afresh or not self.backends.cache_outlives_ranks:
+            self._check_checkpoint()
         loaded = self.group.start(afresh=afresh)
         self.size = self.size or self._size_cache(loaded)
         self.group.allocate_cache(self.size.num_blocks + 1)  # the last is for control steps
@@ -59,7 +63,15 @@ class Deployment:
         """Requests were admitted up to this length, so a cache that is too small for it is an error."""
         self.config = msgspec.structs.replace(self.config, max_model_len=max_model_len)
 
+    def _check_checkpoint(self) -> None:
+        if stamp_of(self.spec.weight_files) != self._checkpoint_stamp:
+            raise StartupError(
+                f"The weights of {self.config.model} have changed on disk since the server started, and requests "
+                "cannot go on with other ones. Start the server again."
+            )
+
     def _prepare_ranks(self, gpus: tuple[int, ...]) -> LocalRanks:
+        self._check_checkpoint()
         config, spec, device = self.config, self.spec, self._device
         available_bytes = available_memory_bytes()
         if device == "cpu":

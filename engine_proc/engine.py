@@ -71,15 +71,15 @@ class Engine:
                     supervisor.settle()
                     client.send(Report(self._status()))
                     continue
-                plan = recovery.plan(group.epoch)
+                plan = recovery.plan(group.epoch, group.tp)
                 armed = self._injector.arm(plan, self._scheduler.prompt_of) if self._injector.faults else plan
-                result = group.run(armed, recovery.patience)
+                result = group.run(armed, recovery.patience(plan))
                 if verdict := recovery.objection(plan, result.samples):
                     raise RankFaultError(verdict, group.views())
             except RankFaultError as fault:
                 supervisor.recover(fault, plan)
             else:
-                outcome = recovery.commit(plan, result.samples)
+                outcome = recovery.commit(plan, result.samples, was_slow=result.was_slow)
                 supervisor.review(plan, outcome, result.busy_s)
                 client.send(Report(self._status(), outcome.outputs))
 

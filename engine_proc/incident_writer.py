@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from engine_proc.core.recovery import RowFault
+from engine_proc.core.row_faults import RowFault
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.core.verdicts import RankView, Verdict, reconsider
 from engine_proc.deployment import Deployment
@@ -45,9 +45,9 @@ class IncidentWriter:
 
     def of_guilty_row(self, fault: RowFault) -> Incident:
         request_id = fault.row.request_id
-        summary = f"Request {request_id} failed twice at one place, and a control without it passes. {fault.error}"
+        summary = f"Request {request_id} keeps failing at one place, and a control without it passes. {fault.error}"
         incident = self._of_rows(
-            Verdict("bad_request", (), summary, 0.0), [fault], "It failed again; failed the request."
+            Verdict("bad_request", (), summary, 0.0), [fault], "It kept failing; failed the request."
         )
         return replace(incident, guilty_request=request_id)
 

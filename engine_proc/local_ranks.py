@@ -48,6 +48,7 @@ class LocalRanks:
         self._reactor = reactor
         self._notify = notify
         self._ends: dict[int, ProcessState] = {}
+        self._dump: StackDump[int] | None = None
         self._oom_witness = OomWitness()
         self._is_starting = self._is_closed = False
         # Ranks become our own children: we learn how they end, and they outlive the fork server.
@@ -90,9 +91,13 @@ class LocalRanks:
         return self._ends[pid] if self._has_ended(pid) else look_at(pid, all_threads=all_threads)
 
     def dump_stacks(self, *, may_wake: bool) -> StackDump[int]:
+        """One dump runs at a time. That of an incident, which `may_wake`, cancels any other and is shared."""
+        if self._dump and not may_wake and not self._dump.is_done():
+            return self._dump
         files = self.launch.files.stacks
         living = {rank: Subject(pid, files[rank]) for rank, pid in enumerate(self.pids) if not self._has_ended(pid)}
-        dump = StackDump(self._reactor, living, may_wake=may_wake)
+        self._cancel_dump()
+        dump = self._dump = StackDump(self._reactor, living, may_wake=may_wake)
         dump.stacks |= {rank: last_words(files[rank]) for rank in range(len(self.pids)) if rank not in living}
         return dump
 
@@ -105,6 +110,7 @@ class LocalRanks:
 
     def kill(self) -> None:
         """A rank that is stuck in the kernel may not end in time. It will never run its own code again."""
+        self._cancel_dump()
         for pid in self.pids:
             if not self._has_ended(pid):
                 os.kill(pid, signal.SIGKILL)
@@ -119,6 +125,10 @@ class LocalRanks:
         self.pids = []
         for fd in self.launch.files.all():
             os.close(fd)
+
+    def _cancel_dump(self) -> None:
+        if self._dump:
+            self._dump.cancel()
 
     def _fork(self, rank: int, epoch: int) -> int:
         def fork(server: ForkServerLink) -> int:

@@ -42,6 +42,7 @@ class RankFaultError(Exception):
 class StepResult:
     samples: dict[int, Sample | str]
     busy_s: list[float]  # by rank
+    was_slow: bool  # without more patience than usual, it would have been taken for a hang
 
 
 class RankGroup:
@@ -69,6 +70,10 @@ class RankGroup:
         reactor.every(1, self._watch)
         reactor.every(_TEND_TICKS, lambda: self.ranks.tend())
 
+    @property
+    def tp(self) -> int:
+        return len(self.ranks.pids)
+
     def start(self, *, afresh: bool = False) -> list[Loaded]:
         """Begin an epoch with new ranks in place of any old ones, and wait until they hold their weights."""
         self._is_watching, self._fault = False, None
@@ -85,11 +90,11 @@ class RankGroup:
 
     def run(self, plan: StepPlan, patience: int = 1) -> StepResult:
         """`patience` multiplies the hang timeout."""
-        self._watchdog.patience = patience
+        self._watchdog.patience, self._watchdog.has_needed_patience = patience, False
         self._broadcast(plan)
         answers = self._collect(StepDone)
         samples = {row: sample for answer in answers for row, sample in answer.samples.items()}
-        return StepResult(samples, [answer.busy_s for answer in answers])
+        return StepResult(samples, [answer.busy_s for answer in answers], self._watchdog.has_needed_patience)
 
     def wait_until(self, done: Callable[[], object]) -> None:
         """Wait under the watchdog, which raises RankFaultError."""
@@ -102,7 +107,7 @@ class RankGroup:
         self.ranks.close()
 
     def views(self) -> list[RankView]:
-        return [self._view(rank) for rank in range(len(self.ranks.pids))]
+        return [self._view(rank) for rank in range(self.tp)]
 
     def heartbeat_ages_s(self) -> dict[int, float]:
         return self._watchdog.heartbeat_ages_s()
@@ -126,7 +131,7 @@ class RankGroup:
         def answers() -> list[Expected]:
             return [answer for _, answer in sorted(self._answers.items()) if isinstance(answer, expected)]
 
-        self.wait_until(lambda: len(answers()) == len(self.ranks.pids))
+        self.wait_until(lambda: len(answers()) == self.tp)
         return answers()
 
     def _read(self) -> None:

@@ -54,7 +54,10 @@ class Supervisor:
 
     def recover(self, fault: RankFaultError, plan: StepPlan | None) -> None:
         verdict = self._write_up(fault, plan)
-        self._bring_back(verdict, self._recovery.abandon(plan, verdict))
+        remedy = self._recovery.abandon(plan, verdict)
+        if self._recovery.max_tokens:
+            self._casebook.note(f"For a while, steps hold at most {self._recovery.max_tokens:,} tokens.")
+        self._bring_back(verdict, remedy)
 
     def review(self, plan: StepPlan, outcome: Outcome, busy_s: list[float]) -> None:
         """After each step that was committed."""

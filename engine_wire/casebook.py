@@ -27,6 +27,10 @@ class Casebook:
         self.note("Collected the evidence.")
         self._publish(self._with_timeline(judged_at, incident))
 
+    def adopt(self, incident: Incident) -> None:
+        """Take over one that a lost process had opened and published."""
+        self._open.append((time.monotonic() - (time.time() - incident.created), incident))
+
     def note(self, text: str) -> None:
         if self._open:
             self._events.append((time.monotonic(), text))
@@ -69,4 +73,4 @@ class Casebook:
 
     def _with_timeline(self, start: float, incident: Incident) -> Incident:
         events = tuple(Event(round(moment - start, 3), text) for moment, text in self._events if moment >= start)
-        return replace(incident, timeline=events)
+        return replace(incident, timeline=incident.timeline + events)

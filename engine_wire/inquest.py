@@ -4,7 +4,7 @@ The engine holds an inquest when its ranks fail, and the client when the engine 
 
 1. After one fault, the same requests run again. If they pass, nobody is blamed.
 2. After a second, they run in parts: the newest request by itself, and then halves of the rest.
-3. From then on a control follows each fault: one token that belongs to no request.
+3. From then on a control follows each fault: a token that belongs to no request.
 4. A request is guilty if it then fails alone, and the control after that passes.
 
 Every fault splits a part or adds to the case against one request, so an inquest always ends. Faults
@@ -95,6 +95,8 @@ class Inquest:
             part.pop(request_id, None)
         self._parts = deque(filter(None, self._parts))
         if not self._parts:
+            # If the suspects have only hung up, nothing has yet shown that the recovery worked.
+            self.needs_control |= self.num_fruitless > 0
             self._num_faults = 0
             self._evidence.clear()
 

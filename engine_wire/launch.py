@@ -3,6 +3,9 @@
 The fork server may have no threads, so it talks over a socket pair instead of ZeroMQ.
 """
 
+import hashlib
+import os
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -25,9 +28,19 @@ class Predecessor(Struct, frozen=True):
 class EngineLaunch(Struct, frozen=True):
     config: EngineConfig
     spec: ModelSpec
-    client_address: str
+    checkpoint_stamp: str  # at the first start
+    predecessor: Predecessor | None
+    client_address: str = ""
     stack_file: int = -1
-    predecessor: Predecessor | None = None
+
+
+def stamp_of(paths: Sequence[str]) -> str:
+    """It changes if one of these files is rewritten or lost."""
+    try:
+        stats = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
+    except OSError:
+        return "missing"
+    return hashlib.sha256(repr(stats).encode()).hexdigest()
 
 
 class GpuProbe(Struct, frozen=True):

@@ -39,23 +39,23 @@ class OomWitness:
     """It tells whether the kernel has just killed for lack of memory. Call `look` about every second."""
 
     def __init__(self, root: Path = _ROOT) -> None:
-        self._root = root
-        self._older = self._newer = self._count()
+        names = ("memory.events", "memory.oom_control")
+        self._paths = [*(group / name for group in _cgroups(root, "memory") for name in names), root / "proc/vmstat"]
+        while self._paths and self._count(unknown=-1) < 0:  # our own cgroup's count if it keeps one, else the host's
+            del self._paths[0]
+        self._older = self._newer = self._count(unknown=0)
 
     def look(self) -> None:
-        self._older, self._newer = self._newer, self._count()
+        self._older, self._newer = self._newer, self._count(unknown=self._newer)
 
     def explains(self, exit_code: int) -> bool:
-        return exit_code == -signal.SIGKILL and self._count() > self._older
+        return exit_code == -signal.SIGKILL and self._count(unknown=self._newer) > self._older
 
-    def _count(self) -> int:
-        """In our own cgroup if it keeps a count, else on the host."""
-        names = ("memory.events", "memory.oom_control")
-        paths = [group / name for group in _cgroups(self._root, "memory") for name in names]
-        for path in [*paths, self._root / "proc/vmstat"]:
-            with contextlib.suppress(OSError, KeyError, ValueError):
-                return _table(path)["oom_kill"]
-        return 0
+    def _count(self, *, unknown: int) -> int:
+        try:
+            return _table(self._paths[0])["oom_kill"]
+        except (OSError, LookupError, ValueError):
+            return unknown
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

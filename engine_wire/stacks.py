@@ -100,6 +100,10 @@ class StackDump(Generic[Key]):
         for key, complaint in complaints.items():
             self.stacks[key] = read_text(subjects[key].stack_file) or f"No stack: {complaint}"
 
+    def cancel(self) -> None:
+        """Call it before the subjects are reaped, or their files closed."""
+        self._steps.close()
+
     def _ask_py_spy(self, subjects: Mapping[Key, Subject]) -> Generator[bool, None, dict[Key, str]]:
         """Return why it failed, where it did."""
         search_path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])

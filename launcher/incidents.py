@@ -1,6 +1,7 @@
 """`lockstep incidents`: past incidents, from their folder or from a running server."""
 
 import argparse
+import os
 import sys
 import urllib.parse
 from pathlib import Path
@@ -26,15 +27,19 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     remote, folder = read_flags(arguments, Remote), IncidentFolder(arguments.incident_dir)
-    is_remote = remote != Remote() and not arguments.incident_dir
+    is_remote = remote != Remote()
+    if is_remote and arguments.incident_dir:
+        raise LockstepError("Give either --incident-dir or a server's --host and --port, not both.")
+    if arguments.id == "":
+        raise LockstepError("The incident's id is empty. Leave it out to list them.")
     found: Incident | list[Brief]
     if arguments.id is None:
         found = remote.get("/incidents", list[Brief]) if is_remote else _list(folder, bool(arguments.incident_dir))
-    elif Path(arguments.id).is_file():
+    elif os.path.isfile(arguments.id):
         found = read_incident(Path(arguments.id))
     elif is_remote:
         found = remote.get(f"/incidents/{urllib.parse.quote(arguments.id, safe='')}", Incident)
-    elif (path := folder.path / f"{arguments.id.removesuffix('.json')}.json").exists():
+    elif os.path.exists(path := folder.path / f"{arguments.id.removesuffix('.json')}.json"):
         found = read_incident(path)
     else:
         raise LockstepError(f"There is no incident {arguments.id} in {folder.path}. `lockstep incidents` lists them.")

@@ -28,6 +28,8 @@ class Remote(Struct, frozen=True, kw_only=True):
 
     def get(self, path: str, answer: type[Answer]) -> Answer:
         host, port = self.address
+        if self.api_key and not self.api_key.isprintable():
+            raise LockstepError("--api-key holds a line break or another control character.")
         headers = {"Authorization": f"Bearer {self.api_key}".encode()} if self.api_key else {}
         try:
             connection = http.client.HTTPConnection(host, port, _TIMEOUT_S)

@@ -1,13 +1,17 @@
 """Each verdict and each recovery, with real processes. Streams go on with the same tokens."""
 
+import json
 import os
+import resource
 import shutil
 import signal
+import socket
 import time
 
 import psutil
 import pytest
 
+from tests.checkpoints import edited_copy
 from tests.streams import Story, unharmed_streams, verdicts
 from tests.support import Server, sabotaged, wait_for
 
@@ -191,6 +195,15 @@ def test_a_rank_that_fails_whatever_it_runs_ends_the_server_and_blames_no_reques
         assert (server.folder / f"lockstep/incidents/{error['incident']}.json").exists()
 
 
+def test_a_rank_that_cannot_sample_is_named_and_blames_no_request(tiny):
+    with Server(tiny, "--tp", 2, env=sabotaged("sampler:raise_error:1")) as server:
+        status, answer = server.ready().request("POST", "/v1/completions", {"prompt": ["a", "b"], "ignore_eos": True})
+        assert (status, server.finish(20)) == (503, 1)
+        incident = json.loads((server.folder / f"lockstep/incidents/{answer['error']['incident']}.json").read_text())
+        assert verdicts([incident]) == [("rank_error", [1])]
+        assert "bad_request" not in server.log
+
+
 def test_a_lost_engine_is_replaced(tiny):
     with Server(tiny, "--tp", 2, "--incident-dir", "/dev/null/incidents") as server:
         watched = Story(server.ready(), 5, stop="never").goes_on()
@@ -209,6 +222,33 @@ def test_a_lost_engine_is_replaced(tiny):
         assert "Cannot write incident" in server.log
 
 
+def test_an_engine_lost_in_a_recovery_and_out_of_descriptors_is_replaced_and_every_incident_ends(tiny):
+    with Server(tiny, "--tp", 2, *FLAGS) as server:
+        launcher, engine_pid = psutil.Process(server.ready().process.pid), server.status()["engine"]["pid"]
+        with unharmed_streams(server, count=1) as incidents:
+            server.inject(kind="hang", rank=1)
+            server.inject(kind="hang", rank=1)
+            wait_for(server.incidents)
+            launcher.rlimit(resource.RLIMIT_NOFILE, (limit := launcher.num_fds() + 40, limit))
+            idlers = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(100)]
+            os.kill(engine_pid, signal.SIGKILL)
+            time.sleep(2)
+            for idler in idlers:
+                idler.close()
+        assert verdicts(incidents) == [("rank_hung", [1]), ("engine_dead", [])]
+        assert all(incident["summary"].endswith("1 request continued.") for incident in incidents)
+
+
+def test_a_checkpoint_that_has_changed_is_not_reloaded(tiny, tmp_path):
+    with Server(shutil.copytree(tiny, tmp_path / "model")) as server:
+        story = Story(server.ready(), 0).goes_on()
+        (tmp_path / "model/model.safetensors").touch()
+        os.kill(server.status()["engine"]["pid"], signal.SIGKILL)
+        assert server.finish(60) == 1
+        story.join(10)
+        assert "have changed on disk" in story.errors[0]["message"]
+
+
 def test_an_engine_that_spins_is_replaced(tiny):
     with Server(tiny, env=sabotaged("engine:spin_holding_the_gil")) as server:
         assert server.ready().request("POST", "/v1/completions", {"prompt": "a"})[0] == 200
@@ -218,8 +258,9 @@ def test_an_engine_that_spins_is_replaced(tiny):
 
 
 def test_engines_that_fail_whatever_they_run_end_the_server(tiny):
-    with Server(tiny, *FLAGS) as server:
+    with Server(tiny, "--drain-timeout", 200) as server:
         story = Story(server.ready(), 0).goes_on()
+        server.process.terminate()  # the exit code must tell of the failure even so
         for _ in range(6):
             pid = wait_for(lambda: server.status()["engine"]["pid"])
             os.kill(pid, signal.SIGKILL)
@@ -243,6 +284,13 @@ def test_slow_is_not_stuck_and_a_straggler_is_reported_once(tiny):
         assert server.request("POST", "/v1/completions", body)[0] == 200
         assert verdicts(server.get("/incidents")[1]) == [("straggler", [1])]
         assert server.status()["epoch"] == 0
+
+
+def test_a_request_that_needs_the_longer_timeout_keeps_it(tiny, tmp_path):
+    with Server(edited_copy(tiny, tmp_path, num_hidden_layers=1), *FLAGS) as server:
+        server.ready().inject(kind="slow", seconds=1.5, token=9)
+        assert server.request("POST", "/v1/completions", {"prompt": [9], "max_tokens": 2, "ignore_eos": True})[0] == 200
+        assert verdicts(server.incidents()) == [("rank_hung", [0])]
 
 
 def test_pausing_the_whole_server_is_no_fault(tiny):

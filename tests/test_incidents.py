@@ -78,7 +78,7 @@ def test_the_incidents_command_reads_a_folder_a_file_or_a_server(server):
     for source in (folder, ("--port", server.port)):
         assert json.loads(command("incidents", "--json", *source)[1]) == server.incidents()
         assert json.loads(command("incidents", name, "--json", *source)[1]) == server.incident
-        code, _, complaint = command("incidents", "nothing", *source)
+        code, _, complaint = command("incidents", "nothing" * 50, *source)
         assert (code, complaint.startswith("lockstep: error: There is no")) == (1, True)
     assert f"{name}  rank_dead  1" in command("incidents", *folder)[1]
     report = command("incidents", server.incident_dir / f"{name}.json")[1]

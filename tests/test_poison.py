@@ -40,7 +40,7 @@ def test_a_poison_request_fails_alone_and_is_then_refused_at_once(server, fault,
         retrying.completions.create(**request)
     assert [incident["kind"] for incident in incidents] == [*kinds, "bad_request"]
     assert failure.value.body["incident"] == incidents[-1]["id"]
-    assert failure.value.body["message"].startswith(f"Request {incidents[-1]['guilty_request']} fail"), "it was retried"
+    assert failure.value.body["message"].startswith(f"Request {incidents[-1]['guilty_request']} "), "it was retried"
     assert [each["request_id"] for each in incidents[-1]["requests"]] == [incidents[-1]["guilty_request"]]
     if fault == "nan":
         assert "hidden state" in incidents[-1]["summary"], "a prefill chunk is checked too"

@@ -36,13 +36,13 @@ class Run:
         self.scheduler = Scheduler(EngineConfig(block_size=4, max_num_batched_tokens=budget), num_blocks)
         self.tokens = {str(number): list(prompt) for number, prompt in enumerate(prompts)}
         self.expected = {request_id: undisturbed(prompt) for request_id, prompt in self.tokens.items()}
-        self.guilty, self.remedies = set(), []
+        self.guilty, self.remedies, self.served = set(), [], []
         recovery, ranks = Recovery(self.scheduler, 1000), Ranks(4)
         for request_id, prompt in self.tokens.items():
             self.scheduler.add(sequence(request_id, prompt, max_tokens=NUM_TOKENS, ignore_eos=True))
         while recovery.has_work and Remedy.GIVE_UP not in self.remedies:
             assert len(self.remedies) < 1000
-            plan = recovery.plan(0)
+            plan = recovery.plan(0, tp=2)
             samples = ranks.run(plan.rows) | {index: "NaN" for index, row in enumerate(plan.rows) if is_bad(row)}
             if verdict := fault_in(plan) or recovery.objection(plan, samples):
                 self.remedies.append(recovery.abandon(plan, verdict))
@@ -51,6 +51,7 @@ class Run:
                     self.scheduler.lose_cache()
                 continue
             outcome = recovery.commit(plan, samples)
+            self.served += [output.request_id for output in outcome.outputs]
             for output in outcome.outputs:
                 self.tokens[output.request_id].append(output.sample.token_id)
             for request_id in outcome.guilty:
@@ -113,20 +114,59 @@ def test_a_token_that_gives_nan_does_not_fail_the_control_too():
     )
 
 
-@pytest.mark.parametrize(("verdict", "most_faults"), [(OUT_OF_MEMORY, 1), (CRASH, 6)])
+def test_nan_in_two_steps_or_in_the_cache_blames_nobody():
+    glitches = [True] * 4
+    Run([[1], [2]], lambda plan: None, lambda row: bool(glitches) and glitches.pop()).assert_served_all_but([])
+
+    starts = []
+
+    def reads_a_bad_block(row):
+        starts.extend([row.start] if row.request_id == "0" else [])
+        return row.start == 3 and starts.count(0) == 1
+
+    Run([[1]], lambda plan: None, reads_a_bad_block).assert_served_all_but([])
+
+
+def test_a_poison_request_whose_caller_always_hangs_up_uses_up_no_recoveries_and_no_patience():
+    scheduler, ranks, hang = Scheduler(EngineConfig(), 10), Ranks(16), Verdict("rank_hung", (0,), "", 2.0)
+    recovery, dispatcher, sent = Recovery(scheduler, 10), Dispatcher(pytest.fail), []
+    dispatcher.attach(sent.append)
+    for request_id in "abcdefghij":
+        scheduler.add(sequence(request_id, [1]))
+        assert recovery.patience(plan := recovery.plan(0, tp=1)) == 1
+        assert recovery.abandon(plan, hang) is Remedy.REPLACE
+        recovery.remove(request_id)
+        recovery.commit(control := recovery.plan(0, tp=1), ranks.run(control.rows))
+
+        dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
+        dispatcher.detach("engine_dead", is_weak=False)
+        dispatcher.abort(request_id)
+        dispatcher.attach(sent.append)
+        dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
+        assert dispatcher.inquest.num_fruitless == 0
+
+
+@pytest.mark.parametrize(("verdict", "most_faults"), [(OUT_OF_MEMORY, 2), (CRASH, 6)])
 def test_steps_that_fail_by_their_size_get_smaller(verdict, most_faults):
     run = Run([[n] for n in range(12)], lambda plan: verdict if len(plan.rows) > 8 else None)
     run.assert_served_all_but([])
     assert len(run.remedies) <= most_faults
+    assert len(set(run.served[-18:])) == 12, "they take turns"
 
 
-def test_a_rank_is_done_without_after_two_failed_starts_unless_none_would_be_left():
-    for tp, second in [(3, Remedy.SHRINK), (1, Remedy.REPLACE)]:
-        recovery = Recovery(Scheduler(EngineConfig(), 1), 10)
-        assert [recovery.fail_start(Verdict("rank_error", (0,), "", 0), tp) for _ in range(2)] == [
-            Remedy.REPLACE,
-            second,
-        ]
+@pytest.mark.parametrize(
+    ("tp", "culprits", "is_from_outside", "shrinks"),
+    [
+        (3, [0, 0], False, True),
+        (1, [0, 0], False, False),
+        (3, [0, 1, 0], False, False),
+        (3, [2, 2, 2], True, True),
+    ],
+)
+def test_a_rank_is_done_without_when_it_keeps_failing_to_start(tp, culprits, is_from_outside, shrinks):
+    recovery = Recovery(Scheduler(EngineConfig(), 1), 10)
+    *first, last = [recovery.fail_start(Verdict("rank_dead", (rank,), "", 0, is_from_outside), tp) for rank in culprits]
+    assert (set(first), last) == ({Remedy.REPLACE}, Remedy.SHRINK if shrinks else Remedy.REPLACE)
 
 
 @given(st.randoms(use_true_random=False), st.integers(1, 20))
@@ -163,7 +203,6 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
             if not left:
                 del running[request_id]
         while outputs and rng.random() < 0.95:
-            dispatcher.inquest.pass_step()
             dispatcher.record(outputs.pop(0))
         if not arrivals and not dispatcher.journal:
             break

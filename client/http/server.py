@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ class _Server(uvicorn.Server):
 
 async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     """Run until SIGTERM or SIGINT, of which a second cuts the drain short. Raise if the engine fails for good."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection takes one
     listener = _bind(config)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -49,11 +52,12 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
             failed = asyncio.wrap_future(engine.session.ended)
             either: list[asyncio.Future[Any]] = [signalled, failed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if failed.done():
-                raise failed.result()
-            log.info("Draining for up to %g s; signal again to stop at once", config.drain_timeout)
-            endings = [asyncio.create_task(engine.drain()), asyncio.create_task(signals.acquire())]
-            await asyncio.wait(endings, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
+            if not failed.done():
+                log.info("Draining for up to %g s; signal again to stop at once", config.drain_timeout)
+                endings = [asyncio.create_task(engine.drain()), asyncio.create_task(signals.acquire())]
+                await asyncio.wait(endings, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
+            if engine.session.state == "failed":
+                raise await failed
     finally:
         await engine.close()
         server.should_exit = True

@@ -36,6 +36,10 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
 
+    @property
+    def max_rows(self) -> int:
+        return min(self._config.max_num_seqs, self._config.max_num_batched_tokens)
+
     def counts(self) -> RequestCounts:
         return RequestCounts(len(self._running), len(self._waiting), preemptions=self._num_preemptions)
 
@@ -57,8 +61,11 @@ class Scheduler:
 
     def lose_cache(self) -> None:
         """The blocks keep their owners, but no longer hold anything."""
-        for sequence in self._running.values():
-            sequence.num_computed_tokens = 0
+        for request_id in self._running:
+            self.recompute(request_id)
+
+    def recompute(self, request_id: str) -> None:
+        self._running[request_id].num_computed_tokens = 0
 
     def resize(self, num_blocks: int) -> None:
         """Start over with an empty cache of another size."""
@@ -71,7 +78,7 @@ class Scheduler:
         assert self._open_plan is None, "the last plan is still open"
         rows: list[Row] = []
         budget = max_tokens or self._config.max_num_batched_tokens
-        candidates = (self._running[request_id] for request_id in only) if only else self._candidates()
+        candidates = (self._running[request_id] for request_id in only) if only else self._candidates(max_tokens)
         while budget and (sequence := next(candidates, None)):
             rows.append(sequence.next_row(budget, self.blocks.table(sequence.request_id)))
             budget -= len(rows[-1].token_ids)
@@ -103,10 +110,15 @@ class Scheduler:
         assert plan is self._open_plan, "not the open plan"
         self._open_plan = None
 
-    def _candidates(self) -> Iterator[Sequence]:
-        """Unless the cache was lost, only the newest can be part-way through a prefill, so decodes come first."""
+    def _candidates(self, max_tokens: int | None) -> Iterator[Sequence]:
+        """Decodes come first. If steps are kept too small to hold them all, sequences take turns instead."""
         self._make_room()
-        yield from list(self._running.values())
+        running = list(self._running.values())
+        if max_tokens and max_tokens <= len(running):
+            first = self.num_steps * max_tokens % len(running)
+            yield from running[first:] + running[:first]
+        else:
+            yield from sorted(running, key=lambda each: len(each.token_ids) - each.num_computed_tokens > 1)
         yield from iter(self._admit, None)
 
     def _make_room(self) -> None:

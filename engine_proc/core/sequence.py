@@ -21,8 +21,9 @@ class Sequence:
         self._stops = params.stop_bytes()
         self._tail_len = max(map(len, self._stops), default=0)
         self._tail = b""  # the end of the output, where a stop string may have begun
-        for token_id in request.output_token_ids:
-            self.append(Sample(token_id))
+        self.token_ids += request.output_token_ids
+        if self._stops:
+            self._tail = b"".join(map(vocabulary.token_bytes.__getitem__, request.output_token_ids))[-self._tail_len :]
 
     def next_row(self, max_tokens: int, block_ids: tuple[int, ...]) -> Row:
         start = self.num_computed_tokens

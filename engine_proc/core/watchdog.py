@@ -14,6 +14,7 @@ class Watchdog:
 
     def __init__(self, hang_timeout_s: float, tick_s: float) -> None:
         self.patience = 1  # multiplies the timeout for a step
+        self.has_needed_patience = False
         self._hang_timeout_s = hang_timeout_s
         self._tick_s = tick_s
         self._ticks = 0
@@ -63,6 +64,7 @@ class Watchdog:
         owing = [view for view in views if view.owes_answer]
         is_loading = any(view.progress.phase in ("starting", "loading") for view in owing)
         timeout_s = self._hang_timeout_s * (START_UP_PATIENCE if is_loading else self.patience)
+        self.has_needed_patience |= bool(owing) and self.patience > 1 and self._age_s(tick) >= self._hang_timeout_s
         if not owing or self._age_s(tick) < timeout_s:
             return None
         # If every rank is inside a collective, one of them may have lost its core there.

@@ -33,6 +33,8 @@ def before(owner, name, is_due):
 
 
 def sabotage_rank():
+    import psutil
+
     from workers import sampling
     from workers.collectives.shared_memory import SharedMemoryTransport
     from workers.layers.mlp import GatedMlp
@@ -41,6 +43,8 @@ def sabotage_rank():
         before(GatedMlp, "__init__", lambda _, context, *rest: context.rank == int(rank[0]))
     elif where == "link":
         before(SharedMemoryTransport, "all_reduce", lambda _, x, number: number == 100)
+    elif where == "sampler" and rank:
+        before(sampling, "uniform", lambda *_: psutil.Process().name() == f"lockstep-rank{rank[0]}")
     elif where == "sampler":
         before(sampling, "uniform", lambda seed, choice, position: seed == 666 and position == 5)
 
@@ -48,7 +52,7 @@ def sabotage_rank():
 def sabotage_engine():
     from engine_proc.core.recovery import Recovery
 
-    before(Recovery, "plan", lambda _, epoch: epoch == 0)
+    before(Recovery, "plan", lambda _, epoch, tp: epoch == 0)
 
 
 where, what, *rank = os.environ["SABOTAGE"].split(":")
