@@ -15,18 +15,20 @@ _PROBE_TIMEOUT_S = 120.0
 
 def choose_device(config: EngineConfig, reactor: Reactor) -> Literal["cpu", "cuda"]:
     needs_cpu = config.device == "cpu" or config.kernels == "numba" or config.collectives == "shm"
-    needs_gpus = config.device == "cuda" or config.collectives == "nccl"
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton's kernels then run on a CPU, for tests
+    needs_triton_gpus = config.kernels == "triton" and (not is_interpreted or config.collectives == "shm")
+    needs_gpus = config.device == "cuda" or config.collectives == "nccl" or needs_triton_gpus
     if needs_cpu and needs_gpus:
         raise StartupError(
             f"--device {config.device}, --kernels {config.kernels} and --collectives {config.collectives} conflict: "
-            "numba and shm run on CPU, and nccl on GPUs."
+            "numba and shm run on CPU, and triton and nccl on GPUs."
         )
     num_gpus = 0 if needs_cpu else _count_gpus(reactor)
     if num_gpus == 0 and not needs_gpus:
         return "cpu"
-    if num_gpus < config.tp:
+    if num_gpus < (needed := -(-config.tp // config.ranks_per_gpu)):
         raise StartupError(
-            f"--tp {config.tp} on CUDA needs one GPU for each rank, and torch sees {num_gpus}. "
+            f"--tp {config.tp} on CUDA needs {needed} GPU{'s' * (needed > 1)}, and torch sees {num_gpus}. "
             "Lower --tp, or use --device cpu with --collectives shm or gloo."
         )
     return "cuda"

@@ -31,8 +31,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about("Format of the weights and the KV cache; auto follows the checkpoint."),
     ] = "auto"
     kernels: Annotated[
-        Literal["auto", "numba", "reference"],
-        about("auto takes the Numba kernels on CPU, and the PyTorch reference where they cannot run."),
+        Literal["auto", "numba", "triton", "reference"],
+        about("auto takes Numba on CPU and Triton on GPUs, and the PyTorch reference where they cannot run."),
     ] = "auto"
     collectives: Annotated[
         Literal["auto", "nccl", "gloo", "shm"],
@@ -53,8 +53,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Count | None, about("Blocks in the KV cache. By default it is sized from the memory available.")
     ] = None
     gpu_memory_utilization: Annotated[
-        Annotated[float, Meta(gt=0, le=1)], about("Share of each GPU's memory for weights and cache.")
+        Annotated[float, Meta(gt=0, le=1)],
+        about("Share of each GPU's memory to fill. The KV cache gets what is left of it."),
     ] = 0.9
+    enforce_eager: Annotated[bool, about("On GPUs, decode without CUDA graphs: slower, but quicker to start.")] = False
+    ranks_per_gpu: Annotated[
+        Count, about("Let this many ranks share a GPU, to try --tp on one card. Far too slow for serving.")
+    ] = 1
     hang_timeout: Annotated[
         Annotated[float, Meta(ge=0.5, le=86_400)] | None,
         about("Seconds without progress by any rank that make a hang. By default 2 on CPU, 10 on GPUs."),

@@ -69,7 +69,10 @@ class RankLaunch(Struct, frozen=True):
     engine_pid: int
     engine_address: str
     files: SharedFiles
-    gpus: tuple[int, ...]  # the device index of each rank, on CUDA
+    gpus: tuple[int, ...]  # on CUDA, each rank's seat. A GPU has --ranks-per-gpu of them, and so usually one.
+
+    def device_index(self, rank: int) -> int:
+        return self.gpus[rank] // self.config.ranks_per_gpu
 
 
 class Prepared(Struct, frozen=True, tag="prepared"):

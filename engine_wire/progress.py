@@ -52,79 +52,84 @@ class CollectiveRecord(Struct, frozen=True):
     left_ns: int | None  # None while the rank is inside
 
 
-_EPOCH, _STEP, _PHASE, _LAYER, _ENTERED, _LEFT, _WORK, _HEARTBEATS, _OWNER = range(9)
+# The words of a slot. On a GPU, kernels write some of them.
+EPOCH, STEP, PHASE, LAYER, ENTERED, LEFT, WORK, HEARTBEATS, OWNER, WAITED_NS = range(10)
 # Then comes a ring with a record for each of the latest collectives.
-_RING, _RING_LENGTH = 16, 8
-_KIND, _SIZE, _AT_LAYER, _ENTERED_NS, _LEFT_NS, _RECORD_WORDS = range(6)
-_SLOT_WORDS = _RING + _RING_LENGTH * _RECORD_WORDS  # whole cache lines
+RING, RING_LENGTH = 16, 8
+KIND, SIZE, AT_LAYER, ENTERED_NS, LEFT_NS, RECORD_WORDS = range(6)
+_SLOT_WORDS = RING + RING_LENGTH * RECORD_WORDS  # whole cache lines
 
 
 class Slot:
     def __init__(self, words: memoryview) -> None:
-        self._words = words
-        self.work_counter = words[_WORK : _WORK + 1]
-        self.waited_ns = 0  # inside collectives; known only to the rank
-        starts = range(_RING, _SLOT_WORDS, _RECORD_WORDS)
-        self._ring = [words[start : start + _RECORD_WORDS] for start in starts]
+        self.words = words
+        self.work_counter = words[WORK : WORK + 1]
+        starts = range(RING, _SLOT_WORDS, RECORD_WORDS)
+        self._ring = [words[start : start + RECORD_WORDS] for start in starts]
 
     @property
     def owner(self) -> int:
         """The pid of the one process that may write here. The engine sets it."""
-        return self._words[_OWNER]
+        return self.words[OWNER]
+
+    @property
+    def waited_ns(self) -> int:
+        """Inside collectives, in this epoch."""
+        return self.words[WAITED_NS]
 
     def assign_to(self, pid: int) -> None:
-        self._words[_OWNER] = pid
+        self.words[OWNER] = pid
 
     def begin(self, epoch: int, step: int, phase: Phase) -> None:
-        self._words[_EPOCH], self._words[_STEP], self._words[_LAYER] = epoch, step, 0
+        self.words[EPOCH], self.words[STEP], self.words[LAYER] = epoch, step, 0
         self.set_phase(phase)
 
     def set_phase(self, phase: Phase) -> None:
-        self._words[_PHASE] = phase
+        self.words[PHASE] = phase
 
     def set_layer(self, layer: int) -> None:
-        self._words[_LAYER] = layer
+        self.words[LAYER] = layer
 
     def enter(self, collective: Collective, size: int) -> int:
         """Record entering the next collective, and return its number."""
-        words = self._words
-        number = words[_ENTERED] + 1
-        record = self._ring[number % _RING_LENGTH]
-        record[_KIND], record[_SIZE], record[_AT_LAYER] = collective, size, words[_LAYER]
-        record[_ENTERED_NS] = time.monotonic_ns()
-        words[_ENTERED] = number
+        words = self.words
+        number = words[ENTERED] + 1
+        record = self._ring[number % RING_LENGTH]
+        record[KIND], record[SIZE], record[AT_LAYER] = collective, size, words[LAYER]
+        record[ENTERED_NS] = time.monotonic_ns()
+        words[ENTERED] = number
         return number
 
     def leave(self) -> None:
-        number = self._words[_ENTERED]
-        record = self._ring[number % _RING_LENGTH]
-        record[_LEFT_NS] = now_ns = time.monotonic_ns()
-        self.waited_ns += now_ns - record[_ENTERED_NS]
-        self._words[_LEFT] = number
+        number = self.words[ENTERED]
+        record = self._ring[number % RING_LENGTH]
+        record[LEFT_NS] = now_ns = time.monotonic_ns()
+        self.words[WAITED_NS] += now_ns - record[ENTERED_NS]
+        self.words[LEFT] = number
 
     def count_work(self) -> None:
-        self._words[_WORK] += 1
+        self.words[WORK] += 1
 
     def beat(self) -> None:
-        self._words[_HEARTBEATS] += 1
+        self.words[HEARTBEATS] += 1
 
     @property
     def heartbeats(self) -> int:
-        return self._words[_HEARTBEATS]
+        return self.words[HEARTBEATS]
 
     def read(self) -> Progress:
-        epoch, step, phase, layer, entered, left, work = self._words[:_HEARTBEATS]
-        kind, size, _, entered_ns, _ = self._ring[entered % _RING_LENGTH]
+        epoch, step, phase, layer, entered, left, work = self.words[:HEARTBEATS]
+        kind, size, _, entered_ns, _ = self._ring[entered % RING_LENGTH]
         return Progress(
             epoch, step, _name(Phase, phase), layer, entered, left, _name(Collective, kind), size, entered_ns, work
         )
 
     def recent_collectives(self) -> tuple[CollectiveRecord, ...]:
         """Oldest first."""
-        entered, left = self._words[_ENTERED], self._words[_LEFT]
+        entered, left = self.words[ENTERED], self.words[LEFT]
         records = []
-        for number in range(max(1, entered - _RING_LENGTH + 1), entered + 1):
-            kind, size, layer, entered_ns, left_ns = self._ring[number % _RING_LENGTH]
+        for number in range(max(1, entered - RING_LENGTH + 1), entered + 1):
+            kind, size, layer, entered_ns, left_ns = self._ring[number % RING_LENGTH]
             ended_ns = left_ns if number <= left else None
             records.append(CollectiveRecord(number, _name(Collective, kind), size, layer, entered_ns, ended_ns))
         return tuple(records)

@@ -11,7 +11,7 @@ class Backends(Struct, frozen=True):
     """The options left at auto, as they were resolved."""
 
     device: Literal["cpu", "cuda"]
-    kernels: Literal["numba", "reference"]
+    kernels: Literal["numba", "triton", "reference"]
     collectives: Literal["nccl", "gloo", "shm"]
 
     @property

@@ -13,6 +13,21 @@ from engine_wire.fields import convert, fields_of
 Declared = TypeVar("Declared", bound=msgspec.Struct)
 
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
+# As in other servers' command lines. Not every switch may, since it would swallow a text that follows it.
+_MAY_TAKE_A_VALUE = ("enforce_eager",)
+
+
+class _Switch(argparse.Action):
+    """--name and --no-name, and also --name true and --name false."""
+
+    def __init__(self, option_strings: list[str], dest: str, default: bool, help: str) -> None:
+        flags = [*option_strings, *(f"--no-{flag[2:]}" for flag in option_strings if flag.startswith("--"))]
+        super().__init__(flags, dest, "?", default=default, type=str.lower, choices=("true", "false"), help=help)
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, (value != "false") != str(flag).startswith("--no-"))
 
 
 def flag_of(name: str) -> str:
@@ -30,7 +45,7 @@ def add_flags(
         settings: dict[str, Any]
         match field.kind:
             case inspect.BoolType():
-                settings = {"action": argparse.BooleanOptionalAction}
+                settings = {"action": _Switch if field.name in _MAY_TAKE_A_VALUE else argparse.BooleanOptionalAction}
             case inspect.LiteralType(values):
                 settings = {"choices": values}
             case inspect.VarTupleType():

@@ -1,20 +1,31 @@
+import os
+
 import pytest
 from hypothesis import settings
-
-from tests.checkpoints import write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use the GPU, for tests/gpu and tests/test_triton_kernels.py")
+
+
+def pytest_configure(config):
+    """Before any kernel is defined, which is when Triton chooses between its compiler and its interpreter."""
+    if not config.getoption("gpu"):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_incidents_and_no_gpu(tmp_path_factory):
+def private_incidents(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from tests.checkpoints import write_checkpoint  # transformers imports Triton, which must wait for the above
+
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))

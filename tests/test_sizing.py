@@ -69,6 +69,11 @@ def test_cache_size(options, free_blocks, num_blocks, max_model_len):
     assert (size.num_blocks, size.max_model_len) == (num_blocks, max_model_len)
 
 
+def test_ranks_that_share_a_gpu_share_its_memory():
+    free_bytes = [900 * BLOCK_BYTES // 3] * 3
+    assert size_cache(EngineConfig(tp=3, ranks_per_gpu=8), SMOL, free_bytes).num_blocks == 300
+
+
 def test_on_gpus_the_tightest_rank_decides():
     assert size_cache(EngineConfig(tp=3), SMOL, [10**12, 900 * BLOCK_BYTES // 3, 10**12]).num_blocks == 900
 

@@ -1,7 +1,10 @@
-"""Choosing kernels and collectives. Each is imported only if chosen: torch takes seconds, and Numba may be absent."""
+"""Choosing kernels and collectives. Each is imported only if chosen: torch takes seconds, and others may be absent."""
 
 import importlib
+import os
+import shutil
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,23 +16,29 @@ from engine_wire.progress import Board, Slot
 from engine_wire.sharding import Shard, shards_of
 from engine_wire.status import Backends
 from workers.collectives import Collectives, Transport
-from workers.kernels import Kernels
+from workers.kernels import HostKernels, Kernels
 from workers.layers import RankContext
+from workers.runner import HostRunner, Runner
+
+if TYPE_CHECKING:
+    from workers.gpu.device import Gpu
 
 # The engine's watchdog ends a wait in seconds. This is the backstop, and a slow peer may still be healthy.
-_MIN_COLLECTIVE_TIMEOUT_S = 600.0
+_MIN_WAIT_TIMEOUT_S = 600.0
 _PADDING_BYTES = 64 * 2**20
 
 
 def prepare_backends(launch: RankLaunch, notify: Callable[[Notice], None]) -> Backends:
     """In the fork server: import and compile, but start no thread and touch no device."""
     config = launch.config
-    wants_numba = launch.device == "cpu" and (config.kernels != "reference" or config.collectives != "gloo")
-    has_numba = wants_numba and _prepare_numba(launch, notify)
+    wants_triton = config.kernels == "triton" or (launch.device == "cuda" and config.kernels == "auto")
+    needs_no_numba = wants_triton or (config.kernels == "reference" and config.collectives == "gloo")
+    has_triton = wants_triton and _prepare_triton(launch, notify)
+    has_numba = launch.device == "cpu" and not needs_no_numba and _prepare_numba(launch, notify)
     default_collectives = "nccl" if launch.device == "cuda" else "shm" if has_numba else "gloo"
     backends = Backends(
         launch.device,
-        "numba" if has_numba and config.kernels != "reference" else "reference",
+        "triton" if has_triton else "numba" if has_numba and config.kernels != "reference" else "reference",
         default_collectives if config.collectives == "auto" else config.collectives,  # type: ignore[arg-type]
     )
     if backends.kernels == "reference":
@@ -56,18 +65,68 @@ def _prepare_numba(launch: RankLaunch, notify: Callable[[Notice], None]) -> bool
     return True
 
 
-def create_context(launch: RankLaunch, backends: Backends, rank: int, board: Board) -> RankContext:
+def _prepare_triton(launch: RankLaunch, notify: Callable[[Notice], None]) -> bool:
+    try:
+        from triton.runtime.cache import triton_key
+
+        for module in ("workers.gpu.runner", "workers.gpu.progress", "workers.kernels.cuda.backend"):
+            importlib.import_module(module)
+        if launch.device == "cuda":
+            if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+                raise FileNotFoundError("it needs a C compiler, and found neither gcc nor clang")
+            triton_key()  # a hash of the whole compiler, which each new rank would otherwise compute
+    except Exception as error:
+        problem = f"Triton cannot run here ({type(error).__name__}: {str(error)[:300]})"
+        if launch.config.kernels == "triton":
+            raise StartupError(f"{problem}, and --kernels triton needs it.") from None
+        notify(Notice(f"{problem}. Using the PyTorch reference kernels, which are far slower.", is_warning=True))
+        return False
+    return True
+
+
+def create_runner(launch: RankLaunch, backends: Backends, rank: int, board: Board) -> Runner:
     """In a rank."""
-    shards, slot = shards_of(launch.spec, launch.config.tp), board.slots[rank]
+    config, shards, slot = launch.config, shards_of(launch.spec, launch.config.tp), board.slots[rank]
+
+    def context_of(kernels: Kernels, slot: Slot) -> RankContext:
+        transport = _transport(launch, backends, rank, board) if len(shards) > 1 else None
+        return RankContext(rank, shards, kernels, Collectives(transport, slot), slot)
+
     if backends.kernels == "numba":
         kernels = _cpu_kernels(launch, rank, shards[rank], slot)
-    else:
-        kernels = _reference_kernels(launch, rank, slot)
-    transport = _transport(launch, backends, rank, board) if len(shards) > 1 else None
-    return RankContext(rank, shards, kernels, Collectives(transport, slot), slot)
+        return HostRunner(context_of(kernels, slot), kernels, config.block_size)
+
+    import torch
+
+    from workers.gpu.device import Interpreter, WaitingSlot
+
+    torch.set_num_threads(launch.num_threads)
+    gpu = _open_gpu(launch, rank, shards[rank]) if launch.device == "cuda" else None
+    if backends.kernels == "reference":
+        from workers.kernels.reference import ReferenceKernels
+
+        kernels = ReferenceKernels(launch.spec.dtype, launch.device, slot.count_work, config.gpu_memory_utilization)
+        return HostRunner(context_of(kernels, WaitingSlot(slot, gpu) if gpu else slot), kernels, config.block_size)
+
+    from workers.gpu.progress import StreamSlot
+    from workers.gpu.runner import GpuRunner
+    from workers.kernels.cuda.backend import TritonKernels
+
+    device = gpu or Interpreter()
+    context = context_of(TritonKernels(launch.spec.dtype, device.place, launch.num_threads), StreamSlot(slot, device))
+    goes_through_host = gpu is not None and config.tp > 1 and backends.collectives == "gloo"  # no graph can hold that
+    return GpuRunner(context, config, device, use_graphs=not (config.enforce_eager or goes_through_host))
 
 
-def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, slot: Slot) -> Kernels:
+def _open_gpu(launch: RankLaunch, rank: int, shard: Shard) -> "Gpu":
+    from workers.gpu.device import Gpu
+
+    gpu = Gpu(launch.device_index(rank), _timeout_s(launch))
+    gpu.require_bytes(shard.num_weights * ITEM_BYTES[launch.spec.dtype])
+    return gpu
+
+
+def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, slot: Slot) -> HostKernels:
     from workers.kernels.cpu.arena import Arena
     from workers.kernels.cpu.backend import CpuKernels
     from workers.kernels.cpu.threads import start_pool
@@ -80,20 +139,9 @@ def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, slot: Slot) -> Ker
     )
 
 
-def _reference_kernels(launch: RankLaunch, rank: int, slot: Slot) -> Kernels:
-    import torch
-
-    from workers.kernels.reference import ReferenceKernels
-
-    torch.set_num_threads(launch.num_threads)
-    if launch.device == "cuda":
-        torch.cuda.set_device(rank)
-    return ReferenceKernels(launch.spec.dtype, launch.device, slot.count_work, launch.config.gpu_memory_utilization)
-
-
 def _transport(launch: RankLaunch, backends: Backends, rank: int, board: Board) -> Transport:
     fd, tp = launch.files.exchange, launch.config.tp
-    timeout_s = max(_MIN_COLLECTIVE_TIMEOUT_S, 10 * (launch.config.hang_timeout or 0))
+    timeout_s = _timeout_s(launch)
     if backends.collectives == "shm":
         from workers.collectives.shared_memory import SharedMemoryTransport
 
@@ -105,4 +153,9 @@ def _transport(launch: RankLaunch, backends: Backends, rank: int, board: Board) 
     from workers.collectives.distributed import DistributedTransport
 
     torch.set_num_threads(launch.num_threads if backends.kernels == "reference" else 1)
-    return DistributedTransport(fd, rank, tp, backend=backends.collectives, timeout_s=timeout_s)
+    shares_gpu = launch.config.ranks_per_gpu > 1
+    return DistributedTransport(fd, rank, tp, backend=backends.collectives, timeout_s=timeout_s, shares_gpu=shares_gpu)
+
+
+def _timeout_s(launch: RankLaunch) -> float:
+    return max(_MIN_WAIT_TIMEOUT_S, 10 * (launch.config.hang_timeout or 0))

@@ -1,4 +1,4 @@
-"""Injected faults, as a rank carries them out. A step that has none never comes here."""
+"""Injected faults, as a rank carries them out."""
 
 import contextlib
 import ctypes

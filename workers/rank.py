@@ -11,7 +11,7 @@ from engine_wire.progress import Board, Phase
 from engine_wire.rank_messages import AllocateCache, CacheAllocated, FromRank, Loaded, RankFailed, StepDone, ToRank
 from engine_wire.reactor import HEARTBEAT_TICKS, TICK_S
 from engine_wire.status import Backends
-from workers.backends import create_context
+from workers.backends import create_runner
 from workers.flight_recorder import FlightRecorder
 from workers.runner import Runner
 
@@ -56,9 +56,8 @@ class Rank:
 
     def _load(self) -> Runner:
         self._slot.begin(self._epoch, 0, Phase.LOADING)
-        context = create_context(self._launch, self._backends, self._rank, self._board)
-        runner = Runner(context, self._launch.config.block_size)
-        self._channel.send(Loaded(self._epoch, self._rank, context.kernels.finish_loading()))
+        runner = create_runner(self._launch, self._backends, self._rank, self._board)
+        self._channel.send(Loaded(self._epoch, self._rank, runner.finish_loading()))
         return runner
 
     def _serve(self, runner: Runner) -> NoReturn:

@@ -38,7 +38,8 @@ def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int
     wanted_len = config.max_model_len or spec.context_len
     request_blocks = -(-wanted_len // config.block_size)
     if isinstance(free_bytes, list):
-        most = default = min(free // size for free, size in zip(free_bytes, block_bytes, strict=True))
+        sharing = min(config.ranks_per_gpu, config.tp)
+        most = default = min(free // (size * sharing) for free, size in zip(free_bytes, block_bytes, strict=True))
     else:
         most = (free_bytes - config.tp * _WORKING_BYTES_PER_RANK) // sum(block_bytes)
         default = min(most, max(request_blocks, int(most * _HOST_SHARE)))

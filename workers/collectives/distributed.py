@@ -10,15 +10,33 @@ from torch.nn import functional
 
 from workers.kernels import Tensor
 
+_VARIABLES = {
+    # Nothing listens beyond this host, and NCCL serves no status port.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_RAS_ENABLE": "0",
+    # Connect at the start, so that the profiling run sees NCCL's buffers and no step waits for them.
+    "NCCL_RUNTIME_CONNECT": "0",
+    # The engine decides who is to blame and ends the ranks. One that torch aborted would look like the culprit.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    # A host that waited for each collective could not capture it.
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+}
+
 
 class DistributedTransport:
-    def __init__(self, fd: int, rank: int, tp: int, *, backend: str, timeout_s: float) -> None:
+    def __init__(self, fd: int, rank: int, tp: int, *, backend: str, timeout_s: float, shares_gpu: bool) -> None:
         """The ranks meet in the empty memory file `fd`: a TCP store would listen on every interface."""
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_RAS_ENABLE="0")
+        os.environ.update(_VARIABLES)
+        if shares_gpu:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
+            os.environ.update(NCCL_HOSTID=f"lockstep-rank{rank}", NCCL_NET="Socket")
         timeout = timedelta(seconds=timeout_s)
         store = distributed.FileStore(f"/proc/self/fd/{fd}", tp)  # type: ignore[attr-defined]
         store.set_timeout(timeout)
-        device = torch.device("cuda", rank) if backend == "nccl" else None
+        device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else None
         distributed.init_process_group(
             backend, store=store, rank=rank, world_size=tp, timeout=timeout, device_id=device
         )

@@ -44,17 +44,9 @@ class Kernels(Protocol):
 
     def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
 
-    def finish_loading(self) -> int | None:
-        """Return the device memory left for the cache, or None if the cache lives on the host."""
-
     def allocate_cache(self, shape: AttentionShape, num_layers: int, num_blocks: int) -> list[LayerCache]: ...
 
-    def prepare_attention(
-        self, shape: AttentionShape, batch: Batch, cos: HostFloats, sin: HostFloats
-    ) -> AttentionInputs:
-        """Once for each step. cos and sin are [tokens, head_size / 2]."""
-
-    def embed(self, table: Matrix, indices: NDArray[np.int64]) -> Tensor:
+    def embed(self, table: Matrix, indices: Tensor) -> Tensor:
         """Rows of the table, and zeros for indices outside it."""
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -67,5 +59,17 @@ class Kernels(Protocol):
 
     def attention(self, qkv: Tensor, cache: LayerCache, inputs: AttentionInputs) -> Tensor:
         """Rotate queries and keys, store keys and values, then attend causally to what the cache holds."""
+
+
+class HostKernels(Kernels, Protocol):
+    """Those whose inputs come from NumPy, and whose logits go back to it."""
+
+    def finish_loading(self) -> int | None:
+        """Return the device memory left for the cache, or None if the cache lives on the host."""
+
+    def prepare_attention(
+        self, shape: AttentionShape, batch: Batch, cos: HostFloats, sin: HostFloats
+    ) -> AttentionInputs:
+        """Once for each step. cos and sin are [tokens, head_size / 2]."""
 
     def to_host(self, x: Tensor) -> HostFloats: ...

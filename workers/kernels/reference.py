@@ -1,4 +1,4 @@
-"""Plain PyTorch: the definition of each operation, and the path for GPUs and for CPUs without Numba."""
+"""Plain PyTorch: the definition of each operation, and the path where Numba or Triton cannot run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -16,9 +16,9 @@ class Rotary:
             turns = rope.original_context_len * frequencies / (2 * np.pi)
             kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
             frequencies *= kept + (1 - kept) / rope.factor
-        self._frequencies = frequencies.astype(np.float32)
+        self.frequencies = frequencies.astype(np.float32)
 
     def cos_sin(self, positions: NDArray[np.int64]) -> tuple[HostFloats, HostFloats]:
         # The product is rounded to float32, as it was when the model was trained.
-        angles = (positions.astype(np.float32)[:, None] * self._frequencies).astype(np.float64)
+        angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
         return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)

@@ -1,8 +1,5 @@
 """A vector for each token, split by vocabulary: the embedding, the output head, or both when tied."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from workers.checkpoint import Checkpoint
 from workers.kernels import Tensor
 from workers.layers import RankContext
@@ -18,7 +15,7 @@ class TokenTable:
             checkpoint.weight(f"{name}.weight", (spec.vocab_size, spec.hidden_size), part)
         )
 
-    def embed(self, token_ids: NDArray[np.int64]) -> Tensor:
+    def embed(self, token_ids: Tensor) -> Tensor:
         return self._collectives.all_reduce(self._kernels.embed(self._table, token_ids - self._first_token_id))
 
     def logits(self, x: Tensor) -> Tensor:

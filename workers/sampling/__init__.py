@@ -9,25 +9,25 @@ import struct
 
 import numpy as np
 
-from engine_wire.rank_messages import Sample
+from engine_wire.rank_messages import Row, Sample
 from engine_wire.sampling_params import SamplingParams
 from workers.kernels import HostFloats
 from workers.sampling.filters import keep_top_k, keep_top_p, likeliest
 
-_MIN_TEMPERATURE = 1e-6  # below it, dividing could overflow and the draw is greedy anyway
-_MIN_SHIFTED = -1e30  # far enough from overflow to be divided by any temperature
-_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+MIN_TEMPERATURE = 1e-6  # below it, dividing could overflow and the draw is greedy anyway
+MIN_SHIFTED = -1e30  # far enough from overflow to be divided by any temperature
+MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
 def sample(logits: HostFloats, params: SamplingParams, position: int) -> Sample:
     """`logits` must be finite. Among equals, the lowest token id counts as the likeliest."""
     token_id = int(logits.argmax())
-    if params.temperature < _MIN_TEMPERATURE and params.logprobs is None:
+    if params.temperature < MIN_TEMPERATURE and params.logprobs is None:
         return Sample(token_id)
 
     with np.errstate(over="ignore"):
-        shifted = (logits - logits[token_id]).clip(min=_MIN_SHIFTED)
-    if params.temperature >= _MIN_TEMPERATURE:
+        shifted = (logits - logits[token_id]).clip(min=MIN_SHIFTED)
+    if params.temperature >= MIN_TEMPERATURE:
         assert params.seed is not None
         token_id = _draw(shifted, params, uniform(params.seed, 0, position))
     if params.logprobs is None:
@@ -35,7 +35,7 @@ def sample(logits: HostFloats, params: SamplingParams, position: int) -> Sample:
     log_total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
 
     def logprob(candidate: int) -> float:
-        return max(float(shifted[candidate]) - log_total, _MIN_LOGPROB)
+        return max(float(shifted[candidate]) - log_total, MIN_LOGPROB)
 
     top = sorted(likeliest(shifted, params.logprobs).tolist(), key=lambda each: -shifted[each])
     return Sample(token_id, logprob(token_id), tuple((each, logprob(each)) for each in top))
@@ -45,6 +45,11 @@ def uniform(seed: int, choice: int, position: int) -> float:
     """A number in [0, 1)."""
     digest = hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def not_finite(what: str, row: Row) -> str:
+    """Why a row has no token."""
+    return f"The model's {what} at position {row.end - 1:,} is not finite. (In float16, try --dtype bfloat16.)"
 
 
 def _draw(shifted: HostFloats, params: SamplingParams, point: float) -> int:

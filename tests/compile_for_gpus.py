@@ -1,0 +1,86 @@
+"""Compile the Triton kernels for GPUs that are not here: `python -m tests.compile_for_gpus 80 86 90`.
+
+The kernels are called as a rank calls them, with Triton's driver replaced and nothing launched. This prints
+the shared memory that each needs. It is a program because the tests' own Triton is the interpreter.
+"""
+
+import json
+import os
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from engine_wire.model_spec import ITEM_BYTES
+from engine_wire.progress import Board, Collective
+from engine_wire.rank_messages import Row
+from workers.gpu.device import Interpreter
+from workers.gpu.inputs import Limits, StepInputs
+from workers.gpu.progress import StreamSlot
+from workers.gpu.sampler import DeviceSampler
+from workers.kernels import AttentionShape
+from workers.kernels.cuda.backend import TritonKernels
+from workers.kernels.cuda.tiling import Tiling
+
+HOST = torch.device("cpu")
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self._capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self._capability, 32)
+
+    def get_current_device(self):
+        return self._capability
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def call_attention(dtype, head_size):
+    shape, kernels = AttentionShape([head // 4 for head in range(32)], head_size, 16), TritonKernels(dtype, HOST, 1)
+    frequencies = np.ones(head_size // 2, np.float32)
+    inputs = StepInputs(Tiling(shape, ITEM_BYTES[dtype], 100), Limits(2, 3, 16), frequencies, HOST)
+    extent = inputs.stage([Row("", 0, (0, 0), (0,), None), Row("", 0, (0,), (1,), None)])
+    qkv = torch.zeros(3, 48 * head_size, dtype=getattr(torch, dtype))
+    kernels.attention(qkv, kernels.allocate_cache(shape, 1, 2)[0], inputs.for_attention(extent))
+
+
+def call_all():
+    """At the sizes of Llama 3 8B."""
+    call_attention("bfloat16", 128)
+    kernels, x = TritonKernels("bfloat16", HOST, 1), torch.zeros(1, 4096, dtype=torch.bfloat16)
+    kernels.add_norm(x, x, x[0], 1e-5)
+    kernels.gated_linear(x[:, :1], x.new_zeros(2 * 14_336, 1))
+    DeviceSampler(1, 128_256, 0, 1, HOST).launch(x.new_zeros(1, 128_256))
+    slot = StreamSlot(Board(os.memfd_create("board"), 1).slots[0], Interpreter())
+    slot.set_layer(0)
+    slot.enter(Collective.ALL_REDUCE, 1)
+    slot.leave()
+
+
+def main():
+    launch, needs = triton.JITFunction.run, {}
+
+    def compile_only(function, *arguments, warmup, **settings):
+        compiled = launch(function, *arguments, warmup=True, **settings)
+        assert compiled.asm["cubin"]
+        by_name = needs.setdefault(compiled.metadata.target.arch, {})
+        by_name[compiled.name] = max(compiled.metadata.shared, by_name.get(compiled.name, 0))
+
+    triton.JITFunction.run = compile_only
+    for capability in map(int, sys.argv[1:]):
+        triton.runtime.driver.set_active(AbsentGpu(capability))
+        call_all()
+        if capability == 86:  # the other blockings, on the chip with the least shared memory
+            call_attention("float16", 256)
+            call_attention("float32", 256)
+    print(json.dumps(needs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""Each Triton kernel against its reference: in the interpreter, or with --gpu on the card."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from engine_wire.model_spec import ITEM_BYTES, Rope
+from engine_wire.rank_messages import Row
+from engine_wire.sampling_params import SamplingParams
+from tests.kernel_cases import numbers, weight
+from workers.batch import Batch
+from workers.checkpoint import Weight
+from workers.gpu.inputs import Limits, StepInputs
+from workers.gpu.sampler import DeviceSampler
+from workers.kernels import AttentionShape
+from workers.kernels.cuda import attention, upload
+from workers.kernels.cuda.backend import TritonKernels
+from workers.kernels.cuda.tiling import Tiling
+from workers.kernels.reference import ReferenceKernels
+from workers.layers.rotary import Rotary
+from workers.sampling import kernel, sample
+
+ON_GPU = torch.cuda.is_available()
+PLACE = torch.device("cuda" if ON_GPU else "cpu")
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="the interpreter is too slow for it, or wrong in bfloat16")
+DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=needs_gpu)]
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about lanes that are masked
+
+
+def pair(dtype, values):
+    """The same numbers for the Triton kernels and for the reference."""
+    rounded = torch.tensor(values).to(getattr(torch, dtype))
+    return rounded.to(PLACE, copy=True), rounded.float()
+
+
+def both(dtype):
+    return TritonKernels(dtype, PLACE, 2), ReferenceKernels(dtype, "cpu", lambda: None)
+
+
+def assert_close(found, expected, dtype):
+    torch.testing.assert_close(found.float().cpu(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+def test_weights_larger_than_the_pinned_buffer_arrive_whole(monkeypatch):
+    monkeypatch.setattr(upload, "_BUFFER_BYTES", 1000)
+    columns = weight("bfloat16", 50, 90).read()[:, 20:57]
+    parts = Weight(columns.shape, lambda: columns), weight("bfloat16", 1, 37)
+    kernels, reference = both("bfloat16")
+    assert torch.equal(kernels.load_matrix(*parts).float().cpu(), reference.load_matrix(*parts))
+
+
+def test_embedding_gives_zeros_outside_the_table():
+    kernels, reference = both("float16")
+    table, indices = weight("float16", 9, 5), np.array([-1, 0, 8, 9, 3])
+    found = kernels.embed(kernels.load_matrix(table), torch.tensor(indices, dtype=torch.int32, device=PLACE))
+    assert torch.equal(found.float().cpu(), reference.embed(reference.load_matrix(table), indices))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [54, 4096])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_add_norm(dtype, size, has_residual):
+    xs, scales = pair(dtype, numbers(3, size)), pair(dtype, numbers(size))
+    residuals = pair(dtype, numbers(3, size, seed=1)) if has_residual else (None, None)
+    results = [each.add_norm(*inputs, 0.1) for each, *inputs in zip(both(dtype), xs, residuals, scales, strict=True)]
+    for found, expected in zip(*results, strict=True):
+        assert_close(found, expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [77, 2500])
+def test_gated_linear(dtype, size):
+    parts = weight(dtype, size, 16), weight(dtype, size, 16, seed=2)
+    found, expected = (
+        each.gated_linear(x, each.load_gated_matrix(*parts))
+        for each, x in zip(both(dtype), pair(dtype, numbers(3, 16)), strict=True)
+    )
+    assert_close(found, expected, dtype)
+
+
+def check_attention(dtype, shape, steps, num_processors, num_padding=0):
+    """Each step gives some sequences more tokens. Their blocks are scattered over a cache that is full of NaN."""
+    totals = [sum(each) for each in zip(*steps, strict=True)]
+    counts = [-(-total // shape.block_size) for total in totals]
+    free = iter(np.random.default_rng(0).permutation(sum(counts)).tolist())
+    tables = [tuple(itertools.islice(free, count)) for count in counts]
+    kernels, reference = both(dtype)
+    [cache], [reference_cache] = (each.allocate_cache(shape, 1, sum(counts)) for each in (kernels, reference))
+    for part in (*cache, reference_cache):
+        part.fill_(math.nan)
+    rotary = Rotary(Rope("default", 1e4), shape.head_size)
+    limits = Limits(len(totals) + num_padding, max(map(sum, steps)) + num_padding, max(totals))
+    inputs = StepInputs(Tiling(shape, ITEM_BYTES[dtype], num_processors), limits, rotary.frequencies, PLACE)
+
+    starts, width = np.zeros(len(totals), int), (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
+    for seed, lengths in enumerate(steps):
+        rows = [Row("", int(at), (0,) * n, table, None) for at, n, table in zip(starts, lengths, tables, strict=True)]
+        batch = Batch.of(rows)
+        qkv, reference_qkv = pair(dtype, numbers(sum(lengths) + num_padding, width, seed=seed))
+        found = kernels.attention(qkv, cache, inputs.for_attention(inputs.stage(rows, num_padding)))
+        prepared = reference.prepare_attention(shape, batch, *rotary.cos_sin(batch.positions))
+        expected = reference.attention(reference_qkv[: sum(lengths)], reference_cache, prepared)
+        assert_close(found[: sum(lengths)], expected, dtype)
+        assert torch.equal(torch.stack(cache).isnan().cpu(), reference_cache.isnan()), "a stray write"
+        starts += lengths
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_over_prefill_decode_and_both_at_once_with_uneven_groups(dtype):
+    shape = AttentionShape([0, 1, 1, 1, 2, 2], 24, 5)
+    check_attention(dtype, shape, [(45, 1), (1, 3), (1, 1)], num_processors=2, num_padding=1)
+
+
+@pytest.mark.parametrize("shape", [AttentionShape([0] * 18, 6, 1), AttentionShape([0, 1], 128, 16)])
+def test_attention_with_a_group_larger_than_a_tile_and_with_none(shape):
+    check_attention("float16", shape, [(9,), (1,)], num_processors=2)
+
+
+def test_a_context_in_more_pieces_than_one_round_merges(monkeypatch):
+    monkeypatch.setattr(attention, "_PIECES_PER_ROUND", 2)
+    check_attention("float16", AttentionShape([0] * 3, 16, 16), [(189,), (1,), (1,), (1,)], num_processors=4)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("group", "head_size"), [(4, 128), (3, 64), (2, 256)])
+def test_attention_over_long_contexts(group, head_size):
+    shape = AttentionShape([0] * group + [1] * group, head_size, 16)
+    check_attention("bfloat16", shape, [(5000, 1, 700), (1, 300, 1), (1, 1, 1)], num_processors=132)
+
+
+SETTINGS = [
+    {"temperature": 0},
+    {"temperature": 0, "logprobs": 20},
+    {"temperature": 1.3, "logprobs": 0},
+    {"temperature": 1e-6},
+    {"temperature": 1e6, "top_k": 7},
+    {"top_k": 1},
+    {"top_k": 2**63 - 1, "top_p": 0.6, "logprobs": 2},
+    {"top_p": 0},
+    {"temperature": 3, "top_k": 30, "top_p": 0.5},
+]
+
+
+def sample_on_device(logits, rows):
+    sampler = DeviceSampler(len(rows), logits.shape[1], 0, 1, PLACE)
+    sampler.stage(rows)
+    sampler.launch(logits)
+    sampler.download(rows)
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return sampler.collect(rows)
+
+
+def check_sampler(dtype, values, settings):
+    logits, host_logits = pair(dtype, values)
+    rows = [Row("", 5, (0,), (), SamplingParams(seed=seed, **each)) for seed, each in enumerate(settings)]
+    samples = sample_on_device(logits, rows)
+    for index, row in enumerate(rows):
+        found, expected = samples[index], sample(host_logits[index].numpy(), row.sampling, row.end)
+        assert found.token_id == expected.token_id, row.sampling
+        assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
+        np.testing.assert_allclose(found.top_logprobs, expected.top_logprobs, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_sampler_draws_what_the_host_draws(dtype, monkeypatch):
+    monkeypatch.setattr(kernel, "_MAX_WIDTH", 64)
+    check_sampler(dtype, 2 * numbers(len(SETTINGS), 100) - 4, SETTINGS)
+
+
+def test_the_sampler_gives_ties_to_the_lowest_ids():
+    settings = [{"top_k": 3, "logprobs": 5}, {"top_p": 0.2}, {"top_k": 12, "top_p": 0.7}] * 3
+    check_sampler("float16", (numbers(len(settings), 40) / 3).round(), settings)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_sampler_on_a_large_vocabulary(dtype):
+    check_sampler(dtype, 4 * numbers(8 * len(SETTINGS), 128_257), 8 * SETTINGS)
+
+
+def test_a_row_that_is_not_finite_fails_alone():
+    logits = pair("float32", numbers(5, 19))[0]
+    logits[0, 18], logits[1, 0], logits[2, 3] = math.nan, math.inf, -math.inf
+    params = SamplingParams(seed=1, top_p=0.5)
+    samples = sample_on_device(logits, [Row("", 0, (0,), (), each) for each in (params, params, None, params, None)])
+    assert ["not finite" in samples[index] for index in range(3)] == [True] * 3
+    assert samples[3] == sample(logits[3].cpu().numpy(), params, 1)
+    assert 4 not in samples

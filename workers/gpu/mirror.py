@@ -1,0 +1,18 @@
+"""Memory with a fixed address on the GPU, as a graph needs, and a pinned twin on the host."""
+
+import torch
+
+
+class Mirror:
+    """Copies are queued on the stream, so the host's side must be left alone until the step's wait is over."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, place: torch.device) -> None:
+        self._pinned = torch.zeros(shape, dtype=dtype, pin_memory=place.type == "cuda")
+        self.host = self._pinned.numpy()
+        self.device = torch.zeros(shape, dtype=dtype, device=place)
+
+    def upload(self, length: int) -> None:
+        self.device[:length].copy_(self._pinned[:length], non_blocking=True)
+
+    def download(self, length: int) -> None:
+        self._pinned[:length].copy_(self.device[:length], non_blocking=True)

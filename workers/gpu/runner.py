@@ -1,0 +1,111 @@
+"""One rank's part of a step on a GPU: copy the inputs up, queue the kernels or replay their graph, and wait."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Sequence
+
+import triton
+
+from engine_wire.config import EngineConfig
+from engine_wire.model_spec import ITEM_BYTES
+from engine_wire.rank_messages import Row, Sample, StepPlan
+from engine_wire.sharding import split
+from workers.checkpoint import Checkpoint
+from workers.faults import injected
+from workers.gpu.device import Device, Work
+from workers.gpu.graphs import graph_sizes, size_for
+from workers.gpu.inputs import Extent, Limits, StepInputs
+from workers.gpu.sampler import DeviceSampler
+from workers.kernels import AttentionShape, LayerCache
+from workers.kernels.cuda.tiling import Tiling
+from workers.layers import RankContext
+from workers.layers.rotary import Rotary
+from workers.models.llama import Llama
+
+_GRAPH_BYTES_PER_LAYER = 2**18  # the driver's own, for the nodes of one graph
+
+
+class GpuRunner:
+    def __init__(self, context: RankContext, config: EngineConfig, device: Device, *, use_graphs: bool) -> None:
+        spec, slot = context.shard.spec, context.slot
+        triton.knobs.runtime.jit_post_compile_hook = lambda **_: slot.count_work()
+        self._context = context
+        self._device = device
+        self._utilization = config.gpu_memory_utilization
+        self._model = Llama(context, Checkpoint(spec.weight_files, spec.dtype, slot.count_work))
+        self._shape = AttentionShape(context.shard.kv_head_of, spec.head_size, config.block_size)
+        self._caches: list[LayerCache] = []
+
+        max_rows = min(config.max_num_seqs, config.max_num_batched_tokens)
+        context_len = config.max_model_len or spec.context_len
+        self._limits = Limits(max_rows, min(config.max_num_batched_tokens, max_rows * context_len), context_len)
+        tiling = Tiling(self._shape, ITEM_BYTES[spec.dtype], device.num_processors)
+        self._inputs = StepInputs(tiling, self._limits, Rotary(spec.rope, spec.head_size).frequencies, device.place)
+        self._sampler = DeviceSampler(max_rows, spec.vocab_size, context.rank, len(context.shards), device.place)
+        self._graph_sizes = graph_sizes(max_rows) if use_graphs else []
+        self._graphs: dict[int, Work] = {}
+
+    def finish_loading(self) -> int | None:
+        """Run the largest steps on a cache of one block, and see what they leave. torch keeps the memory they took."""
+        limits, num_layers = self._limits, len(self._model.layers)
+        self._caches = self._context.kernels.allocate_cache(self._shape, num_layers, 1)
+        self._rehearse([len(run) for run in split(limits.num_tokens, limits.num_rows)])
+        decode_bytes = self._device.peak_bytes(lambda: self._rehearse([1] * limits.num_rows))
+        spare_bytes = self._device.spare_bytes(self._utilization)
+        if spare_bytes is None or not self._graph_sizes:
+            return spare_bytes
+        # Graphs have an allocator of their own, which fragments.
+        return spare_bytes - 2 * decode_bytes - len(self._graph_sizes) * num_layers * _GRAPH_BYTES_PER_LAYER
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Then compile and capture all that a step can need, for the addresses of this cache."""
+        self._caches = self._context.kernels.allocate_cache(self._shape, len(self._model.layers), num_blocks)
+        self._rehearse([min(2, self._limits.num_tokens)])
+        for size in reversed(self._graph_sizes or [1]):  # the smaller ones fit in the memory of the largest
+            extent = self._rehearse([1] * size)
+            if self._graph_sizes:
+                self._graphs[size] = self._device.capture(functools.partial(self._launch, extent))
+
+    def run(self, plan: StepPlan) -> tuple[dict[int, Sample | str], float]:
+        context, rows, slot = self._context, plan.rows, self._context.slot
+        start_ns = time.monotonic_ns() - slot.waited_ns
+        # A graph runs no Python that a fault could strike. And if one rank goes without it, all must.
+        if not plan.faults and (size := size_for(rows, self._graph_sizes)):
+            self._stage(rows, size - len(rows))
+            self._graphs[size]()
+        else:
+            faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
+            with injected(faults, self._model.layers, rows, context.collectives):
+                self._launch_eagerly(self._stage(rows))
+        self._sampler.download(rows)
+        self._device.wait()
+        busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
+        return self._sampler.collect(rows), busy_s
+
+    def _stage(self, rows: Sequence[Row], num_padding: int = 0) -> Extent:
+        self._sampler.stage(rows, num_padding)
+        return self._inputs.stage(rows, num_padding)
+
+    def _launch(self, extent: Extent) -> None:
+        model, inputs = self._model, self._inputs.for_attention(extent)
+        hidden = model.forward(model.embedding.embed(self._inputs.token_ids(extent)), self._caches, inputs)
+        self._sampler.launch(model.head.logits(hidden.index_select(0, inputs.last_tokens)))
+
+    def _launch_eagerly(self, extent: Extent) -> None:
+        try:
+            self._launch(extent)
+        except Exception:
+            # The GPU may still be in an earlier collective, where this error would pass for the echo of a peer's.
+            with contextlib.suppress(Exception):
+                self._device.wait()
+            raise
+
+    def _rehearse(self, lengths: Sequence[int]) -> Extent:
+        """A step of rows with these many tokens, all in block 0, before any request owns it."""
+        rows = [Row("", 0, (0,) * length, (0,) * -(-length // self._shape.block_size), None) for length in lengths]
+        extent = self._stage(rows)
+        self._launch_eagerly(extent)
+        self._device.wait()
+        self._context.slot.count_work()
+        return extent

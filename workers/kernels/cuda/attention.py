@@ -1,0 +1,172 @@
+"""Causal attention over the paged cache, with a running softmax. tiling.py says how the work is divided.
+
+The query heads that share a KV head are rows of one product, so each key is read once for all of them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from workers.kernels.cuda.tiling import Blocking, Span, Tiling
+
+_SPAN_WORDS = tl.constexpr(len(Span._fields))
+_PIECES_PER_ROUND = 32
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """On the device. The integers are int32."""
+
+    tiling: Tiling
+    first_heads: torch.Tensor
+    cos: torch.Tensor  # [tokens, head_size / 2]
+    sin: torch.Tensor
+    slots: torch.Tensor  # [tokens]: each one's place in the cache, or -1 for padding
+    block_ids: torch.Tensor  # row after row
+    tiles: torch.Tensor  # [tiles, Span]
+    pieces: torch.Tensor  # [pieces, Span]; padding has no keys
+    piece_edges: torch.Tensor  # [rows + 1]: where each row's pieces begin
+    last_tokens: torch.Tensor  # [rows]
+
+
+def attend(qkv: torch.Tensor, cache: tuple[torch.Tensor, torch.Tensor], inputs: AttentionInputs) -> torch.Tensor:
+    """The queries are rotated, and the cache holds their own keys and values. Padding's output is undefined."""
+    tiling, shape = inputs.tiling, inputs.tiling.shape
+    out = qkv.new_empty((len(qkv), shape.num_heads * shape.head_size))
+
+    def launch(spans: torch.Tensor, blocking: Blocking, target: torch.Tensor, log_totals: torch.Tensor | None) -> None:
+        _attend[len(spans), shape.num_kv_heads](
+            qkv,
+            *cache,
+            target,
+            log_totals,
+            spans,
+            inputs.block_ids,
+            inputs.first_heads,
+            SCALE=math.log2(math.e) / math.sqrt(shape.head_size),
+            NUM_HEADS=shape.num_heads,
+            NUM_KV_HEADS=shape.num_kv_heads,
+            HEAD_SIZE=shape.head_size,
+            BLOCK_SIZE=shape.block_size,
+            GROUP=tiling.group,
+            QUERIES=blocking.queries,
+            KEYS=blocking.keys,
+            DIMS=tiling.dims,
+            num_warps=blocking.num_warps,
+            num_stages=blocking.num_stages,
+        )
+
+    if len(inputs.tiles):
+        launch(inputs.tiles, tiling.tile, out, None)
+    if num_pieces := len(inputs.pieces):
+        parts = qkv.new_empty((num_pieces, shape.num_heads, shape.head_size), dtype=torch.float32)
+        log_totals = parts.new_empty((num_pieces, shape.num_heads))
+        launch(inputs.pieces, tiling.piece, parts, log_totals)
+        sizes = shape.num_heads, shape.head_size, _PIECES_PER_ROUND, tiling.dims
+        grid = len(inputs.last_tokens), shape.num_heads
+        _merge[grid](parts, log_totals, out, inputs.piece_edges, inputs.last_tokens, *sizes)
+    return out
+
+
+@triton.jit
+def _attend(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    spans: tl.tensor,
+    block_ids: tl.tensor,
+    first_heads: tl.tensor,
+    SCALE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """`out` has a row for each token. With `log_totals` it has one for each span, for `_merge` to weigh."""
+    span, kv_head = spans + tl.program_id(0) * _SPAN_WORDS, tl.program_id(1)
+    first_token, num_tokens, first_position = tl.load(span), tl.load(span + 1), tl.load(span + 2)
+    table, key_start, key_stop = block_ids + tl.load(span + 3), tl.load(span + 4), tl.load(span + 5)
+    first_head, stop_head = tl.load(first_heads + kv_head), tl.load(first_heads + kv_head + 1)
+    if key_start == key_stop:
+        return
+
+    lanes, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
+    offsets, heads = lanes // GROUP, first_head + lanes % GROUP
+    tokens = (first_token + offsets).to(tl.int64)
+    asking = (offsets < num_tokens) & (heads < stop_head)
+    inside = asking[:, None] & (dims < HEAD_SIZE)
+    query_rows = tokens * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads
+    queries = tl.load(qkv + query_rows[:, None] * HEAD_SIZE + dims, inside, other=0.0)
+
+    peak = tl.full([QUERIES], float("-inf"), tl.float32)  # scores are in powers of two
+    total = tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, DIMS], tl.float32)
+    for start in range(key_start, key_stop, KEYS):
+        positions = start + tl.arange(0, KEYS)
+        # What lies past the end may be NaN, which a weight of zero would not cancel. It is never read.
+        held = positions < key_stop
+        slots = tl.load(table + positions // BLOCK_SIZE, held, other=0).to(tl.int64) * BLOCK_SIZE
+        at = ((slots + positions % BLOCK_SIZE) * NUM_KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dims
+        readable = held[:, None] & (dims < HEAD_SIZE)
+        some_keys, some_values = tl.load(keys + at, readable, other=0.0), tl.load(values + at, readable, other=0.0)
+
+        scores = tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * SCALE
+        visible = held[None, :] & (positions[None, :] <= (first_position + offsets)[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(some_values.dtype), some_values, mixed * fade[:, None], input_precision="ieee")
+        peak = new_peak
+
+    if log_totals is None:
+        out_rows = tokens * NUM_HEADS + heads
+    else:
+        out_rows = tl.program_id(0).to(tl.int64) * NUM_HEADS + heads
+        tl.store(log_totals + out_rows, peak + tl.log2(total), asking)
+    tl.store(out + out_rows[:, None] * HEAD_SIZE + dims, mixed / total[:, None], inside)
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    piece_edges: tl.tensor,
+    last_tokens: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PIECES: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """The mean of a row's pieces, each weighted by its share of the softmax."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    first, stop = tl.load(piece_edges + row), tl.load(piece_edges + row + 1)
+    token = tl.load(last_tokens + row).to(tl.int64)
+    if first == stop:
+        return
+
+    dims = tl.arange(0, DIMS)
+    peak, total = tl.full([], float("-inf"), tl.float32), tl.full([], 0, tl.float32)
+    mixed = tl.zeros([DIMS], tl.float32)
+    for start in range(first, stop, PIECES):
+        pieces = start + tl.arange(0, PIECES)
+        at = pieces.to(tl.int64) * NUM_HEADS + head
+        logs = tl.load(log_totals + at, pieces < stop, other=float("-inf"))
+        inside = (pieces < stop)[:, None] & (dims < HEAD_SIZE)[None, :]
+        some_parts = tl.load(parts + at[:, None] * HEAD_SIZE + dims[None, :], inside, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(logs))
+        weights, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights)
+        mixed = mixed * fade + tl.sum(weights[:, None] * some_parts, 0)
+        peak = new_peak
+    tl.store(out + (token * NUM_HEADS + head) * HEAD_SIZE + dims, mixed / total, dims < HEAD_SIZE)

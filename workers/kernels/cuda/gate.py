@@ -1,0 +1,25 @@
+"""The gate of the MLP."""
+
+import torch
+import triton
+import triton.language as tl
+
+_WIDTH = 1024
+
+
+def silu_gate(gate_up: torch.Tensor) -> torch.Tensor:
+    """silu(gate) * up, from the two side by side."""
+    size = gate_up.shape[1] // 2
+    out = gate_up.new_empty((len(gate_up), size))
+    _silu_gate[len(out), triton.cdiv(size, _WIDTH)](gate_up, out, size, _WIDTH)
+    return out
+
+
+@triton.jit
+def _silu_gate(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    inside = columns < SIZE
+    gate = tl.load(gate_up + 2 * token * SIZE + columns, inside).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * SIZE + columns, inside).to(tl.float32)
+    tl.store(out + token * SIZE + columns, gate * tl.sigmoid(gate) * up, inside)
