@@ -1,0 +1,46 @@
+"""Faults of the GPU itself, which no injected fault can make. They strike the last rank, in layer 1."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import globaltimer
+
+from engine_wire import progress
+from workers.layers.mlp import GatedMlp
+
+STEP, LAYER = 5, 1
+MAX_TOKENS_THAT_FIT = 20
+_LONGEST_HANG_NS = 60 * 10**9  # the GPU gets free even if nobody kills the rank
+
+
+@triton.jit(debug=True, do_not_specialize=["is_armed"])
+def _trap(epoch, step, is_armed, STEP: tl.constexpr, HANG_NS: tl.constexpr):
+    springs = (is_armed != 0) & (tl.load(epoch) == 0) & (tl.load(step) == STEP)
+    if HANG_NS:
+        end_ns = globaltimer() + HANG_NS
+        while springs:
+            springs = globaltimer() < end_ns
+    else:
+        tl.device_assert(~springs, "planted")
+
+
+def plant(name):
+    build, forward = GatedMlp.__init__, GatedMlp.forward
+
+    def build_badly(self, context, checkpoint, path):
+        build(self, context, checkpoint, path)
+        self.slot = context.slot
+        self.is_trapped = context.rank == len(context.shards) - 1 and f".{LAYER}." in path
+
+    def forward_badly(self, x):
+        if self.is_trapped and name == "out_of_memory":
+            if len(x) > MAX_TOKENS_THAT_FIT and self.slot.read().phase == "forward":
+                x.new_empty(2**40)
+        elif self.is_trapped:
+            # It is armed only inside graphs, so a test that sees it spring has seen a graph run.
+            is_armed, words = int(torch.cuda.is_current_stream_capturing()), self.slot._shared
+            hang_ns = _LONGEST_HANG_NS if name == "hang" else 0
+            _trap[(1,)](words[progress.EPOCH :], words[progress.STEP :], is_armed, STEP, hang_ns, num_warps=1)
+        return forward(self, x)
+
+    GatedMlp.__init__, GatedMlp.forward = build_badly, forward_badly
