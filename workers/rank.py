@@ -46,7 +46,7 @@ class Rank:
         failure = RankFailed(
             self._epoch,
             self._rank,
-            f"{name}: {error}",
+            f"{name}: {error}".splitlines()[0],  # CUDA's errors go on with advice, which the traceback keeps
             "".join(traceback.format_exception(error)),
             in_collective=self._slot.read().in_collective,
             is_out_of_memory=isinstance(error, MemoryError) or name == "OutOfMemoryError",  # the second is torch's
