@@ -71,14 +71,14 @@ def test_a_sticky_cuda_error_inside_a_graph(start, tiny, plant, survive, tp):
     assert progress_of(incident)[-1]["layer"] == traps.LAYER
 
 
-def test_a_step_that_runs_out_of_memory_is_halved(start, tiny, plant):
+def test_a_step_that_runs_out_of_memory_twice_is_halved(start, tiny, plant):
     plant("out_of_memory")
     with start(tiny, 2) as engine:
         [result] = engine.generate(tiny_prompt(2 * traps.MAX_TOKENS_THAT_FIT), PARAMS)
-        [incident] = engine.incidents()
+        incidents = engine.incidents()
     assert len(result.outputs[0].token_ids) == PARAMS.max_tokens
-    assert blame(incident) == ("rank_error", [1])
-    assert "out of memory" in incident["summary"]
+    assert [blame(each) for each in incidents] == [("rank_error", [1])] * 2
+    assert all("out of memory" in each["summary"] for each in incidents)
 
 
 @pytest.fixture(scope="module")
