@@ -12,6 +12,9 @@ import statistics
 import time
 from collections.abc import Callable
 
+import numba
+import numpy as np
+
 from benchmarks.load import WORKLOADS
 from benchmarks.servers import Server, launch
 from benchmarks.stories import Story
@@ -25,25 +28,40 @@ from engine_wire.processes import look_at
 from engine_wire.progress import Board, Collective, Phase, Slot
 from engine_wire.reactor import TICK_S
 from engine_wire.resources import usable_cores
+from workers.kernels.cpu.jit import Ints
+from workers.kernels.cpu.slot import enter, leave
 
 
-def cpu_s(work: Callable[[], object], pause_s: float) -> float:
-    """With a pause before each call, it finds the CPU's caches as cold as it would in the server."""
-    times = []
-    for _ in range(100):
-        time.sleep(pause_s)
+def cpu_s(work: Callable[[], object], before: Callable[[], object]) -> float:
+    """`before` leaves the core's caches as cold as the work finds them in the server."""
+
+    def once(timed: Callable[[], object]) -> float:
+        before()
         start = time.thread_time()
-        work()
-        times.append(time.thread_time() - start)
-    return statistics.median(times)
+        timed()
+        return time.thread_time() - start
+
+    return statistics.median(once(work) - once(lambda: None) for _ in range(100))
 
 
-def write_one_step(slot: Slot, num_layers: int, tp: int) -> None:
+def sleep() -> None:
+    time.sleep(0.01)
+
+
+@numba.njit  # type: ignore[untyped-decorator]
+def write_all_reduces(words: Ints, count: int) -> None:
+    for _ in range(count):
+        enter(words, 1, 576)
+        leave(words)
+
+
+def write_one_step(slot: Slot, words: Ints, num_layers: int, tp: int) -> None:
     slot.begin(0, 1, Phase.FORWARD)
     for layer in range(num_layers):
         slot.set_layer(layer)
-    for _ in range(2 * num_layers + 2 if tp > 1 else 0):
-        slot.enter(Collective.ALL_REDUCE, 576)
+    if tp > 1:
+        write_all_reduces(words, 2 * num_layers + 1)
+        slot.enter(Collective.ALL_GATHER, 576)
         slot.leave()
     slot.set_phase(Phase.SAMPLING)
     slot.count_work()
@@ -61,11 +79,13 @@ def measure(server: Server, tp: int, num_layers: int) -> str:
         processes = [look_at(pid, all_threads=False) for pid in pids]
         watchdog.tick([RankView(rank, processes[rank], slot.read(), 0, True) for rank, slot in enumerate(slots)])
 
-    story = Story(server, 0, 16, round(4 / step_s))
+    write_all_reduces(words := np.frombuffer(slots[0].words, np.int64), 1)
+    story = Story(server, 0, 16, round(6 / step_s))
     story.reach(1)
-    slot_s = cpu_s(lambda: write_one_step(slots[0], num_layers, tp), 0.01)
-    tick_s = cpu_s(tick, 0.01)
-    review_s = cpu_s(lambda: stragglers.observe([step_s] * tp), 0.01)
+    weights = np.ones(2**21, np.float32)  # about a layer's, which a rank reads between writes; the engine sleeps
+    slot_s = cpu_s(lambda: write_one_step(slots[0], words, num_layers, tp), weights.sum)
+    tick_s = cpu_s(tick, sleep)
+    review_s = cpu_s(lambda: stragglers.observe([step_s] * tp), sleep)
     story.join()
     # Ranks that share a core write one after the other, and a tick may hold up all of them.
     total_s = slot_s * -(-tp // usable_cores()) + review_s + tick_s * step_s / TICK_S

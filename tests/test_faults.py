@@ -55,8 +55,15 @@ def test_a_rank_that_misbehaves_is_named_with_its_stack(server, fault, kind, wor
     assert len(incident["requests"]) == 3
     assert kind == "desync" or "_strike" in incident["stacks"]["2"]
     if kind == "rank_hung":
-        assert incident["collectives"]["0"][-1]["left_ns"] is None
         assert incident["collectives"]["2"][-1]["left_ns"] is not None
+        assert incident["collectives"]["0"][-1] | {"entered_ns": 0} == {
+            "number": incident["collectives"]["2"][-1]["number"] + 1,
+            "kind": "all-reduce",
+            "size": 3 * 54,
+            "layer": 1,
+            "entered_ns": 0,
+            "left_ns": None,
+        }
         has_records = [bool(record["entries"]) for record in incident["flight_records"].values()]
         assert has_records[:2] == ([True, True] if incident["config"]["collectives"] == "gloo" else [])
 

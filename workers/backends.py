@@ -89,8 +89,8 @@ def create_runner(launch: RankLaunch, backends: Backends, rank: int, board: Boar
     config, shards, slot = launch.config, shards_of(launch.spec, launch.config.tp), board.slots[rank]
 
     def context_of(kernels: Kernels, slot: Slot) -> RankContext:
-        transport = _transport(launch, backends, rank, board) if len(shards) > 1 else None
-        return RankContext(rank, shards, kernels, Collectives(transport, slot), slot)
+        transport = _transport(launch, backends, rank, slot, board) if len(shards) > 1 else None
+        return RankContext(rank, shards, kernels, Collectives(transport), slot)
 
     if backends.kernels == "numba":
         kernels = _cpu_kernels(launch, rank, shards[rank], slot)
@@ -139,14 +139,14 @@ def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, slot: Slot) -> Hos
     )
 
 
-def _transport(launch: RankLaunch, backends: Backends, rank: int, board: Board) -> Transport:
+def _transport(launch: RankLaunch, backends: Backends, rank: int, slot: Slot, board: Board) -> Transport:
     fd, tp = launch.files.exchange, launch.config.tp
     timeout_s = _timeout_s(launch)
     if backends.collectives == "shm":
         from workers.collectives.shared_memory import SharedMemoryTransport
 
         return SharedMemoryTransport(
-            fd, rank, tp, max_columns=launch.spec.vocab_size, abort_flag=board.abort_flag, timeout_s=timeout_s
+            fd, rank, tp, slot, max_columns=launch.spec.vocab_size, abort_flag=board.abort_flag, timeout_s=timeout_s
         )
     import torch
 
@@ -154,7 +154,9 @@ def _transport(launch: RankLaunch, backends: Backends, rank: int, board: Board) 
 
     torch.set_num_threads(launch.num_threads if backends.kernels == "reference" else 1)
     shares_gpu = launch.config.ranks_per_gpu > 1
-    return DistributedTransport(fd, rank, tp, backend=backends.collectives, timeout_s=timeout_s, shares_gpu=shares_gpu)
+    return DistributedTransport(
+        fd, rank, tp, slot, backend=backends.collectives, timeout_s=timeout_s, shares_gpu=shares_gpu
+    )
 
 
 def _timeout_s(launch: RankLaunch) -> float:

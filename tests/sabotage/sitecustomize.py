@@ -36,13 +36,13 @@ def sabotage_rank():
     import psutil
 
     from workers import sampling
-    from workers.collectives.shared_memory import SharedMemoryTransport
+    from workers.kernels.cpu import exchange
     from workers.layers.mlp import GatedMlp
 
     if where == "load":
         before(GatedMlp, "__init__", lambda _, context, *rest: context.rank == int(rank[0]))
     elif where == "link":
-        before(SharedMemoryTransport, "all_reduce", lambda _, x, number: number == 100)
+        before(exchange, "meet", lambda control, state, abort_flag, number, *_: number == 96)  # an all-gather
     elif where == "sampler" and rank:
         before(sampling, "uniform", lambda *_: psutil.Process().name() == f"lockstep-rank{rank[0]}")
     elif where == "sampler":

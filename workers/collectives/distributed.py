@@ -8,6 +8,7 @@ import torch
 from torch import distributed
 from torch.nn import functional
 
+from engine_wire.progress import Collective, Slot
 from workers.kernels import Tensor
 
 _VARIABLES = {
@@ -28,7 +29,9 @@ _VARIABLES = {
 
 
 class DistributedTransport:
-    def __init__(self, fd: int, rank: int, tp: int, *, backend: str, timeout_s: float, shares_gpu: bool) -> None:
+    def __init__(
+        self, fd: int, rank: int, tp: int, slot: Slot, *, backend: str, timeout_s: float, shares_gpu: bool
+    ) -> None:
         """The ranks meet in the empty memory file `fd`: a TCP store would listen on every interface."""
         os.environ.update(_VARIABLES)
         if shares_gpu:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
@@ -41,22 +44,26 @@ class DistributedTransport:
             backend, store=store, rank=rank, world_size=tp, timeout=timeout, device_id=device
         )
         self._tp = tp
+        self._slot = slot
         self._backend = backend
 
-    def all_reduce(self, x: Tensor, number: int) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         tensor = torch.as_tensor(x)
+        self._slot.enter(Collective.ALL_REDUCE, tensor.numel())
         if self._backend == "nccl":
             distributed.all_reduce(tensor)
-            return
-        # Beyond two ranks, the order of gloo's own sum depends on an element's place in the tensor.
-        first, second, *others = self._gather(tensor)
-        torch.add(first, second, out=tensor)
-        for part in others:
-            tensor += part
+        else:  # beyond two ranks, the order of gloo's own sum depends on an element's place in the tensor
+            first, second, *others = self._gather(tensor)
+            torch.add(first, second, out=tensor)
+            for part in others:
+                tensor += part
+        self._slot.leave()
 
-    def all_gather(self, x: Tensor, columns: Sequence[range], number: int) -> Tensor:
+    def all_gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
+        self._slot.enter(Collective.ALL_GATHER, len(x) * columns[-1].stop)
         padded = functional.pad(torch.as_tensor(x), (0, max(map(len, columns)) - x.shape[1]))
         whole = torch.cat([part[:, : len(run)] for part, run in zip(self._gather(padded), columns, strict=True)], 1)
+        self._slot.leave()
         return whole if isinstance(x, torch.Tensor) else whole.numpy()
 
     def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:

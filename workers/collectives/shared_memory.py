@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine_wire.progress import Collective
+from engine_wire.progress import Collective, Slot
 from workers.kernels import HostFloats, Tensor
 from workers.kernels.cpu import exchange
 from workers.kernels.cpu.waiting import SLEEP_NS
 
 _MIN_BUFFER_FLOATS = 2**16
-_ALL_REDUCE, _ALL_GATHER = int(Collective.ALL_REDUCE), int(Collective.ALL_GATHER)
+_ALL_GATHER = int(Collective.ALL_GATHER)
 _PROBLEMS = {
     exchange.ABORTED: "a peer failed",
     exchange.TIMED_OUT: "a peer never arrived",
@@ -23,7 +23,7 @@ _PROBLEMS = {
 
 class SharedMemoryTransport:
     def __init__(
-        self, fd: int, rank: int, tp: int, *, max_columns: int, abort_flag: memoryview, timeout_s: float
+        self, fd: int, rank: int, tp: int, slot: Slot, *, max_columns: int, abort_flag: memoryview, timeout_s: float
     ) -> None:
         """`fd` is an empty memory file that all ranks hold. A gather has at most `max_columns`."""
         control_shape = exchange.control_shape(tp)
@@ -33,21 +33,24 @@ class SharedMemoryTransport:
         os.ftruncate(fd, size)
         memory = mmap.mmap(fd, size)
         self._rank = rank
+        self._slot = slot
+        self._slot_words = np.frombuffer(slot.words, np.int64)
         self._control = np.ndarray(control_shape, np.int64, memory)
         self._buffers = np.ndarray(buffers_shape, np.float32, memory, control_bytes)
         self._abort_flag = np.frombuffer(abort_flag, np.int64)
         self._state = np.zeros(exchange.STATE_WORDS, np.int64)
         self._state[exchange.RANK], self._state[exchange.MAX_SLEEPS] = rank, timeout_s * 1e9 / SLEEP_NS
 
-    def all_reduce(self, x: Tensor, number: int) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         outcome = exchange.all_reduce(
-            self._control, self._state, self._abort_flag, number, _ALL_REDUCE, self._buffers, np.asarray(x)
+            self._control, self._state, self._abort_flag, self._slot_words, self._buffers, np.asarray(x)
         )
         if outcome:
             raise ConnectionError(_PROBLEMS[outcome])
 
-    def all_gather(self, x: Tensor, columns: Sequence[range], number: int) -> HostFloats:
+    def all_gather(self, x: Tensor, columns: Sequence[range]) -> HostFloats:
         own, width = columns[self._rank], columns[-1].stop
+        number = self._slot.enter(Collective.ALL_GATHER, len(x) * width)
         whole = np.empty((len(x), width), np.float32)
         sides = self._buffers.reshape(2, -1)
         rows_per_round = sides.shape[1] // width
@@ -58,4 +61,5 @@ class SharedMemoryTransport:
             if outcome := exchange.meet(self._control, self._state, self._abort_flag, number, _ALL_GATHER, whole.size):
                 raise ConnectionError(_PROBLEMS[outcome])
             target[:] = shared
+        self._slot.leave()
         return whole

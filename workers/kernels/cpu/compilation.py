@@ -27,7 +27,7 @@ def signatures(dtype: DType) -> dict[str, tuple[Any, tuple[Any, ...]]]:
         "linear": (linear.linear, (words, rows, stored[:, :, ::1], rows, cube, boolean)),
         "attention": (attention.attention, (words, rows, stored[:, :, :, ::1], rows, *inputs)),
         "barrier": (exchange.meet, (table, words, words, int64, int64, int64)),
-        "all-reduce": (exchange.all_reduce, (table, words, words, int64, int64, cube, rows)),
+        "all-reduce": (exchange.all_reduce, (table, words, words, words, cube, rows)),
     }
 
 

@@ -20,6 +20,8 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numpy.typing import NDArray
 
+from engine_wire import progress
+
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -48,7 +50,7 @@ def instruction_set() -> str:
 def _cache_directory() -> Path | None:
     """Numba misses an edit to a callee in another file, so the name covers every source."""
     digest = hashlib.sha256(repr((_TARGET, numba.__version__, sys.version, __file__)).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in [*sorted(Path(__file__).parent.glob("*.py")), Path(progress.__file__)]:
         digest.update(source.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("NUMBA_CACHE_DIR") or f"{user_cache}/lockstep/kernels"

@@ -51,7 +51,7 @@ def _yield_core(site: Site) -> None:
 
 
 @primitive(types.int64)
-def _now_ns(site: Site) -> ir.Value:
+def now_ns(site: Site) -> ir.Value:
     builder = site.builder
     time = cgutils.alloca_once(builder, _TIMESPEC)
     site.call("clock_gettime", I32, I32(_CLOCK_MONOTONIC), time)
@@ -94,10 +94,10 @@ def wait_until(counter: Pointer, awaited: int, no_yields_before_ns: Pointer) -> 
         if atomic_load(counter) >= awaited:
             return True
         _relax()
-    start = now = _now_ns()
+    start = now = now_ns()
     while now - start < _YIELD_FOR_NS and now >= no_yields_before_ns[0]:
         _yield_core()
-        before, now = now, _now_ns()
+        before, now = now, now_ns()
         if now - before > _SLOW_YIELD_NS:
             no_yields_before_ns[0] = now + _SHUN_YIELDS_NS
         if atomic_load(counter) >= awaited:
