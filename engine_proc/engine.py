@@ -120,4 +120,7 @@ class Engine:
     def _report_loading(self) -> None:
         if self._deployment and not self._is_ready:
             layer = min((rank.layer for rank in self._deployment.group.statuses()), default=0)
-            self._client.send(Notice(f"Loading weights: layer {layer + 1} of {self._launch.spec.num_layers}"))
+            loading = f"Loading weights: layer {layer + 1} of {self._launch.spec.num_layers}"
+            self._client.send(
+                Notice("Preparing the KV cache and any CUDA graphs" if self._deployment.size else loading)
+            )
