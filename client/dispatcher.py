@@ -94,6 +94,8 @@ class Dispatcher:
         for request_id in self._sent.difference(wanted, self._recalled):
             self._recalled.add(request_id)
             self._send(Abort(request_id))
+        if self._recalled and inquest.is_probing:
+            return  # if the next suspects killed the engine before it confirms, they would not count as alone
         for request_id in wanted:
             if request_id not in self._sent:
                 self._sent.add(request_id)

@@ -212,6 +212,21 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
         assert isinstance(events[-1], RequestFailedError) == (request_id in poison)
 
 
+def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
+    dispatcher, sent = Dispatcher(pytest.fail), []
+    for request_id in ("old", "new"):
+        dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
+    for _ in range(2):
+        dispatcher.attach(sent.append)
+        dispatcher.detach("engine_dead", is_weak=False)
+    dispatcher.attach(sent.append)
+    dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))  # the control
+    dispatcher.record(Output("old", Sample(0)))
+    assert sent[-1] == Abort("old")
+    dispatcher.record(Output("old", finish_reason="abort"))
+    assert [request.request_id for request in dispatcher.detach("engine_dead", is_weak=False)] == ["new"]
+
+
 @pytest.mark.parametrize(
     ("shares", "busy_s_at", "late"),
     [
