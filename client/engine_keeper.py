@@ -94,7 +94,7 @@ class EngineKeeper:
             self._give_stacks({})
 
     def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
-        """Callers may have used up our descriptors for the moment."""
+        """The program that embeds us may have used up its descriptors for the moment."""
         predecessor = Predecessor(self.status, self.ready.result().max_model_len) if self.ready.done() else None
         launch = EngineLaunch(self._config, self._spec, self._checkpoint_stamp, predecessor)
         start = reactor.ticks

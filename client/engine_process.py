@@ -25,6 +25,7 @@ _STARVED_SILENCE_S = 30.0  # while it imports, or waits for a core or the disk
 _SHUTDOWN_TIMEOUT_S = 2.0
 _REAP_TIMEOUT_S = 5.0
 _OOM_TICKS = 10
+_SPARE_DESCRIPTORS = 24
 _MAX_ERROR_CHARS = 400
 
 
@@ -41,12 +42,20 @@ class Loss:
     judged_at: float = field(default_factory=time.monotonic)
 
 
+def _check_for_spare_descriptors() -> None:
+    """Raise OSError where libzmq would abort the process."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(_SPARE_DESCRIPTORS):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+
 class EngineProcess:
     def __init__(self, reactor: Reactor, launch: EngineLaunch, receive: Callable[[FromEngine], None]) -> None:
         self.loss: Loss | None = None  # once it is set, `receive` hears nothing more
         self._reactor = reactor
         self._receive = receive
         self._silence_s = max(_MIN_SILENCE_S, launch.config.hang_timeout or 0)
+        _check_for_spare_descriptors()
         self._oom_witness = OomWitness()
         self._channel: Listener[ToEngine, FromEngine] = Listener(FromEngine)
         self._stack_file = create_stack_file()

@@ -236,12 +236,13 @@ def test_an_engine_lost_in_a_recovery_and_out_of_descriptors_is_replaced_and_eve
             server.inject(kind="hang", rank=1)
             server.inject(kind="hang", rank=1)
             wait_for(server.incidents)
-            launcher.rlimit(resource.RLIMIT_NOFILE, (limit := launcher.num_fds() + 40, limit))
-            idlers = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(100)]
+            launcher.rlimit(resource.RLIMIT_NOFILE, (limit := launcher.num_fds() + 100, limit))
+            idlers = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(200)]
             os.kill(engine_pid, signal.SIGKILL)
-            time.sleep(2)
+            wait_for(lambda: "Replaced the engine" in server.log)
             for idler in idlers:
                 idler.close()
+            wait_for(lambda: launcher.num_fds() < limit - 80)
         assert verdicts(incidents) == [("rank_hung", [1]), ("engine_dead", [])]
         assert all(incident["summary"].endswith("1 request continued.") for incident in incidents)
 

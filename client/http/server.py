@@ -18,7 +18,18 @@ from client.log import log
 from engine_wire.errors import StartupError
 
 _BACKLOG = 2048
+_RESERVED_DESCRIPTORS = 64
 _FLUSH_TIMEOUT_S = 2  # for the last events to reach their readers
+
+
+class _Listener(socket.socket):
+    def accept(self) -> tuple[socket.socket, Any]:
+        """Keep the highest descriptors from callers. A recovery needs some, and libzmq aborts if it gets none."""
+        connection, address = super().accept()
+        if connection.fileno() >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _RESERVED_DESCRIPTORS:
+            connection.close()
+            raise ConnectionAbortedError
+        return connection, address
 
 
 class _Server(uvicorn.Server):
@@ -77,4 +88,4 @@ def _bind(config: ServerConfig) -> socket.socket:
             f"Cannot listen on {config.host} port {config.port}: {reason}. Choose another --port or --host."
         ) from None
     # asyncio turns off Nagle's algorithm, which would hold back tokens, only where the protocol is named.
-    return socket.socket(family, kind, protocol, listener.detach())
+    return _Listener(family, kind, protocol, listener.detach())
