@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from engine_wire.channel import Listener, PeerGoneError
 from engine_wire.client_messages import ClientHeartbeat, Failure, FromEngine, Shutdown, ToEngine
-from engine_wire.incidents import IncidentKind
+from engine_wire.incidents import MAX_ERROR_CHARS, IncidentKind
 from engine_wire.launch import EngineLaunch
 from engine_wire.processes import ProcessState, describe_exit, look_at, spawn
 from engine_wire.reactor import HEARTBEAT_TICKS, TICK_S, Reactor
@@ -26,7 +26,6 @@ _SHUTDOWN_TIMEOUT_S = 2.0
 _REAP_TIMEOUT_S = 5.0
 _OOM_TICKS = 10
 _SPARE_DESCRIPTORS = 24
-_MAX_ERROR_CHARS = 400
 
 
 @dataclass
@@ -146,6 +145,6 @@ class EngineProcess:
         stack = last_words(self._stack_file)
         what = describe_exit(exit_code, near_oom_kill=process.near_oom_kill)
         if stack.startswith("Traceback"):
-            what = f"raised {stack.splitlines()[-1][:_MAX_ERROR_CHARS].rstrip('.')}"
+            what = f"raised {stack.splitlines()[-1][:MAX_ERROR_CHARS].rstrip('.')}"
         summary = f"The engine (pid {self.pid}) {what}."
         return Loss("engine_dead", summary, TICK_S, stack, process.was_signalled_from_outside)

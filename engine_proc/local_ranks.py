@@ -58,11 +58,7 @@ class LocalRanks:
 
     def prepare(self) -> Backends:
         """Wait until ranks can be forked."""
-        backends = self._with_fork_server(lambda server: server.await_backends())
-        if backends != (self._backends or backends):
-            raise StartupError(f"New ranks would use {backends}, and not the {self._backends} of the old ones.")
-        self._backends = backends
-        return backends
+        return self._with_fork_server(self._await_backends)
 
     def start(self, epoch: int, *, afresh: bool = False) -> None:
         """Replace every rank. The new ones find the old ones' weights and cache, unless they start `afresh`."""
@@ -130,9 +126,16 @@ class LocalRanks:
         if self._dump:
             self._dump.cancel()
 
+    def _await_backends(self, server: ForkServerLink) -> Backends:
+        backends = server.await_backends()
+        if backends != (self._backends or backends):
+            raise StartupError(f"New ranks would use {backends}, and not the {self._backends} of the old ones.")
+        self._backends = backends
+        return backends
+
     def _fork(self, rank: int, epoch: int) -> int:
         def fork(server: ForkServerLink) -> int:
-            server.await_backends()
+            self._await_backends(server)
             return server.fork(rank, epoch)
 
         return self._with_fork_server(fork)

@@ -61,8 +61,10 @@ class Supervisor:
 
     def review(self, plan: StepPlan, outcome: Outcome, busy_s: list[float]) -> None:
         """After each step that was committed."""
-        if self._casebook.is_open:
-            self._casebook.note("A control step passed." if is_control(plan) else f"Step {plan.step:,} passed.")
+        if is_control(plan):
+            self._casebook.note("A control step passed.")
+        elif self._casebook.is_open:
+            self._casebook.note_step(plan.step)
         if outcome.mended:
             self._publish(self._writer.of_mended_rows(outcome.mended))
         for request_id, row_fault in outcome.guilty.items():

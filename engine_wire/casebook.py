@@ -15,6 +15,7 @@ class Casebook:
         self._publish = publish
         self._open: list[tuple[float, Incident]] = []
         self._events: list[tuple[float, str]] = []
+        self._passed_steps: tuple[int, int] | None = None  # the first of a run, and the count of events with it
 
     @property
     def is_open(self) -> bool:
@@ -23,6 +24,7 @@ class Casebook:
     def open(self, incident: Incident, judged_at: float) -> None:
         """`judged_at` is the monotonic time of the verdict."""
         self._open.append((judged_at, incident))
+        self._passed_steps = None
         self._events.append((judged_at, f"Verdict: {incident.kind} (incident {incident.id})."))
         self.note("Collected the evidence.")
         self._publish(self._with_timeline(judged_at, incident))
@@ -34,6 +36,15 @@ class Casebook:
     def note(self, text: str) -> None:
         if self._open:
             self._events.append((time.monotonic(), text))
+
+    def note_step(self, step: int) -> None:
+        """A run of steps that passed is one event, however long it is."""
+        first = step
+        if self._passed_steps and self._passed_steps[1] == len(self._events):
+            first = self._passed_steps[0]
+            self._events.pop()
+        self.note(f"Step {step:,} passed." if first == step else f"Steps {first:,} to {step:,} passed.")
+        self._passed_steps = (first, len(self._events))
 
     def convict(self, request_id: str) -> None:
         """Publish the incident of a guilty request, with the evidence of its last fault and the whole timeline."""

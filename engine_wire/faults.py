@@ -7,6 +7,11 @@ from msgspec import Meta, Struct
 FaultKind = Literal["hang", "spin", "crash", "raise", "nan", "skip_collective", "slow", "engine_raise"]
 
 
+class InjectedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("this fault was injected")
+
+
 class Fault(Struct, frozen=True, forbid_unknown_fields=True):
     """It fires once, in the next step. With a token, it fires in every step of a prompt that holds it."""
 

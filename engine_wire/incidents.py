@@ -16,6 +16,7 @@ from engine_wire.processes import ProcessState
 from engine_wire.progress import CollectiveRecord, Progress
 
 FORMAT_VERSION = 1
+MAX_ERROR_CHARS = 400  # of an exception's text, in a summary
 
 IncidentKind = Literal[
     "rank_dead", "rank_hung", "rank_error", "desync", "link", "straggler", "bad_request", "engine_dead", "engine_hung"

@@ -9,14 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from engine_wire.faults import PlannedFault
+from engine_wire.faults import InjectedError, PlannedFault
 from engine_wire.rank_messages import Row
 from workers.collectives import Collectives
 from workers.kernels import Tensor
-
-
-class InjectedError(RuntimeError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ def _strike(planned: PlannedFault, rows: Sequence[Row], collectives: Collectives
         case "crash":
             ctypes.string_at(0)
         case "raise":
-            raise InjectedError("this fault was injected")
+            raise InjectedError
         case "nan":
             edges = [0, *itertools.accumulate(len(row.token_ids) for row in rows)]
             for index in planned.rows:

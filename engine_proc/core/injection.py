@@ -4,13 +4,9 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from engine_wire.faults import Fault, PlannedFault
+from engine_wire.faults import Fault, InjectedError, PlannedFault
 from engine_wire.inquest import CONTROL_PREFIX
 from engine_wire.rank_messages import StepPlan
-
-
-class InjectedError(RuntimeError):
-    pass
 
 
 class Injector:
@@ -31,5 +27,5 @@ class Injector:
                 self.faults.remove(fault)
                 due.append(PlannedFault(fault, tuple(range(len(plan.rows)))))
         if any(planned.fault.kind == "engine_raise" for planned in due):
-            raise InjectedError("this fault was injected")
+            raise InjectedError
         return msgspec.structs.replace(plan, faults=tuple(due))

@@ -5,12 +5,10 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine_wire.incidents import IncidentKind
+from engine_wire.incidents import MAX_ERROR_CHARS, IncidentKind
 from engine_wire.processes import ProcessState, describe_exit
 from engine_wire.progress import Progress
 from engine_wire.rank_messages import RankFailed
-
-_MAX_ERROR_CHARS = 400
 
 
 @dataclass(frozen=True)
@@ -145,7 +143,7 @@ def _place(view: RankView) -> tuple[bool, int, bool]:
 
 
 def _error(failure: RankFailed) -> str:
-    return textwrap.shorten(failure.error, _MAX_ERROR_CHARS, placeholder=" …").rstrip(".")
+    return textwrap.shorten(failure.error, MAX_ERROR_CHARS, placeholder=" …").rstrip(".")
 
 
 def _where(view: RankView) -> str:
