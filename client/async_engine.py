@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from client.background import in_thread, start_thread
 from client.prompts import Chat, Conversation, Prompt, as_chats, as_prompt_or_chat, as_prompts
-from client.results import Delta, RequestOutput, gather
+from client.results import Delta, RequestOutput
 from client.session import Params, Session
 from client.streams import AsyncStream
 from engine_wire.config import DEFAULT_MODEL
@@ -99,6 +99,6 @@ class AsyncEngine:
     async def _complete(self, prompts: Sequence[Prompt | Chat], params: Params) -> list[RequestOutput]:
         stream = await self.submit(prompts, params)
         try:
-            return gather(stream.requests, [delta async for delta in stream])
+            return stream.gather([delta async for delta in stream])
         finally:
             stream.abort()

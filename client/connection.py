@@ -63,6 +63,7 @@ class Connection:
                 while not self._closing:
                     reactor = Reactor()
                     reactor.watch(self._doorbell, self._do_work)
+                    reactor.every(1, self.keeper.dispatcher.end_overdue)
                     self.keeper.run_engine(reactor, lambda: self._closing)
             except EngineFailedError as failure:
                 incident = failure.incident and self._incident_log.find(failure.incident.id)

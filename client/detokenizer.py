@@ -1,4 +1,4 @@
-"""From one request's tokens to text that never has to be taken back."""
+"""From one choice's tokens to text that never has to be taken back."""
 
 import codecs
 

@@ -7,7 +7,7 @@ suspects, or a control, and the other requests wait here.
 from collections.abc import Callable, Hashable
 
 from client.journal import Journal, Sink
-from engine_wire.client_messages import Abort, Output, Request
+from engine_wire.client_messages import Abort, FinishReason, Output, Request
 from engine_wire.errors import LockstepError
 from engine_wire.inquest import CONTROL_PREFIX, Inquest
 from engine_wire.sampling_params import SamplingParams
@@ -37,6 +37,8 @@ class Dispatcher:
     def detach(self, symptom: Hashable, *, is_weak: bool) -> list[Request]:
         """The engine is lost. Return the requests that it held."""
         running = [request_id for request_id in self.journal if request_id in self._sent]
+        for request_id in running:
+            self.journal.mark(request_id)
         control = [_CONTROL.request_id] if _CONTROL.request_id in self._sent else []
         self.inquest.fail(control or running, symptom, is_weak=is_weak)
         self._send, self._sent, self._recalled = None, set(), set()
@@ -48,12 +50,16 @@ class Dispatcher:
             self._sent.add(request.request_id)
             self._send(request)
 
-    def abort(self, request_id: str) -> None:
+    def abort(self, request_id: str, reason: FinishReason = "abort") -> None:
         if request_id in self.journal:
-            self.journal.record(Output(request_id, finish_reason="abort"))
+            self.journal.end(request_id, reason)
             if self._send and request_id in self._sent:
                 self._send(Abort(request_id))
             self._settle(request_id, has_left=True)
+
+    def end_overdue(self) -> None:
+        for request_id in self.journal.overdue():
+            self.abort(request_id, "deadline")
 
     def fail(self, request_id: str, error: LockstepError) -> None:
         """End a request that the engine no longer holds."""
@@ -64,15 +70,15 @@ class Dispatcher:
     def record(self, output: Output) -> None:
         if output.finish_reason != "abort":
             self.inquest.pass_step()
-            self.journal.record(output)
-            self._settle(output.request_id, has_left=output.finish_reason is not None)
+            if self.journal.record(output):
+                self._settle(output.request_id, has_left=output.request_id not in self.journal)
         elif output.request_id in self._recalled:
             self._recalled.remove(output.request_id)
             self._sent.discard(output.request_id)
             self._reconcile()
 
     def _settle(self, request_id: str, *, has_left: bool) -> None:
-        """A request has gained a token, or ended."""
+        """A request has got further than ever, or ended."""
         if has_left:
             self._sent.discard(request_id)
         was_probing = self.inquest.is_probing

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from client.prompts import Chat, Conversation, Prompt, as_chats, as_prompt_or_chat, as_prompts
-from client.results import RequestOutput, gather
+from client.results import RequestOutput
 from client.session import Params, Session
 from client.streams import Stream
 from engine_wire.config import DEFAULT_MODEL
@@ -32,7 +32,7 @@ class Engine:
         return self._complete(as_chats(messages), params)
 
     def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> Stream:
-        """Yield a delta for each token of the answer to one prompt or conversation."""
+        """Yield a delta for each token of each choice, for one prompt or conversation."""
         return Stream(self._session, self._session.prepare([as_prompt_or_chat(prompt)], params))
 
     def abort(self, request_id: str) -> None:
@@ -71,6 +71,6 @@ class Engine:
     def _complete(self, prompts: Sequence[Prompt | Chat], params: Params) -> list[RequestOutput]:
         stream = Stream(self._session, self._session.prepare(prompts, params))
         try:
-            return gather(stream.requests, list(stream))
+            return stream.gather(stream)
         finally:
             stream.abort()

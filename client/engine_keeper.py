@@ -33,7 +33,7 @@ from engine_wire.inquest import MAX_FRUITLESS_RECOVERIES
 from engine_wire.launch import EngineLaunch, Predecessor, stamp_of
 from engine_wire.model_spec import ModelSpec
 from engine_wire.reactor import Reactor
-from engine_wire.status import CacheUse, EngineStatus, RequestCounts, Status
+from engine_wire.status import CacheUse, EngineStatus, Status
 
 _SPAWN_TIMEOUT_S = 60.0
 _SPAWN_RETRY_S = 0.5
@@ -150,7 +150,7 @@ class EngineKeeper:
             self.status,
             engine=EngineStatus(),
             ranks=(),
-            requests=RequestCounts(preemptions=self.status.requests.preemptions),
+            requests=msgspec.structs.replace(self.status.requests, running=0, waiting=0, swapped=0),
             kv=CacheUse(self.status.kv.block_size, self.status.kv.total_blocks),
         )
 
@@ -184,8 +184,9 @@ class EngineKeeper:
         raise EngineFailedError(incident.summary, incident=incident)
 
     def _record(self, request: Request) -> RequestRecord:
-        token_ids = request.prompt_token_ids + request.output_token_ids
-        record = RequestRecord(request.request_id, 0, len(token_ids))
+        choice, output = next(iter(request.unfinished.items()))
+        token_ids = request.prompt_token_ids + output
+        record = RequestRecord(request.request_id, 0, len(token_ids), choice=choice)
         return record.with_prompt(token_ids, request.params) if self._config.record_prompts else record
 
     def _close_casebook(self) -> None:

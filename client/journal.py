@@ -1,12 +1,13 @@
 """Every unfinished request, with its seed and its tokens so far: all that an engine needs to go on with it."""
 
 import copy
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
 
-from engine_wire.client_messages import Output, Request
+from engine_wire.client_messages import FinishReason, Output, Request
 from engine_wire.errors import LockstepError
 
 Event = Output | LockstepError
@@ -17,14 +18,18 @@ Sink = Callable[[Event], None]  # must not block or raise
 class _Entry:
     request: Request
     sink: Sink
-    token_ids: list[int] = field(default_factory=list)
+    unfinished: dict[int, list[int]]  # the tokens of each such choice
+    unmoved: set[int] = field(default_factory=set)  # choices with no output since `mark`
+    search_length: int = 0  # the furthest that its beam search has come in any engine
 
 
 class Journal:
     """Each request leaves exactly once, and its sink hears of that. Only one thread may change it."""
 
     def __init__(self) -> None:
+        self.num_left = 0
         self._entries: dict[str, _Entry] = {}
+        self._deadlines: dict[str, float] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -37,26 +42,56 @@ class Journal:
         return iter(self._entries)
 
     def open(self, request: Request, sink: Sink) -> None:
-        self._entries[request.request_id] = _Entry(request, sink)
+        params = request.params
+        self._entries[request.request_id] = _Entry(request, sink, {n: [] for n in range(params.num_engine_choices)})
+        if params.deadline_s:
+            self._deadlines[request.request_id] = time.monotonic() + params.deadline_s
+
+    def overdue(self) -> list[str]:
+        now = time.monotonic()
+        return [request_id for request_id, deadline in self._deadlines.items() if deadline <= now]
 
     def resumed(self, request_id: str) -> Request:
         """The request, to go on from where it is."""
         entry = self._entries[request_id]
-        return msgspec.structs.replace(entry.request, output_token_ids=tuple(entry.token_ids))
+        unfinished = {choice: tuple(token_ids) for choice, token_ids in entry.unfinished.items()}
+        return msgspec.structs.replace(entry.request, unfinished=unfinished)
 
-    def record(self, output: Output) -> None:
+    def mark(self, request_id: str) -> None:
+        """It was running when an engine was lost."""
+        entry = self._entries[request_id]
+        entry.unmoved = set(entry.unfinished)
+
+    def record(self, output: Output) -> bool:
+        """Return whether all of the request is now past the place where it was last marked."""
         entry = self._entries.get(output.request_id)
         if entry is None:  # aborted while this step ran
-            return
-        if output.sample:
-            entry.token_ids.append(output.sample.token_id)
+            return True
+        if output.search_length:
+            furthest, entry.search_length = entry.search_length, max(entry.search_length, output.search_length)
+            return output.search_length > furthest
         if output.finish_reason:
-            del self._entries[output.request_id]
+            del entry.unfinished[output.choice]
+        elif output.sample:
+            entry.unfinished[output.choice].append(output.sample.token_id)
+        if not entry.unfinished:
+            self._remove(output.request_id)
+        entry.unmoved.discard(output.choice)
         entry.sink(output)
+        return not entry.unmoved
+
+    def end(self, request_id: str, reason: FinishReason) -> None:
+        for choice in list(self._entries[request_id].unfinished):
+            self.record(Output(request_id, finish_reason=reason, choice=choice))
 
     def fail(self, request_id: str, error: LockstepError) -> None:
-        self._entries.pop(request_id).sink(copy.copy(error))  # each caller's raise gives its copy a traceback
+        self._remove(request_id).sink(copy.copy(error))  # each caller's raise gives its copy a traceback
 
     def fail_all(self, error: LockstepError) -> None:
         for request_id in list(self._entries):
             self.fail(request_id, error)
+
+    def _remove(self, request_id: str) -> _Entry:
+        self.num_left += 1
+        self._deadlines.pop(request_id, None)
+        return self._entries.pop(request_id)

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from client.capacity import Capacity
 from client.tokenizer import Tokenizer
 from engine_wire.client_messages import Request
 from engine_wire.errors import InvalidRequestError
@@ -49,9 +50,10 @@ def as_prompt_or_chat(prompt: Prompt | Conversation) -> Prompt | Chat:
 
 
 class RequestBuilder:
-    def __init__(self, tokenizer: Tokenizer, max_model_len: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, capacity: Capacity) -> None:
         self.tokenizer = tokenizer
-        self.max_model_len = max_model_len
+        self.max_model_len = capacity.max_model_len
+        self._capacity = capacity
 
     def build(self, prompt: Prompt | Chat, params: SamplingParams) -> Request:
         if not isinstance(params, SamplingParams):
@@ -67,16 +69,11 @@ class RequestBuilder:
                 f"{field} holds the token id {reprlib.repr(stray)}, outside 0 to {vocab_size - 1}", field
             )
 
-        room = self.max_model_len - len(token_ids)
-        if room < (params.max_tokens or 1):
-            raise InvalidRequestError(
-                f"The context holds {self.max_model_len} tokens, but the prompt has {len(token_ids)} and max_tokens "
-                f"asks for {params.max_tokens or 'at least 1'} more. Shorten one of them.",
-                field if room < 1 else "max_tokens",
-            )
-        digest = hashlib.blake2b(msgspec.msgpack.encode((token_ids, params)), digest_size=16).digest()
+        max_tokens = self._capacity.grant(len(token_ids), params, field)
+        computed = msgspec.structs.replace(params, priority=0, deadline_s=None, cache_salt=None)
+        digest = hashlib.blake2b(msgspec.msgpack.encode((token_ids, computed)), digest_size=16).digest()
         seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
-        params = msgspec.structs.replace(params, seed=seed, max_tokens=params.max_tokens or room)
+        params = msgspec.structs.replace(params, seed=seed, max_tokens=max_tokens)
         return Request(uuid.uuid4().hex, tuple(token_ids), params, digest)
 
     def _tokenize(self, prompt: Prompt | Chat, field: str) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine_wire.client_messages import FinishReason, Request
+from engine_wire.client_messages import FinishReason
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Delta:
     """One more token. Its text is empty while a character or a stop string may be unfinished."""
 
     request_id: str
-    index: int  # of the prompt, in a call with several
+    index: int  # of the choice; in a call with several prompts, counted on through them
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
@@ -46,22 +46,15 @@ class RequestOutput:
     prompt_token_ids: list[int]
     seed: int | None
     outputs: list[CompletionOutput]
+    num_cached_tokens: int = 0  # of the prompt, which the prefix cache held
 
 
-def gather(requests: Sequence[Request], deltas: Sequence[Delta]) -> list[RequestOutput]:
-    parts: list[list[Delta]] = [[] for _ in requests]
-    for delta in deltas:
-        parts[delta.index].append(delta)
-    return [_join(request, own) for request, own in zip(requests, parts, strict=True)]
-
-
-def _join(request: Request, deltas: list[Delta]) -> RequestOutput:
+def join(index: int, deltas: Sequence[Delta]) -> CompletionOutput:
     logprobs = [each for delta in deltas for each in delta.logprobs or ()]
-    output = CompletionOutput(
-        index=0,
+    return CompletionOutput(
+        index=index,
         text="".join(delta.text for delta in deltas),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
-        logprobs=None if request.params.logprobs is None else logprobs,
+        logprobs=None if deltas[-1].logprobs is None else logprobs,
         finish_reason=deltas[-1].finish_reason,
     )
-    return RequestOutput(request.request_id, list(request.prompt_token_ids), request.params.seed, [output])

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from client.capacity import Capacity
 from client.connection import Connection
 from client.incident_log import IncidentLog
 from client.injection import checked_fault
@@ -21,7 +22,14 @@ from client.quarantine import Quarantine
 from client.tokenizer import Tokenizer
 from engine_wire.client_messages import Abort, Inject, Request
 from engine_wire.config import EngineConfig
-from engine_wire.errors import EngineFailedError, InvalidRequestError, LockstepError, StartupError, UnavailableError
+from engine_wire.errors import (
+    EngineFailedError,
+    InvalidRequestError,
+    LockstepError,
+    QueueFullError,
+    StartupError,
+    UnavailableError,
+)
 from engine_wire.fields import convert, to_plain
 from engine_wire.sampling_params import SamplingParams
 from engine_wire.status import State, Status
@@ -40,6 +48,8 @@ class Session:
         self._quarantine = Quarantine()
         self._pid = os.getpid()
         self._lock = threading.Lock()  # between `start` and `close`
+        self._queue_lock = threading.Lock()
+        self._num_submitted = 0
         self._connection: Connection | None = None
         self._builder: RequestBuilder | None = None
         self._state: State = "starting"
@@ -56,7 +66,9 @@ class Session:
         weakref.finalize(self, connection.close)
         try:
             tokenizer = Tokenizer(files.folder, spec)  # while the ranks load
-            self._builder = RequestBuilder(tokenizer, connection.keeper.ready.result().max_model_len)
+            ready, config = connection.keeper.ready.result(), self.config
+            capacity = Capacity(ready.max_model_len, config.max_num_seqs, ready.num_blocks, config.block_size)
+            self._builder = RequestBuilder(tokenizer, capacity)
         except BaseException:
             connection.close()
             raise
@@ -109,6 +121,7 @@ class Session:
     def prepare(self, prompts: Sequence[Prompt | Chat], params: Params) -> list[Request]:
         """Tokenize and check every prompt, so that a call runs whole or not at all."""
         builder = self.builder
+        self._check_queue()  # already here, so that an overloaded server does not tokenize what it will refuse
         each_params = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each_params) != len(prompts):
             raise InvalidRequestError(f"Got {len(each_params)} params for {len(prompts)} prompts.", "params")
@@ -119,6 +132,9 @@ class Session:
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         assert self._connection is not None
+        with self._queue_lock:
+            self._check_queue()
+            self._num_submitted += len(requests)
         self._connection.post((requests, sink))
 
     def abort(self, request_id: str) -> None:
@@ -162,6 +178,17 @@ class Session:
             self._state = "closed"
         if self._connection:
             self._connection.close()
+
+    def _check_queue(self) -> None:
+        """The engine's counts lag, so until it says that some request has to wait, every seat is taken to be usable."""
+        assert self._connection is not None
+        keeper, limit = self._connection.keeper, self.config.max_waiting_requests
+        counts = keeper.status.requests
+        num_running = counts.running if counts.waiting or counts.swapped else self.config.max_num_seqs
+        if (num_waiting := self._num_submitted - keeper.dispatcher.journal.num_left - num_running) >= limit:
+            raise QueueFullError(
+                f"The queue is full ({num_waiting} requests wait; --max-waiting-requests is {limit}). Try again soon."
+            )
 
 
 def _as_json(struct: msgspec.Struct) -> Any:

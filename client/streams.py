@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import queue
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
-from client.detokenizer import Detokenizer
+from client.choices import ChoiceReader
 from client.journal import Event, Sink
-from client.results import Delta
+from client.results import Delta, RequestOutput, join
 from client.session import Session
 from engine_wire.client_messages import Request
 from engine_wire.errors import LockstepError
@@ -19,14 +19,36 @@ class _Call:
     def __init__(self, session: Session, requests: Sequence[Request], sink: Sink) -> None:
         self.requests = requests
         self._session = session
-        self._unfinished: dict[str, Detokenizer] = {}
-        tokenizer = session.builder.tokenizer
-        self._unfinished = {each.request_id: Detokenizer(tokenizer, each, i) for i, each in enumerate(requests)}
+        self._unfinished: set[str] = set()
+        self._ready: Iterator[Delta] = iter(())
+        self._readers: dict[str, ChoiceReader] = {}
+        self.num_choices = 0
+        for request in requests:
+            self._readers[request.request_id] = ChoiceReader(session.builder.tokenizer, request, self.num_choices)
+            self.num_choices += request.params.n
+        self._unfinished = set(self._readers)
         session.submit(requests, sink)
 
     @property
     def request_id(self) -> str:
         return self.requests[0].request_id
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(reader.num_cached_tokens or 0 for reader in self._readers.values())
+
+    def gather(self, deltas: Iterable[Delta]) -> list[RequestOutput]:
+        """The results, from all the deltas."""
+        parts: list[list[Delta]] = [[] for _ in range(self.num_choices)]
+        for delta in deltas:
+            parts[delta.index].append(delta)
+        choices, results = iter(parts), []
+        for request in self.requests:
+            request_id, params = request.request_id, request.params
+            outputs = [join(index, next(choices)) for index in range(params.n)]
+            num_cached = self._readers[request_id].num_cached_tokens or 0
+            results.append(RequestOutput(request_id, list(request.prompt_token_ids), params.seed, outputs, num_cached))
+        return results
 
     def abort(self) -> None:
         """Each unfinished request ends with the finish reason "abort"."""
@@ -36,15 +58,15 @@ class _Call:
     def __del__(self) -> None:
         self.abort()
 
-    def _delta_of(self, event: Event) -> Delta:
+    def _take(self, event: Event) -> None:
         if isinstance(event, LockstepError):
             self.abort()
             self._unfinished.clear()
             raise event
-        delta = self._unfinished[event.request_id].push(event)
-        if delta.finish_reason:
-            del self._unfinished[event.request_id]
-        return delta
+        reader = self._readers[event.request_id]
+        self._ready = reader.push(event)
+        if not reader.num_unfinished:
+            self._unfinished.remove(event.request_id)
 
 
 class Stream(_Call, Iterator[Delta]):
@@ -55,9 +77,11 @@ class Stream(_Call, Iterator[Delta]):
         super().__init__(session, requests, self._events.put)
 
     def __next__(self) -> Delta:
-        if not self._unfinished:
-            raise StopIteration
-        return self._delta_of(self._events.get())
+        while (delta := next(self._ready, None)) is None:
+            if not self._unfinished:
+                raise StopIteration
+            self._take(self._events.get())
+        return delta
 
     def close(self) -> None:
         self.abort()
@@ -75,6 +99,8 @@ class AsyncStream(_Call, AsyncIterator[Delta]):
         super().__init__(session, requests, sink)
 
     async def __anext__(self) -> Delta:
-        if not self._unfinished:
-            raise StopAsyncIteration
-        return self._delta_of(await self._events.get())
+        while (delta := next(self._ready, None)) is None:
+            if not self._unfinished:
+                raise StopAsyncIteration
+            self._take(await self._events.get())
+        return delta

@@ -1,11 +1,13 @@
 """From options to ranks that are ready for a step. Whatever can be refused is refused before loading."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Collection
 
 import msgspec
 
-from engine_proc.core.sizing import CacheSize, check_weights_fit, format_bytes, size_cache
+from engine_proc.core.kv_cache import NUM_CONTROL_BLOCKS
+from engine_proc.core.sizing import CacheSize, check_weights_fit, format_bytes, size_cache, size_swap
 from engine_proc.device import choose_device
 from engine_proc.local_ranks import LocalRanks, create_shared_files
 from engine_proc.rank_group import RankGroup
@@ -32,6 +34,8 @@ class Deployment:
         self._device = choose_device(self.config, reactor)
         if self._device == "cpu" and self.config.gpu_memory_utilization != EngineConfig().gpu_memory_utilization:
             notify(Notice("--gpu-memory-utilization has no effect on CPU", is_warning=True))
+        if self.config.preemption_mode != "swap" and self.config.swap_space not in (0, EngineConfig().swap_space):
+            notify(Notice("--swap-space has no effect without --preemption-mode swap", is_warning=True))
         first_epoch = 0
         if launch.predecessor:
             self._promise_length(launch.predecessor.max_model_len)
@@ -46,7 +50,7 @@ class Deployment:
             self._check_checkpoint()
         loaded = self.group.start(afresh=afresh)
         self.size = self.size or self._size_cache(loaded)
-        self.group.allocate_cache(self.size.num_blocks + 1)  # the last is for control steps
+        self.group.allocate_cache(self.size.num_blocks + NUM_CONTROL_BLOCKS, self.size.num_swap_blocks)
         return self.size
 
     def do_without(self, lost_ranks: Collection[int]) -> None:
@@ -96,11 +100,17 @@ class Deployment:
         on_devices = [each.device_bytes_for_cache for each in loaded if each.device_bytes_for_cache is not None]
         size = size_cache(config, spec, on_devices or available_memory_bytes())
         num_tokens = size.num_blocks * config.block_size
-        num_bytes = num_tokens * sum(shard.cache_bytes_per_token for shard in shards_of(spec, config.tp))
+        block_bytes = config.block_size * sum(shard.cache_bytes_per_token for shard in shards_of(spec, config.tp))
+        num_bytes = size.num_blocks * block_bytes
         self._notify(
             Notice(f"KV cache: {size.num_blocks:,} blocks, {num_tokens:,} tokens, up to {format_bytes(num_bytes)}")
         )
         if size.max_model_len < (wanted_len := config.max_model_len or spec.context_len):
             text = f"The KV cache limits a request to {size.max_model_len:,} tokens instead of {wanted_len:,}"
             self._notify(Notice(text, is_warning=True))
-        return size
+        wanted, granted = size_swap(config, spec, available_memory_bytes() - (0 if on_devices else num_bytes))
+        if wanted:
+            text = f"Swap space: {granted:,} blocks, up to {format_bytes(granted * block_bytes)}"
+            shortfall = ", since the host has too little memory for all of --swap-space" if granted < wanted else ""
+            self._notify(Notice(text + shortfall, is_warning=granted < wanted))
+        return dataclasses.replace(size, num_swap_blocks=granted)

@@ -7,7 +7,6 @@ from engine_proc.client_link import ClientLink, Command, ShutdownRequested
 from engine_proc.core.injection import Injector
 from engine_proc.core.recovery import Recovery
 from engine_proc.core.scheduler import Scheduler
-from engine_proc.core.sequence import Sequence
 from engine_proc.deployment import Deployment
 from engine_proc.rank_group import RankFaultError, RankGroup
 from engine_proc.supervisor import Supervisor
@@ -28,7 +27,7 @@ class Engine:
         self._reactor = Reactor()
         self._client = ClientLink(self._reactor, launch.client_address, self._status, self._dump_stacks)
         self._before = launch.predecessor.status if launch.predecessor else Status(epoch=-1)
-        self._scheduler = Scheduler(launch.config, 0, self._before.step, self._before.requests.preemptions)
+        self._scheduler = Scheduler(launch.config, 0, before=self._before)
         self._recovery = Recovery(self._scheduler, launch.spec.vocab_size)
         self._injector = Injector()
         self._deployment: Deployment | None = None
@@ -56,7 +55,7 @@ class Engine:
         assert deployment.size is not None
         self._is_ready = True
         self._client.send(Report(self._status()))
-        self._client.send(Ready(deployment.size.max_model_len))
+        self._client.send(Ready(deployment.size.max_model_len, deployment.size.num_blocks))
         return deployment.group, self._supervisor
 
     def _serve(self, group: RankGroup, supervisor: Supervisor) -> None:
@@ -72,7 +71,7 @@ class Engine:
                     client.send(Report(self._status()))
                     continue
                 plan = recovery.plan(group.epoch, group.tp)
-                armed = self._injector.arm(plan, self._scheduler.prompt_of) if self._injector.faults else plan
+                armed = self._injector.arm(plan, self._scheduler.prompt_of)
                 result = group.run(armed, recovery.patience(plan))
                 if verdict := recovery.objection(plan, result.samples):
                     raise RankFaultError(verdict, group.views())
@@ -89,7 +88,7 @@ class Engine:
                 self._vocabulary = command
             case Request():
                 assert self._vocabulary is not None, "the vocabulary comes first"
-                self._scheduler.add(Sequence(command, self._vocabulary))
+                self._scheduler.add(command, self._vocabulary)
             case Abort(request_id):
                 self._recovery.remove(request_id)
                 self._client.send(Report(self._status(), (Output(request_id, finish_reason="abort"),)))
@@ -108,7 +107,7 @@ class Engine:
             engine=EngineStatus(os.getpid()),
             ranks=deployment.group.statuses() if deployment else (),
             requests=scheduler.counts(),
-            kv=scheduler.blocks.use(),
+            kv=scheduler.cache.use(),
             backends=deployment.backends if deployment else None,
         )
 

@@ -78,9 +78,12 @@ class IncidentWriter:
         )
 
     def _record(self, row: Row) -> RequestRecord:
-        record = RequestRecord(row.request_id, row.start, row.end)
-        sequence = self._scheduler.find(row.request_id) if self._deployment.config.record_prompts else None
-        return record.with_prompt(sequence.token_ids, sequence.request.params) if sequence else record
+        record = RequestRecord(row.request_id, row.start, row.end, choice=row.choice)
+        if self._deployment.config.record_prompts and (group := self._scheduler.groups.get(row.request_id)):
+            for sequence in group.members():
+                if sequence.choice == row.choice:
+                    return record.with_prompt(sequence.token_ids(0, row.end), group.request.params)
+        return record
 
 
 def _whereabouts(verdict: Verdict, views: Sequence[RankView], stacks: dict[int, str]) -> list[str]:

@@ -84,8 +84,8 @@ class RankGroup:
         self._watchdog, self._is_watching = Watchdog(self._hang_timeout_s, TICK_S), True
         return self._collect(Loaded)
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._broadcast(AllocateCache(self.epoch, num_blocks))
+    def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
+        self._broadcast(AllocateCache(self.epoch, num_blocks, num_swap_blocks))
         self._collect(CacheAllocated)
 
     def run(self, plan: StepPlan, patience: int = 1) -> StepResult:

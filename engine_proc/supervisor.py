@@ -80,8 +80,7 @@ class Supervisor:
     def settle(self) -> None:
         """End the incidents, once no suspect is left."""
         if self.is_recovering and not self._recovery.is_open:
-            counts = self._scheduler.counts()
-            self._casebook.close(self._what_was_done, counts.running + counts.waiting)
+            self._casebook.close(self._what_was_done, len(self._scheduler.groups))
             self.is_recovering, self._what_was_done = False, ""
 
     def _bring_back(self, verdict: Verdict, remedy: Remedy) -> None:
@@ -117,7 +116,7 @@ class Supervisor:
             deployment.start_ranks(afresh=afresh)
         finally:
             if deployment.size and not was_sized:
-                self._recovery.resize(deployment.size.num_blocks)
+                self._recovery.resize(deployment.size.num_blocks, deployment.size.num_swap_blocks)
         self._stragglers = Stragglers([each.num_weights for each in shards_of(deployment.spec, deployment.config.tp)])
         memory = "the old weights and cache" if is_cache_kept and was_sized else "weights reloaded and an empty cache"
         self._casebook.note(

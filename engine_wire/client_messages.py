@@ -10,7 +10,7 @@ from engine_wire.rank_messages import Sample
 from engine_wire.sampling_params import SamplingParams
 from engine_wire.status import Status
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "deadline"]
 
 
 class Vocabulary(Struct, frozen=True, tag="vocabulary"):
@@ -27,7 +27,8 @@ class Request(Struct, frozen=True, tag="request"):
     prompt_token_ids: tuple[int, ...]
     params: SamplingParams
     digest: bytes = b""  # equal for requests that their callers made alike
-    output_token_ids: tuple[int, ...] = ()  # what it has produced already, when it is sent again
+    # When it is sent again: the tokens so far of each unfinished choice. A beam search has none, and starts over.
+    unfinished: dict[int, tuple[int, ...]] = {}
 
 
 class Abort(Struct, frozen=True, tag="abort"):
@@ -53,12 +54,15 @@ class Shutdown(Struct, frozen=True, tag="shutdown"):
 
 
 class Output(Struct, frozen=True, array_like=True):
-    """One committed token of a request, or its end, or both."""
+    """One committed token of a choice, or its end, or both. A beam search holds its tokens back until it ends."""
 
     request_id: str
     sample: Sample | None = None
     finish_reason: FinishReason | None = None
     stop_bytes: bytes | None = None  # the stop string that matched
+    choice: int = 0
+    num_cached_tokens: int = 0  # of the prompt
+    search_length: int = 0  # set alone, to say how far a beam search has come
 
 
 class Report(Struct, frozen=True, tag="report"):
@@ -77,6 +81,7 @@ class Notice(Struct, frozen=True, tag="notice"):
 
 class Ready(Struct, frozen=True, tag="ready"):
     max_model_len: int
+    num_blocks: int
 
 
 class Stacks(Struct, frozen=True, tag="stacks"):

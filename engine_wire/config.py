@@ -46,12 +46,24 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
         about("Most tokens in one request, prompt and output together. By default the model's limit."),
     ] = None
-    max_num_seqs: Annotated[Count, about("Most requests that run at once; the rest wait.")] = 128
+    max_num_seqs: Annotated[Count, about("Most sequences that run at once, counting each choice and beam.")] = 128
+    max_waiting_requests: Annotated[Count, about("While this many requests wait, new ones are refused.")] = 4096
     max_num_batched_tokens: Annotated[Count, about("Most tokens in one step. Longer prompts take several steps.")] = 512
     block_size: Annotated[Annotated[int, Meta(ge=1, le=1024)], about("Tokens in one block of the KV cache.")] = 16
     num_kv_blocks: Annotated[
         Count | None, about("Blocks in the KV cache. By default it is sized from the memory available.")
     ] = None
+    enable_prefix_caching: Annotated[bool, about("Reuse the KV cache of a prompt's start, if it was seen before.")] = (
+        True
+    )
+    preemption_mode: Annotated[
+        Literal["recompute", "swap"],
+        about("What becomes of the blocks of a request that gives way when the KV cache is full."),
+    ] = "recompute"
+    swap_space: Annotated[
+        Annotated[float, Meta(ge=0, le=65_536)],
+        about("GiB of host memory that each rank may swap to. When it is full, requests are recomputed."),
+    ] = 4.0
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)],
         about("Share of each GPU's memory to fill. The KV cache gets what is left of it."),

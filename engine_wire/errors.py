@@ -27,6 +27,10 @@ class RequestFailedError(LockstepError):
     """This request was found to cause a fault, now or a short while ago. Others are not affected."""
 
 
+class QueueFullError(LockstepError):
+    """Too many requests are waiting. Try again soon."""
+
+
 class UnavailableError(LockstepError):
     """The engine is starting, draining or closed."""
 

@@ -35,6 +35,7 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True):
     end: int
     token_ids: tuple[int, ...] | None = None  # all of them up to `end`
     params: dict[str, Any] | None = None
+    choice: int = 0  # which of its choices or beams
 
     def with_prompt(self, token_ids: Sequence[int], params: Struct) -> "RequestRecord":
         return msgspec.structs.replace(self, token_ids=tuple(token_ids[: self.end]), params=msgspec.to_builtins(params))

@@ -12,8 +12,10 @@ class Row(Struct, frozen=True, array_like=True):
     request_id: str
     start: int  # the position of the first token; the cache holds everything before it
     token_ids: tuple[int, ...]
-    block_ids: tuple[int, ...]
+    block_ids: tuple[int, ...]  # its table, after the blocks that are kept
     sampling: SamplingParams | None  # set when these tokens end the sequence so far
+    choice: int = 0  # which of the request's choices or beams
+    num_kept_blocks: int = 0  # this much of its table is as in the plan before
 
     @property
     def end(self) -> int:
@@ -26,17 +28,26 @@ class Sample(Struct, frozen=True, array_like=True):
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
+class Move(Struct, frozen=True, array_like=True):
+    """A copy of one block. The ids of swap space follow those of the cache."""
+
+    source: int
+    target: int
+
+
 class AllocateCache(Struct, frozen=True, tag="allocate-cache"):
     epoch: int
     num_blocks: int
+    num_swap_blocks: int
 
 
 class StepPlan(Struct, frozen=True, tag="plan"):
-    """All that a rank needs for one step. Running it twice is the same as running it once."""
+    """One step: the moves in order, and then any rows. Running it twice is the same as running it once."""
 
     epoch: int
     step: int
     rows: tuple[Row, ...]
+    moves: tuple[Move, ...] = ()
     faults: tuple[PlannedFault, ...] = ()
 
 

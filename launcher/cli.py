@@ -15,7 +15,7 @@ from client.http.config import ServerConfig
 from client.log import log
 from engine_wire.config import EngineConfig
 from launcher import incidents, status
-from launcher.flags import add_flags, read_flags
+from launcher.flags import NOT_FOR_GENERATE, add_flags, read_flags
 
 
 def main() -> int:
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", allow_abbrev=False, description="Stream one chat turn to the terminal.")
     generate.set_defaults(run=_generate)
     generate.add_argument("text", help="What the user says.")
-    add_flags(generate, "sampling", SamplingParams(max_tokens=None), omit=["logprobs"])
+    add_flags(generate, "sampling", SamplingParams(max_tokens=None), omit=NOT_FOR_GENERATE)
     add_flags(generate, "engine", EngineConfig())
 
     status.declare(commands.add_parser("status", allow_abbrev=False, description="Show a running server's ranks."))

@@ -16,6 +16,8 @@ _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
 # As in other servers' command lines. Not every switch may, since it would swallow a text that follows it.
 _MAY_TAKE_A_VALUE = ("enforce_eager",)
 
+NOT_FOR_GENERATE = ("logprobs", "n", "priority", "cache_salt")  # sampling fields that mean nothing in one chat turn
+
 
 class _Switch(argparse.Action):
     """--name and --no-name, and also --name true and --name false."""

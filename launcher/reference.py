@@ -9,7 +9,7 @@ from client.http.config import ServerConfig
 from engine_wire.config import EngineConfig
 from engine_wire.fields import Field, fields_of
 from engine_wire.sampling_params import SamplingParams
-from launcher.flags import flag_of
+from launcher.flags import NOT_FOR_GENERATE, flag_of
 
 _UNBOUNDED = 2**31 - 1  # limits from here on only keep a number within its type
 
@@ -25,7 +25,9 @@ def render() -> str:
             "## Server\n",
             _table(ServerConfig, flag_of),
             "## Sampling\n",
-            "Fields of `SamplingParams` and of a request body. All but `logprobs` are flags of `generate` too.\n",
+            "Fields of `SamplingParams` and of a request body. They are flags of `generate` too, except "
+            + ", ".join(f"`{name}`" for name in NOT_FOR_GENERATE)
+            + ".\n",
             _table(SamplingParams, str),
         ]
     )

@@ -73,7 +73,8 @@ def _render(snapshot: _Snapshot) -> RenderableType:
     parts: list[RenderableType] = [
         state + text(f": epoch {status.epoch}, step {status.step:,}, engine pid {status.engine.pid or 'none'}"),
         text(
-            f"requests: {requests.running:,} running, {requests.waiting:,} waiting; preemptions: {requests.preemptions}"
+            f"requests: {requests.running:,} running, {requests.waiting:,} waiting, {requests.swapped:,} swapped; "
+            f"preemptions: {requests.preemptions:,}"
         ),
         text(f"KV cache: {kv.used_blocks:,} of {kv.total_blocks:,} blocks in use\n"),
     ]

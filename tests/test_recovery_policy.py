@@ -14,7 +14,7 @@ from engine_wire.config import EngineConfig
 from engine_wire.errors import RequestFailedError
 from engine_wire.rank_messages import Sample
 from engine_wire.sampling_params import SamplingParams
-from tests.test_scheduler import Ranks, next_token, sequence
+from tests.test_scheduler import Ranks, add, next_token
 
 CRASH = Verdict("rank_dead", (1,), "", 0.1)
 KILL = Verdict("rank_dead", (1,), "", 0.1, is_from_outside=True)
@@ -32,18 +32,20 @@ def undisturbed(prompt):
 class Run:
     """`fault_in(plan)` gives a verdict or None, and `is_bad(row)` says whether a row has NaN."""
 
-    def __init__(self, prompts, fault_in, is_bad=lambda row: False, *, loses_cache=False, num_blocks=500, budget=16):
+    def __init__(
+        self, prompts, fault_in, is_bad=lambda row: False, *, loses_cache=False, num_blocks=500, budget=16, n=1
+    ):
         self.scheduler = Scheduler(EngineConfig(block_size=4, max_num_batched_tokens=budget), num_blocks)
         self.tokens = {str(number): list(prompt) for number, prompt in enumerate(prompts)}
         self.expected = {request_id: undisturbed(prompt) for request_id, prompt in self.tokens.items()}
         self.guilty, self.remedies, self.served = set(), [], []
         recovery, ranks = Recovery(self.scheduler, 1000), Ranks(4)
         for request_id, prompt in self.tokens.items():
-            self.scheduler.add(sequence(request_id, prompt, max_tokens=NUM_TOKENS, ignore_eos=True))
+            add(self.scheduler, request_id, prompt, max_tokens=NUM_TOKENS, ignore_eos=True, n=n)
         while recovery.has_work and Remedy.GIVE_UP not in self.remedies:
             assert len(self.remedies) < 1000
             plan = recovery.plan(0, tp=2)
-            samples = ranks.run(plan.rows) | {index: "NaN" for index, row in enumerate(plan.rows) if is_bad(row)}
+            samples = ranks.run(plan) | {index: "NaN" for index, row in enumerate(plan.rows) if is_bad(row)}
             if verdict := fault_in(plan) or recovery.objection(plan, samples):
                 self.remedies.append(recovery.abandon(plan, verdict))
                 if loses_cache:
@@ -53,7 +55,7 @@ class Run:
             outcome = recovery.commit(plan, samples)
             self.served += [output.request_id for output in outcome.outputs]
             for output in outcome.outputs:
-                self.tokens[output.request_id].append(output.sample.token_id)
+                self.tokens[output.request_id] += [output.sample.token_id] * (output.choice == n - 1)
             for request_id in outcome.guilty:
                 self.guilty.add(request_id)
                 recovery.remove(request_id)
@@ -61,12 +63,19 @@ class Run:
     def assert_served_all_but(self, guilty):
         assert self.guilty == set(guilty)
         assert {each for each in self.tokens if self.tokens[each] != self.expected[each]} == self.guilty
-        assert self.scheduler.blocks.num_used == 0
+        assert self.scheduler.cache.use().used_blocks == 0
 
 
-@given(st.randoms(use_true_random=False), st.integers(1, 40), st.booleans(), st.sampled_from([12, 500]))
-def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_blocks):
-    prompts = [[rng.randrange(1000) for _ in range(rng.randint(1, 30))] for _ in range(count)]
+@given(
+    st.randoms(use_true_random=False),
+    st.integers(1, 40),
+    st.booleans(),
+    st.sampled_from([14, 500]),
+    st.sampled_from([1, 3]),
+)
+def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_blocks, n):
+    """A poison request is in no other's prefix, and fails only in its last choice."""
+    prompts = [[number, *(rng.randrange(1000) for _ in range(rng.randint(0, 26)))] for number in range(count)]
     poison = {
         str(number): (rng.choice([CRASH, KILL, OUT_OF_MEMORY, "NaN"]), rng.randrange(len(prompt) + NUM_TOKENS - 1))
         for number, prompt in enumerate(prompts)
@@ -75,13 +84,20 @@ def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_bloc
 
     def effect(row):
         what, position = poison.get(row.request_id, (None, -1))
-        return what if row.start <= position < row.end else None
+        is_shared = position < len(prompts[int(row.request_id)]) - 1 if what else False
+        return what if row.start <= position < row.end and (is_shared or row.choice == n - 1) else None
 
     def fault_in(plan):
         return next((what for what in map(effect, plan.rows) if isinstance(what, Verdict)), None)
 
     run = Run(
-        prompts, fault_in, lambda row: effect(row) == "NaN", loses_cache=loses_cache, num_blocks=num_blocks, budget=64
+        prompts,
+        fault_in,
+        lambda row: effect(row) == "NaN",
+        loses_cache=loses_cache,
+        num_blocks=num_blocks,
+        budget=64,
+        n=n,
     )
     run.assert_served_all_but(poison)
 
@@ -132,11 +148,11 @@ def test_a_poison_request_whose_caller_always_hangs_up_uses_up_no_recoveries_and
     recovery, dispatcher, sent = Recovery(scheduler, 10), Dispatcher(pytest.fail), []
     dispatcher.attach(sent.append)
     for request_id in "abcdefghij":
-        scheduler.add(sequence(request_id, [1]))
+        add(scheduler, request_id, [1])
         assert recovery.patience(plan := recovery.plan(0, tp=1)) == 1
         assert recovery.abandon(plan, hang) is Remedy.REPLACE
         recovery.remove(request_id)
-        recovery.commit(control := recovery.plan(0, tp=1), ranks.run(control.rows))
+        recovery.commit(control := recovery.plan(0, tp=1), ranks.run(control))
 
         dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
         dispatcher.detach("engine_dead", is_weak=False)
@@ -188,7 +204,7 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
                 running.pop(command.request_id, None)
                 outputs.append(Output(command.request_id, finish_reason="abort"))
             else:
-                running[command.request_id] = list(range(len(command.output_token_ids), command.params.max_tokens))
+                running[command.request_id] = list(range(len(command.unfinished.get(0, ())), command.params.max_tokens))
         if any(left[0] == poison.get(request_id) for request_id, left in running.items()):
             del outputs[rng.randint(0, len(outputs)) :], commands[:]
             for output in outputs:
@@ -225,6 +241,33 @@ def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
     assert sent[-1] == Abort("old")
     dispatcher.record(Output("old", finish_reason="abort"))
     assert [request.request_id for request in dispatcher.detach("engine_dead", is_weak=False)] == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("params", "again", "further"),
+    [
+        ({"n": 2, "use_beam_search": True}, Output("a", search_length=1), Output("a", search_length=2)),
+        ({"n": 2}, Output("a", Sample(0), choice=0), Output("a", Sample(0), choice=1)),
+    ],
+)
+def test_a_suspect_of_the_engine_is_cleared_only_when_all_of_it_has_got_further(params, again, further):
+    dispatcher = Dispatcher(pytest.fail)
+    dispatcher.attach(print)
+    dispatcher.open(Request("a", (1,), SamplingParams(**params)), print)
+    dispatcher.record(again)
+    dispatcher.detach("engine_dead", is_weak=False)
+    dispatcher.attach(print)
+    dispatcher.record(again)
+    assert dispatcher.inquest.suspects == ["a"]
+    dispatcher.record(further)
+    assert not dispatcher.inquest.is_open
+
+
+def test_moves_that_keep_failing_are_blamed_on_no_request():
+    faults = [CRASH] * 4
+    run = Run([[1, 2]], lambda plan: faults.pop() if plan.moves and faults else None, n=2)
+    run.assert_served_all_but([])
+    assert run.remedies[-1] is Remedy.RELOAD
 
 
 @pytest.mark.parametrize(

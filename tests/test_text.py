@@ -9,12 +9,11 @@ from client.detokenizer import Detokenizer
 from client.model_config import describe_model
 from client.model_files import ModelFiles
 from client.tokenizer import Tokenizer
-from engine_proc.core.sequence import Sequence
 from engine_wire.client_messages import Request
 from engine_wire.config import EngineConfig
-from engine_wire.rank_messages import Sample
 from engine_wire.sampling_params import SamplingParams
 from tests.support import REAL_MODEL
+from tests.test_scheduler import outputs_for
 
 TEXT = st.text("ab \né漢🙂", max_size=25)
 
@@ -32,13 +31,7 @@ def tokenizer():
 def stream(tokenizer, token_ids, **params):
     """What a caller sees if the model produces these tokens."""
     request = Request("r", (1,), SamplingParams(max_tokens=len(token_ids), **params))
-    sequence, detokenizer = Sequence(request, tokenizer.vocabulary), Detokenizer(tokenizer, request, 0)
-    deltas = []
-    for token_id in token_ids:
-        deltas.append(detokenizer.push(sequence.append(Sample(token_id))))
-        if deltas[-1].finish_reason:
-            break
-    return deltas
+    return list(map(Detokenizer(tokenizer, request, 0).push, outputs_for(request, token_ids, tokenizer.vocabulary)))
 
 
 def test_every_token_has_the_text_that_transformers_decodes(tokenizer):

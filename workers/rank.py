@@ -5,10 +5,20 @@ import time
 import traceback
 from typing import NoReturn
 
+from engine_wire.block_tables import BlockTables
 from engine_wire.channel import Dialer
 from engine_wire.launch import RankLaunch
 from engine_wire.progress import Board, Phase
-from engine_wire.rank_messages import AllocateCache, CacheAllocated, FromRank, Loaded, RankFailed, StepDone, ToRank
+from engine_wire.rank_messages import (
+    AllocateCache,
+    CacheAllocated,
+    FromRank,
+    Loaded,
+    RankFailed,
+    StepDone,
+    StepPlan,
+    ToRank,
+)
 from engine_wire.reactor import HEARTBEAT_TICKS, TICK_S
 from engine_wire.status import Backends
 from workers.backends import create_runner
@@ -25,6 +35,7 @@ class Rank:
         self._board = board
         self._slot = self._board.slots[rank]
         self._channel: Dialer[FromRank, ToRank] = Dialer(launch.engine_address, ToRank)
+        self._tables = BlockTables()
         self._recorder: FlightRecorder | None = None
         if launch.config.tp > 1 and backends.collectives != "shm":
             self._recorder = FlightRecorder(launch.files.flight_records[rank], backends.collectives)
@@ -67,13 +78,19 @@ class Rank:
                 continue
             answer: FromRank
             if isinstance(command, AllocateCache):
-                runner.allocate_cache(command.num_blocks)
+                runner.allocate_cache(command.num_blocks, command.num_swap_blocks)
                 answer = CacheAllocated(self._epoch, self._rank)
             else:
                 self._slot.begin(self._epoch, command.step, Phase.FORWARD)
-                answer = StepDone(self._epoch, self._rank, *runner.run(command))
+                answer = self._step(runner, self._tables.complete(command))
             self._slot.set_phase(Phase.IDLE)
             self._channel.send(answer)
+
+    def _step(self, runner: Runner, plan: StepPlan) -> StepDone:
+        for move in plan.moves:
+            runner.move_block(move)
+            self._slot.count_work()
+        return StepDone(self._epoch, self._rank, *runner.run(plan))
 
     def _beat(self) -> None:
         before = saved = None

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from engine_wire.progress import Phase
-from engine_wire.rank_messages import Row, Sample, StepPlan
+from engine_wire.rank_messages import Move, Row, Sample, StepPlan
 from workers.batch import Batch
 from workers.checkpoint import Checkpoint
 from workers.faults import injected
@@ -24,7 +24,9 @@ class Runner(Protocol):
     def finish_loading(self) -> int | None:
         """Return the device memory left for the cache, or None if the cache lives on the host."""
 
-    def allocate_cache(self, num_blocks: int) -> None: ...
+    def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None: ...
+
+    def move_block(self, move: Move) -> None: ...
 
     def run(self, plan: StepPlan) -> tuple[dict[int, Sample | str], float]:
         """This rank's share of the rows, which are dealt out in turn, and how long it was busy outside collectives."""
@@ -45,11 +47,16 @@ class HostRunner:
     def finish_loading(self) -> int | None:
         return self._kernels.finish_loading()
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._caches = self._kernels.allocate_cache(self._shape, len(self._model.layers), num_blocks)
+    def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
+        self._caches = self._kernels.allocate_cache(self._shape, len(self._model.layers), num_blocks, num_swap_blocks)
+
+    def move_block(self, move: Move) -> None:
+        self._kernels.move_block(move.source, move.target)
 
     def run(self, plan: StepPlan) -> tuple[dict[int, Sample | str], float]:
         context, rows, slot = self._context, plan.rows, self._context.slot
+        if not rows:
+            return {}, 0.0
         start_ns = time.monotonic_ns() - slot.waited_ns
         if faults := [planned for planned in plan.faults if planned.fault.rank == context.rank]:
             with injected(faults, self._model.layers, rows, context.collectives):
@@ -87,7 +94,7 @@ def _sample_row(row: Row, logits: HostFloats) -> Sample | str:
     if not np.isfinite(logits).all():
         return not_finite("output", row)
     try:
-        return sample(logits, row.sampling, row.end)
+        return sample(logits, row.sampling, row.end, row.choice)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}."

@@ -12,7 +12,7 @@ from client.background import in_thread
 from client.http.bodies import Order
 from client.http.errors import describe, json_response
 from client.http.formats import Format, Json
-from client.results import Delta, gather
+from client.results import Delta
 from client.streams import AsyncStream
 from engine_wire.errors import LockstepError
 
@@ -77,7 +77,7 @@ class Answer(Response):
         self._stream.abort()
 
     def _whole(self, deltas: list[Delta]) -> Json:
-        outputs = [result.outputs[0] for result in gather(self._stream.requests, deltas)]
+        outputs = [output for result in self._stream.gather(deltas) for output in result.outputs]
         choices = [self._form.choice(index, output) for index, output in enumerate(outputs)]
         return self._head | {"choices": choices, "usage": self._usage(sum(len(each.token_ids) for each in outputs))}
 
@@ -86,8 +86,8 @@ class Answer(Response):
         emit = events.emit
         head = self._head | ({"usage": None} if self._order.include_usage else {})
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        if choices := self._form.opening_choices():
-            await emit(head | {"choices": choices})
+        for choice in self._form.opening_choices(self._stream.num_choices):
+            await emit(head | {"choices": [choice]})
         num_tokens = 0
         keeping_alive = asyncio.create_task(events.keep_alive())
         try:
@@ -104,5 +104,9 @@ class Answer(Response):
 
     def _usage(self, completion_tokens: int) -> Json:
         prompt_tokens = sum(len(request.prompt_token_ids) for request in self._stream.requests)
-        total_tokens = prompt_tokens + completion_tokens
-        return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total_tokens}
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._stream.num_cached_tokens},
+        }

@@ -17,15 +17,16 @@ from engine_wire.sampling_params import MAX_LOGPROBS, SamplingParams
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_PROMPTS = 1024
-MAX_BATCH_ENTRIES = 2**21  # tokens and their alternatives, in the answer to several prompts
+MAX_SEQUENCES = 8192  # of all prompts together
+MAX_BATCH_ENTRIES = 2**21  # tokens and their alternatives, in an answer with several choices
 BODY_TIMEOUT_S = 120.0
 
 # Fields of OpenAI's and vLLM's protocols that would change the answer, with the values that would not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["n", "best_of", "repetition_penalty", "typical_p", "tfs"], (1,)),
+    **dict.fromkeys(["repetition_penalty", "typical_p", "tfs"], (1,)),
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "min_p", "top_a", "min_tokens"], (0,)),
     **dict.fromkeys(["dry_multiplier", "xtc_probability", "mirostat_mode", "no_repeat_ngram_size"], (0,)),
-    **dict.fromkeys(["echo", "use_beam_search", "include_stop_str_in_output", "continue_final_message"], (False,)),
+    **dict.fromkeys(["echo", "include_stop_str_in_output", "continue_final_message"], (False,)),
     **dict.fromkeys(["skip_special_tokens", "add_generation_prompt"], (True,)),
     **dict.fromkeys(["logit_bias", "tools", "functions", "stop_token_ids", "bad_words", "suffix"], ([], {}, "")),
     **dict.fromkeys(["chat_template", "chat_template_kwargs", "structured_outputs"], ({}, "")),
@@ -105,15 +106,7 @@ def completion_order(fields: dict[str, Any]) -> Order:
     prompts = as_prompts(body.prompt)
     if not 1 <= len(prompts) <= MAX_PROMPTS:
         raise InvalidRequestError(f"prompt must hold 1 to {MAX_PROMPTS} prompts, not {len(prompts)}", "prompt")
-    order = _order(body, prompts, fields)
-    num_entries = len(prompts) * (order.params.max_tokens or 0) * (1 + (order.params.logprobs or 0))
-    if len(prompts) > 1 and num_entries > MAX_BATCH_ENTRIES:
-        raise InvalidRequestError(
-            f"prompts * max_tokens * (1 + logprobs) is {num_entries}, over the limit of {MAX_BATCH_ENTRIES}. "
-            "Send fewer prompts at once.",
-            "prompt",
-        )
-    return order
+    return _order(body, prompts, fields)
 
 
 def chat_order(fields: dict[str, Any]) -> Order:
@@ -129,4 +122,18 @@ def chat_order(fields: dict[str, Any]) -> Order:
 
 def _order(body: _Common, prompts: list[Prompt | Chat], sampling: dict[str, Any]) -> Order:
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
-    return Order(body.model, prompts, convert(sampling, SamplingParams), body.stream, include_usage)
+    params = convert(sampling, SamplingParams)
+    _check_size(len(prompts), params)
+    return Order(body.model, prompts, params, body.stream, include_usage)
+
+
+def _check_size(num_prompts: int, params: SamplingParams) -> None:
+    num_sequences = num_prompts * params.width
+    num_entries = num_sequences * (params.max_tokens or 0) * (1 + (params.logprobs or 0))
+    for what, count, limit in [
+        ("prompts * choices", num_sequences, MAX_SEQUENCES),
+        ("prompts * choices * max_tokens * (1 + logprobs)", num_entries, MAX_BATCH_ENTRIES),
+    ]:
+        if num_sequences > 1 and count > limit:
+            message = f"{what} is {count}, over the limit of {limit}. Ask for less at once."
+            raise InvalidRequestError(message, "prompt" if num_prompts > 1 else "n")

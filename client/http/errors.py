@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from engine_wire.errors import InvalidRequestError, LockstepError, RequestFailedError, UnavailableError
+from engine_wire.errors import InvalidRequestError, LockstepError, QueueFullError, RequestFailedError, UnavailableError
 
 
 class UnknownModelError(InvalidRequestError):
@@ -28,6 +28,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, code = 404, "model_not_found"
         case InvalidRequestError():
             status = 400
+        case QueueFullError():
+            status, code = 429, "queue_full"
         case UnavailableError():
             status = 503
         case LockstepError():
@@ -36,7 +38,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, message = 500, "Internal error: see the server's log."
     body = {
         "message": message,
-        "type": "invalid_request_error" if status < 500 else "server_error",
+        "type": "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error",
         "param": error.param if isinstance(error, InvalidRequestError) else None,
         "code": code,
     }
@@ -50,4 +52,6 @@ async def respond_to_error(_request: Request, error: Exception) -> Response:
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if isinstance(error, RequestFailedError):
         headers["x-should-retry"] = "false"  # the openai package would send it twice more
+    if isinstance(error, QueueFullError):
+        headers["retry-after"] = "1"
     return json_response(body, status, headers)

@@ -13,7 +13,7 @@ class Format(Protocol):
     whole_object: str
     chunk_object: str
 
-    def opening_choices(self) -> list[Json]: ...
+    def opening_choices(self, count: int) -> list[Json]: ...
 
     def choice(self, index: int, part: CompletionOutput | Delta) -> Json: ...
 
@@ -24,7 +24,7 @@ class CompletionFormat:
     def __init__(self) -> None:
         self._offsets: Counter[int] = Counter()
 
-    def opening_choices(self) -> list[Json]:
+    def opening_choices(self, count: int) -> list[Json]:
         return []
 
     def choice(self, index: int, part: CompletionOutput | Delta) -> Json:
@@ -48,8 +48,9 @@ class CompletionFormat:
 class ChatFormat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening_choices(self) -> list[Json]:
-        return [{"index": 0, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}]
+    def opening_choices(self, count: int) -> list[Json]:
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for index in range(count)]
 
     def choice(self, index: int, part: CompletionOutput | Delta) -> Json:
         logprobs = None

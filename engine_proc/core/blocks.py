@@ -1,45 +1,103 @@
-"""The pool of KV blocks: the only code that takes or returns one."""
+"""A pool of blocks: the only code that changes a reference count.
 
-from engine_wire.status import CacheUse
+A block is in exactly one state:
+
+    held      some tables list it
+    pending   nobody holds it, but a move that has not been committed reads or writes it
+    cached    free, and still found by the key of its content
+    blank     free
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, block_size: int) -> None:
-        self._num_blocks = num_blocks
-        self._block_size = block_size
-        self._tables: dict[str, tuple[int, ...]] = {}
-        # Released blocks are reused first, so memory that the load never needed is never touched.
-        self._released: list[int] = []
-        self._num_touched = 0
+    def __init__(self, num_blocks: int, first_id: int = 0) -> None:
+        self.num_blocks = num_blocks
+        self.num_holders: dict[int, int] = {}
+        self._pinned: set[int] = set()
+        self._pending: dict[int, None] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        # Released blocks go before untouched ones, so that memory which the load never needed stays untouched.
+        self._blank: list[int] = []
+        self._untouched = range(first_id, first_id + num_blocks)
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
 
     @property
-    def num_used(self) -> int:
-        return self._num_touched - len(self._released)
+    def num_pending(self) -> int:
+        return len(self._pending)
 
-    def table(self, owner: str) -> tuple[int, ...]:
-        """Immutable, so a plan can hold it without a copy."""
-        return self._tables.get(owner, ())
+    @property
+    def num_free(self) -> int:
+        return self.num_blocks - len(self.num_holders) - len(self._pending)
 
-    def reserve(self, owner: str, num_tokens: int, *, keep_free: int = 0) -> bool:
-        """Grow a table to hold `num_tokens`, or change nothing and return False."""
-        table = self.table(owner)
-        missing = -(-num_tokens // self._block_size) - len(table)
-        if missing <= 0:
-            return True
-        if missing + keep_free > self._num_blocks - self.num_used:
-            return False
-        self._tables[owner] = (*table, *(self._take() for _ in range(missing)))
-        return True
+    def unheld(self) -> Iterator[int]:
+        """Every block that is pending or free, for an audit."""
+        for blocks in (self._pending, self._cached, self._blank, self._untouched):
+            yield from blocks
 
-    def release(self, owner: str) -> None:
-        """Return an owner's blocks. Doing so twice frees nothing twice."""
-        self._released.extend(reversed(self._tables.pop(owner, ())))
+    def take(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._untouched:
+            block, self._untouched = self._untouched[0], self._untouched[1:]
+        else:
+            block, _ = self._cached.popitem(last=False)
+            self.forget(block)
+        self.num_holders[block] = 1
+        return block
 
-    def use(self) -> CacheUse:
-        return CacheUse(self._block_size, self._num_blocks, self.num_used)
+    def share(self, block: int) -> int:
+        """Add a holder to a block that is held, or was found by its key."""
+        if block in self.num_holders:
+            self.num_holders[block] += 1
+        else:
+            del (self._pending if block in self._pending else self._cached)[block]
+            self.num_holders[block] = 1
+        return block
 
-    def _take(self) -> int:
-        if self._released:
-            return self._released.pop()
-        self._num_touched += 1
-        return self._num_touched - 1
+    def release(self, block: int) -> None:
+        if self.num_holders[block] > 1:
+            self.num_holders[block] -= 1
+            return
+        del self.num_holders[block]
+        if block in self._pinned:
+            self._pending[block] = None
+        else:
+            self._free(block)
+
+    def pin(self, block: int) -> None:
+        """Keep a block from being taken again, even if its holders release it."""
+        self._pinned.add(block)
+
+    def unpin_all(self) -> None:
+        for block in self._pending:
+            self._free(block)
+        self._pinned, self._pending = set(), {}
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Let a full block be found. Of two with the same content, the first stays."""
+        if self._block_of.setdefault(key, block) == block:
+            self._key_of[block] = key
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of these keys, up to the first that is missing."""
+        found = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            found.append(block)
+        return found
+
+    def forget(self, block: int) -> None:
+        """Take back the key of a block that is in use."""
+        if key := self._key_of.pop(block, None):
+            del self._block_of[key]
+
+    def _free(self, block: int) -> None:
+        if block in self._key_of:
+            self._cached[block] = None
+        else:
+            self._blank.append(block)

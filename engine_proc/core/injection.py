@@ -15,6 +15,8 @@ class Injector:
 
     def arm(self, plan: StepPlan, prompt_of: Callable[[str], Sequence[int]]) -> StepPlan:
         """Add the faults that are due. Of several single faults for one rank, each takes a step of its own."""
+        if not (self.faults and plan.rows):
+            return plan
         prompts = [() if row.request_id.startswith(CONTROL_PREFIX) else prompt_of(row.request_id) for row in plan.rows]
         due: list[PlannedFault] = []
         struck_ranks: set[int | None] = set()

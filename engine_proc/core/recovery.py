@@ -8,7 +8,7 @@ While all is well it adds nothing. After a fault it lets only the inquest's susp
 
 import enum
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine_proc.core.row_faults import RowFault, RowFaults
@@ -49,7 +49,8 @@ class Recovery:
         self._vocab_size = vocab_size
         self._inquest = Inquest(newest_first=True)
         self._row_faults = RowFaults(scheduler, self._inquest)
-        self._failed_ends: dict[str, int] = {}  # a suspect is cleared once it has computed this many tokens
+        # A suspect is cleared once each of these choices of it has computed this many tokens.
+        self._failed_ends: dict[str, dict[int, int]] = {}
         self._hung: set[str] = set()  # suspects whose step hung
         self._slow: set[str] = set()  # requests whose step then did need the longer timeout
         self._control_token_id = 0
@@ -66,10 +67,9 @@ class Recovery:
     def plan(self, epoch: int, tp: int) -> StepPlan:
         scheduler = self._scheduler
         if self._inquest.needs_control:
-            spare_block = scheduler.blocks.use().total_blocks  # ranks allocate one more than the pool has
-            row = Row(_CONTROL_ID, 0, (self._control_token_id,), (spare_block,), _CONTROL_SAMPLING)
+            row = Row(_CONTROL_ID, 0, (self._control_token_id,), (scheduler.cache.control_block,), _CONTROL_SAMPLING)
             # Ranks take turns at sampling, and each must show that it can.
-            return StepPlan(epoch, scheduler.num_steps + 1, (row,) * min(tp, scheduler.max_rows))
+            return scheduler.plan_control(epoch, (row,) * min(tp, scheduler.max_rows))
         if scheduler.num_steps >= self._smaller_until_step:
             self.max_tokens = None
         return scheduler.plan(epoch, only=self._inquest.suspects, max_tokens=self.max_tokens)
@@ -91,8 +91,10 @@ class Recovery:
         """A step that `was_slow` would have been taken for a hang, but for its patience."""
         self._failed_starts = {}
         if is_control(plan):
+            self._scheduler.commit_control(plan)
             guilty = {each: self._row_faults.by_request.get(each) for each in self._inquest.pass_control()}
-            if guilty:
+            for request_id in guilty:
+                self._scheduler.distrust(request_id)
                 self.max_tokens = None
             return Outcome(guilty=guilty)
         outcome = Outcome(self._scheduler.commit(plan, samples))
@@ -101,28 +103,27 @@ class Recovery:
             self._choose_control_token(plan.rows[index] for index in failed)
         if len(failed) < len(plan.rows):
             self._inquest.pass_step()
-        for index, row in enumerate(plan.rows) if failed or self._row_faults.by_request or self._failed_ends else ():
-            if index in failed:
-                self._row_faults.fail(row, failed[index])
-            else:
-                self._pass_row(row, outcome)
+        if failed or self._row_faults.by_request or self._failed_ends:
+            self._review_rows(plan.rows, failed, outcome)
         if was_slow or self._slow:
             self._slow |= {row.request_id for row in plan.rows if was_slow}
-            self._slow = set(filter(self._scheduler.find, self._slow))
+            self._slow = self._slow & self._scheduler.groups.keys()
         if was_probing and not self._inquest.is_open:
             self._acquitted_at_step = plan.step
         return outcome
 
     def abandon(self, plan: StepPlan | None, verdict: Verdict) -> Remedy:
         """With no plan, the fault came between steps."""
-        request_ids = [row.request_id for row in plan.rows] if plan else []
+        request_ids = list(dict.fromkeys(row.request_id for row in plan.rows)) if plan else []
         is_weak = verdict.is_from_outside
-        if plan and not is_control(plan):
+        if plan:
             self._scheduler.abandon(plan)
+        if plan and not is_control(plan):
             is_weak |= self._shrink_steps(plan, verdict)
             self._choose_control_token(plan.rows)
             for row in plan.rows:
-                self._failed_ends[row.request_id] = max(row.end, self._failed_ends.get(row.request_id, 0))
+                ends = self._failed_ends.setdefault(row.request_id, {})
+                ends[row.choice] = max(row.end, ends.get(row.choice, 0))
             if verdict.kind in ("rank_hung", "link") and not verdict.is_from_outside:
                 self._hung.update(request_ids)
         self._inquest.fail(request_ids, (verdict.kind, verdict.ranks), is_weak=is_weak)
@@ -140,9 +141,9 @@ class Recovery:
         self._failed_starts = {}
         return Remedy.SHRINK
 
-    def resize(self, num_blocks: int) -> None:
+    def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
         """Other ranks have a new, empty cache. What the old ones held against any request no longer counts."""
-        self._scheduler.resize(num_blocks)
+        self._scheduler.resize(num_blocks, num_swap_blocks)
         for request_id in list(self._failed_ends):
             self._acquit(request_id)
 
@@ -151,11 +152,25 @@ class Recovery:
         self._row_faults.by_request.pop(request_id, None)
         self._acquit(request_id)
 
+    def _review_rows(self, rows: Sequence[Row], failed: Mapping[int, str], outcome: Outcome) -> None:
+        for index, row in enumerate(rows):
+            if index not in failed:
+                self._pass_row(row, outcome)
+        first_failures = {rows[index].request_id: index for index in sorted(failed, reverse=True)}
+        for index in sorted(first_failures.values()):
+            self._row_faults.fail(rows[index], failed[index])
+        for request_id in [*self._failed_ends, *self._row_faults.by_request]:
+            if request_id not in self._scheduler.groups:  # it was cut short
+                self.remove(request_id)
+
     def _pass_row(self, row: Row, outcome: Outcome) -> None:
         if fault := self._row_faults.mend(row):
             outcome.mended.append(fault)
-        if row.request_id in self._failed_ends and row.end >= self._failed_ends[row.request_id]:
-            self._acquit(row.request_id)
+        ends = self._failed_ends.get(row.request_id, {})
+        if row.choice in ends and row.end >= ends[row.choice]:
+            del ends[row.choice]
+            if not ends:
+                self._acquit(row.request_id)
 
     def _acquit(self, request_id: str) -> None:
         self._failed_ends.pop(request_id, None)
@@ -178,4 +193,4 @@ class Recovery:
 
 
 def is_control(plan: StepPlan) -> bool:
-    return plan.rows[0].request_id == _CONTROL_ID
+    return bool(plan.rows) and plan.rows[0].request_id == _CONTROL_ID

@@ -3,146 +3,203 @@
     plan = scheduler.plan(epoch)
     scheduler.commit(plan, samples)     # or scheduler.abandon(plan)
 
-Only `commit` advances a request. `plan` reserves blocks, and may preempt. Neither is undone by
-`abandon`: a preempted sequence recomputes from its first token, so nothing needs the old content of
-a block that a plan writes, however much of the plan has run.
-
-Sequences are served in order of arrival, and the newest gives way when the cache is full. The cache
-holds any one request, so the oldest always advances.
+Only `commit` advances a request. `plan` reserves blocks, and may preempt or evict. None of that is
+undone by `abandon`, so nothing needs the old content of a slot that a plan writes, however much of
+the plan has run.
 """
 
-from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from collections.abc import Sequence as Ordered
+from typing import NamedTuple
 
-from engine_proc.core.blocks import BlockPool
+from engine_proc.core.beams import BeamSearch
+from engine_proc.core.group import Choices, Group, Place
+from engine_proc.core.kv_cache import KvCache
+from engine_proc.core.placement import Placement
 from engine_proc.core.sequence import Sequence
-from engine_wire.client_messages import Output
+from engine_wire.client_messages import Output, Request, Vocabulary
 from engine_wire.config import EngineConfig
 from engine_wire.rank_messages import Row, Sample, StepPlan
-from engine_wire.status import RequestCounts
+from engine_wire.status import RequestCounts, Status
+
+_Member = tuple[Group, Sequence]
+
+
+class _OpenStep(NamedTuple):
+    plan: StepPlan
+    members: list[_Member]  # by row; none in a control
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, num_blocks: int, num_steps: int = 0, num_preemptions: int = 0) -> None:
-        self.blocks = BlockPool(num_blocks, config.block_size)
-        self.num_steps = num_steps
+    def __init__(
+        self, config: EngineConfig, num_blocks: int, num_swap_blocks: int = 0, before: Status | None = None
+    ) -> None:
+        """Its counts go on from those of the engine `before` it."""
+        before = before or Status()
+        self.num_steps = before.step
+        self.groups: dict[str, Group] = {}
         self._config = config
-        self._running: dict[str, Sequence] = {}
-        self._waiting: OrderedDict[str, Sequence] = OrderedDict()
-        self._num_preemptions = num_preemptions
-        self._open_plan: StepPlan | None = None
+        self._placement = Placement(config, KvCache(config, num_blocks, num_swap_blocks), before.requests)
+        self._open: _OpenStep | None = None
+        self._epoch = -1
+        self._plan_number = 0  # it skips one wherever the ranks may not have seen the last plan
+
+    @property
+    def cache(self) -> KvCache:
+        return self._placement.cache
 
     @property
     def has_work(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self.groups)
 
     @property
     def max_rows(self) -> int:
         return min(self._config.max_num_seqs, self._config.max_num_batched_tokens)
 
     def counts(self) -> RequestCounts:
-        return RequestCounts(len(self._running), len(self._waiting), preemptions=self._num_preemptions)
-
-    def find(self, request_id: str) -> Sequence | None:
-        return self._running.get(request_id) or self._waiting.get(request_id)
+        return self._placement.counts()
 
     def prompt_of(self, request_id: str) -> tuple[int, ...]:
-        return self._running[request_id].request.prompt_token_ids
+        return self.groups[request_id].request.prompt_token_ids
 
-    def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence.request_id] = sequence
+    def add(self, request: Request, vocabulary: Vocabulary) -> None:
+        group = (BeamSearch if request.params.use_beam_search else Choices)(request, vocabulary)
+        self.groups[request.request_id] = group
+        self._placement.add(group)
 
     def remove(self, request_id: str) -> None:
         """Forget a request, if it is still here."""
-        assert self._open_plan is None, "requests leave between steps"
-        self._running.pop(request_id, None)
-        self._waiting.pop(request_id, None)
-        self.blocks.release(request_id)
+        assert self._open is None, "requests leave between steps"
+        if group := self.groups.pop(request_id, None):
+            self._placement.remove(group)
+
+    def distrust(self, request_id: str) -> None:
+        """Nothing in its blocks is read again, by it or through the prefix cache."""
+        group = self.groups[request_id]
+        for sequence in group.sequences:
+            self.cache.distrust(sequence)
+        self._placement.restart(group)
 
     def lose_cache(self) -> None:
-        """The blocks keep their owners, but no longer hold anything."""
-        for request_id in self._running:
-            self.recompute(request_id)
+        self.resize(self.cache.pool.num_blocks, self.cache.swap.num_blocks)
 
-    def recompute(self, request_id: str) -> None:
-        self._running[request_id].num_computed_tokens = 0
+    def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
+        """Start over with an empty cache."""
+        for group in self.groups.values():
+            if group.place is not Place.WAITING:
+                self._placement.restart(group)
+        self._placement.cache = KvCache(self._config, num_blocks, num_swap_blocks)
 
-    def resize(self, num_blocks: int) -> None:
-        """Start over with an empty cache of another size."""
-        while self._running:
-            self._preempt_newest()
-        self.blocks = BlockPool(num_blocks, self._config.block_size)
-
-    def plan(self, epoch: int, *, only: Collection[str] = (), max_tokens: int | None = None) -> StepPlan:
-        """`only` names requests of an abandoned plan, which hold the blocks that they need."""
-        assert self._open_plan is None, "the last plan is still open"
+    def plan(self, epoch: int, *, only: Ordered[str] = (), max_tokens: int | None = None) -> StepPlan:
+        """With `only`, just those requests run, and the first of them whatever its rank."""
+        self._begin(epoch)
         rows: list[Row] = []
+        members: list[_Member] = []
         budget = max_tokens or self._config.max_num_batched_tokens
-        candidates = (self._running[request_id] for request_id in only) if only else self._candidates(max_tokens)
-        while budget and (sequence := next(candidates, None)):
-            rows.append(sequence.next_row(budget, self.blocks.table(sequence.request_id)))
-            budget -= len(rows[-1].token_ids)
-        self._open_plan = StepPlan(epoch, self.num_steps + 1, tuple(rows))
-        return self._open_plan
+        for member in self._suspects(only) if only else self._everyone(max_tokens):
+            group, sequence = member
+            row = sequence.next_row(budget, group.sampling, self._plan_number)
+            rows.append(row)
+            members.append(member)
+            if not (budget := budget - len(row.token_ids)):
+                break
+        return self._publish(epoch, tuple(rows), members)
+
+    def plan_control(self, epoch: int, rows: tuple[Row, ...]) -> StepPlan:
+        """A step that belongs to no request. It makes any moves, so that no request is blamed if those fail."""
+        self._begin(epoch)
+        return self._publish(epoch, rows, [])
+
+    def commit_control(self, plan: StepPlan) -> None:
+        self._close(plan)
+        self.cache.finish_moves()
 
     def commit(self, plan: StepPlan, samples: Mapping[int, Sample | str]) -> tuple[Output, ...]:
         """Apply a step's result. A row whose result is an error stays where it was, and so runs again."""
-        self._close(plan)
+        members, cache = self._close(plan), self.cache
         self.num_steps = plan.step
-        outputs = []
-        for index, row in enumerate(plan.rows):
-            sequence, sample = self._running[row.request_id], samples.get(index)
+        cache.finish_moves()
+        outputs: list[Output] = []
+        for index, (row, (group, sequence)) in enumerate(zip(plan.rows, members, strict=True)):
+            sample = samples.get(index)
             if isinstance(sample, str):
                 continue
-            sequence.num_computed_tokens = row.end
-            if row.sampling is not None:
-                assert sample is not None
-                outputs.append(sequence.append(sample))
-                if outputs[-1].finish_reason:
-                    self.remove(row.request_id)
+            cache.advance(sequence, row.start + len(row.token_ids))
+            if row.sampling is None:
+                group.branch(cache)
+                continue
+            assert sample is not None
+            group.take(sequence, sample, cache, outputs)
+            if not group.sequences:
+                self.remove(group.request_id)
+        for group in list(self._placement.outgrown.values()):
+            group.cut_short(outputs)
+            self.remove(group.request_id)
         return tuple(outputs)
 
     def abandon(self, plan: StepPlan) -> None:
         """Drop a step that failed. The next plan does its work again."""
         self._close(plan)
+        self._plan_number += 1
 
-    def _close(self, plan: StepPlan) -> None:
-        assert plan is self._open_plan, "not the open plan"
-        self._open_plan = None
+    def _begin(self, epoch: int) -> None:
+        assert self._open is None, "the last plan is still open"
+        self._plan_number += 1 if epoch == self._epoch else 2
+        self._epoch = epoch
+        self._placement.outgrown.clear()
 
-    def _candidates(self, max_tokens: int | None) -> Iterator[Sequence]:
-        """Decodes come first. If steps are kept too small to hold them all, sequences take turns instead."""
+    def _publish(self, epoch: int, rows: tuple[Row, ...], members: list[_Member]) -> StepPlan:
+        self._open = _OpenStep(StepPlan(epoch, self.num_steps + 1, rows, tuple(self.cache.moves)), members)
+        return self._open.plan
+
+    def _close(self, plan: StepPlan) -> list[_Member]:
+        assert self._open and plan is self._open.plan, "not the open plan"
+        members, self._open = self._open.members, None
+        return members
+
+    def _everyone(self, max_tokens: int | None) -> Iterator[_Member]:
+        """Decodes come first. If steps are kept too small to hold them all, sequences take turns instead.
+
+        A request is admitted only when the step has room for it, by when the cache may hold more of its prompt.
+        """
         self._make_room()
-        running = list(self._running.values())
-        if max_tokens and max_tokens <= len(running):
-            first = self.num_steps * max_tokens % len(running)
-            yield from running[first:] + running[:first]
+        placement = self._placement
+        ready = _ready(placement.running)
+        if max_tokens and max_tokens <= len(ready):
+            first = self.num_steps * max_tokens % len(ready)
+            yield from ready[first:] + ready[:first]
         else:
-            yield from sorted(running, key=lambda each: len(each.token_ids) - each.num_computed_tokens > 1)
-        yield from iter(self._admit, None)
+            yield from sorted(ready, key=lambda member: member[1].num_tokens - member[1].num_computed_tokens > 1)
+        while placement.waiting and placement.claim(newcomer := placement.waiting[0]):
+            yield from _ready([newcomer])
 
     def _make_room(self) -> None:
-        for request_id, sequence in list(self._running.items()):
-            while request_id in self._running and not self.blocks.reserve(request_id, len(sequence.token_ids)):
-                self._preempt_newest()
+        """All preemption comes before the first row, so a row never loses its blocks."""
+        placement = self._placement
+        running, waiting = placement.running, placement.waiting
 
-    def _preempt_newest(self) -> None:
-        request_id, sequence = self._running.popitem()
-        self.blocks.release(request_id)
-        sequence.num_computed_tokens = 0
-        self._waiting[request_id] = sequence
-        self._waiting.move_to_end(request_id, last=False)
-        self._num_preemptions += 1
+        def claim(group: Group) -> bool:
+            return placement.claim(group, lambda other: other.rank > group.rank)
 
-    def _admit(self) -> Sequence | None:
-        """Start the oldest waiting sequence if all its tokens fit, with a spare block for each running one.
+        for group in running:  # it may shrink from its end meanwhile
+            for sequence in group.sequences:
+                if sequence.num_tokens > sequence.num_writable_tokens:
+                    claim(group)
+                    break
+        while waiting and running and waiting[0].rank < running[-1].rank and claim(waiting[0]):
+            pass
 
-        Without the spare blocks, its prefill would often be thrown away a step later.
-        """
-        if not self._waiting or len(self._running) >= self._config.max_num_seqs:
-            return None
-        request_id, sequence = next(iter(self._waiting.items()))
-        if not self.blocks.reserve(request_id, len(sequence.token_ids), keep_free=len(self._running)):
-            return None
-        self._running[request_id] = self._waiting.pop(request_id)
-        return sequence
+    def _suspects(self, request_ids: Ordered[str]) -> Iterator[_Member]:
+        for number, request_id in enumerate(request_ids):
+            group = self.groups[request_id]
+            if self._placement.claim(group, None if number else lambda other: True):
+                yield from _ready([group])
+
+
+def _ready(groups: list[Group]) -> list[_Member]:
+    return [
+        (group, sequence)
+        for group in groups
+        for sequence in group.sequences
+        if sequence.num_computed_tokens < sequence.num_tokens <= sequence.num_writable_tokens
+    ]

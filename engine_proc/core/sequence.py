@@ -1,46 +1,50 @@
-"""A request inside the engine: its tokens, how many of them the cache holds, and when it ends."""
+"""One choice or beam of a request: its tokens, and how far the cache has caught up with them."""
 
-import msgspec
+from collections.abc import Iterable
 
-from engine_wire.client_messages import Output, Request, Vocabulary
-from engine_wire.rank_messages import Row, Sample
+from engine_proc.core.prefix_keys import root_key
+from engine_wire.client_messages import Request
+from engine_wire.rank_messages import Row
+from engine_wire.sampling_params import SamplingParams
 
 
 class Sequence:
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        params = request.params
-        assert params.max_tokens is not None
-        self.request = request
+    def __init__(self, request: Request, choice: int, output: Iterable[int] = ()) -> None:
         self.request_id = request.request_id
-        self.token_ids = list(request.prompt_token_ids)
-        # Prefill, decode and recompute are all this count catching up with the tokens.
-        self.num_computed_tokens = 0
-        self._max_len = len(self.token_ids) + params.max_tokens
-        self._sampling = msgspec.structs.replace(params, stop=None)
-        self._vocabulary = vocabulary
-        self._stops = params.stop_bytes()
-        self._tail_len = max(map(len, self._stops), default=0)
-        self._tail = b""  # the end of the output, where a stop string may have begun
-        self.token_ids += request.output_token_ids
-        if self._stops:
-            self._tail = b"".join(map(vocabulary.token_bytes.__getitem__, request.output_token_ids))[-self._tail_len :]
+        self.choice = choice
+        self.prompt = request.prompt_token_ids
+        self.output = list(output)
+        self.num_tokens = len(self.prompt) + len(self.output)
+        self.tail = b""  # the end of its text, where a stop string may have begun
+        self.pause_at = 0  # if set, it computes no further until a sibling has branched off there
 
-    def next_row(self, max_tokens: int, block_ids: tuple[int, ...]) -> Row:
-        start = self.num_computed_tokens
-        token_ids = tuple(self.token_ids[start : start + max_tokens])
-        catches_up = start + len(token_ids) == len(self.token_ids)
-        return Row(self.request_id, start, token_ids, block_ids, self._sampling if catches_up else None)
+        # Only KvCache changes these.
+        self.block_ids: list[int] = []
+        self.num_computed_tokens = 0  # prefill, decode, a prefix hit and recompute are all this count catching up
+        self.num_writable_tokens = 0  # up to here it has blocks, and shares none that it has yet to write
+        self.keys = [root_key(request)]  # and then one for each full block, as far as they were needed
+        self.num_published_blocks = 0
 
-    def append(self, sample: Sample) -> Output:
-        self.token_ids.append(sample.token_id)
-        if sample.token_id in self._vocabulary.eos_token_ids and not self._sampling.ignore_eos:
-            return Output(self.request_id, sample, "stop")
-        if self._stops and (stop := self._match_stop(sample.token_id)):
-            return Output(self.request_id, sample, "stop", stop)
-        return Output(self.request_id, sample, "length" if len(self.token_ids) >= self._max_len else None)
+        self.num_sent_blocks = 0  # this much of the table is as in its last row
+        self._last_plan = -1
 
-    def _match_stop(self, token_id: int) -> bytes | None:
-        """Of the stop strings that this token completes, the one that starts first."""
-        text = self._tail + self._vocabulary.token_bytes[token_id]
-        self._tail = text[-self._tail_len :]
-        return min((stop for stop in self._stops if stop in text), key=text.find, default=None)
+    def append(self, token_id: int) -> None:
+        self.output.append(token_id)
+        self.num_tokens += 1
+
+    def token_ids(self, start: int, end: int) -> tuple[int, ...]:
+        offset = len(self.prompt)
+        if start >= offset:
+            return tuple(self.output[start - offset : end - offset])
+        return self.prompt[start:end] + tuple(self.output[: max(0, end - offset)])
+
+    def next_row(self, max_tokens: int, sampling: SamplingParams, plan_number: int) -> Row:
+        """Ranks know the tables of the plan numbered just before this one."""
+        start, end = self.num_computed_tokens, self.pause_at or self.num_tokens
+        if end > start + max_tokens:
+            end = start + max_tokens
+        kept = self.num_sent_blocks if self._last_plan == plan_number - 1 else 0
+        self.num_sent_blocks, self._last_plan = len(self.block_ids), plan_number
+        samples_with = sampling if end == self.num_tokens else None
+        new_blocks = tuple(self.block_ids[kept:])
+        return Row(self.request_id, start, self.token_ids(start, end), new_blocks, samples_with, self.choice, kept)

@@ -17,6 +17,7 @@ _HOST_SHARE = 0.5  # of the free memory: unlike a GPU, a host has other users
 class CacheSize:
     num_blocks: int
     max_model_len: int
+    num_swap_blocks: int = 0
 
 
 def check_weights_fit(config: EngineConfig, spec: ModelSpec, available_bytes: int, *, widened: bool) -> None:
@@ -57,6 +58,13 @@ def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int
         )
     num_blocks = config.num_kv_blocks or min(default, request_blocks * config.max_num_seqs)
     return CacheSize(num_blocks, min(wanted_len, num_blocks * config.block_size))
+
+
+def size_swap(config: EngineConfig, spec: ModelSpec, host_bytes: int) -> tuple[int, int]:
+    """The blocks of swap space that were asked for, and those that fit in what is left of the host's memory."""
+    block_bytes = [shard.cache_bytes_per_token * config.block_size for shard in shards_of(spec, config.tp)]
+    wanted = int(config.swap_space * 1024 * _MIB) // max(block_bytes) if config.preemption_mode == "swap" else 0
+    return wanted, min(wanted, max(0, int(host_bytes * _HOST_SHARE)) // sum(block_bytes))
 
 
 def format_bytes(count: int) -> str:

@@ -9,7 +9,7 @@ import triton
 
 from engine_wire.config import EngineConfig
 from engine_wire.model_spec import ITEM_BYTES
-from engine_wire.rank_messages import Row, Sample, StepPlan
+from engine_wire.rank_messages import Move, Row, Sample, StepPlan
 from engine_wire.sharding import split
 from workers.checkpoint import Checkpoint
 from workers.faults import injected
@@ -58,17 +58,25 @@ class GpuRunner:
         # Graphs have an allocator of their own, which fragments.
         return spare_bytes - 2 * decode_bytes - len(self._graph_sizes) * num_layers * _GRAPH_BYTES_PER_LAYER
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
         """Then compile and capture all that a step can need, for the addresses of this cache."""
-        self._caches = self._context.kernels.allocate_cache(self._shape, len(self._model.layers), num_blocks)
+        num_layers = len(self._model.layers)
+        self._caches = self._context.kernels.allocate_cache(self._shape, num_layers, num_blocks, num_swap_blocks)
         self._rehearse([min(2, self._limits.num_tokens)])
         for size in reversed(self._graph_sizes or [1]):  # the smaller ones fit in the memory of the largest
             extent = self._rehearse([1] * size)
             if self._graph_sizes:
                 self._graphs[size] = self._device.capture(functools.partial(self._launch, extent))
 
+    def move_block(self, move: Move) -> None:
+        """It is queued on the stream, ahead of the step."""
+        self._context.kernels.move_block(move.source, move.target)
+
     def run(self, plan: StepPlan) -> tuple[dict[int, Sample | str], float]:
         context, rows, slot = self._context, plan.rows, self._context.slot
+        if not rows:
+            self._device.wait()
+            return {}, 0.0
         start_ns = time.monotonic_ns() - slot.waited_ns
         # A graph runs no Python that a fault could strike. And if one rank goes without it, all must.
         if not plan.faults and (size := size_for(rows, self._graph_sizes)):

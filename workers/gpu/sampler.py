@@ -42,7 +42,7 @@ class DeviceSampler:
             token_id = int(result[0])
             if token_id == kernel.NOT_FINITE:
                 samples[index] = not_finite("output" if row.sampling else "hidden state", row)
-            elif row.sampling and row.sampling.logprobs is None:
+            elif row.sampling and row.sampling.num_likeliest is None:
                 samples[index] = Sample(token_id)
             elif row.sampling:
                 pairs = result[2:].reshape(-1, 2)[: self._num_likeliest(row)].tolist()
@@ -55,9 +55,9 @@ class DeviceSampler:
             return 0, 0, 0, 0, self._num_likeliest(row)
         assert params.seed is not None
         top_k = params.top_k if params.top_k > 0 else self._vocab_size
-        return 1 / params.temperature, top_k, params.top_p, uniform(params.seed, 0, row.end), self._num_likeliest(row)
+        point = uniform(params.seed, row.choice, row.end)
+        return 1 / params.temperature, top_k, params.top_p, point, self._num_likeliest(row)
 
     def _num_likeliest(self, row: Row) -> int:
-        if row.sampling is None or row.sampling.logprobs is None:
-            return _NO_LOGPROBS
-        return min(row.sampling.logprobs, self._vocab_size)
+        count = row.sampling.num_likeliest if row.sampling else None
+        return _NO_LOGPROBS if count is None else min(count, self._vocab_size)

@@ -44,7 +44,13 @@ class Kernels(Protocol):
 
     def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
 
-    def allocate_cache(self, shape: AttentionShape, num_layers: int, num_blocks: int) -> list[LayerCache]: ...
+    def allocate_cache(
+        self, shape: AttentionShape, num_layers: int, num_blocks: int, num_swap_blocks: int = 0
+    ) -> list[LayerCache]:
+        """Swap space is on the host, and takes memory only as it is used. Its ids start at `num_blocks`."""
+
+    def move_block(self, source: int, target: int) -> None:
+        """Copy a block of every layer, in the cache that was allocated last."""
 
     def embed(self, table: Matrix, indices: Tensor) -> Tensor:
         """Rows of the table, and zeros for indices outside it."""

@@ -12,6 +12,7 @@ from engine_wire.model_spec import DType
 from workers.batch import Batch
 from workers.checkpoint import Weight
 from workers.kernels import AttentionShape, HostFloats
+from workers.kernels.block_store import BlockStore
 
 _GPU_WORKING_BYTES = 2**30
 # Operations run in pieces of about this many multiply-adds, so that a long one is seen to make progress.
@@ -44,6 +45,7 @@ class ReferenceKernels:
         # Half-precision products are many times slower than float32 on most CPUs.
         self._dtype = torch.float32 if self._device.type == "cpu" else self._cache_dtype
         self._count_work = count_work
+        self._store: BlockStore
         self._piece_work = _PIECE_WORK[self._device.type]
         self._gpu_memory_utilization = gpu_memory_utilization
 
@@ -63,9 +65,14 @@ class ReferenceKernels:
         free, total = torch.cuda.mem_get_info(self._device)
         return free - int(total * (1 - self._gpu_memory_utilization)) - _GPU_WORKING_BYTES
 
-    def allocate_cache(self, shape: AttentionShape, num_layers: int, num_blocks: int) -> list[torch.Tensor]:
-        size = (2, num_blocks * shape.block_size, shape.num_kv_heads, shape.head_size)
-        return [torch.empty(size, dtype=self._cache_dtype, device=self._device) for _ in range(num_layers)]
+    def allocate_cache(
+        self, shape: AttentionShape, num_layers: int, num_blocks: int, num_swap_blocks: int = 0
+    ) -> list[torch.Tensor]:
+        self._store = BlockStore(shape, num_layers, num_blocks, self._cache_dtype, self._device)
+        return list(self._store.slots)
+
+    def move_block(self, source: int, target: int) -> None:
+        self._store.move(source, target)
 
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: HostFloats, sin: HostFloats

@@ -1,7 +1,7 @@
 """From one row of logits to a token.
 
 Rows are sampled one at a time, so nothing in a result can depend on the batch. Randomness is a pure
-function of the request's seed and the token's position, so a step can be run again.
+function of the request's seed, the choice and the token's position, so a step can be run again.
 """
 
 import hashlib
@@ -19,25 +19,25 @@ MIN_SHIFTED = -1e30  # far enough from overflow to be divided by any temperature
 MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
-def sample(logits: HostFloats, params: SamplingParams, position: int) -> Sample:
+def sample(logits: HostFloats, params: SamplingParams, position: int, choice: int = 0) -> Sample:
     """`logits` must be finite. Among equals, the lowest token id counts as the likeliest."""
-    token_id = int(logits.argmax())
-    if params.temperature < MIN_TEMPERATURE and params.logprobs is None:
+    token_id, num_likeliest = int(logits.argmax()), params.num_likeliest
+    if params.temperature < MIN_TEMPERATURE and num_likeliest is None:
         return Sample(token_id)
 
     with np.errstate(over="ignore"):
         shifted = (logits - logits[token_id]).clip(min=MIN_SHIFTED)
     if params.temperature >= MIN_TEMPERATURE:
         assert params.seed is not None
-        token_id = _draw(shifted, params, uniform(params.seed, 0, position))
-    if params.logprobs is None:
+        token_id = _draw(shifted, params, uniform(params.seed, choice, position))
+    if num_likeliest is None:
         return Sample(token_id)
     log_total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
 
     def logprob(candidate: int) -> float:
         return max(float(shifted[candidate]) - log_total, MIN_LOGPROB)
 
-    top = sorted(likeliest(shifted, params.logprobs).tolist(), key=lambda each: -shifted[each])
+    top = sorted(likeliest(shifted, num_likeliest).tolist(), key=lambda each: -shifted[each])
     return Sample(token_id, logprob(token_id), tuple((each, logprob(each)) for each in top))
 
 

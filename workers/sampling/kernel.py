@@ -9,12 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
-from engine_wire.sampling_params import MAX_LOGPROBS
+from engine_wire.sampling_params import MAX_LIKELIEST
 from workers.sampling import MIN_LOGPROB, MIN_SHIFTED
 
 # Both are rows of float64. An order is 1 / temperature (0 for greedy), top-k, top-p, the random number, and the
 # count of likeliest tokens (-1 for no logprobs). A result is pairs of token and logprob: the one drawn, then those.
-ORDER_WORDS, RESULT_WORDS = 5, 2 * (1 + MAX_LOGPROBS)
+ORDER_WORDS, RESULT_WORDS = 5, 2 * (1 + MAX_LIKELIEST)
 SKIP = -1  # in place of 1 / temperature
 NOT_FINITE = -1  # in place of the token
 

@@ -35,6 +35,7 @@ class CpuKernels:
         self._pool = pool
         self._weights = weights
         self._cache_fd = cache_fd
+        self._cache: Array
         self._scratch = np.empty((pool[THREADS], linear.BLOCK_ROWS, linear.GROUP), _FLOAT32)
 
     def load_vector(self, weight: Weight) -> Floats:
@@ -62,10 +63,16 @@ class CpuKernels:
     def finish_loading(self) -> None:
         self._weights.mark_filled()
 
-    def allocate_cache(self, shape: AttentionShape, num_layers: int, num_blocks: int) -> list[Array]:
-        size = (num_layers, 2, shape.num_kv_heads, num_blocks, shape.block_size * shape.head_size)
+    def allocate_cache(
+        self, shape: AttentionShape, num_layers: int, num_blocks: int, num_swap_blocks: int = 0
+    ) -> list[Array]:
+        size = (num_layers, 2, shape.num_kv_heads, num_blocks + num_swap_blocks, shape.block_size * shape.head_size)
         arena = Arena(self._cache_fd, int(np.prod(size)) * self._storage.itemsize)
-        return list(arena.allocate(size, self._storage))
+        self._cache = arena.allocate(size, self._storage)
+        return list(self._cache)
+
+    def move_block(self, source: int, target: int) -> None:
+        self._cache[..., target, :] = self._cache[..., source, :]
 
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats

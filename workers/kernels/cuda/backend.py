@@ -6,6 +6,7 @@ from torch.nn import functional
 from engine_wire.model_spec import DType
 from workers.checkpoint import Weight
 from workers.kernels import AttentionShape
+from workers.kernels.block_store import BlockStore
 from workers.kernels.cuda import attention, gate, norm, rotary
 from workers.kernels.cuda.upload import Uploader
 
@@ -17,6 +18,7 @@ class TritonKernels:
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._device = device
         self._uploader = Uploader(device, num_threads)
+        self._store: BlockStore
 
     def load_vector(self, weight: Weight) -> torch.Tensor:
         return self.load_matrix(weight)
@@ -31,9 +33,14 @@ class TritonKernels:
     def load_gated_matrix(self, gate: Weight, up: Weight) -> torch.Tensor:
         return self.load_matrix(gate, up)
 
-    def allocate_cache(self, shape: AttentionShape, num_layers: int, num_blocks: int) -> list[KeysAndValues]:
-        size = (num_layers, 2, num_blocks * shape.block_size, shape.num_kv_heads, shape.head_size)
-        return [(keys, values) for keys, values in torch.empty(size, dtype=self._dtype, device=self._device)]
+    def allocate_cache(
+        self, shape: AttentionShape, num_layers: int, num_blocks: int, num_swap_blocks: int = 0
+    ) -> list[KeysAndValues]:
+        self._store = BlockStore(shape, num_layers, num_blocks, self._dtype, self._device)
+        return [(keys, values) for keys, values in self._store.slots]
+
+    def move_block(self, source: int, target: int) -> None:
+        self._store.move(source, target)
 
     def embed(self, table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         inside = indices.clamp(0, len(table) - 1)

@@ -1,0 +1,47 @@
+"""Whether a request could finish if it had the engine to itself."""
+
+import bisect
+from dataclasses import dataclass
+
+from engine_wire.errors import InvalidRequestError
+from engine_wire.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_model_len: int
+    max_num_seqs: int
+    num_blocks: int
+    block_size: int
+
+    def grant(self, prompt_len: int, params: SamplingParams, prompt_field: str = "prompt") -> int:
+        """Return its max_tokens, which if unset is all that fits, or raise an error with the numbers."""
+        room, wanted = self.max_model_len - prompt_len, params.max_tokens or 1
+        if room < wanted:
+            raise InvalidRequestError(
+                f"The context holds {self.max_model_len} tokens, but the prompt has {prompt_len} and max_tokens "
+                f"asks for {params.max_tokens or 'at least 1'} more. Shorten one of them.",
+                prompt_field if room < 1 else "max_tokens",
+            )
+        width_field = "best_of" if params.best_of else "n"
+        if params.width > self.max_num_seqs:
+            raise InvalidRequestError(
+                f"{width_field} is {params.width}, and at most {self.max_num_seqs} sequences run at once "
+                "(--max-num-seqs).",
+                width_field,
+            )
+        most = bisect.bisect(range(1, room + 1), self.num_blocks, key=lambda n: self._blocks(prompt_len, n, params))
+        if most < wanted:
+            raise InvalidRequestError(
+                f"With {width_field} {params.width}, a prompt of {prompt_len} tokens and max_tokens {wanted} need "
+                f"{self._blocks(prompt_len, wanted, params)} blocks of {self.block_size} tokens, and the KV cache "
+                f"has {self.num_blocks}. Lower {width_field}" + (f", or max_tokens to {most}." if most else "."),
+                "max_tokens" if most else width_field,
+            )
+        return params.max_tokens or most
+
+    def _blocks(self, prompt_len: int, max_tokens: int, params: SamplingParams) -> int:
+        """Choices share only the prompt. Beams may share all but their last blocks, so for them it is the least."""
+        length = prompt_len + max_tokens - 1  # the last token is never computed
+        shared = ((length if params.use_beam_search else prompt_len) - 1) // self.block_size
+        return shared + params.width * (-(-length // self.block_size) - shared)

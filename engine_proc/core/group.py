@@ -1,0 +1,115 @@
+"""A request inside the engine: sequences that share a prompt, and are admitted, preempted and removed together.
+
+What they have in common is computed once, when they first run and after a recompute alike. They stand in
+a line, sorted by their tokens. The first starts alone, and each of the others branches off the one
+before it, when that has computed all that they share.
+"""
+
+import enum
+import itertools
+import operator
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable
+
+from engine_proc.core.endings import Ending, Endings
+from engine_proc.core.kv_cache import KvCache
+from engine_proc.core.sequence import Sequence
+from engine_wire.client_messages import Output, Request, Vocabulary
+from engine_wire.rank_messages import Sample
+
+
+class Place(enum.Enum):
+    WAITING = enum.auto()
+    RUNNING = enum.auto()
+    SWAPPED = enum.auto()
+
+
+class Group(ABC):
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self.request = request
+        self.request_id = request.request_id
+        self.sampling = request.params.for_ranks()
+        self.sequences: list[Sequence] = []  # those that have started; empty once it has ended
+        self.forks: deque[tuple[int, Sequence]] = deque()  # the others, each with where it branches off
+        self.num_seats = 0  # of --max-num-seqs
+        self.num_cached_tokens: int | None = None  # of the prompt, when it first ran
+        self._endings = Endings(request.params, vocabulary)
+
+        # The scheduler's.
+        self.place = Place.WAITING
+        self.rank = (0, 0)  # lower goes first
+        self.num_blocks_to_run = 0  # while it does not
+
+    @abstractmethod
+    def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:
+        """Commit a row's sample."""
+
+    @abstractmethod
+    def cut_short(self, outputs: list[Output]) -> None:
+        """End it with what it has, because the cache can hold no more of it."""
+
+    def members(self) -> list[Sequence]:
+        return [*self.sequences, *(sequence for _, sequence in self.forks)]
+
+    def footprint(self, cache: KvCache) -> int:
+        """The blocks that it needs, all told, to sample once more."""
+        return cache.footprint(self.sequences) + self.blocks_for_forks(cache)
+
+    def blocks_for_forks(self, cache: KvCache) -> int:
+        return sum(cache.blocks_for(position, sequence.num_tokens) for position, sequence in self.forks)
+
+    def release(self, cache: KvCache) -> None:
+        for sequence in self.sequences:
+            cache.release(sequence, is_swapped=self.place is Place.SWAPPED)
+
+    def restart(self, cache: KvCache) -> None:
+        """Give up all blocks, and keep the tokens."""
+        self.release(cache)
+        self._line_up(self.members())
+
+    def branch(self, cache: KvCache) -> None:
+        """Start the sequences whose shared tokens have been computed."""
+        while self.forks and self.sequences[-1].num_computed_tokens >= self.forks[0][0]:
+            parent, (position, child) = self.sequences[-1], self.forks.popleft()
+            cache.fork(parent, child, position)
+            parent.pause_at = 0
+            self.sequences.append(child)
+
+    def _line_up(self, sequences: Iterable[Sequence]) -> None:
+        line = sorted(sequences, key=lambda each: each.output)
+        self.sequences, self.forks, line[-1].pause_at = line[:1], deque(), 0
+        for parent, child in itertools.pairwise(line):
+            same = sum(itertools.takewhile(bool, map(operator.eq, parent.output, child.output)))
+            # Each computes its own last token, for the logits.
+            parent.pause_at = min(len(parent.prompt) + same, parent.num_tokens - 1, child.num_tokens - 1)
+            self.forks.append((parent.pause_at, child))
+
+    def _output(self, choice: int, sample: Sample | None, ending: Ending | None) -> Output:
+        reason, stop_bytes = ending or (None, None)
+        return Output(self.request_id, sample, reason, stop_bytes, choice, self.num_cached_tokens or 0)
+
+
+class Choices(Group):
+    """Sequences that sample, and end, each by itself."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        super().__init__(request, vocabulary)
+        outputs = request.unfinished or dict.fromkeys(range(request.params.width), ())
+        sequences = [Sequence(request, choice, output) for choice, output in outputs.items()]
+        for sequence in sequences:
+            self._endings.resume(sequence)
+        self.num_seats = len(sequences)
+        self._line_up(sequences)
+
+    def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:
+        ending = self._endings.after(sequence, sample.token_id)
+        outputs.append(self._output(sequence.choice, sample, ending))
+        self._endings.extend(sequence, sample.token_id)
+        if ending:
+            cache.release(sequence)
+            self.sequences.remove(sequence)
+            self.num_seats -= 1
+
+    def cut_short(self, outputs: list[Output]) -> None:
+        outputs += (self._output(sequence.choice, None, Ending("length")) for sequence in self.members())

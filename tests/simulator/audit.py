@@ -1,0 +1,49 @@
+"""What must hold of the scheduler between any two of its calls."""
+
+from collections import Counter
+
+from engine_proc.core.group import Place
+from engine_proc.core.scheduler import Scheduler
+from engine_wire.config import EngineConfig
+from engine_wire.rank_messages import StepPlan
+
+
+def audit_blocks(scheduler: Scheduler) -> None:
+    cache, groups = scheduler.cache, scheduler.groups.values()
+    first_swap_block = cache.control_block + 1
+    for pool, place, first in [(cache.pool, Place.RUNNING, 0), (cache.swap, Place.SWAPPED, first_swap_block)]:
+        tables = [each.block_ids for group in groups if group.place is place for each in group.members()]
+        owners = Counter(block for table in tables for block in table)
+        assert pool.num_holders == dict(owners), "reference counts differ from owners"
+        everywhere = sorted([*owners, *pool.unheld()])
+        assert everywhere == list(range(first, first + pool.num_blocks)), "blocks are not conserved"
+    waiting = [group for group in groups if group.place is Place.WAITING]
+    assert not any(each.block_ids for group in waiting for each in group.members()), "a waiting request holds blocks"
+
+    counts, places = scheduler.counts(), Counter(group.place for group in groups)
+    assert [counts.waiting, counts.running, counts.swapped] == [places[place] for place in Place], "wrong counts"
+
+
+def audit_plan(scheduler: Scheduler, plan: StepPlan, config: EngineConfig) -> None:
+    num_seats = sum(group.num_seats for group in scheduler.groups.values() if group.place is Place.RUNNING)
+    assert max(num_seats, len(plan.rows)) <= config.max_num_seqs, "too many sequences"
+    assert sum(len(row.token_ids) for row in plan.rows) <= config.max_num_batched_tokens, "too many tokens"
+
+
+class Fairness:
+    """Some step soon does work, and nobody is preempted twice unless a better request has gained by it."""
+
+    def __init__(self) -> None:
+        self._preempted: set[tuple[int, int]] = set()  # by rank
+        self._num_idle_steps = 0
+
+    def preempted(self, rank: tuple[int, int]) -> None:
+        assert rank not in self._preempted, "preemption in a loop"
+        self._preempted.add(rank)
+
+    def gained(self, rank: tuple[int, int]) -> None:
+        self._preempted = {each for each in self._preempted if each < rank}
+
+    def stepped(self, *, was_idle: bool) -> None:
+        self._num_idle_steps = self._num_idle_steps + 1 if was_idle else 0
+        assert self._num_idle_steps < 2, "steps in which nothing runs"

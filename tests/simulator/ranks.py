@@ -1,0 +1,84 @@
+"""The ranks. As in a transformer, what a slot holds depends on every token up to its own, and on nothing else."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+
+from engine_wire.block_tables import BlockTables
+from engine_wire.client_messages import Vocabulary
+from engine_wire.rank_messages import Row, Sample, StepPlan
+
+VOCABULARY = Vocabulary((b"a", b"b", b"ab", b"", b"c", b"d", b"ca", b"e"), frozenset([3]))
+_GARBAGE = None
+
+# What a row should find in each slot of its sequence.
+Truth = Callable[[Row], list[int]]
+
+
+def contents(salt: str | None, token_ids: Sequence[int]) -> list[int]:
+    """The salt is mixed in, so that a hit across salts reads as wrong."""
+    value = len(salt or "")
+    return [value := hash((value, token_id)) for token_id in token_ids]
+
+
+def sample_from(content: int, row: Row) -> Sample:
+    params = row.sampling
+    assert params is not None
+    # Few weights, so that there are ties. Ends of sequence are rarer, so that some searches get long.
+    weights = [1 + (content >> 5 * token_id & (3 if token_id == 3 else 15)) ** 2 for token_id in range(8)]
+    total = sum(weights)
+    likeliest = sorted(((token_id, math.log(w / total)) for token_id, w in enumerate(weights)), key=lambda x: -x[1])
+    place = hash((content, params.seed, row.choice, row.end)) % 8 if params.temperature else 0
+    if params.num_likeliest is None:
+        return Sample(likeliest[place][0])
+    return Sample(*likeliest[place], tuple(likeliest[: params.num_likeliest]))
+
+
+class Ranks:
+    def __init__(self, block_size: int, num_blocks: int, num_swap_blocks: int) -> None:
+        self._block_size = block_size
+        self._num_blocks = num_blocks
+        self._blocks: list[list[int | None]] = [[_GARBAGE] * block_size for _ in range(num_blocks + num_swap_blocks)]
+        self._tables = BlockTables()
+
+    def replace(self, *, keeps_cache: bool) -> None:
+        self._tables = BlockTables()
+        for block in () if keeps_cache else self._blocks:
+            block[:] = [_GARBAGE] * self._block_size
+
+    def run(self, plan: StepPlan, truth: Truth, failing_rows: Sequence[int] = ()) -> dict[int, Sample | str]:
+        """A failing row leaves garbage where it writes."""
+        rows, blocks = self._tables.complete(plan).rows, self._blocks
+        for move in plan.moves:
+            blocks[move.target] = list(blocks[move.source])
+        expected = list(map(truth, rows))
+        for index, row in enumerate(rows):
+            assert list(row.token_ids), "an empty row"
+            self._write(row, [_GARBAGE] * row.end if index in failing_rows else expected[index])
+        samples: dict[int, Sample | str] = dict.fromkeys(failing_rows, "not finite")
+        for index, row in enumerate(rows):
+            if index not in failing_rows:
+                found = [slot for block in row.block_ids for slot in blocks[block]][: row.end]
+                assert found == expected[index], f"wrong read: {row}"
+                if row.sampling:
+                    samples[index] = sample_from(expected[index][-1], row)
+        return samples
+
+    def crash(self, plan: StepPlan, rng: random.Random) -> None:
+        """Get part of the way through a step, and leave garbage in whatever was being written."""
+        rows, blocks = self._tables.complete(plan).rows, self._blocks
+        num_moves = rng.choice([len(plan.moves), rng.randint(0, len(plan.moves))])
+        for move in plan.moves[:num_moves]:
+            blocks[move.target] = list(blocks[move.source])
+        if num_moves < len(plan.moves):
+            blocks[plan.moves[num_moves].target] = [_GARBAGE] * self._block_size
+            return
+        for row in rows:
+            if rng.random() < 0.8:
+                self._write(row, [_GARBAGE] * row.end)
+
+    def _write(self, row: Row, values: Sequence[int | None]) -> None:
+        assert max(row.block_ids) < self._num_blocks, f"a row in swap space: {row}"
+        for position in range(row.start, row.end):
+            index, slot = divmod(position, self._block_size)
+            self._blocks[row.block_ids[index]][slot] = values[position]

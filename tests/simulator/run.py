@@ -1,0 +1,202 @@
+"""One simulated life of a server: the real scheduler, recovery policy and journal, and everything going wrong."""
+
+import random
+from collections import Counter, defaultdict
+
+from msgspec.structs import replace
+
+from client.journal import Journal
+from engine_proc.core.group import Place
+from engine_proc.core.kv_cache import NUM_CONTROL_BLOCKS
+from engine_proc.core.recovery import Recovery, Remedy, is_control
+from engine_proc.core.scheduler import Scheduler
+from engine_proc.core.verdicts import Verdict
+from engine_wire.client_messages import Output, Request
+from engine_wire.rank_messages import Row, StepPlan
+from tests.simulator.audit import Fairness, audit_blocks, audit_plan
+from tests.simulator.ranks import VOCABULARY, Ranks, contents
+from tests.simulator.workload import Machine, random_machine, random_requests
+
+_KILL = Verdict("rank_dead", (0,), "", 0.0, is_from_outside=True)
+_MAX_FAULTS_IN_AN_INQUEST = 4  # more could rightly convict a request
+_MAX_MISHAPS = 40
+_MAX_STEPS = 50_000
+
+Answer = dict[int, list[Output]]  # by choice
+
+
+class ViolationError(AssertionError):
+    pass
+
+
+def simulate(seed: int) -> Counter[str]:
+    """Return how often each kind of event happened."""
+    try:
+        return _simulate(random.Random(seed))
+    except Exception as error:
+        raise ViolationError(f"seed {seed}: {type(error).__name__}: {error}") from error
+
+
+def _simulate(rng: random.Random) -> Counter[str]:
+    machine = random_machine(rng)
+    requests = random_requests(rng, machine, rng.randint(2, 16))
+    server = Server(machine, rng, mishap_rate=rng.choice([0, 0.03, 0.2]))
+    server.serve(requests, arrival_rate=rng.choice([0.1, 0.5, 0.9]), abort_rate=rng.choice([0, 0.02, 0.1]))
+
+    plain = replace(machine.config, enable_prefix_caching=False, max_num_batched_tokens=512)
+    for request in requests:
+        alone = Server(Machine(plain, machine.num_blocks, 0), rng)
+        alone.serve([request])
+        answer = server.answers[request.request_id]
+        for choice, expected in alone.answers[request.request_id].items():
+            found = answer[choice]
+            if request.request_id in server.aborted:
+                expected = expected[: len(found)]
+            assert found == expected, f"request {request.request_id} differs from when it runs alone"
+    return server.events
+
+
+class Server:
+    def __init__(self, machine: Machine, rng: random.Random, mishap_rate: float = 0.0) -> None:
+        self.answers: dict[str, Answer] = defaultdict(lambda: defaultdict(list))
+        self.aborted: set[str] = set()
+        self.events: Counter[str] = Counter()
+        self._machine = machine
+        self._rng = rng
+        self._mishap_rate = mishap_rate
+        self._journal = Journal()
+        self._failed_rows: Counter[str] = Counter()
+        self._ranks = Ranks(machine.config.block_size, machine.num_blocks + NUM_CONTROL_BLOCKS, machine.num_swap_blocks)
+        self._start_engine()
+
+    def serve(self, requests: list[Request], arrival_rate: float = 1.0, abort_rate: float = 0.0) -> None:
+        rng, arrivals = self._rng, requests[::-1]
+        while arrivals or self._recovery.has_work:
+            while arrivals and rng.random() < arrival_rate:
+                self._admit(arrivals.pop())
+            if self._journal and rng.random() < abort_rate:
+                self._abort(rng.choice(list(self._journal)))
+            if self._is_mishap(0.1):
+                self.events["lost engines"] += 1
+                self._start_engine()
+            if self._is_mishap(0.1):
+                self._fault(None)
+            if self._recovery.has_work:
+                self._step()
+            audit_blocks(self._scheduler)
+            assert list(self._journal) == list(self._scheduler.groups), "client and engine disagree on who has ended"
+            assert self.events["steps"] < _MAX_STEPS, "it does not end"
+        assert self._scheduler.cache.use().used_blocks == 0, "blocks are held when idle"
+
+    def _start_engine(self) -> None:
+        machine = self._machine
+        self._scheduler = Scheduler(machine.config, machine.num_blocks, machine.num_swap_blocks)
+        self._recovery = Recovery(self._scheduler, len(VOCABULARY.token_bytes))
+        self._fairness, self._epoch, self._num_faults = Fairness(), 0, 0
+        self._ranks.replace(keeps_cache=False)
+        for request_id in self._journal:
+            self._scheduler.add(self._journal.resumed(request_id), VOCABULARY)
+
+    def _admit(self, request: Request) -> None:
+        self._journal.open(request, lambda event: None)
+        self._scheduler.add(request, VOCABULARY)
+        self._fairness.gained(self._scheduler.groups[request.request_id].rank)
+
+    def _abort(self, request_id: str) -> None:
+        self.events[f"aborts while {self._scheduler.groups[request_id].place.name.lower()}"] += 1
+        self.aborted.add(request_id)
+        self._journal.end(request_id, "abort")
+        self._recovery.remove(request_id)
+        self._fairness = Fairness()
+
+    def _step(self) -> None:
+        plan = self._plan()
+        if self._is_mishap(1 + 2 * bool(plan.moves)) and self._num_faults < _MAX_FAULTS_IN_AN_INQUEST:
+            self.events["abandoned steps with moves" if plan.moves else "abandoned steps"] += 1
+            self._ranks.crash(plan, self._rng)
+            self._fault(plan)
+            return
+        samples = self._ranks.run(plan, self._truth, self._failing_rows(plan))
+        for row in () if is_control(plan) else plan.rows:
+            self._fairness.gained(self._scheduler.groups[row.request_id].rank)
+        outcome = self._recovery.commit(plan, samples)
+        assert not outcome.guilty, "an innocent request was convicted"
+        self._fairness.stepped(was_idle=not (plan.rows or outcome.outputs))
+        self._num_faults *= self._recovery.is_open
+        ended_unrun = {output.request_id for output in outcome.outputs} - {row.request_id for row in plan.rows}
+        self.events["searches cut short"] += len(ended_unrun)
+        for output in outcome.outputs:
+            self._receive(output)
+
+    def _plan(self) -> StepPlan:
+        scheduler = self._scheduler
+        running = [group for group in scheduler.groups.values() if group.place is Place.RUNNING]
+        if self._recovery.is_open:
+            self._fairness = Fairness()  # suspects go first, whatever their rank
+        plan = self._recovery.plan(self._epoch, tp=1)
+        audit_plan(scheduler, plan, self._machine.config)
+        audit_blocks(scheduler)
+        for group in running:
+            if group.place is not Place.RUNNING:
+                self._fairness.preempted(group.rank)
+                kind = "swaps" if group.place is Place.SWAPPED else "recomputes"
+                self.events[f"{kind} of {'groups' if group.num_seats > 1 else 'singles'}"] += 1
+        self.events["steps"] += 1
+        self.events["controls"] += is_control(plan)
+        self.events["copies"] += sum(max(move.source, move.target) < self._machine.num_blocks for move in plan.moves)
+        return plan
+
+    def _fault(self, plan: StepPlan | None) -> None:
+        if plan is None and self._num_faults >= _MAX_FAULTS_IN_AN_INQUEST:
+            return
+        self._num_faults += 1
+        self._epoch += 1
+        remedy = self._recovery.abandon(plan, _KILL)
+        keeps_cache = remedy is Remedy.REPLACE and self._rng.random() < 0.8
+        self._ranks.replace(keeps_cache=keeps_cache)
+        if not keeps_cache:
+            self.events["lost caches"] += 1
+            self._scheduler.lose_cache()
+
+    def _failing_rows(self, plan: StepPlan) -> list[int]:
+        """Twice at most for one request: a third time could rightly convict it."""
+        if not plan.rows or is_control(plan) or not self._is_mishap(1):
+            return []
+        request_id = self._rng.choice(plan.rows).request_id
+        if self._failed_rows[request_id] == 2:
+            return []
+        self._failed_rows[request_id] += 1
+        self.events["failed rows"] += 1
+        own = [index for index, row in enumerate(plan.rows) if row.request_id == request_id]
+        return self._rng.sample(own, self._rng.randint(1, len(own)))
+
+    def _is_mishap(self, weight: float) -> bool:
+        """They cease in the end, or a long search might start over for ever."""
+        is_due = self.events["mishaps"] < _MAX_MISHAPS and self._rng.random() < weight * self._mishap_rate
+        self.events["mishaps"] += is_due
+        return is_due
+
+    def _truth(self, row: Row) -> list[int]:
+        """A choice's tokens are those that the client has received. Only the engine knows a beam's."""
+        if row.request_id not in self._journal:
+            return contents(None, row.token_ids)
+        request = self._journal.resumed(row.request_id)
+        if request.params.use_beam_search:
+            [beam] = (each for each in self._scheduler.groups[row.request_id].sequences if each.choice == row.choice)
+            output = tuple(beam.output)
+        else:
+            output = request.unfinished[row.choice]
+        token_ids = (request.prompt_token_ids + output)[: row.end]
+        assert token_ids[row.start :] == row.token_ids, f"wrong tokens: {row}"
+        return contents(request.params.cache_salt, token_ids)
+
+    def _receive(self, output: Output) -> None:
+        assert output.request_id in self._journal, f"output after the end: {output}"
+        if not output.search_length:
+            so_far = self.answers[output.request_id][output.choice]
+            assert not (so_far and so_far[-1].finish_reason), f"a choice ends twice: {output}"
+            is_search = self._journal.resumed(output.request_id).params.use_beam_search
+            assert output.sample or is_search, "the client let in choices that do not fit"
+            so_far.append(replace(output, num_cached_tokens=0))
+        self._journal.record(output)
+        self.events["prefix hits"] += output.request_id not in self._journal and output.num_cached_tokens > 0

@@ -1,0 +1,70 @@
+"""A random engine, so small that its corners are its usual state, and random requests for it."""
+
+import contextlib
+import random
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from client.capacity import Capacity
+from engine_wire.client_messages import Request
+from engine_wire.config import EngineConfig
+from engine_wire.errors import InvalidRequestError
+from engine_wire.sampling_params import SamplingParams
+
+_MAX_LEN = 48
+
+
+@dataclass(frozen=True)
+class Machine:
+    config: EngineConfig
+    num_blocks: int
+    num_swap_blocks: int
+
+
+def random_machine(rng: random.Random) -> Machine:
+    config = EngineConfig(
+        block_size=rng.choice([1, 2, 3, 4, 4, 8]),
+        max_num_seqs=rng.choice([1, 4, 8, 16, 32]),
+        max_num_batched_tokens=rng.choice([1, 3, 8, 16, 64, 64]),
+        enable_prefix_caching=rng.random() < 0.7,
+    )
+    num_blocks = -(-rng.choice([16, 32, 48, 48, 64, 96]) // config.block_size)
+    return Machine(config, num_blocks, rng.choice([0, num_blocks // 3, 3 * num_blocks]))
+
+
+def random_requests(rng: random.Random, machine: Machine, count: int) -> list[Request]:
+    """Those that the client would accept. Prompts come from a few stems, so many share a prefix or are equal."""
+    config = machine.config
+    max_len = min(_MAX_LEN, machine.num_blocks * config.block_size)
+    capacity = Capacity(max_len, config.max_num_seqs, machine.num_blocks, config.block_size)
+    stems = [rng.choices(range(8), k=24) for _ in range(3)]
+    requests: list[Request] = []
+    while len(requests) < count:
+        prompt = rng.choice(stems)[: rng.randint(1, rng.choice([6, 24]))] + rng.choices(
+            range(8), k=rng.choice([0, 0, 3])
+        )
+        params = _random_params(rng)
+        with contextlib.suppress(InvalidRequestError):
+            params = replace(params, max_tokens=capacity.grant(len(prompt), params))
+            requests.append(Request(str(len(requests)), tuple(prompt), params))
+    return requests
+
+
+def _random_params(rng: random.Random) -> SamplingParams:
+    n, is_search = rng.choice([1, 1, 2, 3]), rng.random() < 0.3
+    return SamplingParams(
+        temperature=rng.choice([0, 1, 1]),
+        seed=rng.randrange(3),
+        max_tokens=rng.choice([1, 2, 6, 12, 20, None, None]),
+        stop=rng.choice([None, None, "bc", ("aa", "dd", "ee")]),
+        ignore_eos=rng.random() < 0.6,
+        logprobs=rng.choice([None, 2]),
+        n=n,
+        best_of=rng.choice([None, n + 2]) if is_search or rng.random() < 0.2 else None,
+        use_beam_search=is_search,
+        length_penalty=rng.choice([-1, 0, 1, 2]),
+        early_stopping=rng.choice([False, True, "never"]),
+        priority=rng.choice([0, 0, 0, -1, 1]),
+        cache_salt=rng.choice([None, None, None, "salt"]),
+    )

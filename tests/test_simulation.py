@@ -1,0 +1,67 @@
+"""A quick share of the simulator's seeds, and the proof that it catches what it is for."""
+
+from collections import Counter
+
+import pytest
+
+from engine_proc.core.blocks import BlockPool
+from engine_proc.core.kv_cache import KvCache
+from tests.simulator.run import ViolationError, simulate
+
+SEEDS = range(200)
+
+
+def test_no_seed_violates_anything_and_together_they_reach_every_corner():
+    events = sum(map(simulate, SEEDS), Counter())
+    corners = {f"{how} of {what}" for how in ("swaps", "recomputes") for what in ("singles", "groups")}
+    corners |= {f"aborts while {place}" for place in ("waiting", "running", "swapped")}
+    corners |= {"abandoned steps", "abandoned steps with moves", "failed rows", "controls", "lost caches"}
+    corners |= {"lost engines", "copies", "prefix hits", "searches cut short"}
+    assert {name for name in corners if events[name] < 5} == set()
+
+
+def free_a_shared_block_twice(patch):
+    release = KvCache.release
+
+    def planted(cache, sequence, *, is_swapped=False):
+        shared = [block for block in sequence.block_ids if cache.pool.num_holders.get(block, 0) > 1]
+        release(cache, sequence, is_swapped=is_swapped)
+        for block in shared[:1]:
+            cache.pool.release(block)
+
+    patch.setattr(KvCache, "release", planted)
+
+
+def miss_the_copy_on_write(patch):
+    patch.setattr(KvCache, "_copy_on_write", lambda cache, sequence, index: None)
+
+
+def reuse_a_swapped_block_before_the_commit(patch):
+    swap_out = KvCache.swap_out
+
+    def planted(cache, siblings):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(BlockPool, "pin", lambda pool, block: None)
+            return swap_out(cache, siblings)
+
+    patch.setattr(KvCache, "swap_out", planted)
+
+
+def keep_the_key_of_an_evicted_block(patch):
+    patch.setattr(BlockPool, "forget", lambda pool, block: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (free_a_shared_block_twice, "reference counts differ|KeyError"),
+        (miss_the_copy_on_write, "wrong read"),
+        (reuse_a_swapped_block_before_the_commit, "wrong read"),
+        (keep_the_key_of_an_evicted_block, "wrong read|KeyError"),
+    ],
+)
+def test_a_planted_bug_is_caught_and_its_seed_is_named(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(ViolationError, match=rf"seed \d+: .*({symptom})"):
+        for seed in SEEDS:
+            simulate(seed)
