@@ -5,6 +5,7 @@ import json
 import random
 import threading
 import time
+import uuid
 
 from benchmarks.servers import Server, wait_for
 
@@ -17,6 +18,7 @@ class Story(threading.Thread):
         self._server = server
         prompt = random.Random(seed).choices(range(1000, 30_000), k=tokens_in)
         self._body = {"prompt": prompt, "max_tokens": tokens_out, "seed": seed, "logprobs": 0}
+        self._body["cache_salt"] = uuid.uuid4().hex  # a story that is told again is also computed again
         self.start()
 
     def run(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import wait_for
@@ -47,7 +48,8 @@ class Story(threading.Thread):
         return self
 
     def assert_undisturbed(self):
-        status, answer = self._server.request("POST", "/v1/completions", self.body | {"max_tokens": len(self.tokens)})
+        afresh = {"max_tokens": len(self.tokens), "cache_salt": uuid.uuid4().hex}
+        status, answer = self._server.request("POST", "/v1/completions", self.body | afresh)
         assert status == 200, answer
         assert self.tokens == _tokens(answer)
 

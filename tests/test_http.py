@@ -93,6 +93,28 @@ def test_several_prompts_give_a_choice_each(client):
     assert reply.usage.completion_tokens == 4
 
 
+def test_choices_stream_by_index_with_the_text_that_they_have_whole(client):
+    request = {"model": REAL_MODEL, "messages": QUESTION, "n": 3, "seed": 5, "temperature": 1.5, "max_tokens": 6}
+    whole = client.chat.completions.create(**request)
+    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    for choice in whole.choices:
+        own = [each for [each] in (chunk.choices for chunk in chunks) if each.index == choice.index]
+        assert (own[0].delta.role, "".join(each.delta.content for each in own)) == ("assistant", choice.message.content)
+        assert [each.finish_reason for each in own if each.finish_reason] == [choice.finish_reason]
+    assert len({choice.message.content for choice in whole.choices}) == 3
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (37, whole.usage.completion_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_choices_of_several_prompts_are_numbered_prompt_by_prompt(client, stream):
+    fields = COUNTING | {"prompt": [COUNTING["prompt"], "Monday, Tuesday, Wednesday, Thursday,"], "max_tokens": 2}
+    reply = client.completions.create(**fields, n=2, best_of=3, stream=stream, extra_body={"use_beam_search": True})
+    choices = [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices]
+    texts = ["".join(choice.text for choice in choices if choice.index == index) for index in range(4)]
+    assert (texts[0], texts[2].startswith(" Friday"), len(set(texts))) == (" 8", True, 4)
+
+
 def test_models_status_and_probes(server, client):
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [(REAL_MODEL, 4096)]
     assert server.get("/health") == server.get("/live") == (200, {"state": "serving"})
@@ -162,7 +184,15 @@ REFUSALS = [
     (COMPLETIONS, {"stop": ["a"] * 257}, "stop", "256"),
     (COMPLETIONS, {"stop": ["a" * 1000] * 17}, "stop", "16384"),
     (COMPLETIONS, {"stream": "yes"}, "stream", "yes"),
-    (COMPLETIONS, {"n": 2}, "n", "not supported"),
+    (COMPLETIONS, {"echo": True}, "echo", "not supported"),
+    (COMPLETIONS, {"n": 0}, "n", ">= 1"),
+    (COMPLETIONS, {"n": 129}, "n", "--max-num-seqs"),
+    (COMPLETIONS, {"n": 3, "best_of": 2}, "best_of", "at least n"),
+    (COMPLETIONS, {"n": 100, "prompt": ["a"] * 100}, "prompt", "limit of 8192"),
+    (COMPLETIONS, {"best_of": 65, "use_beam_search": True}, "best_of", "65 beams"),
+    (COMPLETIONS, {"use_beam_search": True, "temperature": 0.7}, "temperature", "does not sample"),
+    (COMPLETIONS, {"early_stopping": "always"}, "early_stopping", "always"),
+    (COMPLETIONS, {"deadline_s": 0}, "deadline_s", "> 0"),
     (COMPLETIONS, {"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
     (CHAT, {"messages": []}, "messages", "at least one"),
     (COMPLETIONS, {"prompt": ["a"] * 128, "max_tokens": 4000, "logprobs": 20}, "prompt", "2097152"),

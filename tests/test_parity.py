@@ -51,7 +51,7 @@ def outputs_of(results):
 def test_a_tiny_model_matches_transformers_and_ignores_its_batch(tiny, tp, collectives):
     prompts = [tiny_prompt(length) for length in (1, 16, 37, 70)]
     params = [sampled(seed, 8) for seed in range(4)]
-    with Engine(tiny, tp=tp, collectives=collectives, max_num_batched_tokens=48) as engine:
+    with Engine(tiny, tp=tp, collectives=collectives, max_num_batched_tokens=48, enable_prefix_caching=False) as engine:
         assert len({rank["pid"] for rank in engine.status()["ranks"]}) == tp
         assert engine.status()["backends"] == {"device": "cpu", "kernels": "numba", "collectives": collectives}
         batched = engine.generate(prompts, params)
@@ -62,7 +62,9 @@ def test_a_tiny_model_matches_transformers_and_ignores_its_batch(tiny, tp, colle
 
 @pytest.mark.parametrize(("tp", "collectives"), LAYOUTS)
 def test_the_real_model_matches_transformers_and_ignores_its_batch(tp, collectives):
-    with Engine(REAL_MODEL, tp=tp, collectives=collectives, max_num_batched_tokens=32) as engine:
+    with Engine(
+        REAL_MODEL, tp=tp, collectives=collectives, max_num_batched_tokens=32, enable_prefix_caching=False
+    ) as engine:
         [alone] = engine.generate(STORY, sampled(1, 4))
         batched = engine.generate(["One, two, three,", STORY], [sampled(2, 4), sampled(1, 4)])
     # The cache holds bfloat16 and the oracle float32; the test below shows that this is all of the error.

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine_proc.core.sizing import check_weights_fit, size_cache
+from engine_proc.core.sizing import check_weights_fit, size_cache, size_swap
 from engine_wire.config import EngineConfig
 from engine_wire.errors import StartupError
 from engine_wire.model_spec import ModelSpec, Rope
@@ -114,3 +114,11 @@ def test_cgroup_limits_count(tmp_path, files, memory, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (available_memory_bytes(tmp_path), usable_cores(tmp_path)) == (memory, cores)
+
+
+def test_swap_space_is_for_each_rank_and_takes_at_most_half_of_what_the_host_has_left():
+    config = EngineConfig(tp=3, preemption_mode="swap", swap_space=100 * BLOCK_BYTES / 2**30)
+    assert size_swap(config, SMOL, 1000 * BLOCK_BYTES) == (300, 300)
+    assert size_swap(config, SMOL, 80 * BLOCK_BYTES) == (300, 40)
+    assert size_swap(config, SMOL, -1) == (300, 0)
+    assert size_swap(EngineConfig(), SMOL, 2**40) == (0, 0)

@@ -142,6 +142,8 @@ SETTINGS = [
     {"top_k": 1},
     {"top_k": 2**63 - 1, "top_p": 0.6, "logprobs": 2},
     {"top_p": 0},
+    {"temperature": 0, "use_beam_search": True, "n": 12},
+    {"best_of": 2},
     {"temperature": 3, "top_k": 30, "top_p": 0.5},
 ]
 
@@ -158,10 +160,10 @@ def sample_on_device(logits, rows):
 
 def check_sampler(dtype, values, settings):
     logits, host_logits = pair(dtype, values)
-    rows = [Row("", 5, (0,), (), SamplingParams(seed=seed, **each)) for seed, each in enumerate(settings)]
+    rows = [Row("", 5, (0,), (), SamplingParams(seed=seed, **each), seed % 3) for seed, each in enumerate(settings)]
     samples = sample_on_device(logits, rows)
     for index, row in enumerate(rows):
-        found, expected = samples[index], sample(host_logits[index].numpy(), row.sampling, row.end)
+        found, expected = samples[index], sample(host_logits[index].numpy(), row.sampling, row.end, row.choice)
         assert found.token_id == expected.token_id, row.sampling
         assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
         np.testing.assert_allclose(found.top_logprobs, expected.top_logprobs, rtol=0, atol=1e-5)

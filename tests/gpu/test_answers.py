@@ -9,6 +9,7 @@ from client import LockstepError
 from tests.checkpoints import edited_copy, write_checkpoint
 from tests.support import ROOT, Server
 from tests.test_parity import LLAMA3, largest_error, sampled, tiny_prompt
+from tests.test_sharing import check_copies_and_swaps
 
 PROMPTS = [tiny_prompt(length) for length in (1, 16, 37, 70, 200)]
 PARAMS = [sampled(seed, 6 + 3 * seed) for seed in range(5)]  # they end one by one, so several graphs run
@@ -54,6 +55,12 @@ def test_heads_of_a_real_size_match_over_a_long_prompt(start, tmp_path, dtype, t
         error = max(largest_error(model, result) for result in engine.generate(prompts, sampled(1, 12)))
     record_property("largest logprob error", f"{error:.1e}")
     assert error < tolerance
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_blocks_are_copied_and_swapped_through_pinned_memory(start, tiny, tp):
+    with start(tiny, tp, block_size=2, num_kv_blocks=8, preemption_mode="swap") as engine:
+        check_copies_and_swaps(engine, tiny)
 
 
 def test_the_launcher_serves_and_no_step_compiles(tiny, tmp_path):
