@@ -53,7 +53,7 @@ class Shutdown(Struct, frozen=True, tag="shutdown"):
     """End the ranks and exit, whatever is running."""
 
 
-class Output(Struct, frozen=True, array_like=True):
+class Output(Struct, frozen=True, array_like=True, gc=False):
     """One committed token of a choice, or its end, or both. A beam search holds its tokens back until it ends."""
 
     request_id: str

@@ -6,7 +6,7 @@ from engine_wire.faults import PlannedFault
 from engine_wire.sampling_params import SamplingParams
 
 
-class Row(Struct, frozen=True, array_like=True):
+class Row(Struct, frozen=True, array_like=True, gc=False):
     """Some tokens of one sequence: a chunk of its prompt, or the token sampled last."""
 
     request_id: str
@@ -22,13 +22,13 @@ class Row(Struct, frozen=True, array_like=True):
         return self.start + len(self.token_ids)
 
 
-class Sample(Struct, frozen=True, array_like=True):
+class Sample(Struct, frozen=True, array_like=True, gc=False):
     token_id: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
-class Move(Struct, frozen=True, array_like=True):
+class Move(Struct, frozen=True, array_like=True, gc=False):
     """A copy of one block. The ids of swap space follow those of the cache."""
 
     source: int

@@ -6,8 +6,6 @@ A beam's best child stays in its sequence; its other children take over those of
 """
 
 import heapq
-import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine_proc.core.endings import Ending
@@ -21,7 +19,7 @@ from engine_wire.rank_messages import Sample
 class _Candidate(NamedTuple):
     cost: float  # minus its total log-probability
     parent: int
-    place: int  # among the parent's likeliest tokens
+    sample: Sample
 
 
 class _Result(NamedTuple):
@@ -35,6 +33,7 @@ class BeamSearch(Group):
         super().__init__(request, vocabulary)
         self._params = request.params
         self.num_seats = self._width = request.params.width
+        self._num_considered = max(2, 1 + len(self._endings.eos_token_ids)) * self._width
         # By choice:
         self._beams = [Sequence(request, choice) for choice in range(self._width)]
         self._costs = [0.0] * self._width
@@ -49,7 +48,7 @@ class BeamSearch(Group):
         if self.forks or len(self._likeliest) < len(self.sequences):
             return
         length = len(sequence.output) + 1
-        survivors = self._select(length)
+        survivors = self._select()
         if survivors and self._may_improve(survivors[0].cost, length):
             self._advance(survivors, cache)
             outputs.append(Output(self.request_id, search_length=length))
@@ -67,27 +66,24 @@ class BeamSearch(Group):
         super().restart(cache)
         self._likeliest = {}
 
-    def _select(self, length: int) -> list[_Candidate]:
-        ranked = heapq.merge(*map(self._candidates_of, self._likeliest))
-        num_considered = max(2, 1 + len(self._endings.eos_token_ids)) * self._width
+    def _select(self) -> list[_Candidate]:
+        costs, num_shown = self._costs, self._params.logprobs or 0
+        # Each beam's best continuation that is left, and its place among that beam's likeliest tokens.
+        heap = sorted((costs[parent] - likeliest[0][1], parent, 0) for parent, likeliest in self._likeliest.items())
         survivors: list[_Candidate] = []
-        for rank, candidate in enumerate(itertools.islice(ranked, num_considered)):
-            sample = self._sample_of(candidate)
-            if (ending := self._endings.after(self._beams[candidate.parent], sample.token_id)) is None:
-                survivors.append(candidate)
-                if len(survivors) == self._width:
-                    break
+        for rank in range(self._num_considered):
+            cost, parent, place = heapq.heappop(heap)
+            likeliest = self._likeliest[parent]
+            if place + 1 < len(likeliest):
+                heapq.heappush(heap, (costs[parent] - likeliest[place + 1][1], parent, place + 1))
+            sample = Sample(*likeliest[place], likeliest[:num_shown])
+            if (ending := self._endings.after(self._beams[parent], sample.token_id)) is None:
+                survivors.append(_Candidate(cost, parent, sample))
             elif rank < self._width:
-                self._keep(candidate.cost, [*self._histories[candidate.parent], sample], ending)
+                self._keep(cost, [*self._histories[parent], sample], ending)
+            if len(survivors) == self._width or not heap:
+                break
         return survivors
-
-    def _candidates_of(self, parent: int) -> Iterator[_Candidate]:
-        for place, (_, logprob) in enumerate(self._likeliest[parent]):
-            yield _Candidate(self._costs[parent] - logprob, parent, place)
-
-    def _sample_of(self, candidate: _Candidate) -> Sample:
-        likeliest = self._likeliest[candidate.parent]
-        return Sample(*likeliest[candidate.place], likeliest[: self._params.logprobs or 0])
 
     def _score(self, cost: float, length: int) -> float:
         return -cost / float(max(length, 1) ** self._params.length_penalty)
@@ -114,11 +110,10 @@ class BeamSearch(Group):
                 self._take_over(beam, self._beams[candidate.parent], cache)
         for beam in vacant:
             cache.release(beam)
-        for choice, candidate in heirs.items():
-            sample = self._sample_of(candidate)
+        for choice, (cost, _, sample) in heirs.items():
             self._endings.extend(self._beams[choice], sample.token_id)
             self._histories[choice].append(sample)
-            self._costs[choice] = candidate.cost
+            self._costs[choice] = cost
         self.sequences, self._likeliest = [self._beams[choice] for choice in sorted(heirs)], {}
 
     def _take_over(self, beam: Sequence, parent: Sequence, cache: KvCache) -> None:

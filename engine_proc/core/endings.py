@@ -30,7 +30,8 @@ class Endings:
         return Ending("length") if len(sequence.output) + 1 >= self.max_tokens else None
 
     def extend(self, sequence: Sequence, token_id: int) -> None:
-        sequence.append(token_id)
+        sequence.output.append(token_id)
+        sequence.num_tokens += 1
         if self._stops:
             sequence.tail = (sequence.tail + self._token_bytes[token_id])[-self._tail_len :]
 

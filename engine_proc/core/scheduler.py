@@ -169,7 +169,13 @@ class Scheduler:
             first = self.num_steps * max_tokens % len(ready)
             yield from ready[first:] + ready[:first]
         else:
-            yield from sorted(ready, key=lambda member: member[1].num_tokens - member[1].num_computed_tokens > 1)
+            prefills = []
+            for member in ready:
+                if member[1].num_computed_tokens + 1 == member[1].num_tokens:
+                    yield member
+                else:
+                    prefills.append(member)
+            yield from prefills
         while placement.waiting and placement.claim(newcomer := placement.waiting[0]):
             yield from _ready([newcomer])
 

@@ -28,10 +28,6 @@ class Sequence:
         self.num_sent_blocks = 0  # this much of the table is as in its last row
         self._last_plan = -1
 
-    def append(self, token_id: int) -> None:
-        self.output.append(token_id)
-        self.num_tokens += 1
-
     def token_ids(self, start: int, end: int) -> tuple[int, ...]:
         offset = len(self.prompt)
         if start >= offset:
@@ -43,8 +39,10 @@ class Sequence:
         start, end = self.num_computed_tokens, self.pause_at or self.num_tokens
         if end > start + max_tokens:
             end = start + max_tokens
+        is_decoding = start + 1 == self.num_tokens and self.output
+        token_ids = (self.output[-1],) if is_decoding else self.token_ids(start, end)
         kept = self.num_sent_blocks if self._last_plan == plan_number - 1 else 0
         self.num_sent_blocks, self._last_plan = len(self.block_ids), plan_number
         samples_with = sampling if end == self.num_tokens else None
         new_blocks = tuple(self.block_ids[kept:])
-        return Row(self.request_id, start, self.token_ids(start, end), new_blocks, samples_with, self.choice, kept)
+        return Row(self.request_id, start, token_ids, new_blocks, samples_with, self.choice, kept)
