@@ -66,6 +66,7 @@ class Engine:
                 group.wait_until(lambda: client.commands or (recovery.has_work and client.is_listening))
                 while client.commands:
                     self._apply(client.commands.popleft())
+                    self._reactor.keep_up()  # one call may bring any number of prompts
                 if not recovery.has_work:
                     supervisor.settle()
                     client.send(Report(self._status()))

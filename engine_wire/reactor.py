@@ -47,18 +47,25 @@ class Reactor:
         """The same, for a short wait whose end no socket announces."""
         return self._run(done, timeout_s, _POLL_S)
 
+    def keep_up(self) -> None:
+        """For a long stretch of work to call now and then, so that heartbeats go on. It never waits."""
+        if time.monotonic() >= self._next_tick:
+            self._poll(0)
+
     def _run(self, done: Callable[[], object], timeout_s: float, longest_wait_s: float) -> bool:
         start = self.ticks
         while not done():
             if self.seconds_since(start) >= timeout_s:
                 return False
-            wait_ms = math.ceil(1000 * min(longest_wait_s, max(0.0, self._next_tick - time.monotonic())))
-            for source, _ in self._poller.poll(wait_ms):
-                if read := self._readers.get(source):  # an earlier reader may have unwatched it
-                    read()
-            if (now := time.monotonic()) >= self._next_tick:
-                self._tick(now)
+            self._poll(min(longest_wait_s, max(0.0, self._next_tick - time.monotonic())))
         return True
+
+    def _poll(self, wait_s: float) -> None:
+        for source, _ in self._poller.poll(math.ceil(1000 * wait_s)):
+            if read := self._readers.get(source):  # an earlier reader may have unwatched it
+                read()
+        if (now := time.monotonic()) >= self._next_tick:
+            self._tick(now)
 
     def _tick(self, now: float) -> None:
         self.ticks += 1
