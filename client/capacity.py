@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from engine_wire.errors import InvalidRequestError
 from engine_wire.sampling_params import SamplingParams
 
+MAX_ANSWER_ENTRIES = 2**21  # tokens and their alternatives, in an answer with several choices
+MAX_TABLE_ENTRIES = 2**21  # the engine handles each when a request forks, and others wait meanwhile
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -30,6 +33,12 @@ class Capacity:
                 "(--max-num-seqs).",
                 width_field,
             )
+        if (num_entries := (params.width - 1) * (prompt_len // self.block_size)) > MAX_TABLE_ENTRIES:
+            raise InvalidRequestError(
+                f"With {width_field} {params.width}, the prompt's blocks would be shared {num_entries} times, and the "
+                f"limit is {MAX_TABLE_ENTRIES}. Lower {width_field}, or raise --block-size.",
+                width_field,
+            )
         most = bisect.bisect(range(1, room + 1), self.num_blocks, key=lambda n: self._blocks(prompt_len, n, params))
         if most < wanted:
             raise InvalidRequestError(
@@ -38,6 +47,8 @@ class Capacity:
                 f"has {self.num_blocks}. Lower {width_field}" + (f", or max_tokens to {most}." if most else "."),
                 "max_tokens" if most else width_field,
             )
+        if params.width > 1:
+            most = min(most, MAX_ANSWER_ENTRIES // (params.width * (1 + (params.logprobs or 0))))
         return params.max_tokens or most
 
     def _blocks(self, prompt_len: int, max_tokens: int, params: SamplingParams) -> int:

@@ -13,6 +13,23 @@ from engine_wire.errors import LockstepError
 Event = Output | LockstepError
 Sink = Callable[[Event], None]  # must not block or raise
 
+_LOST_REPORTS = 16  # at most so many of its last steps are taken to go unreported when an engine dies
+
+
+@dataclass
+class _Search:
+    """A beam search starts over in each engine, so that it moves proves little. If it is what kills engines, it does
+    so at one length, and only after that has happened twice must it get past there to be cleared."""
+
+    length: int = 0
+    length_at_loss: int | None = None
+    length_to_pass: int = 0
+
+    def mark(self) -> None:
+        is_repeat = self.length_at_loss is not None and abs(self.length - self.length_at_loss) <= _LOST_REPORTS
+        self.length_to_pass = self.length + _LOST_REPORTS if is_repeat else 0
+        self.length, self.length_at_loss = 0, self.length
+
 
 @dataclass
 class _Entry:
@@ -20,7 +37,7 @@ class _Entry:
     sink: Sink
     unfinished: dict[int, list[int]]  # the tokens of each such choice
     unmoved: set[int] = field(default_factory=set)  # choices with no output since `mark`
-    search_length: int = 0  # the furthest that its beam search has come in any engine
+    search: _Search = field(default_factory=_Search)
 
 
 class Journal:
@@ -61,6 +78,7 @@ class Journal:
         """It was running when an engine was lost."""
         entry = self._entries[request_id]
         entry.unmoved = set(entry.unfinished)
+        entry.search.mark()
 
     def record(self, output: Output) -> bool:
         """Return whether all of the request is now past the place where it was last marked."""
@@ -68,8 +86,8 @@ class Journal:
         if entry is None:  # aborted while this step ran
             return True
         if output.search_length:
-            furthest, entry.search_length = entry.search_length, max(entry.search_length, output.search_length)
-            return output.search_length > furthest
+            entry.search.length = output.search_length
+            return output.search_length > entry.search.length_to_pass
         if output.finish_reason:
             del entry.unfinished[output.choice]
         elif output.sample:

@@ -12,6 +12,8 @@ from client.session import Session
 from engine_wire.client_messages import Request
 from engine_wire.errors import LockstepError
 
+_DELTAS_IN_A_TURN = 32
+
 
 class _Call:
     """Reads need no deadline of their own: the connection ends every request, one way or another."""
@@ -90,6 +92,7 @@ class Stream(_Call, Iterator[Delta]):
 class AsyncStream(_Call, AsyncIterator[Delta]):
     def __init__(self, session: Session, requests: Sequence[Request]) -> None:
         loop = asyncio.get_running_loop()
+        self._num_read = 0
         self._events = events = asyncio.Queue[Event]()
 
         def sink(event: Event) -> None:
@@ -99,6 +102,9 @@ class AsyncStream(_Call, AsyncIterator[Delta]):
         super().__init__(session, requests, sink)
 
     async def __anext__(self) -> Delta:
+        self._num_read += 1
+        if self._num_read % _DELTAS_IN_A_TURN == 0:  # a search ends with all its tokens at once
+            await asyncio.sleep(0)
         while (delta := next(self._ready, None)) is None:
             if not self._unfinished:
                 raise StopAsyncIteration

@@ -34,7 +34,7 @@ class Deployment:
         self._device = choose_device(self.config, reactor)
         if self._device == "cpu" and self.config.gpu_memory_utilization != EngineConfig().gpu_memory_utilization:
             notify(Notice("--gpu-memory-utilization has no effect on CPU", is_warning=True))
-        if self.config.preemption_mode != "swap" and self.config.swap_space not in (0, EngineConfig().swap_space):
+        if self.config.preemption_mode != "swap" and self.config.swap_space:
             notify(Notice("--swap-space has no effect without --preemption-mode swap", is_warning=True))
         first_epoch = 0
         if launch.predecessor:

@@ -27,7 +27,7 @@ class Engine:
         self._reactor = Reactor()
         self._client = ClientLink(self._reactor, launch.client_address, self._status, self._dump_stacks)
         self._before = launch.predecessor.status if launch.predecessor else Status(epoch=-1)
-        self._scheduler = Scheduler(launch.config, 0, before=self._before)
+        self._scheduler = Scheduler(launch.config, 0, before=self._before, keep_alive=self._reactor.keep_up)
         self._recovery = Recovery(self._scheduler, launch.spec.vocab_size)
         self._injector = Injector()
         self._deployment: Deployment | None = None

@@ -8,6 +8,7 @@ from engine_wire.fields import about
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HANG_TIMEOUT_S = {"cpu": 2.0, "cuda": 10.0}
+SWAP_SPACE_GIB = 4.0
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
@@ -61,9 +62,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about("What becomes of the blocks of a request that gives way when the KV cache is full."),
     ] = "recompute"
     swap_space: Annotated[
-        Annotated[float, Meta(ge=0, le=65_536)],
-        about("GiB of host memory that each rank may swap to. When it is full, requests are recomputed."),
-    ] = 4.0
+        Annotated[float, Meta(ge=0, le=65_536)] | None,
+        about("GiB of host memory that each rank may swap to, by default 4. When it is full, requests are recomputed."),
+    ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)],
         about("Share of each GPU's memory to fill. The KV cache gets what is left of it."),

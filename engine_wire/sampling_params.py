@@ -1,5 +1,6 @@
 """How a request is sampled and when it ends. Each field is also a field of the HTTP body."""
 
+import functools
 from typing import Annotated, Literal
 
 import msgspec
@@ -69,7 +70,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ] = 0
     deadline_s: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None,
-        about("Seconds, waiting included, after which it ends with what it has and the finish reason `deadline`."),
+        about("Seconds, waiting included, after which it ends with the finish reason `deadline`."),
     ] = None
     cache_salt: Annotated[
         Annotated[str, Meta(max_length=1024)] | None,
@@ -101,7 +102,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 msgspec.msgpack.encode(getattr(params, name))
             except UnicodeEncodeError:
                 raise InvalidRequestError(f"{name} holds text that is not valid Unicode", name) from None
-        if (num_bytes := sum(map(len, params.stop_bytes()))) > MAX_STOP_BYTES:
+        if (num_bytes := sum(len(each.encode()) for each in params._stop_strings())) > MAX_STOP_BYTES:
             raise InvalidRequestError(f"stop holds {num_bytes} bytes, over the limit of {MAX_STOP_BYTES}", "stop")
         if params.width < params.n:
             raise InvalidRequestError(f"best_of is {params.best_of}, and must be at least n, {params.n}", "best_of")
@@ -116,8 +117,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def stop_bytes(self) -> tuple[bytes, ...]:
         """The stop strings in UTF-8, less empty ones."""
-        strings = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-        return tuple(string.encode() for string in strings if string)
+        return _encoded(self._stop_strings())
+
+    def _stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
     def _check_beam_search(self) -> None:
         if self.width > MAX_BEAMS:
@@ -130,3 +133,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
                     f"Leave it out, or set it to {neutral[0]}.",
                     name,
                 )
+
+
+@functools.lru_cache(16)
+def _encoded(strings: tuple[str, ...]) -> tuple[bytes, ...]:
+    """The prompts and choices of one call share the result."""
+    return tuple(string.encode() for string in strings if string)

@@ -243,24 +243,36 @@ def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
     assert [request.request_id for request in dispatcher.detach("engine_dead", is_weak=False)] == ["new"]
 
 
-@pytest.mark.parametrize(
-    ("params", "again", "further"),
-    [
-        ({"n": 2, "use_beam_search": True}, Output("a", search_length=1), Output("a", search_length=2)),
-        ({"n": 2}, Output("a", Sample(0), choice=0), Output("a", Sample(0), choice=1)),
-    ],
-)
-def test_a_suspect_of_the_engine_is_cleared_only_when_all_of_it_has_got_further(params, again, further):
+def test_a_suspect_of_the_engine_is_cleared_only_when_each_of_its_choices_has_moved():
     dispatcher = Dispatcher(pytest.fail)
     dispatcher.attach(print)
-    dispatcher.open(Request("a", (1,), SamplingParams(**params)), print)
-    dispatcher.record(again)
+    dispatcher.open(Request("a", (1,), SamplingParams(n=2)), print)
     dispatcher.detach("engine_dead", is_weak=False)
     dispatcher.attach(print)
-    dispatcher.record(again)
+    dispatcher.record(Output("a", Sample(0), choice=0))
     assert dispatcher.inquest.suspects == ["a"]
-    dispatcher.record(further)
+    dispatcher.record(Output("a", Sample(0), choice=1))
     assert not dispatcher.inquest.is_open
+
+
+@pytest.mark.parametrize(
+    ("lengths", "is_guilty"), [([500, 498, 500, 499], True), ([0] * 3, True), ([500, 100, 300, 40, 200, 100], False)]
+)
+def test_a_search_is_held_to_blame_only_for_engines_that_die_at_one_length_of_it(lengths, is_guilty):
+    guilty, sent = [], []
+    dispatcher = Dispatcher(guilty.append)
+    dispatcher.open(Request("a", (1,), SamplingParams(n=2, use_beam_search=True)), print)
+    dispatcher.attach(sent.append)
+    for length in lengths:
+        assert not guilty
+        for reached in range(1, length + 1):
+            dispatcher.record(Output("a", search_length=reached))
+        assert is_guilty or not dispatcher.inquest.is_open, "it holds nobody up"
+        dispatcher.detach("engine_dead", is_weak=False)
+        dispatcher.attach(sent.append)
+        if dispatcher.inquest.needs_control:
+            dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
+    assert guilty == ["a"] * is_guilty
 
 
 def test_moves_that_keep_failing_are_blamed_on_no_request():

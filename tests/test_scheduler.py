@@ -186,6 +186,47 @@ def test_a_lower_priority_number_goes_first_and_displaces_what_runs():
     assert bench.scheduler.counts().preemptions == 1
 
 
+@pytest.mark.parametrize("needs", [{"prompt": range(150)}, {"prompt": [1], "n": 8}], ids=["blocks", "seats"])
+def test_a_bulky_request_is_passed_and_displaces_others_only_once_that_lets_it_run(needs):
+    bench = Bench(50, max_num_seqs=8)
+    bench.add("first", range(1, 60), max_tokens=20)
+    bench.add("bulky", **needs, max_tokens=1)
+    bench.add("short", [2], max_tokens=2)
+    bench.add("long", [3] * 50, max_tokens=40)
+    for _ in range(20):
+        bench.step()
+    assert (bench.ended(), bench.scheduler.counts().preemptions) == (["short", "first"], 0)
+    assert "bulky" in {row.request_id for row in bench.step().rows}
+    bench.finish()
+    assert bench.scheduler.counts().preemptions == 1
+
+
+def test_a_newcomer_leaves_room_for_the_running_to_grow():
+    bench = Bench(4)
+    bench.add("running", [1] * 4)
+    bench.add("newcomer", [2] * 12, max_tokens=2)
+    assert [row.request_id for row in bench.step().rows] == ["running"]
+
+
+def test_decodes_that_fill_every_step_do_not_keep_an_urgent_prompt_out():
+    bench = Bench(1000, max_num_batched_tokens=8)
+    bench.add("wide", [1], n=8, max_tokens=100)
+    bench.step()
+    bench.add("urgent", range(10), priority=-1, max_tokens=1)
+    for _ in range(10):
+        bench.step()
+    assert bench.ended() == ["urgent"]
+
+
+def test_the_engine_can_send_heartbeats_between_the_forks_and_the_releases_of_one_step():
+    beats = []
+    scheduler, ranks = Scheduler(EngineConfig(), 100, keep_alive=lambda: beats.append(scheduler.num_steps)), Ranks(16)
+    add(scheduler, "a", range(100), n=30, max_tokens=1)
+    while scheduler.has_work:
+        scheduler.commit(plan := scheduler.plan(0), ranks.run(plan))
+    assert min(beats.count(1), beats.count(2)) >= 29
+
+
 def test_neither_urgent_nor_small_requests_starve_another(monkeypatch):
     monkeypatch.setattr(placement, "ARRIVALS_PER_PRIORITY", 30)
     bench = Bench(8)

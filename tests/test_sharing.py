@@ -1,5 +1,6 @@
 """Prefix hits, choices and preemption on real ranks: none of them changes a bit, even when a process is killed."""
 
+import asyncio
 import os
 import signal
 import statistics
@@ -9,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from client import Engine, InvalidRequestError, SamplingParams
+from client import AsyncEngine, Engine, InvalidRequestError, SamplingParams
+from client.capacity import Capacity
 from tests.checkpoints import write_checkpoint
 from tests.support import wait_for
 from tests.test_parity import largest_error, outputs_of, sampled, tiny_prompt
@@ -136,6 +138,27 @@ def check_copies_and_swaps(engine, model):
         for output in result.outputs:
             result.outputs[0] = output
             assert largest_error(model, result) < 1e-4
+
+
+def test_a_wide_request_is_bounded_in_its_tables_and_in_its_answer():
+    capacity = Capacity(max_model_len=2**17, max_num_seqs=1024, num_blocks=2**30, block_size=1)
+    with pytest.raises(InvalidRequestError, match="shared 16368000 times"):
+        capacity.grant(16_000, SamplingParams(n=1024))
+    unset = [SamplingParams(n=n, logprobs=15, max_tokens=None) for n in (1, 64)]
+    assert [capacity.grant(2, params) for params in unset] == [2**17 - 2, 2048]
+
+
+def test_tokens_that_come_all_at_once_leave_the_event_loop_to_others(tiny):
+    async def read():
+        async with AsyncEngine(tiny) as engine:
+            async for delta in engine.stream([5], SamplingParams(best_of=2, max_tokens=200, ignore_eos=True)):
+                if not events:
+                    asyncio.get_running_loop().call_soon(events.append, "another task")
+                events.append(delta)
+
+    events = []
+    asyncio.run(read())
+    assert (len(events), events.index("another task") < 50) == (201, True)
 
 
 def test_what_cannot_finish_even_alone_is_refused_with_the_numbers(tiny):

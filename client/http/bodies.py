@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from client.capacity import MAX_ANSWER_ENTRIES
 from client.prompts import Chat, Prompt, as_prompts
 from engine_wire.errors import InvalidRequestError
 from engine_wire.fields import convert
@@ -18,7 +19,6 @@ from engine_wire.sampling_params import MAX_LOGPROBS, SamplingParams
 MAX_BODY_BYTES = 16 * 2**20
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 8192  # of all prompts together
-MAX_BATCH_ENTRIES = 2**21  # tokens and their alternatives, in an answer with several choices
 BODY_TIMEOUT_S = 120.0
 
 # Fields of OpenAI's and vLLM's protocols that would change the answer, with the values that would not.
@@ -132,7 +132,7 @@ def _check_size(num_prompts: int, params: SamplingParams) -> None:
     num_entries = num_sequences * (params.max_tokens or 0) * (1 + (params.logprobs or 0))
     for what, count, limit in [
         ("prompts * choices", num_sequences, MAX_SEQUENCES),
-        ("prompts * choices * max_tokens * (1 + logprobs)", num_entries, MAX_BATCH_ENTRIES),
+        ("prompts * choices * max_tokens * (1 + logprobs)", num_entries, MAX_ANSWER_ENTRIES),
     ]:
         if num_sequences > 1 and count > limit:
             message = f"{what} is {count}, over the limit of {limit}. Ask for less at once."

@@ -35,7 +35,7 @@ class BeamSearch(Group):
         self.num_seats = self._width = request.params.width
         self._num_considered = max(2, 1 + len(self._endings.eos_token_ids)) * self._width
         # By choice:
-        self._beams = [Sequence(request, choice) for choice in range(self._width)]
+        self._beams = [Sequence(request, self._root_key, choice) for choice in range(self._width)]
         self._costs = [0.0] * self._width
         self._histories: list[list[Sample]] = [[] for _ in self._beams]
         self._likeliest: dict[int, tuple[tuple[int, float], ...]] = {}  # beams may take several steps to answer

@@ -19,8 +19,7 @@ class BlockPool:
         self._pinned: set[int] = set()
         self._pending: dict[int, None] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        # Released blocks go before untouched ones, so that memory which the load never needed stays untouched.
-        self._blank: list[int] = []
+        self._blank: list[int] = []  # these go first: an untouched block costs no memory yet
         self._untouched = range(first_id, first_id + num_blocks)
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 
 from engine_proc.core.endings import Ending, Endings
 from engine_proc.core.kv_cache import KvCache
+from engine_proc.core.prefix_keys import root_key
 from engine_proc.core.sequence import Sequence
 from engine_wire.client_messages import Output, Request, Vocabulary
 from engine_wire.rank_messages import Sample
@@ -33,7 +34,9 @@ class Group(ABC):
         self.sequences: list[Sequence] = []  # those that have started; empty once it has ended
         self.forks: deque[tuple[int, Sequence]] = deque()  # the others, each with where it branches off
         self.num_seats = 0  # of --max-num-seqs
-        self.num_cached_tokens: int | None = None  # of the prompt, when it first ran
+        self.has_run = False
+        self._num_cached_tokens = 0  # of the prompt, when it first ran
+        self._root_key = root_key(request)
         self._endings = Endings(request.params, vocabulary)
 
         # The scheduler's.
@@ -52,12 +55,26 @@ class Group(ABC):
     def members(self) -> list[Sequence]:
         return [*self.sequences, *(sequence for _, sequence in self.forks)]
 
+    def has_room(self) -> bool:
+        for sequence in self.sequences:  # noqa: SIM110 (`all` takes three times as long, for each request in each step)
+            if sequence.num_tokens > sequence.num_writable_tokens:
+                return False
+        return True
+
     def footprint(self, cache: KvCache) -> int:
         """The blocks that it needs, all told, to sample once more."""
         return cache.footprint(self.sequences) + self.blocks_for_forks(cache)
 
     def blocks_for_forks(self, cache: KvCache) -> int:
         return sum(cache.blocks_for(position, sequence.num_tokens) for position, sequence in self.forks)
+
+    def start(self, cache: KvCache, prefix: list[int]) -> None:
+        """Begin to compute, after the blocks that the prefix cache has of the first sequence."""
+        cache.start(self.sequences[0], prefix)
+        if not self.has_run:
+            self._num_cached_tokens = min(self.sequences[0].num_computed_tokens, len(self.request.prompt_token_ids))
+        self.has_run = True
+        self.branch(cache)
 
     def release(self, cache: KvCache) -> None:
         for sequence in self.sequences:
@@ -87,7 +104,7 @@ class Group(ABC):
 
     def _output(self, choice: int, sample: Sample | None, ending: Ending | None) -> Output:
         reason, stop_bytes = ending or (None, None)
-        return Output(self.request_id, sample, reason, stop_bytes, choice, self.num_cached_tokens or 0)
+        return Output(self.request_id, sample, reason, stop_bytes, choice, self._num_cached_tokens)
 
 
 class Choices(Group):
@@ -96,7 +113,7 @@ class Choices(Group):
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         super().__init__(request, vocabulary)
         outputs = request.unfinished or dict.fromkeys(range(request.params.width), ())
-        sequences = [Sequence(request, choice, output) for choice, output in outputs.items()]
+        sequences = [Sequence(request, self._root_key, choice, output) for choice, output in outputs.items()]
         for sequence in sequences:
             self._endings.resume(sequence)
         self.num_seats = len(sequences)

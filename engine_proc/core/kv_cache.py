@@ -7,7 +7,9 @@ Copies and swaps are moves, which every plan carries until one commits. Till the
 are pinned, so it can be made again however much of an abandoned step has run.
 """
 
-from collections.abc import Collection
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 
 from engine_proc.core.blocks import BlockPool
 from engine_proc.core.prefix_keys import block_key
@@ -20,13 +22,16 @@ NUM_CONTROL_BLOCKS = 1  # ranks have these between the pool's blocks and those o
 
 
 class KvCache:
-    def __init__(self, config: EngineConfig, num_blocks: int, num_swap_blocks: int) -> None:
+    def __init__(
+        self, config: EngineConfig, num_blocks: int, num_swap_blocks: int, keep_alive: Callable[[], None]
+    ) -> None:
         self.block_size = config.block_size
         self.pool = BlockPool(num_blocks)
         self.swap = BlockPool(num_swap_blocks, first_id=num_blocks + NUM_CONTROL_BLOCKS)
         self.control_block = num_blocks
         self.moves: list[Move] = []
         self._caches_prefixes = config.enable_prefix_caching
+        self._keep_alive = keep_alive
 
     def use(self) -> CacheUse:
         return CacheUse(self.block_size, self.pool.num_blocks, len(self.pool.num_holders))
@@ -47,6 +52,10 @@ class KvCache:
         growth = sum(self.blocks_for(0, each.num_tokens) - len(each.block_ids) for each in siblings)
         open_blocks = [each.block_ids[index] for each in siblings if (index := self._open_block(each)) is not None]
         return growth + len(open_blocks) - len(set(open_blocks))
+
+    def held_only_by(self, sequences: Iterable[Sequence]) -> set[int]:
+        counts = Counter(itertools.chain.from_iterable(each.block_ids for each in sequences))
+        return {block for block, count in counts.items() if count == self.pool.num_holders[block]}
 
     def reserve(self, siblings: Collection[Sequence]) -> None:
         """Let each write all its tokens."""
@@ -76,7 +85,9 @@ class KvCache:
     def find_prefix(self, sequence: Sequence, num_tokens: int) -> list[int]:
         """The cached blocks within its first `num_tokens`."""
         num_blocks = num_tokens // self.block_size if self._caches_prefixes else 0
-        return self.pool.find(self._key(sequence, index) for index in range(num_blocks))
+        known = sequence.keys[1 : num_blocks + 1]
+        self._keep_alive()
+        return self.pool.find(itertools.chain(known, (self._key(sequence, i) for i in range(len(known), num_blocks))))
 
     def start(self, sequence: Sequence, prefix: list[int]) -> None:
         """Begin with what `find_prefix` has just found."""
@@ -164,6 +175,7 @@ class KvCache:
             pool.release(sequence.block_ids.pop())
         sequence.num_sent_blocks = min(sequence.num_sent_blocks, num_blocks)
         sequence.num_writable_tokens = 0
+        self._keep_alive()  # every fork, swap and release comes through here
 
     def _open_block(self, sequence: Sequence) -> int | None:
         """Where in its table the partly filled block is, if there is one."""

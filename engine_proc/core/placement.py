@@ -1,12 +1,13 @@
 """Which requests hold blocks, and which wait.
 
 Requests are ranked by arrival and priority. One that lacks room displaces only those that rank below
-it, and the queue is served strictly in order. So the first in rank always advances, and nothing that
-was displaced can displace in return. Only so many later arrivals can outrank a request, so none starves.
+it. So the first in rank always advances, and nothing that was displaced can displace in return.
+Only so many later arrivals can outrank a request, so none starves.
 """
 
 import bisect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Iterator
 from operator import attrgetter
 
 from engine_proc.core.group import Group, Place
@@ -15,6 +16,8 @@ from engine_wire.config import EngineConfig
 from engine_wire.status import RequestCounts
 
 ARRIVALS_PER_PRIORITY = 10_000
+_BULKY_SHARE = 0.25  # of the seats, or of the cache
+_MAX_PASSED = 4
 
 _rank_of = attrgetter("rank")
 
@@ -51,48 +54,68 @@ class Placement:
 
     def claim(self, group: Group, may_displace: Callable[[Group], bool] | None = None) -> bool:
         """Give it the blocks and the seats to run in this step, if it can have them."""
-        pool = self.cache.pool
-        while True:
-            prefix = [] if group.place is Place.RUNNING else self._find_prefix(group)
-            num_blocks, has_seats = self._needs(group, prefix)
-            if has_seats and num_blocks <= pool.num_free:
-                self._settle(group, prefix)
-                return True
-            if self._is_outgrown(group):
-                self.outgrown[group.request_id] = group
-                return False
-            if has_seats and num_blocks <= pool.num_free + pool.num_pending:
-                return False  # it can when this step commits
-            victim = next((each for each in reversed(self.running) if each is not group), None)
-            if not (victim and may_displace and may_displace(victim)):
-                return False
-            self._preempt(victim)
+        if (spare := self._spare_blocks(group)) >= 0:
+            self._settle(group)
+            return True
+        if self._is_outgrown(group):
+            self.outgrown[group.request_id] = group
+            return False
+        victims = [each for each in self.running if each is not group and may_displace(each)] if may_displace else []
+        if not victims or (group.place is not Place.RUNNING and self._spare_blocks(group, victims) < 0):
+            return False
+        while victims and spare + self.cache.pool.num_pending < 0:  # pending blocks are free after this step
+            self._preempt(victims.pop())
+            spare = self._spare_blocks(group)
+        if spare >= 0:
+            self._settle(group)
+        return spare >= 0
+
+    def admit(self) -> Iterator[Group]:
+        """Start what fits, from the head of the queue.
+
+        Others may pass a bulky request, or the server would run empty while it waits. That does not delay
+        it: as soon as they are all that is in its way, it displaces them.
+        """
+        index = 0
+        while index < min(len(self.waiting), _MAX_PASSED + 1):
+            if self.claim(group := self.waiting[index]):
+                yield group
+            elif self._is_bulky(group) and not self.cache.pool.num_pending:
+                index += 1
+            else:
+                return
+
+    def _is_bulky(self, group: Group) -> bool:
+        share = max(group.num_seats / self._max_num_seqs, group.num_blocks_to_run / self.cache.pool.num_blocks)
+        return share > _BULKY_SHARE and not group.has_run
+
+    def _spare_blocks(self, group: Group, without: Collection[Group] = ()) -> float:
+        """What would be left if it ran, once any `without` had gone. It is minus infinity if it has no seats.
+
+        A newcomer leaves a block for each running sequence, or its prefill would often be thrown away a step later.
+        """
+        cache, pool = self.cache, self.cache.pool
+        if group.place is Place.RUNNING:
+            return pool.num_free - cache.shortage(group.sequences)
+        gone = set(without)
+        others = [each for each in self.running if each not in gone]
+        num_seats = sum(each.num_seats for each in others)
+        if num_seats + group.num_seats > self._max_num_seqs:
+            return -math.inf
+        freed = cache.held_only_by(sequence for each in without for sequence in each.sequences)
+        num_shared = len((pool.num_holders.keys() & self._find_prefix(group)) - freed)
+        num_free = pool.num_free + (len(freed) + pool.num_pending if without else 0)
+        return num_free + num_shared - group.num_blocks_to_run - num_seats - sum(map(self._owed_to, others))
+
+    def _owed_to(self, group: Group) -> int:
+        """The blocks that a running request has yet to take, for the tokens that it has already."""
+        for_forks = group.blocks_for_forks(self.cache) if group.forks else 0
+        return for_forks + (0 if group.has_room() else self.cache.shortage(group.sequences))
 
     def _find_prefix(self, group: Group) -> list[int]:
         first = group.sequences[0]
         is_swapped = group.place is Place.SWAPPED
         return self.cache.find_prefix(first, first.num_computed_tokens if is_swapped else first.num_tokens - 1)
-
-    def _needs(self, group: Group, prefix: list[int]) -> tuple[int, bool]:
-        """The blocks that must be free for it, and whether it has its seats.
-
-        A newcomer leaves a block for each running sequence, or its prefill would often be thrown away a step later.
-        """
-        cache = self.cache
-        if group.place is Place.RUNNING:
-            return cache.shortage(group.sequences), True
-        num_seats = num_owed = 0
-        for each in self.running:
-            num_seats += each.num_seats
-            if each.forks:
-                num_owed += each.blocks_for_forks(cache)
-            for sequence in each.sequences:
-                if sequence.num_tokens > sequence.num_writable_tokens:
-                    num_owed += cache.shortage(each.sequences)
-                    break
-        num_shared = sum(block in cache.pool.num_holders for block in prefix)
-        has_seats = num_seats + group.num_seats <= self._max_num_seqs
-        return group.num_blocks_to_run - num_shared + num_owed + num_seats, has_seats
 
     def _is_outgrown(self, group: Group) -> bool:
         cache = self.cache
@@ -101,19 +124,15 @@ class Placement:
         unshared = sum(cache.blocks_for(0, each.num_tokens) for each in group.members())
         return unshared > cache.pool.num_blocks and group.footprint(cache) > cache.pool.num_blocks
 
-    def _settle(self, group: Group, prefix: list[int]) -> None:
-        cache = self.cache
+    def _settle(self, group: Group) -> None:
         if group.place is Place.SWAPPED:
-            cache.swap_in(group.sequences, prefix)
+            self.cache.swap_in(group.sequences, self._find_prefix(group))
         elif group.place is Place.WAITING:
-            cache.start(group.sequences[0], prefix)
-            group.branch(cache)
-            if group.num_cached_tokens is None:
-                group.num_cached_tokens = min(len(prefix) * cache.block_size, len(group.request.prompt_token_ids))
+            group.start(self.cache, self._find_prefix(group))
         if group.place is not Place.RUNNING:
             self._leave(group)
             self._enter(group, Place.RUNNING)
-        cache.reserve(group.sequences)
+        self.cache.reserve(group.sequences)
 
     def _preempt(self, group: Group) -> None:
         self._num_preemptions += 1

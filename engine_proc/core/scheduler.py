@@ -8,7 +8,7 @@ undone by `abandon`, so nothing needs the old content of a slot that a plan writ
 the plan has run.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from collections.abc import Sequence as Ordered
 from typing import NamedTuple
 
@@ -32,14 +32,20 @@ class _OpenStep(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, config: EngineConfig, num_blocks: int, num_swap_blocks: int = 0, before: Status | None = None
+        self,
+        config: EngineConfig,
+        num_blocks: int,
+        num_swap_blocks: int = 0,
+        before: Status | None = None,
+        keep_alive: Callable[[], None] = lambda: None,
     ) -> None:
-        """Its counts go on from those of the engine `before` it."""
+        """Its counts go on from those of the engine `before` it. It calls `keep_alive` during work on long tables."""
         before = before or Status()
         self.num_steps = before.step
         self.groups: dict[str, Group] = {}
         self._config = config
-        self._placement = Placement(config, KvCache(config, num_blocks, num_swap_blocks), before.requests)
+        self._keep_alive = keep_alive
+        self._placement = Placement(config, KvCache(config, num_blocks, num_swap_blocks, keep_alive), before.requests)
         self._open: _OpenStep | None = None
         self._epoch = -1
         self._plan_number = 0  # it skips one wherever the ranks may not have seen the last plan
@@ -88,7 +94,7 @@ class Scheduler:
         for group in self.groups.values():
             if group.place is not Place.WAITING:
                 self._placement.restart(group)
-        self._placement.cache = KvCache(self._config, num_blocks, num_swap_blocks)
+        self._placement.cache = KvCache(self._config, num_blocks, num_swap_blocks, self._keep_alive)
 
     def plan(self, epoch: int, *, only: Ordered[str] = (), max_tokens: int | None = None) -> StepPlan:
         """With `only`, just those requests run, and the first of them whatever its rank."""
@@ -96,7 +102,7 @@ class Scheduler:
         rows: list[Row] = []
         members: list[_Member] = []
         budget = max_tokens or self._config.max_num_batched_tokens
-        for member in self._suspects(only) if only else self._everyone(max_tokens):
+        for member in self._suspects(only) if only else self._everyone(budget):
             group, sequence = member
             row = sequence.next_row(budget, group.sampling, self._plan_number)
             rows.append(row)
@@ -157,16 +163,16 @@ class Scheduler:
         members, self._open = self._open.members, None
         return members
 
-    def _everyone(self, max_tokens: int | None) -> Iterator[_Member]:
-        """Decodes come first. If steps are kept too small to hold them all, sequences take turns instead.
+    def _everyone(self, budget: int) -> Iterator[_Member]:
+        """Decodes come first. If a step cannot hold a token of each, sequences take turns instead.
 
         A request is admitted only when the step has room for it, by when the cache may hold more of its prompt.
         """
         self._make_room()
         placement = self._placement
         ready = _ready(placement.running)
-        if max_tokens and max_tokens <= len(ready):
-            first = self.num_steps * max_tokens % len(ready)
+        if budget < len(ready):
+            first = self.num_steps * budget % len(ready)
             yield from ready[first:] + ready[:first]
         else:
             prefills = []
@@ -176,7 +182,7 @@ class Scheduler:
                 else:
                     prefills.append(member)
             yield from prefills
-        while placement.waiting and placement.claim(newcomer := placement.waiting[0]):
+        for newcomer in placement.admit():
             yield from _ready([newcomer])
 
     def _make_room(self) -> None:
@@ -188,10 +194,8 @@ class Scheduler:
             return placement.claim(group, lambda other: other.rank > group.rank)
 
         for group in running:  # it may shrink from its end meanwhile
-            for sequence in group.sequences:
-                if sequence.num_tokens > sequence.num_writable_tokens:
-                    claim(group)
-                    break
+            if not group.has_room():
+                claim(group)
         while waiting and running and waiting[0].rank < running[-1].rank and claim(waiting[0]):
             pass
 

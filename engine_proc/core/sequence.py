@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 
-from engine_proc.core.prefix_keys import root_key
 from engine_wire.client_messages import Request
 from engine_wire.rank_messages import Row
 from engine_wire.sampling_params import SamplingParams
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: int, output: Iterable[int] = ()) -> None:
+    def __init__(self, request: Request, root_key: bytes, choice: int, output: Iterable[int] = ()) -> None:
         self.request_id = request.request_id
         self.choice = choice
         self.prompt = request.prompt_token_ids
@@ -22,7 +21,7 @@ class Sequence:
         self.block_ids: list[int] = []
         self.num_computed_tokens = 0  # prefill, decode, a prefix hit and recompute are all this count catching up
         self.num_writable_tokens = 0  # up to here it has blocks, and shares none that it has yet to write
-        self.keys = [root_key(request)]  # and then one for each full block, as far as they were needed
+        self.keys = [root_key]  # and then one for each full block, as far as they were needed
         self.num_published_blocks = 0
 
         self.num_sent_blocks = 0  # this much of the table is as in its last row

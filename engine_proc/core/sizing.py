@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine_wire.config import EngineConfig
+from engine_wire.config import SWAP_SPACE_GIB, EngineConfig
 from engine_wire.errors import StartupError
 from engine_wire.model_spec import ITEM_BYTES, ModelSpec
 from engine_wire.sharding import shards_of
@@ -63,7 +63,8 @@ def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int
 def size_swap(config: EngineConfig, spec: ModelSpec, host_bytes: int) -> tuple[int, int]:
     """The blocks of swap space that were asked for, and those that fit in what is left of the host's memory."""
     block_bytes = [shard.cache_bytes_per_token * config.block_size for shard in shards_of(spec, config.tp)]
-    wanted = int(config.swap_space * 1024 * _MIB) // max(block_bytes) if config.preemption_mode == "swap" else 0
+    gibibytes = SWAP_SPACE_GIB if config.swap_space is None else config.swap_space
+    wanted = int(gibibytes * 1024 * _MIB) // max(block_bytes) if config.preemption_mode == "swap" else 0
     return wanted, min(wanted, max(0, int(host_bytes * _HOST_SHARE)) // sum(block_bytes))
 
 

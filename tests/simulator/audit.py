@@ -31,11 +31,11 @@ def audit_plan(scheduler: Scheduler, plan: StepPlan, config: EngineConfig) -> No
 
 
 class Fairness:
-    """Some step soon does work, and nobody is preempted twice unless a better request has gained by it."""
+    """The first in rank soon runs, and nobody is preempted twice unless a better request has gained by it."""
 
     def __init__(self) -> None:
         self._preempted: set[tuple[int, int]] = set()  # by rank
-        self._num_idle_steps = 0
+        self._passed_over: str | None = None
 
     def preempted(self, rank: tuple[int, int]) -> None:
         assert rank not in self._preempted, "preemption in a loop"
@@ -44,6 +44,7 @@ class Fairness:
     def gained(self, rank: tuple[int, int]) -> None:
         self._preempted = {each for each in self._preempted if each < rank}
 
-    def stepped(self, *, was_idle: bool) -> None:
-        self._num_idle_steps = self._num_idle_steps + 1 if was_idle else 0
-        assert self._num_idle_steps < 2, "steps in which nothing runs"
+    def stepped(self, first: str, *, was_served: bool) -> None:
+        """It may have to wait one step, for blocks that are being swapped out."""
+        assert was_served or self._passed_over != first, f"request {first} starves"
+        self._passed_over = None if was_served else first

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from engine_wire.block_tables import BlockTables
 from engine_wire.client_messages import Vocabulary
 from engine_wire.rank_messages import Row, Sample, StepPlan
+from engine_wire.sampling_params import SamplingParams
 
 VOCABULARY = Vocabulary((b"a", b"b", b"ab", b"", b"c", b"d", b"ca", b"e"), frozenset([3]))
 _GARBAGE = None
@@ -21,14 +22,12 @@ def contents(salt: str | None, token_ids: Sequence[int]) -> list[int]:
     return [value := hash((value, token_id)) for token_id in token_ids]
 
 
-def sample_from(content: int, row: Row) -> Sample:
-    params = row.sampling
-    assert params is not None
+def sample_from(content: int, params: SamplingParams, choice: int) -> Sample:
     # Few weights, so that there are ties. Ends of sequence are rarer, so that some searches get long.
     weights = [1 + (content >> 5 * token_id & (3 if token_id == 3 else 15)) ** 2 for token_id in range(8)]
     total = sum(weights)
     likeliest = sorted(((token_id, math.log(w / total)) for token_id, w in enumerate(weights)), key=lambda x: -x[1])
-    place = hash((content, params.seed, row.choice, row.end)) % 8 if params.temperature else 0
+    place = hash((content, params.seed, choice)) % 8 if params.temperature else 0
     if params.num_likeliest is None:
         return Sample(likeliest[place][0])
     return Sample(*likeliest[place], tuple(likeliest[: params.num_likeliest]))
@@ -53,7 +52,7 @@ class Ranks:
             blocks[move.target] = list(blocks[move.source])
         expected = list(map(truth, rows))
         for index, row in enumerate(rows):
-            assert list(row.token_ids), "an empty row"
+            assert row.token_ids, "an empty row"
             self._write(row, [_GARBAGE] * row.end if index in failing_rows else expected[index])
         samples: dict[int, Sample | str] = dict.fromkeys(failing_rows, "not finite")
         for index, row in enumerate(rows):
@@ -61,7 +60,7 @@ class Ranks:
                 found = [slot for block in row.block_ids for slot in blocks[block]][: row.end]
                 assert found == expected[index], f"wrong read: {row}"
                 if row.sampling:
-                    samples[index] = sample_from(expected[index][-1], row)
+                    samples[index] = sample_from(expected[index][-1], row.sampling, row.choice)
         return samples
 
     def crash(self, plan: StepPlan, rng: random.Random) -> None:

@@ -14,15 +14,14 @@ from engine_proc.core.verdicts import Verdict
 from engine_wire.client_messages import Output, Request
 from engine_wire.rank_messages import Row, StepPlan
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
+from tests.simulator.oracle import Answer, answer_of
 from tests.simulator.ranks import VOCABULARY, Ranks, contents
-from tests.simulator.workload import Machine, random_machine, random_requests
+from tests.simulator.workload import Machine, Poison, random_machine, random_poison, random_requests
 
 _KILL = Verdict("rank_dead", (0,), "", 0.0, is_from_outside=True)
 _MAX_FAULTS_IN_AN_INQUEST = 4  # more could rightly convict a request
 _MAX_MISHAPS = 40
 _MAX_STEPS = 50_000
-
-Answer = dict[int, list[Output]]  # by choice
 
 
 class ViolationError(AssertionError):
@@ -40,14 +39,17 @@ def simulate(seed: int) -> Counter[str]:
 def _simulate(rng: random.Random) -> Counter[str]:
     machine = random_machine(rng)
     requests = random_requests(rng, machine, rng.randint(2, 16))
-    server = Server(machine, rng, mishap_rate=rng.choice([0, 0.03, 0.2]))
-    server.serve(requests, arrival_rate=rng.choice([0.1, 0.5, 0.9]), abort_rate=rng.choice([0, 0.02, 0.1]))
+    # Faults by chance, on top of those of a poison request, could rightly convict anyone.
+    poison = random_poison(rng, requests) if rng.random() < 0.2 else {}
+    server = Server(machine, rng, 0 if poison else rng.choice([0, 0.02, 0.02, 0.2]), poison)
+    server.serve(requests, arrival_rate=rng.choice([0.1, 0.5, 0.9]), abort_rate=rng.choice([0, 0.002, 0.01]))
 
     plain = replace(machine.config, enable_prefix_caching=False, max_num_batched_tokens=512)
     for request in requests:
         alone = Server(Machine(plain, machine.num_blocks, 0), rng)
         alone.serve([request])
         answer = server.answers[request.request_id]
+        assert alone.answers[request.request_id] == answer_of(request, machine), f"{request} is wrong even alone"
         for choice, expected in alone.answers[request.request_id].items():
             found = answer[choice]
             if request.request_id in server.aborted:
@@ -57,13 +59,16 @@ def _simulate(rng: random.Random) -> Counter[str]:
 
 
 class Server:
-    def __init__(self, machine: Machine, rng: random.Random, mishap_rate: float = 0.0) -> None:
+    def __init__(
+        self, machine: Machine, rng: random.Random, mishap_rate: float = 0.0, poison: dict[str, Poison] | None = None
+    ) -> None:
         self.answers: dict[str, Answer] = defaultdict(lambda: defaultdict(list))
         self.aborted: set[str] = set()
         self.events: Counter[str] = Counter()
         self._machine = machine
         self._rng = rng
         self._mishap_rate = mishap_rate
+        self._poison = poison or {}
         self._journal = Journal()
         self._failed_rows: Counter[str] = Counter()
         self._ranks = Ranks(machine.config.block_size, machine.num_blocks + NUM_CONTROL_BLOCKS, machine.num_swap_blocks)
@@ -74,8 +79,9 @@ class Server:
         while arrivals or self._recovery.has_work:
             while arrivals and rng.random() < arrival_rate:
                 self._admit(arrivals.pop())
-            if self._journal and rng.random() < abort_rate:
-                self._abort(rng.choice(list(self._journal)))
+            for group in list(self._scheduler.groups.values()):
+                if rng.random() < abort_rate * (4 if group.place is Place.SWAPPED else 1):
+                    self._abort(group.request_id)
             if self._is_mishap(0.1):
                 self.events["lost engines"] += 1
                 self._start_engine()
@@ -111,22 +117,49 @@ class Server:
 
     def _step(self) -> None:
         plan = self._plan()
-        if self._is_mishap(1 + 2 * bool(plan.moves)) and self._num_faults < _MAX_FAULTS_IN_AN_INQUEST:
+        poisoned = [index for index, row in enumerate(plan.rows) if self._is_poisoned(row)]
+        has_swaps = any(max(move.source, move.target) > self._machine.num_blocks for move in plan.moves)
+        is_unlucky = (
+            self._is_mishap(25 if has_swaps else 3 if plan.moves else 1)
+            and self._num_faults < _MAX_FAULTS_IN_AN_INQUEST
+        )
+        if is_unlucky or any(self._poison[plan.rows[index].request_id].crashes for index in poisoned):
             self.events["abandoned steps with moves" if plan.moves else "abandoned steps"] += 1
             self._ranks.crash(plan, self._rng)
             self._fault(plan)
             return
-        samples = self._ranks.run(plan, self._truth, self._failing_rows(plan))
+        samples = self._ranks.run(plan, self._truth, poisoned or self._failing_rows(plan))
         for row in () if is_control(plan) else plan.rows:
             self._fairness.gained(self._scheduler.groups[row.request_id].rank)
+        first = self._first_in_rank()
         outcome = self._recovery.commit(plan, samples)
-        assert not outcome.guilty, "an innocent request was convicted"
-        self._fairness.stepped(was_idle=not (plan.rows or outcome.outputs))
+        if first:
+            has_rows = any(row.request_id == first for row in plan.rows)
+            self._fairness.stepped(first, was_served=has_rows or first not in self._scheduler.groups)
+        for request_id in outcome.guilty:
+            assert request_id in self._poison, f"request {request_id} is innocent"
+            self.events["convictions"] += 1
+            self._abort(request_id)
         self._num_faults *= self._recovery.is_open
         ended_unrun = {output.request_id for output in outcome.outputs} - {row.request_id for row in plan.rows}
         self.events["searches cut short"] += len(ended_unrun)
         for output in outcome.outputs:
             self._receive(output)
+
+    def _first_in_rank(self) -> str | None:
+        """Unless suspects go first, or a step is so small that sequences take turns."""
+        groups = self._scheduler.groups.values()
+        num_seats = sum(group.num_seats for group in groups if group.place is Place.RUNNING)
+        if self._recovery.is_open or num_seats > (
+            self._recovery.max_tokens or self._machine.config.max_num_batched_tokens
+        ):
+            return None
+        oldest_first = list(self._journal)
+        return min(oldest_first, key=lambda each: self._scheduler.groups[each].request.params.priority)
+
+    def _is_poisoned(self, row: Row) -> bool:
+        poison = self._poison.get(row.request_id)
+        return bool(poison and row.sampling and (row.choice, row.end) == (poison.choice, poison.end))
 
     def _plan(self) -> StepPlan:
         scheduler = self._scheduler
@@ -152,6 +185,7 @@ class Server:
         self._num_faults += 1
         self._epoch += 1
         remedy = self._recovery.abandon(plan, _KILL)
+        assert remedy is not Remedy.GIVE_UP, "it gave up"
         keeps_cache = remedy is Remedy.REPLACE and self._rng.random() < 0.8
         self._ranks.replace(keeps_cache=keeps_cache)
         if not keeps_cache:

@@ -22,15 +22,33 @@ class Machine:
     num_swap_blocks: int
 
 
+@dataclass(frozen=True)
+class Poison:
+    """Where a request always fails, if it gets there."""
+
+    choice: int
+    end: int
+    crashes: bool  # or else gives NaN
+
+
+def random_poison(rng: random.Random, requests: list[Request]) -> dict[str, Poison]:
+    return {
+        each.request_id: Poison(
+            rng.randrange(each.params.width), len(each.prompt_token_ids) + rng.randrange(12), rng.random() < 0.5
+        )
+        for each in rng.sample(requests, 2)
+    }
+
+
 def random_machine(rng: random.Random) -> Machine:
     config = EngineConfig(
         block_size=rng.choice([1, 2, 3, 4, 4, 8]),
-        max_num_seqs=rng.choice([1, 4, 8, 16, 32]),
-        max_num_batched_tokens=rng.choice([1, 3, 8, 16, 64, 64]),
+        max_num_seqs=rng.choice([1, 4, 8, 16, 32, 32]),
+        max_num_batched_tokens=rng.choice([1, 3, 8, 16, 64, 64, 64]),
         enable_prefix_caching=rng.random() < 0.7,
     )
     num_blocks = -(-rng.choice([16, 32, 48, 48, 64, 96]) // config.block_size)
-    return Machine(config, num_blocks, rng.choice([0, num_blocks // 3, 3 * num_blocks]))
+    return Machine(config, num_blocks, rng.choice([0, num_blocks // 3, num_blocks, 3 * num_blocks]))
 
 
 def random_requests(rng: random.Random, machine: Machine, count: int) -> list[Request]:

@@ -1,0 +1,105 @@
+"""What a request should get from the model ranks, worked out the slow way with none of the engine's code."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from engine_wire.client_messages import FinishReason, Output, Request
+from engine_wire.rank_messages import Sample
+from tests.simulator.ranks import VOCABULARY, contents, sample_from
+from tests.simulator.workload import Machine
+
+Answer = dict[int, list[Output]]  # by choice
+_Ending = tuple[FinishReason, bytes | None]
+
+
+class _Beam(NamedTuple):
+    logprob: float
+    samples: list[Sample]
+    seat: int  # it breaks ties
+
+
+def answer_of(request: Request, machine: Machine) -> Answer:
+    params = request.params
+    found = _search(request, machine) if params.use_beam_search else [_draw(request, n) for n in range(params.width)]
+    answer = {}
+    for choice, (samples, (reason, stop)) in enumerate(found):
+        outputs = [Output(request.request_id, sample, choice=choice) for sample in samples]
+        outputs = outputs or [Output(request.request_id, choice=choice)]
+        answer[choice] = [*outputs[:-1], replace(outputs[-1], finish_reason=reason, stop_bytes=stop)]
+    return answer
+
+
+def _draw(request: Request, choice: int) -> tuple[list[Sample], _Ending]:
+    samples: list[Sample] = []
+    while not (samples and (ending := _ending(request, samples))):
+        samples.append(
+            sample_from(contents(request.params.cache_salt, _tokens(request, samples))[-1], request.params, choice)
+        )
+    return samples, ending
+
+
+def _search(request: Request, machine: Machine) -> list[tuple[list[Sample], _Ending]]:
+    params, beams = request.params, [_Beam(0.0, [], 0)]
+    results: list[tuple[float, list[Sample], _Ending]] = []
+
+    def score(logprob: float, length: int) -> float:
+        return logprob / float(max(length, 1) ** params.length_penalty)
+
+    while beams:
+        if _num_blocks(request, beams, machine.config.block_size) > machine.num_blocks:
+            results += [(score(each.logprob, len(each.samples)), each.samples, ("length", None)) for each in beams]
+            break
+        survivors = []
+        for rank, child in enumerate(_children(request, beams)[: 2 * params.width]):
+            if not (ending := _ending(request, child.samples)):
+                survivors.append(child)
+            elif rank < params.width:
+                results.append((score(child.logprob, len(child.samples)), child.samples, ending))
+        beams = _seated(survivors[: params.width], params.width)
+        if beams and len(results) >= params.width:
+            is_patient = params.early_stopping == "never" and params.length_penalty > 0
+            hope = score(survivors[0].logprob, (params.max_tokens or 0) if is_patient else len(beams[0].samples))
+            if params.early_stopping is True or hope <= sorted(each[0] for each in results)[-params.width]:
+                break
+    results.sort(key=lambda each: -each[0])
+    nothing: tuple[list[Sample], _Ending] = ([], ("length", None))
+    return ([(samples, ending) for _, samples, ending in results] + [nothing] * params.n)[: params.n]
+
+
+def _children(request: Request, beams: list[_Beam]) -> list[_Beam]:
+    params, children = request.params, []
+    for logprob, samples, seat in beams:
+        likeliest = sample_from(contents(params.cache_salt, _tokens(request, samples))[-1], params, 0).top_logprobs
+        shown = likeliest[: params.logprobs or 0]
+        children += [_Beam(logprob + own, [*samples, Sample(token, own, shown)], seat) for token, own in likeliest]
+    return sorted(children, key=lambda each: -each.logprob)
+
+
+def _seated(beams: list[_Beam], width: int) -> list[_Beam]:
+    """A beam's best child keeps its seat, and the others take the lowest that are left."""
+    vacant = sorted(set(range(width)) - {each.seat for each in beams})
+    seats: dict[int, _Beam] = {}
+    for beam in beams:
+        seat = vacant.pop(0) if beam.seat in seats else beam.seat
+        seats[seat] = beam._replace(seat=seat)
+    return [seats[seat] for seat in sorted(seats)]
+
+
+def _num_blocks(request: Request, beams: list[_Beam], block_size: int) -> int:
+    """One for each distinct prefix that fills a block, and each beam's last."""
+    sequences = [_tokens(request, each.samples) for each in beams]
+    return len({each[:end] for each in sequences for end in range(block_size, len(each), block_size)}) + len(beams)
+
+
+def _tokens(request: Request, samples: list[Sample]) -> tuple[int, ...]:
+    return (*request.prompt_token_ids, *(sample.token_id for sample in samples))
+
+
+def _ending(request: Request, samples: list[Sample]) -> _Ending | None:
+    params, text = request.params, b"".join(VOCABULARY.token_bytes[sample.token_id] for sample in samples)
+    if samples[-1].token_id in VOCABULARY.eos_token_ids and not params.ignore_eos:
+        return "stop", None
+    if stops := [stop for stop in params.stop_bytes() if stop in text]:
+        return "stop", min(stops, key=text.index)
+    return ("length", None) if len(samples) == params.max_tokens else None
