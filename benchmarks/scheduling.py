@@ -1,4 +1,4 @@
-"""What the scheduler costs in a step, and how much sooner a cached prompt gets its first token."""
+"""What the scheduler costs in a step, what a cached prompt saves, and how long a long prompt holds up a stream."""
 
 import argparse
 import random
@@ -8,6 +8,7 @@ import time
 import msgspec
 
 from benchmarks.servers import launch
+from benchmarks.stories import Story
 from engine_proc.core.recovery import Recovery
 from engine_proc.core.scheduler import Scheduler
 from engine_wire.client_messages import Request, Vocabulary
@@ -86,12 +87,25 @@ def _time_first_tokens(num_rounds: int) -> None:
     )
 
 
+def _time_pauses() -> None:
+    for budget in (4096, EngineConfig().max_num_batched_tokens, 64):
+        with launch(["--max-num-batched-tokens", str(budget)]) as server:
+            (stream := Story(server, 0, 16, 100)).reach(4)
+            start = time.monotonic()
+            Story(server, 1, _PROMPT_TOKENS, 1).answer()
+            prefill_s = time.monotonic() - start
+            stream.answer()
+        pause_s = stream.longest_pause_s(start)
+        print(f"Budget {budget:,}: the prompt takes {prefill_s:.1f} s, and a stream pauses for {pause_s:.2f} s.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9, choices=range(1, 101), metavar="N")
     num_rounds = parser.parse_args().rounds
     _time_steps(num_rounds)
     _time_first_tokens(num_rounds)
+    _time_pauses()
 
 
 if __name__ == "__main__":

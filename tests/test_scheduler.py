@@ -175,6 +175,15 @@ def test_one_shortage_does_not_swap_everybody_out():
     assert bench.scheduler.counts().swapped == 1
 
 
+def test_blocks_that_a_request_waits_for_are_not_taken_by_a_later_one():
+    bench = Bench(11, 100)
+    bench.add("first", [1] * 4, n=3)
+    bench.add("second", [2] * 3)
+    bench.add("third", [3])
+    served = [[row.request_id for row in bench.step().rows].count("first") for _ in range(9)]
+    assert served == [1, 3, 3, 3, 3, 3, 0, 3, 3]
+
+
 def test_a_lower_priority_number_goes_first_and_displaces_what_runs():
     bench = Bench(100, max_num_seqs=1)
     bench.add("running", [1])

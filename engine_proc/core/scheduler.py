@@ -194,8 +194,8 @@ class Scheduler:
             return placement.claim(group, lambda other: other.rank > group.rank)
 
         for group in running:  # it may shrink from its end meanwhile
-            if not group.has_room():
-                claim(group)
+            if not group.has_room() and not claim(group):
+                break  # what is free now is part of what it waits for
         while waiting and running and waiting[0].rank < running[-1].rank and claim(waiting[0]):
             pass
 
