@@ -44,7 +44,7 @@ class Fairness:
     def gained(self, rank: tuple[int, int]) -> None:
         self._preempted = {each for each in self._preempted if each < rank}
 
-    def stepped(self, first: str, *, was_served: bool) -> None:
-        """It may have to wait one step, for blocks that are being swapped out."""
-        assert was_served or self._passed_over != first, f"request {first} starves"
-        self._passed_over = None if was_served else first
+    def stepped(self, passed_over: str | None) -> None:
+        """The first in rank may have to wait one step, for blocks that are being swapped out."""
+        assert passed_over is None or passed_over != self._passed_over, f"request {passed_over} starves"
+        self._passed_over = passed_over

@@ -133,9 +133,8 @@ class Server:
             self._fairness.gained(self._scheduler.groups[row.request_id].rank)
         first = self._first_in_rank()
         outcome = self._recovery.commit(plan, samples)
-        if first:
-            has_rows = any(row.request_id == first for row in plan.rows)
-            self._fairness.stepped(first, was_served=has_rows or first not in self._scheduler.groups)
+        is_passed_over = first in self._scheduler.groups and all(row.request_id != first for row in plan.rows)
+        self._fairness.stepped(first if is_passed_over else None)
         for request_id in outcome.guilty:
             assert request_id in self._poison, f"request {request_id} is innocent"
             self.events["convictions"] += 1
