@@ -26,7 +26,7 @@ class Capacity:
                 f"asks for {params.max_tokens or 'at least 1'} more. Shorten one of them.",
                 prompt_field if room < 1 else "max_tokens",
             )
-        width_field = "best_of" if params.best_of else "n"
+        width_field = params.width_field
         if params.width > self.max_num_seqs:
             raise InvalidRequestError(
                 f"{width_field} is {params.width}, and at most {self.max_num_seqs} sequences run at once "

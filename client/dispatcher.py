@@ -78,7 +78,7 @@ class Dispatcher:
             self._reconcile()
 
     def _settle(self, request_id: str, *, has_left: bool) -> None:
-        """A request has got further than ever, or ended."""
+        """A request has got past where an engine was lost, or has ended."""
         if has_left:
             self._sent.discard(request_id)
         was_probing = self.inquest.is_probing

@@ -25,8 +25,9 @@ class _Call:
         self._ready: Iterator[Delta] = iter(())
         self._readers: dict[str, ChoiceReader] = {}
         self.num_choices = 0
+        tokenizer = session.builder.tokenizer
         for request in requests:
-            self._readers[request.request_id] = ChoiceReader(session.builder.tokenizer, request, self.num_choices)
+            self._readers[request.request_id] = ChoiceReader(tokenizer, request, self.num_choices)
             self.num_choices += request.params.n
         self._unfinished = set(self._readers)
         session.submit(requests, sink)

@@ -7,7 +7,14 @@ from collections.abc import Callable, Collection
 import msgspec
 
 from engine_proc.core.kv_cache import NUM_CONTROL_BLOCKS
-from engine_proc.core.sizing import CacheSize, check_weights_fit, format_bytes, size_cache, size_swap
+from engine_proc.core.sizing import (
+    CacheSize,
+    block_bytes_by_rank,
+    check_weights_fit,
+    format_bytes,
+    size_cache,
+    size_swap,
+)
 from engine_proc.device import choose_device
 from engine_proc.local_ranks import LocalRanks, create_shared_files
 from engine_proc.rank_group import RankGroup
@@ -19,7 +26,6 @@ from engine_wire.launch import EngineLaunch, RankLaunch, stamp_of
 from engine_wire.rank_messages import FromRank, Loaded, ToRank
 from engine_wire.reactor import Reactor
 from engine_wire.resources import available_memory_bytes, usable_cores
-from engine_wire.sharding import shards_of
 
 
 class Deployment:
@@ -100,7 +106,7 @@ class Deployment:
         on_devices = [each.device_bytes_for_cache for each in loaded if each.device_bytes_for_cache is not None]
         size = size_cache(config, spec, on_devices or available_memory_bytes())
         num_tokens = size.num_blocks * config.block_size
-        block_bytes = config.block_size * sum(shard.cache_bytes_per_token for shard in shards_of(spec, config.tp))
+        block_bytes = sum(block_bytes_by_rank(config, spec))
         num_bytes = size.num_blocks * block_bytes
         self._notify(
             Notice(f"KV cache: {size.num_blocks:,} blocks, {num_tokens:,} tokens, up to {format_bytes(num_bytes)}")

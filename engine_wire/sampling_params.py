@@ -83,6 +83,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.best_of or self.n
 
     @property
+    def width_field(self) -> str:
+        return "best_of" if self.best_of else "n"
+
+    @property
     def num_engine_choices(self) -> int:
         """The engine picks the best beams, and the client the best samples."""
         return self.n if self.use_beam_search else self.width
@@ -97,12 +101,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def checked(self) -> "SamplingParams":
         """A copy whose fields have their declared types and ranges, which the constructor does not check."""
         params = convert(to_plain(msgspec.structs.asdict(self)), SamplingParams)
-        for name in ("stop", "cache_salt"):
-            try:
-                msgspec.msgpack.encode(getattr(params, name))
-            except UnicodeEncodeError:
-                raise InvalidRequestError(f"{name} holds text that is not valid Unicode", name) from None
-        if (num_bytes := sum(len(each.encode()) for each in params._stop_strings())) > MAX_STOP_BYTES:
+        num_bytes = len(_utf8("".join(params._stop_strings()), "stop"))
+        _utf8(params.cache_salt or "", "cache_salt")
+        if num_bytes > MAX_STOP_BYTES:
             raise InvalidRequestError(f"stop holds {num_bytes} bytes, over the limit of {MAX_STOP_BYTES}", "stop")
         if params.width < params.n:
             raise InvalidRequestError(f"best_of is {params.best_of}, and must be at least n, {params.n}", "best_of")
@@ -124,7 +125,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def _check_beam_search(self) -> None:
         if self.width > MAX_BEAMS:
-            name = "best_of" if self.best_of else "n"
+            name = self.width_field
             raise InvalidRequestError(f"{name} asks for {self.width} beams, over the limit of {MAX_BEAMS}", name)
         for name, neutral in {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,)}.items():
             if (value := getattr(self, name)) not in neutral:
@@ -133,6 +134,13 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
                     f"Leave it out, or set it to {neutral[0]}.",
                     name,
                 )
+
+
+def _utf8(text: str, name: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{name} holds text that is not valid Unicode", name) from None
 
 
 @functools.lru_cache(16)

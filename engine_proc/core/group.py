@@ -56,7 +56,7 @@ class Group(ABC):
         return [*self.sequences, *(sequence for _, sequence in self.forks)]
 
     def has_room(self) -> bool:
-        for sequence in self.sequences:  # noqa: SIM110 (`all` takes three times as long, for each request in each step)
+        for sequence in self.sequences:  # noqa: SIM110 (no generator: it runs for each request in each step)
             if sequence.num_tokens > sequence.num_writable_tokens:
                 return False
         return True

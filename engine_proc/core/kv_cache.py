@@ -70,9 +70,8 @@ class KvCache:
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         """Only for a step that has committed, so the prefix cache never holds a block that may be half written."""
         sequence.num_computed_tokens = num_computed_tokens
-        while self._caches_prefixes and (index := sequence.num_published_blocks) < (
-            num_computed_tokens // self.block_size
-        ):
+        num_full = num_computed_tokens // self.block_size
+        while self._caches_prefixes and (index := sequence.num_published_blocks) < num_full:
             self.pool.publish(sequence.block_ids[index], self._key(sequence, index))
             sequence.num_published_blocks += 1
 

@@ -153,11 +153,13 @@ class Recovery:
         self._acquit(request_id)
 
     def _review_rows(self, rows: Sequence[Row], failed: Mapping[int, str], outcome: Outcome) -> None:
+        first_failures: dict[str, int] = {}
         for index, row in enumerate(rows):
-            if index not in failed:
+            if index in failed:
+                first_failures.setdefault(row.request_id, index)
+            else:
                 self._pass_row(row, outcome)
-        first_failures = {rows[index].request_id: index for index in sorted(failed, reverse=True)}
-        for index in sorted(first_failures.values()):
+        for index in first_failures.values():
             self._row_faults.fail(rows[index], failed[index])
         for request_id in [*self._failed_ends, *self._row_faults.by_request]:
             if request_id not in self._scheduler.groups:  # it was cut short

@@ -130,7 +130,7 @@ class Scheduler:
             sample = samples.get(index)
             if isinstance(sample, str):
                 continue
-            cache.advance(sequence, row.start + len(row.token_ids))
+            cache.advance(sequence, row.end)
             if row.sampling is None:
                 group.branch(cache)
                 continue

@@ -33,9 +33,13 @@ def check_weights_fit(config: EngineConfig, spec: ModelSpec, available_bytes: in
         )
 
 
+def block_bytes_by_rank(config: EngineConfig, spec: ModelSpec) -> list[int]:
+    return [shard.cache_bytes_per_token * config.block_size for shard in shards_of(spec, config.tp)]
+
+
 def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int]) -> CacheSize:
     """`free_bytes` is what the weights have left: of the host's memory, or of each rank's GPU."""
-    block_bytes = [shard.cache_bytes_per_token * config.block_size for shard in shards_of(spec, config.tp)]
+    block_bytes = block_bytes_by_rank(config, spec)
     wanted_len = config.max_model_len or spec.context_len
     request_blocks = -(-wanted_len // config.block_size)
     if isinstance(free_bytes, list):
@@ -62,7 +66,7 @@ def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int
 
 def size_swap(config: EngineConfig, spec: ModelSpec, host_bytes: int) -> tuple[int, int]:
     """The blocks of swap space that were asked for, and those that fit in what is left of the host's memory."""
-    block_bytes = [shard.cache_bytes_per_token * config.block_size for shard in shards_of(spec, config.tp)]
+    block_bytes = block_bytes_by_rank(config, spec)
     gibibytes = SWAP_SPACE_GIB if config.swap_space is None else config.swap_space
     wanted = int(gibibytes * 1024 * _MIB) // max(block_bytes) if config.preemption_mode == "swap" else 0
     return wanted, min(wanted, max(0, int(host_bytes * _HOST_SHARE)) // sum(block_bytes))

@@ -4,7 +4,7 @@ import torch
 
 from workers.kernels import AttentionShape
 
-# A power of two, to which torch would round up pinned memory anyway. Pinning it takes some tens of milliseconds.
+# A power of two, to which torch would round up pinned memory anyway.
 _SLAB_BYTES = 2**26
 
 
