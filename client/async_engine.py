@@ -7,7 +7,8 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from client.background import in_thread, start_thread
-from client.prompts import Chat, Conversation, Prompt, as_chats, as_prompt_or_chat, as_prompts
+from client.chat import Chat, Conversation
+from client.prompts import Prompt, as_chats, as_prompt_or_chat, as_prompts
 from client.results import Delta, RequestOutput
 from client.session import Params, Session
 from client.streams import AsyncStream
@@ -38,11 +39,15 @@ class AsyncEngine:
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[RequestOutput]:
         return await self._complete(as_prompts(prompts), params)
 
-    async def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[RequestOutput]:
-        return await self._complete(as_chats(messages), params)
+    async def chat(
+        self, messages: Conversation | Sequence[Conversation], params: Params = None, **options: Any
+    ) -> list[RequestOutput]:
+        return await self._complete(as_chats(messages, **options), params)
 
-    async def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> AsyncIterator[Delta]:
-        stream = await self.submit([as_prompt_or_chat(prompt)], params)
+    async def stream(
+        self, prompt: Prompt | Conversation, params: SamplingParams | None = None, **options: Any
+    ) -> AsyncIterator[Delta]:
+        stream = await self.submit([as_prompt_or_chat(prompt, **options)], params)
         try:
             async for delta in stream:
                 yield delta

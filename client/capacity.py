@@ -19,12 +19,15 @@ class Capacity:
 
     def grant(self, prompt_len: int, params: SamplingParams, prompt_field: str = "prompt") -> int:
         """Return its max_tokens, which if unset is all that fits, or raise an error with the numbers."""
-        room, wanted = self.max_model_len - prompt_len, params.max_tokens or 1
+        room = self.max_model_len - prompt_len
+        wanted = max(1, params.min_tokens or 0) if params.max_tokens is None else params.max_tokens
+        length_field = "min_tokens" if params.max_tokens is None and params.min_tokens else "max_tokens"
         if room < wanted:
+            asked = f"at least {wanted}" if params.max_tokens is None else wanted
             raise InvalidRequestError(
-                f"The context holds {self.max_model_len} tokens, but the prompt has {prompt_len} and max_tokens "
-                f"asks for {params.max_tokens or 'at least 1'} more. Shorten one of them.",
-                prompt_field if room < 1 else "max_tokens",
+                f"The context holds {self.max_model_len} tokens, but the prompt has {prompt_len} and {length_field} "
+                f"asks for {asked} more. Shorten one of them.",
+                prompt_field if room < 1 else length_field,
             )
         width_field = params.width_field
         if params.width > self.max_num_seqs:
@@ -39,8 +42,9 @@ class Capacity:
                 f"limit is {MAX_TABLE_ENTRIES}. Lower {width_field}, or raise --block-size.",
                 width_field,
             )
-        most = bisect.bisect(range(1, room + 1), self.num_blocks, key=lambda n: self._blocks(prompt_len, n, params))
-        if most < wanted:
+        lengths = range(1, max(room, 1) + 1)  # even for no output, each choice computes the prompt's last token
+        most = bisect.bisect(lengths, self.num_blocks, key=lambda n: self._blocks(prompt_len, n, params))
+        if most < (wanted := max(wanted, 1)):
             raise InvalidRequestError(
                 f"With {width_field} {params.width}, a prompt of {prompt_len} tokens and max_tokens {wanted} need "
                 f"{self._blocks(prompt_len, wanted, params)} blocks of {self.block_size} tokens, and the KV cache "
@@ -49,7 +53,7 @@ class Capacity:
             )
         if params.width > 1:
             most = min(most, MAX_ANSWER_ENTRIES // (params.width * (1 + (params.logprobs or 0))))
-        return params.max_tokens or most
+        return most if params.max_tokens is None else params.max_tokens
 
     def _blocks(self, prompt_len: int, max_tokens: int, params: SamplingParams) -> int:
         """Choices share only the prompt. Beams may share all but their last blocks, so for them it is the least."""

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
-from client.prompts import Chat, Conversation, Prompt, as_chats, as_prompt_or_chat, as_prompts
+from client.chat import Chat, Conversation
+from client.prompts import Prompt, as_chats, as_prompt_or_chat, as_prompts
 from client.results import RequestOutput
 from client.session import Params, Session
 from client.streams import Stream
@@ -27,13 +28,15 @@ class Engine:
         """Complete each prompt, given as text or token ids. `params` is one for all, or one for each."""
         return self._complete(as_prompts(prompts), params)
 
-    def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[RequestOutput]:
-        """Answer one conversation, or each of several."""
-        return self._complete(as_chats(messages), params)
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], params: Params = None, **options: Any
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of several. `options` are for the chat template: the fields of `Chat`."""
+        return self._complete(as_chats(messages, **options), params)
 
-    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> Stream:
+    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None, **options: Any) -> Stream:
         """Yield a delta for each token of each choice, for one prompt or conversation."""
-        return Stream(self._session, self._session.prepare([as_prompt_or_chat(prompt)], params))
+        return Stream(self._session, self._session.prepare([as_prompt_or_chat(prompt, **options)], params))
 
     def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". One that has ended already is left alone."""

@@ -36,6 +36,8 @@ class _Entry:
     request: Request
     sink: Sink
     unfinished: dict[int, list[int]]  # the tokens of each such choice
+    sampler_states: dict[int, float] = field(default_factory=dict)
+    num_scores: int = 0
     unmoved: set[int] = field(default_factory=set)  # choices with no output since `mark`
     search: _Search = field(default_factory=_Search)
 
@@ -72,7 +74,9 @@ class Journal:
         """The request, to go on from where it is."""
         entry = self._entries[request_id]
         unfinished = {choice: tuple(token_ids) for choice, token_ids in entry.unfinished.items()}
-        return msgspec.structs.replace(entry.request, unfinished=unfinished)
+        return msgspec.structs.replace(
+            entry.request, unfinished=unfinished, sampler_states=dict(entry.sampler_states), num_scores=entry.num_scores
+        )
 
     def mark(self, request_id: str) -> None:
         """It was running when an engine was lost."""
@@ -88,10 +92,16 @@ class Journal:
         if output.search_length:
             entry.search.length = output.search_length
             return output.search_length > entry.search.length_to_pass
+        if output.prompt_scores:
+            entry.num_scores += len(output.prompt_scores)
+            entry.sink(output)
+            return not entry.unmoved
         if output.finish_reason:
             del entry.unfinished[output.choice]
         elif output.sample:
             entry.unfinished[output.choice].append(output.sample.token_id)
+            if output.sample.sampler_state is not None:
+                entry.sampler_states[output.choice] = output.sample.sampler_state
         if not entry.unfinished:
             self._remove(output.request_id)
         entry.unmoved.discard(output.choice)

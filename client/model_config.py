@@ -85,6 +85,7 @@ def describe_model(files: ModelFiles, config: EngineConfig) -> ModelSpec:
         rope=_rope(config.model, llama),
         tied_embeddings=llama.tie_word_embeddings,
         eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        tokenizer_file=str(files.folder / "tokenizer.json"),
     )
     _check_sizes(config, spec)
     return spec

@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from engine_wire.client_messages import FinishReason
 
 
-@dataclass(frozen=True)
-class TokenLogprob:
+class TokenLogprob(Struct, frozen=True, gc=False):
+    """An answer may hold millions, and the garbage collector would stop every thread to walk through them."""
+
     token_id: int
     token_bytes: bytes
     logprob: float
     top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this position, best first
+    rank: int | None = None  # of a prompt's token: 1 if it was the likeliest
 
     @property
     def token(self) -> str:
@@ -29,6 +33,8 @@ class Delta:
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None
+    stop_reason: str | int | None = None  # the stop string or stop token that ended it
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # in the first delta of each choice
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class CompletionOutput:
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None
+    stop_reason: str | int | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class RequestOutput:
     seed: int | None
     outputs: list[CompletionOutput]
     num_cached_tokens: int = 0  # of the prompt, which the prefix cache held
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, which nothing predicts
 
 
 def join(index: int, deltas: Sequence[Delta]) -> CompletionOutput:
@@ -57,4 +65,5 @@ def join(index: int, deltas: Sequence[Delta]) -> CompletionOutput:
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         logprobs=None if deltas[-1].logprobs is None else logprobs,
         finish_reason=deltas[-1].finish_reason,
+        stop_reason=deltas[-1].stop_reason,
     )

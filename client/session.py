@@ -11,14 +11,18 @@ from typing import Any
 import msgspec
 
 from client.capacity import Capacity
+from client.chat import Chat, ChatTemplate, read_template
 from client.connection import Connection
+from client.defaults import Defaults
+from client.grammar_link import GrammarLink
 from client.incident_log import IncidentLog
 from client.injection import checked_fault
 from client.journal import Sink
 from client.model_config import describe_model
 from client.model_files import ModelFiles
-from client.prompts import Chat, Prompt, RequestBuilder
+from client.prompts import Prompt, RequestBuilder
 from client.quarantine import Quarantine
+from client.token_rules import RuleMaker
 from client.tokenizer import Tokenizer
 from engine_wire.client_messages import Abort, Inject, Request
 from engine_wire.config import EngineConfig
@@ -58,17 +62,22 @@ class Session:
         """Block until requests can run."""
         files = ModelFiles(self.config.model)
         spec = describe_model(files, self.config)
+        own_template = read_template(self.config.chat_template)
+        defaults = Defaults(files.read_settings("generation_config.json"))
         files.fetch_weights()
         with self._lock:
             if self._state != "starting" or self._connection:
                 raise StartupError("An engine can be started only once.")
             self._connection = connection = Connection(self.config, spec, self.incident_log, self._quarantine)
+        grammars = GrammarLink(spec)
+        connection.ended.add_done_callback(lambda _: grammars.close())
         weakref.finalize(self, connection.close)
         try:
             tokenizer = Tokenizer(files.folder, spec)  # while the ranks load
+            template = ChatTemplate(tokenizer.wrapper, own_template, self.config.tool_call_parser)
             ready, config = connection.keeper.ready.result(), self.config
             capacity = Capacity(ready.max_model_len, config.max_num_seqs, ready.num_blocks, config.block_size)
-            self._builder = RequestBuilder(tokenizer, capacity)
+            self._builder = RequestBuilder(tokenizer, template, RuleMaker(tokenizer, grammars), defaults, capacity)
         except BaseException:
             connection.close()
             raise
@@ -122,10 +131,12 @@ class Session:
         """Tokenize and check every prompt, so that a call runs whole or not at all."""
         builder = self.builder
         self._check_queue()  # already here, so that an overloaded server does not tokenize what it will refuse
-        each_params = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each_params) != len(prompts):
-            raise InvalidRequestError(f"Got {len(each_params)} params for {len(prompts)} prompts.", "params")
-        requests = [builder.build(prompt, own) for prompt, own in zip(prompts, each_params, strict=True)]
+        if not isinstance(params, Sequence):
+            requests = builder.build(prompts, params or SamplingParams())
+        elif len(params) == len(prompts):
+            requests = [builder.build([prompt], own)[0] for prompt, own in zip(prompts, params, strict=True)]
+        else:
+            raise InvalidRequestError(f"Got {len(params)} params for {len(prompts)} prompts.", "params")
         for request in requests:
             self._quarantine.check(request)
         return requests

@@ -49,8 +49,9 @@ class _Call:
         for request in self.requests:
             request_id, params = request.request_id, request.params
             outputs = [join(index, next(choices)) for index in range(params.n)]
-            num_cached = self._readers[request_id].num_cached_tokens or 0
-            results.append(RequestOutput(request_id, list(request.prompt_token_ids), params.seed, outputs, num_cached))
+            reader, prompt = self._readers[request_id], list(request.prompt_token_ids)
+            num_cached = reader.num_cached_tokens or 0
+            results.append(RequestOutput(request_id, prompt, params.seed, outputs, num_cached, reader.prompt_logprobs))
         return results
 
     def abort(self) -> None:
@@ -109,5 +110,7 @@ class AsyncStream(_Call, AsyncIterator[Delta]):
         while (delta := next(self._ready, None)) is None:
             if not self._unfinished:
                 raise StopAsyncIteration
-            self._take(await self._events.get())
+            self._take(event := await self._events.get())
+            if not isinstance(event, LockstepError) and event.prompt_scores:  # each is work, and gives no delta
+                await asyncio.sleep(0)
         return delta

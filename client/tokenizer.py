@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from engine_wire.client_messages import Vocabulary
-from engine_wire.errors import InvalidRequestError, StartupError
+from engine_wire.errors import StartupError
 from engine_wire.model_spec import ModelSpec
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_TAG = re.compile("<.*>")
 
 
 class Tokenizer:
@@ -17,36 +18,34 @@ class Tokenizer:
         from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, it does not import torch
 
         try:
-            self._wrapper: Any = PreTrainedTokenizerFast.from_pretrained(folder)
+            self.wrapper: Any = PreTrainedTokenizerFast.from_pretrained(folder)
         except Exception as error:
             raise StartupError(f"Cannot load the tokenizer in {folder}: {type(error).__name__}: {error}") from None
-        self._backend = self._wrapper.backend_tokenizer
+        self._backend = self.wrapper.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
 
         added = self._backend.get_added_tokens_decoder()
         self.token_bytes = self._read_token_bytes(spec.vocab_size, added)
         self.max_token_bytes = max(map(len, self.token_bytes))
-        visible = tuple(b"" if i in added and added[i].special else each for i, each in enumerate(self.token_bytes))
-        eos_token_ids = {*spec.eos_token_ids, self._wrapper.eos_token_id} - {None}
-        self.vocabulary = Vocabulary(visible, frozenset(each for each in eos_token_ids if 0 <= each < spec.vocab_size))
+        special = {i: each for i, each in enumerate(self.token_bytes) if i in added and added[i].special}
+        ordinary = tuple(b"" if i in special else each for i, each in enumerate(self.token_bytes))
+        ends = frozenset(range(spec.vocab_size)).intersection([*spec.eos_token_ids, self.wrapper.eos_token_id])
+        self.vocabulary = Vocabulary(ordinary, ends, special)
+        # llguidance matches these only by their ids, and never as text.
+        self.control_ids: dict[str, int] = {
+            token.content: i
+            for i, token in added.items()
+            if (token.special or _TAG.fullmatch(token.content)) and i < spec.vocab_size and i not in ends
+        }
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return token_ids
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not self._wrapper.chat_template:
-            raise InvalidRequestError(
-                "This model has no chat template, so it takes a prompt, not messages.", "messages"
-            )
-        try:
-            return str(self._wrapper.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except Exception as error:
-            raise InvalidRequestError(
-                f"The chat template refused the messages: {str(error)[:300]}", "messages"
-            ) from None
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        return str(self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0])
 
     def _read_token_bytes(self, vocab_size: int, added: Mapping[int, Any]) -> tuple[bytes, ...]:
         """A model may have more rows than its tokenizer has tokens; those rows have no bytes."""

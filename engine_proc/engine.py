@@ -79,7 +79,7 @@ class Engine:
             except RankFaultError as fault:
                 supervisor.recover(fault, plan)
             else:
-                outcome = recovery.commit(plan, result.samples, was_slow=result.was_slow)
+                outcome = recovery.commit(plan, result.samples, result.scores, was_slow=result.was_slow)
                 supervisor.review(plan, outcome, result.busy_s)
                 client.send(Report(self._status(), outcome.outputs))
 

@@ -18,6 +18,7 @@ from engine_wire.rank_messages import (
     Loaded,
     RankFailed,
     Sample,
+    Score,
     StepDone,
     StepPlan,
     ToRank,
@@ -41,6 +42,7 @@ class RankFaultError(Exception):
 @dataclass(frozen=True)
 class StepResult:
     samples: dict[int, Sample | str]
+    scores: dict[int, list[Score]]
     busy_s: list[float]  # by rank
     was_slow: bool  # without more patience than usual, it would have been taken for a hang
 
@@ -94,7 +96,8 @@ class RankGroup:
         self._broadcast(plan)
         answers = self._collect(StepDone)
         samples = {row: sample for answer in answers for row, sample in answer.samples.items()}
-        return StepResult(samples, [answer.busy_s for answer in answers], self._watchdog.has_needed_patience)
+        scores = {row: each for answer in answers for row, each in answer.scores.items()}
+        return StepResult(samples, scores, [answer.busy_s for answer in answers], self._watchdog.has_needed_patience)
 
     def wait_until(self, done: Callable[[], object]) -> None:
         """Wait under the watchdog, which raises RankFaultError."""

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from engine_wire.faults import Fault
 from engine_wire.incidents import Incident
-from engine_wire.rank_messages import Sample
+from engine_wire.rank_messages import Sample, Score, TokenRules
 from engine_wire.sampling_params import SamplingParams
 from engine_wire.status import Status
 
@@ -16,8 +16,9 @@ FinishReason = Literal["stop", "length", "abort", "deadline"]
 class Vocabulary(Struct, frozen=True, tag="vocabulary"):
     """Sent once, before any request, so that the engine can end a request without a tokenizer."""
 
-    token_bytes: tuple[bytes, ...]  # as they appear in the output: empty for special tokens
+    token_bytes: tuple[bytes, ...]  # empty for special tokens
     eos_token_ids: frozenset[int]
+    special_bytes: dict[int, bytes] = {}
 
 
 class Request(Struct, frozen=True, tag="request"):
@@ -29,6 +30,9 @@ class Request(Struct, frozen=True, tag="request"):
     digest: bytes = b""  # equal for requests that their callers made alike
     # When it is sent again: the tokens so far of each unfinished choice. A beam search has none, and starts over.
     unfinished: dict[int, tuple[int, ...]] = {}
+    sampler_states: dict[int, float] = {}  # of those choices
+    num_scores: int = 0  # of the prompt, that the client has
+    rules: TokenRules = TokenRules()
 
 
 class Abort(Struct, frozen=True, tag="abort"):
@@ -63,6 +67,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     choice: int = 0
     num_cached_tokens: int = 0  # of the prompt
     search_length: int = 0  # set alone, to say how far a beam search has come
+    prompt_scores: tuple[Score, ...] = ()  # the next ones. All come before any token, and belong to no choice.
 
 
 class Report(Struct, frozen=True, tag="report"):

@@ -15,6 +15,14 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, about("Hugging Face id, or a folder with a safetensors checkpoint.")] = DEFAULT_MODEL
+    chat_template: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=16_384)] | None,
+        about("A Jinja file, or a template itself, to use instead of the model's."),
+    ] = None
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "llama3_json", "mistral"],
+        about("The format of the model's tool calls; auto goes by the chat template."),
+    ] = "auto"
     tp: Annotated[
         Count,
         about(

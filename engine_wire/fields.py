@@ -69,15 +69,36 @@ def to_plain(values: Mapping[str, Any]) -> dict[str, Any]:
 def convert(values: Mapping[str, Any], struct: type[Declared]) -> Declared:
     """Build a Struct, or raise an error that names the field, the limit and the value."""
     try:
-        return msgspec.convert(values, struct)
+        return msgspec.convert(values, struct, str_keys=True)  # JSON has no other keys
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$.")
+        problem, path, *_ = [*re.split(r" - at (?:`key` in )?`\$\.([\w.\[\]]+)`$", str(error)), ""]
         problem = problem[0].lower() + problem[1:].replace("`", "")
         if not path:
             missing = re.search(r"field (\w+)$", problem)
             raise InvalidRequestError(problem, missing[1] if missing else None) from None
         name = re.split(r"\W", path)[0]
-        message = f"{path.rstrip('`')}: {problem}; {name} is {reprlib.repr(values[name])}"
+        if problem.startswith("invalid enum value"):
+            problem = f"expected one of {', '.join(map(str, _choices_of(struct, name)))}"
+        message = f"{path}: {problem}; {name} is {reprlib.repr(values[name])}"
         raise InvalidRequestError(message, name) from None
     except UnicodeEncodeError:
         raise InvalidRequestError("a field holds text that is not valid Unicode") from None
+
+
+def _choices_of(struct: type[msgspec.Struct], name: str) -> list[Any]:
+    """The fixed values that a field takes, at any depth."""
+    info = msgspec.inspect.type_info(struct)
+    assert isinstance(info, msgspec.inspect.StructType)
+    choices: list[Any] = []
+    kinds = [field.type for field in info.fields if field.name == name]
+    for kind in kinds:
+        match kind:
+            case msgspec.inspect.LiteralType(values):
+                choices += values
+            case msgspec.inspect.Metadata(inner) | msgspec.inspect.ListType(inner):
+                kinds.append(inner)
+            case msgspec.inspect.UnionType(members):
+                kinds += members
+            case msgspec.inspect.StructType(fields=fields):
+                kinds += (field.type for field in fields)
+    return choices

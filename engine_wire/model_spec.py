@@ -32,3 +32,4 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     rope: Rope
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...]
+    tokenizer_file: str = ""

@@ -6,25 +6,55 @@ from engine_wire.faults import PlannedFault
 from engine_wire.sampling_params import SamplingParams
 
 
-class Row(Struct, frozen=True, array_like=True, gc=False):
+class TokenRules(Struct, frozen=True, omit_defaults=True):
+    """What the client has made of a request's text fields, so that a rank need not tokenize."""
+
+    grammar: str | None = None  # it has compiled once, in a process where that could do no harm
+    dry_breaker_ids: tuple[int, ...] = ()
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+
+
+class Briefing(Struct, frozen=True, omit_defaults=True):
+    """What ranks need to know of a request to sample for it."""
+
+    params: SamplingParams
+    rules: TokenRules = TokenRules()
+    eos_token_ids: frozenset[int] = frozenset()
+    reads_history: bool = False
+    prompt_token_ids: tuple[int, ...] = ()  # only if it does, or they are scored
+
+
+class Row(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     """Some tokens of one sequence: a chunk of its prompt, or the token sampled last."""
 
     request_id: str
     start: int  # the position of the first token; the cache holds everything before it
     token_ids: tuple[int, ...]
     block_ids: tuple[int, ...]  # its table, after the blocks that are kept
-    sampling: SamplingParams | None  # set when these tokens end the sequence so far
+    samples: bool = False  # these tokens end the sequence so far
     choice: int = 0  # which of the request's choices or beams
-    num_kept_blocks: int = 0  # this much of its table is as in the plan before
+    num_kept_blocks: int = 0  # this much of its table is as in the plan before. If 0, ranks may know nothing of it.
+    output: tuple[int, ...] = ()  # then this is all its output so far, if a sampler reads that
+    sampler_state: float | None = None  # as in its last sample
+    scored: tuple[int, int] | None = None  # the start and end of the positions whose next token is to be scored
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
 
-class Sample(Struct, frozen=True, array_like=True, gc=False):
+class Sample(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     token_id: int
     logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+    sampler_state: float | None = None  # Mirostat's bound. It is the only state that the tokens do not determine.
+
+
+class Score(Struct, frozen=True, array_like=True, gc=False):
+    """How likely one token of a prompt was."""
+
+    logprob: float
+    rank: int  # 1 for the likeliest
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
@@ -49,6 +79,7 @@ class StepPlan(Struct, frozen=True, tag="plan"):
     rows: tuple[Row, ...]
     moves: tuple[Move, ...] = ()
     faults: tuple[PlannedFault, ...] = ()
+    briefings: dict[str, Briefing] = {}  # by request, for each row that keeps no blocks
 
 
 class Answer(Struct, frozen=True):
@@ -67,6 +98,7 @@ class CacheAllocated(Answer, frozen=True, tag="cache-allocated"):
 class StepDone(Answer, frozen=True, tag="step-done"):
     samples: dict[int, Sample | str]  # by row, for this rank's share: a token, or what is wrong with the row
     busy_s: float = 0.0  # in the forward pass, outside collectives
+    scores: dict[int, list[Score]] = {}  # by row, likewise
 
 
 class RankFailed(Answer, frozen=True, tag="failed"):

@@ -1,6 +1,9 @@
 """Command-line flags, made from the fields of a Struct."""
 
 import argparse
+import contextlib
+import functools
+import json
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -16,7 +19,8 @@ _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
 # As in other servers' command lines. Not every switch may, since it would swallow a text that follows it.
 _MAY_TAKE_A_VALUE = ("enforce_eager",)
 
-NOT_FOR_GENERATE = ("logprobs", "n", "priority", "cache_salt")  # sampling fields that mean nothing in one chat turn
+# Sampling fields that mean nothing in one chat turn.
+NOT_FOR_GENERATE = ("logprobs", "prompt_logprobs", "n", "priority", "cache_salt")
 
 
 class _Switch(argparse.Action):
@@ -30,6 +34,14 @@ class _Switch(argparse.Action):
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
     ) -> None:
         setattr(namespace, self.dest, (value != "false") != str(flag).startswith("--no-"))
+
+
+def _items(text: str, *, is_text: bool) -> list[Any]:
+    """One item of a list, or several as JSON."""
+    with contextlib.suppress(ValueError):
+        if text.startswith('["') or not is_text:
+            return value if isinstance(value := json.loads(text), list) else [value]
+    return [text]
 
 
 def flag_of(name: str) -> str:
@@ -49,9 +61,12 @@ def add_flags(
             case inspect.BoolType():
                 settings = {"action": _Switch if field.name in _MAY_TAKE_A_VALUE else argparse.BooleanOptionalAction}
             case inspect.LiteralType(values):
-                settings = {"choices": values}
-            case inspect.VarTupleType():
-                settings = {"action": "append", "metavar": "TEXT"}
+                settings = {"choices": values, "type": type(values[0])}
+            case inspect.VarTupleType(item_type):
+                parse_items = functools.partial(_items, is_text=isinstance(item_type, inspect.StrType))
+                settings = {"action": "extend", "type": parse_items, "metavar": "ITEM"}
+            case inspect.DictType():
+                settings = {"type": json.loads, "metavar": "JSON"}
             case _:
                 parse = _PARSERS.get(type(field.kind), str)
                 settings = {"type": parse, "metavar": "TEXT" if parse is str else "N"}

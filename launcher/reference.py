@@ -52,8 +52,10 @@ def _values(field: Field) -> str:
             return ", ".join(["integer" if isinstance(kind, inspect.IntType) else "number", *limits])
         case inspect.BoolType():
             return "true or false"
-        case inspect.VarTupleType():
-            return "text or a list"
+        case inspect.VarTupleType(item_type):
+            return "list of ids" if isinstance(item_type, inspect.IntType) else "list"
+        case inspect.DictType():
+            return "object"
         case _:
             return "text"
 

@@ -45,7 +45,7 @@ def call_attention(dtype, head_size):
     shape, kernels = AttentionShape([head // 4 for head in range(32)], head_size, 16), TritonKernels(dtype, HOST, 1)
     frequencies = np.ones(head_size // 2, np.float32)
     inputs = StepInputs(Tiling(shape, ITEM_BYTES[dtype], 100), Limits(2, 3, 16), frequencies, HOST)
-    extent = inputs.stage([Row("", 0, (0, 0), (0,), None), Row("", 0, (0,), (1,), None)])
+    extent = inputs.stage([Row("", 0, (0, 0), (0,)), Row("", 0, (0,), (1,))])
     qkv = torch.zeros(3, 48 * head_size, dtype=getattr(torch, dtype))
     kernels.attention(qkv, kernels.allocate_cache(shape, 1, 2)[0], inputs.for_attention(extent))
 

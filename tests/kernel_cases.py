@@ -43,7 +43,7 @@ def attend(kernels, caches, shape, qkv, chunks, wrap=np.array):
     outputs, start = [], 0
     for size in chunks:
         part = slice(start, start + size)
-        batch = Batch.of([Row("a", start, (0,) * size, block_ids[: -(-part.stop // shape.block_size)], None)])
+        batch = Batch.of([Row("a", start, (0,) * size, block_ids[: -(-part.stop // shape.block_size)])])
         inputs = kernels.prepare_attention(shape, batch, np.cos(angles[part]), np.sin(angles[part]))
         outputs.append(kernels.to_host(kernels.attention(wrap(qkv[part]), caches[0], inputs)))
         start += size

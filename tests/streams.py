@@ -8,6 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import wait_for
 
+# The second has samplers with state, and the third a place in a grammar.
+KINDS = [{}, {"mirostat_mode": 2, "mirostat_tau": 2, "dry_multiplier": 1}, {"guided_regex": "(a[bc]{3} |é)*"}]
+
 
 class Story(threading.Thread):
     """A seeded, sampled stream with logprobs, so any change in its logits shows. It runs until it is ended."""
@@ -63,7 +66,7 @@ def _tokens(event):
 def unharmed_streams(server, count=3, beside=0):
     """Do harm inside the block. Afterwards the list that it gives holds the new incidents, whole."""
     seen, incidents = len(server.incidents()), []
-    stories = [story.goes_on() for story in [Story(server, seed) for seed in range(count)]]
+    stories = [story.goes_on() for story in [Story(server, seed, **KINDS[seed % 3]) for seed in range(count)]]
     yield incidents
     wait_for(lambda: server.incidents()[seen:] and server.get("/health")[0] == 200, 90)
     for story in stories:

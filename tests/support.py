@@ -16,6 +16,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 def wait_for(condition, seconds=30):
@@ -120,6 +121,18 @@ class Server(Launched):
         with contextlib.closing(self.send(method, path, body)) as connection:
             reply = connection.getresponse()
             return reply.status, json.loads(reply.read())
+
+    def post(self, path, **body):
+        status, reply = self.request("POST", path, body)
+        assert status == 200, reply
+        return reply
+
+    def events(self, path, **body):
+        """Those of a stream that ends as it should."""
+        with contextlib.closing(self.send("POST", path, body | {"stream": True})) as connection:
+            *events, last = (line[6:].strip() for line in connection.getresponse() if line.startswith(b"data: "))
+        assert last == b"[DONE]"
+        return list(map(json.loads, events))
 
     def get(self, path):
         try:

@@ -86,7 +86,7 @@ def test_the_spans_of_any_step_fit_their_arrays(rows, num_kv_heads):
 
 
 def test_only_steps_of_single_tokens_take_a_graph_and_then_the_smallest_that_fits():
-    single, chunk = Row("", 9, (1,), (0,), None), Row("", 0, (1, 2), (0,), None)
+    single, chunk = Row("", 9, (1,), (0,)), Row("", 0, (1, 2), (0,))
     sizes = graph_sizes(50)
     assert [size_for([single] * count, sizes) for count in (1, 3, 8, 9, 49)] == [1, 4, 8, 16, 50]
     assert size_for([single, chunk], sizes) is None

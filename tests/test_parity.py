@@ -44,7 +44,7 @@ def largest_error(model, result):
 
 
 def outputs_of(results):
-    return [result.outputs for result in results]
+    return [(result.outputs, result.prompt_logprobs) for result in results]
 
 
 @pytest.mark.parametrize(("tp", "collectives"), [*LAYOUTS, (6, "shm")])

@@ -40,7 +40,7 @@ class Ranks:
         for row in rows:
             self.slots |= {slot(row, row.start + i): token for i, token in enumerate(row.token_ids)}
         contexts = [[self.slots[slot(row, position)] for position in range(row.end)] for row in rows]
-        return {i: Sample(next_token(contexts[i])) for i, row in enumerate(rows) if row.sampling}
+        return {i: Sample(next_token(contexts[i])) for i, row in enumerate(rows) if row.samples}
 
 
 class Bench:

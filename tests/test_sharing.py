@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import re
 import signal
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+import transformers
 from msgspec.structs import replace
 
 from client import AsyncEngine, Engine, InvalidRequestError, SamplingParams
@@ -25,8 +28,12 @@ MIXED = [
     replace(sampled(3, 400), logprobs=1),
     SamplingParams(n=3, use_beam_search=True, max_tokens=300, ignore_eos=True),
     replace(sampled(4, 300), n=4, logprobs=1),
+    # These have state on the ranks, or in their results.
+    replace(sampled(5, 300), n=2, mirostat_mode=2, mirostat_tau=2, prompt_logprobs=2, logprobs=0),
+    replace(sampled(6, 300), n=2, dry_multiplier=1, frequency_penalty=0.1, xtc_probability=0.5, bad_words=("ab",)),
+    replace(sampled(7, 400), guided_regex="((a|bb|é) ){120}c", ignore_eos=False, logprobs=0),
 ]
-PROMPTS = [tiny_prompt(40)[:length] for length in (9, 40, 22, 1, 17, 31)]
+PROMPTS = [tiny_prompt(40)[:length] for length in (9, 40, 22, 1, 17, 31, 39, 12, 5)]
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +45,11 @@ def engine(tiny):
 @pytest.fixture(scope="module")
 def undisturbed(engine):
     return outputs_of(engine.generate(PROMPTS, [replace(own, cache_salt=str(n)) for n, own in enumerate(MIXED)]))
+
+
+def test_the_constraint_among_them_holds(undisturbed):
+    [output], _ = undisturbed[-1]
+    assert re.fullmatch("((a|bb|é) ){120}c", output.text)
 
 
 def test_a_cached_prefix_is_reported_and_changes_nothing(engine, tiny):
@@ -123,11 +135,25 @@ def test_choices_beams_and_swapped_requests_come_through_a_kill_unchanged(tiny, 
 
 
 @pytest.mark.parametrize("kernels", ["reference", "triton"])
-def test_the_torch_back_ends_copy_and_swap_blocks(tmp_path, kernels):
+def test_the_torch_back_ends_copy_and_swap_blocks_and_score_prompts(tmp_path, kernels):
     model = write_checkpoint(tmp_path, num_hidden_layers=2, num_key_value_heads=1, num_attention_heads=2)
     options = {"block_size": 2, "num_kv_blocks": 8, "max_num_seqs": 3, "max_num_batched_tokens": 8}
     with Engine(model, kernels=kernels, preemption_mode="swap", enforce_eager=True, **options) as engine:
         check_copies_and_swaps(engine, model)
+        check_scores_and_samplers(engine, model)
+
+
+def check_scores_and_samplers(engine, model):
+    """A prompt that takes two steps, and samplers that a GPU leaves to the host."""
+    params = SamplingParams(
+        max_tokens=3, prompt_logprobs=0, no_repeat_ngram_size=1, guided_regex="[abc]+", min_tokens=3
+    )
+    [result] = engine.generate([7] * 9 + [8], params)
+    with torch.no_grad():
+        logits = transformers.LlamaForCausalLM.from_pretrained(model)(torch.tensor([[7] * 9])).logits[0]
+    expected = logits.log_softmax(-1)[range(9), [7] * 8 + [8]].tolist()
+    assert [entry.logprob for entry in result.prompt_logprobs[1:]] == pytest.approx(expected, abs=1e-4)
+    assert len(set(result.outputs[0].token_ids) & {4, 5, 6, 9}) == 3
 
 
 def check_copies_and_swaps(engine, model):

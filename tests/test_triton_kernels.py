@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engine_wire.model_spec import ITEM_BYTES, Rope
-from engine_wire.rank_messages import Row
+from engine_wire.rank_messages import Briefing, Row, StepPlan
 from engine_wire.sampling_params import SamplingParams
 from tests.kernel_cases import numbers, weight
 from workers.batch import Batch
@@ -21,7 +21,7 @@ from workers.kernels.cuda.backend import TritonKernels
 from workers.kernels.cuda.tiling import Tiling
 from workers.kernels.reference import ReferenceKernels
 from workers.layers.rotary import Rotary
-from workers.sampling import kernel, sample
+from workers.sampling import Samplers, kernel
 
 ON_GPU = torch.cuda.is_available()
 PLACE = torch.device("cuda" if ON_GPU else "cpu")
@@ -99,7 +99,7 @@ def check_attention(dtype, shape, steps, num_processors, num_padding=0):
 
     starts, width = np.zeros(len(totals), int), (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
     for seed, lengths in enumerate(steps):
-        rows = [Row("", int(at), (0,) * n, table, None) for at, n, table in zip(starts, lengths, tables, strict=True)]
+        rows = [Row("", int(at), (0,) * n, table) for at, n, table in zip(starts, lengths, tables, strict=True)]
         batch = Batch.of(rows)
         qkv, reference_qkv = pair(dtype, numbers(sum(lengths) + num_padding, width, seed=seed))
         found = kernels.attention(qkv, cache, inputs.for_attention(inputs.stage(rows, num_padding)))
@@ -144,27 +144,34 @@ SETTINGS = [
     {"top_p": 0},
     {"temperature": 0, "use_beam_search": True, "n": 12},
     {"best_of": 2},
+    {"min_p": 0.1, "logit_bias": {99: 3}, "logprobs": 2},  # these three are handed to the host
+    {"mirostat_mode": 2},
+    {"temperature": 3, "top_p": 0.5, "temperature_last": True},
     {"temperature": 3, "top_k": 30, "top_p": 0.5},
 ]
 
 
-def sample_on_device(logits, rows):
+def sample_both_ways(logits, host_logits, each_params):
+    """A row without params is a chunk of a prompt."""
+    rows = tuple(Row(str(n), 5, (0,), (), params is not None, n % 3) for n, params in enumerate(each_params))
+    briefings = {str(n): Briefing(params or SamplingParams()) for n, params in enumerate(each_params)}
+    samplers = Samplers().follow(StepPlan(0, 0, rows, briefings=briefings))
     sampler = DeviceSampler(len(rows), logits.shape[1], 0, 1, PLACE)
-    sampler.stage(rows)
+    sampler.stage(rows, samplers)
     sampler.launch(logits)
     sampler.download(rows)
     if ON_GPU:
         torch.cuda.synchronize()
-    return sampler.collect(rows)
+    on_host = {n: samplers[n].sample(row, host_logits[n].numpy()) for n, row in enumerate(rows) if row.samples}
+    return sampler.collect(rows, samplers, lambda: None), on_host
 
 
 def check_sampler(dtype, values, settings):
-    logits, host_logits = pair(dtype, values)
-    rows = [Row("", 5, (0,), (), SamplingParams(seed=seed, **each), seed % 3) for seed, each in enumerate(settings)]
-    samples = sample_on_device(logits, rows)
-    for index, row in enumerate(rows):
-        found, expected = samples[index], sample(host_logits[index].numpy(), row.sampling, row.end, row.choice)
-        assert found.token_id == expected.token_id, row.sampling
+    each_params = [SamplingParams(seed=seed, **each) for seed, each in enumerate(settings)]
+    samples, on_host = sample_both_ways(*pair(dtype, values), each_params)
+    for index, expected in on_host.items():
+        found = samples[index]
+        assert (found.token_id, found.sampler_state) == (expected.token_id, expected.sampler_state), settings[index]
         assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
         np.testing.assert_allclose(found.top_logprobs, expected.top_logprobs, rtol=0, atol=1e-5)
 
@@ -175,7 +182,7 @@ def test_the_sampler_draws_what_the_host_draws(dtype, monkeypatch):
     check_sampler(dtype, 2 * numbers(len(SETTINGS), 100) - 4, SETTINGS)
 
 
-def test_the_sampler_gives_ties_to_the_lowest_ids():
+def test_the_sampler_treats_ties_as_the_host_does():
     settings = [{"top_k": 3, "logprobs": 5}, {"top_p": 0.2}, {"top_k": 12, "top_p": 0.7}] * 3
     check_sampler("float16", (numbers(len(settings), 40) / 3).round(), settings)
 
@@ -189,8 +196,8 @@ def test_the_sampler_on_a_large_vocabulary(dtype):
 def test_a_row_that_is_not_finite_fails_alone():
     logits = pair("float32", numbers(5, 19))[0]
     logits[0, 18], logits[1, 0], logits[2, 3] = math.nan, math.inf, -math.inf
-    params = SamplingParams(seed=1, top_p=0.5)
-    samples = sample_on_device(logits, [Row("", 0, (0,), (), each) for each in (params, params, None, params, None)])
+    plain, for_the_host = SamplingParams(seed=1, top_p=0.5), SamplingParams(seed=1, min_p=0.5)
+    samples, on_host = sample_both_ways(logits, logits.cpu(), [plain, for_the_host, None, plain, None])
     assert ["not finite" in samples[index] for index in range(3)] == [True] * 3
-    assert samples[3] == sample(logits[3].cpu().numpy(), params, 1)
+    assert samples[3] == on_host[3]
     assert 4 not in samples

@@ -18,6 +18,7 @@ from engine_wire.stacks import offer_stack
 from engine_wire.status import Backends
 from workers.backends import prepare_backends
 from workers.rank import Rank
+from workers.sampling.grammar import Grammars
 
 _ADOPTION_TIMEOUT_S = 5.0
 _POLL_S = 0.001
@@ -28,7 +29,7 @@ def serve(launch: RankLaunch, engine: socket.socket) -> None:
         engine.send(msgspec.msgpack.encode(message))
 
     try:
-        backends = prepare_backends(launch, send)
+        backends, grammars = prepare_backends(launch, send), Grammars(launch.spec)
         if (num_threads := len(os.listdir("/proc/self/task"))) > 1:
             raise StartupError(
                 f"Ranks cannot be forked safely: an imported library left {num_threads} threads running."
@@ -44,7 +45,7 @@ def serve(launch: RankLaunch, engine: socket.socket) -> None:
             send(Forked(pid))
         else:
             engine.close()
-            _become_rank(launch, backends, request)
+            _become_rank(launch, backends, grammars, request)
 
 
 def _fork_orphan() -> int:
@@ -70,14 +71,14 @@ def _await_adoption(slot: Slot) -> None:
     os._exit(1)
 
 
-def _become_rank(launch: RankLaunch, backends: Backends, request: Fork) -> NoReturn:
+def _become_rank(launch: RankLaunch, backends: Backends, grammars: Grammars, request: Fork) -> NoReturn:
     try:
         board = Board(launch.files.board, launch.config.tp)
         _await_adoption(board.slots[request.rank])
         die_with(launch.engine_pid, f"lockstep-rank{request.rank}")
         keep_shared_memory_out_of_core_dumps()
         offer_stack(launch.files.stacks[request.rank])
-        Rank(launch, backends, board, request.rank, request.epoch).run()
+        Rank(launch, backends, grammars, board, request.rank, request.epoch).run()
     except BaseException:
         traceback.print_exc()
     os._exit(1)

@@ -24,10 +24,14 @@ from engine_wire.status import Backends
 from workers.backends import create_runner
 from workers.flight_recorder import FlightRecorder
 from workers.runner import Runner
+from workers.sampling import Samplers
+from workers.sampling.grammar import Grammars
 
 
 class Rank:
-    def __init__(self, launch: RankLaunch, backends: Backends, board: Board, rank: int, epoch: int) -> None:
+    def __init__(
+        self, launch: RankLaunch, backends: Backends, grammars: Grammars, board: Board, rank: int, epoch: int
+    ) -> None:
         self._launch = launch
         self._backends = backends
         self._rank = rank
@@ -36,6 +40,7 @@ class Rank:
         self._slot = self._board.slots[rank]
         self._channel: Dialer[FromRank, ToRank] = Dialer(launch.engine_address, ToRank)
         self._tables = BlockTables()
+        self._samplers = Samplers(grammars)
         self._recorder: FlightRecorder | None = None
         if launch.config.tp > 1 and backends.collectives != "shm":
             self._recorder = FlightRecorder(launch.files.flight_records[rank], backends.collectives)
@@ -82,7 +87,7 @@ class Rank:
                 answer = CacheAllocated(self._epoch, self._rank)
             else:
                 self._slot.begin(self._epoch, command.step, Phase.FORWARD)
-                answer = self._step(runner, self._tables.complete(command))
+                answer = self._step(runner, command)
             self._slot.set_phase(Phase.IDLE)
             self._channel.send(answer)
 
@@ -90,7 +95,7 @@ class Rank:
         for move in plan.moves:
             runner.move_block(move)
             self._slot.count_work()
-        return StepDone(self._epoch, self._rank, *runner.run(plan))
+        return StepDone(self._epoch, self._rank, *runner.run(self._tables.complete(plan), self._samplers.follow(plan)))
 
     def _beat(self) -> None:
         before = saved = None

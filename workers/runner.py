@@ -1,23 +1,30 @@
 """One rank's part of a step: the forward pass, then its share of the sampling."""
 
-import itertools
-import os
 import time
-import traceback
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from engine_wire.progress import Phase
-from engine_wire.rank_messages import Move, Row, Sample, StepPlan
+from engine_wire.rank_messages import Move, Row, Sample, Score, StepPlan
 from workers.batch import Batch
 from workers.checkpoint import Checkpoint
 from workers.faults import injected
-from workers.kernels import AttentionShape, HostFloats, HostKernels, LayerCache
+from workers.kernels import AttentionShape, HostFloats, HostKernels, LayerCache, Tensor
 from workers.layers import RankContext
 from workers.layers.rotary import Rotary
 from workers.models.llama import Llama
-from workers.sampling import not_finite, sample
+from workers.sampling import SequenceSampler, not_finite
+from workers.scoring import score_prompts
+
+
+class Share(NamedTuple):
+    """What one rank has to say of a step, for the rows of its turn."""
+
+    samples: dict[int, Sample | str]
+    busy_s: float  # in the forward pass, outside collectives
+    scores: dict[int, list[Score]]
 
 
 class Runner(Protocol):
@@ -28,8 +35,7 @@ class Runner(Protocol):
 
     def move_block(self, move: Move) -> None: ...
 
-    def run(self, plan: StepPlan) -> tuple[dict[int, Sample | str], float]:
-        """This rank's share of the rows, which are dealt out in turn, and how long it was busy outside collectives."""
+    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share: ...
 
 
 class HostRunner:
@@ -53,48 +59,45 @@ class HostRunner:
     def move_block(self, move: Move) -> None:
         self._kernels.move_block(move.source, move.target)
 
-    def run(self, plan: StepPlan) -> tuple[dict[int, Sample | str], float]:
+    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
         context, rows, slot = self._context, plan.rows, self._context.slot
         if not rows:
-            return {}, 0.0
+            return Share({}, 0.0, {})
         start_ns = time.monotonic_ns() - slot.waited_ns
         if faults := [planned for planned in plan.faults if planned.fault.rank == context.rank]:
             with injected(faults, self._model.layers, rows, context.collectives):
-                logits, samples = self._forward(Batch.of(rows))
+                hidden, logits = self._forward(Batch.of(rows))
         else:
-            logits, samples = self._forward(Batch.of(rows))
+            hidden, logits = self._forward(Batch.of(rows))
         busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
 
         slot.set_phase(Phase.SAMPLING)
-        sampled_rows = [index for index, row in enumerate(rows) if row.sampling is not None]
-        for turn in range(context.rank, len(sampled_rows), len(context.shards)):
-            samples[sampled_rows[turn]] = _sample_row(rows[sampled_rows[turn]], logits[turn])
-            slot.count_work()
-        return samples, busy_s
+        samples = self._sample(rows, samplers, hidden, logits)
+        scores = score_prompts(context, self._model.head, self._kernels.to_host, hidden, rows, samplers, samples)
+        return Share(samples, busy_s, scores)
 
-    def _forward(self, batch: Batch) -> tuple[HostFloats, dict[int, Sample | str]]:
-        """Fill the cache. Return logits [rows that sample, vocabulary], and what is wrong with any other row."""
+    def _forward(self, batch: Batch) -> tuple[Tensor, HostFloats]:
+        """Fill the cache. Return the last hidden states, and logits [rows that sample, vocabulary]."""
         kernels, model = self._kernels, self._model
         inputs = kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
         hidden = model.forward(model.embedding.embed(batch.token_ids), self._caches, inputs)
-        logits = np.empty((0, 0), np.float32)
-        if batch.sampled_tokens:
-            logits = kernels.to_host(model.head.logits(hidden[batch.sampled_tokens]))
-        # A chunk's last token attends to all that the chunk has stored, so any NaN there shows in it.
-        ends = itertools.accumulate(len(row.token_ids) for row in batch.rows)
-        return logits, {
-            index: not_finite("hidden state", row)
-            for index, (row, end) in enumerate(zip(batch.rows, ends, strict=True))
-            if row.sampling is None and not np.isfinite(kernels.to_host(hidden[end - 1 : end])).all()
-        }
+        if not batch.sampled_tokens:
+            return hidden, np.empty((0, 0), np.float32)
+        return hidden, kernels.to_host(model.head.logits(hidden[batch.sampled_tokens]))
 
-
-def _sample_row(row: Row, logits: HostFloats) -> Sample | str:
-    assert row.sampling is not None
-    if not np.isfinite(logits).all():
-        return not_finite("output", row)
-    try:
-        return sample(logits, row.sampling, row.end, row.choice)
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}."
+    def _sample(
+        self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], hidden: Tensor, logits: HostFloats
+    ) -> dict[int, Sample | str]:
+        samples: dict[int, Sample | str] = {}
+        end = num_sampling = 0
+        for index, row in enumerate(rows):
+            end, num_sampling = end + len(row.token_ids), num_sampling + row.samples
+            if not self._context.has_turn_at(index):
+                continue
+            if row.samples:
+                samples[index] = samplers[index].sample(row, logits[num_sampling - 1])
+                self._context.slot.count_work()
+            # A chunk's last token attends to all that the chunk has stored, so any NaN there shows in it.
+            elif not np.isfinite(self._kernels.to_host(hidden[end - 1 : end])).all():
+                samples[index] = not_finite("hidden state", row)
+        return samples

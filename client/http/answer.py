@@ -1,6 +1,7 @@
 """The response to a completion or chat request, whole or as server-sent events."""
 
 import asyncio
+import functools
 import time
 from typing import Any
 
@@ -9,9 +10,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from client.background import in_thread
-from client.http.bodies import Order
 from client.http.errors import describe, json_response
 from client.http.formats import Format, Json
+from client.http.orders import Common
+from client.log import log
 from client.results import Delta
 from client.streams import AsyncStream
 from engine_wire.errors import LockstepError
@@ -46,14 +48,14 @@ class _Events:
 class Answer(Response):
     """A caller that hangs up aborts its requests, whether it streams or not."""
 
-    def __init__(self, stream: AsyncStream, order: Order, form: Format, model_name: str) -> None:
+    def __init__(self, stream: AsyncStream, common: Common, form: Format, model_name: str) -> None:
         super().__init__()
         self._stream = stream
-        self._order = order
+        self._common = common
         self._form = form
         self._head = {
             "id": f"{form.id_prefix}-{stream.request_id}",
-            "object": form.chunk_object if order.stream else form.whole_object,
+            "object": form.chunk_object if common.stream else form.whole_object,
             "created": int(time.time()),
             "model": model_name,
         }
@@ -61,7 +63,7 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_disconnect(receive))
         try:
-            if self._order.stream:
+            if self._common.stream:
                 await self._send_events(send)
             else:
                 deltas = [delta async for delta in self._stream]
@@ -77,30 +79,41 @@ class Answer(Response):
         self._stream.abort()
 
     def _whole(self, deltas: list[Delta]) -> Json:
-        outputs = [output for result in self._stream.gather(deltas) for output in result.outputs]
-        choices = [self._form.choice(index, output) for index, output in enumerate(outputs)]
-        return self._head | {"choices": choices, "usage": self._usage(sum(len(each.token_ids) for each in outputs))}
+        """Encoding holds the GIL, so it is done a choice at a time."""
+        form, results = self._form, self._stream.gather(deltas)
+        parts = [(output, result.prompt_logprobs) for result in results for output in result.outputs]
+        choices = [msgspec.Raw(msgspec.json.encode(form.choice(index, *part))) for index, part in enumerate(parts)]
+        usage = self._usage(sum(len(output.token_ids) for output, _ in parts))
+        return self._head | {"choices": choices, "usage": usage} | form.extras(results[0].prompt_logprobs)
 
     async def _send_events(self, send: Send) -> None:
-        events = _Events(send)
+        events, options = _Events(send), self._common.stream_options
         emit = events.emit
-        head = self._head | ({"usage": None} if self._order.include_usage else {})
+        head = self._head | ({"usage": None} if options.include_usage else {})
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        for choice in self._form.opening_choices(self._stream.num_choices):
+        for choice in self._form.opening_choices():
             await emit(head | {"choices": [choice]})
         num_tokens = 0
         keeping_alive = asyncio.create_task(events.keep_alive())
         try:
             async for delta in self._stream:
                 num_tokens += len(delta.token_ids)
-                await emit(head | {"choices": [self._form.choice(delta.index, delta)]})
-            if self._order.include_usage:
+                chunk = functools.partial(self._chunk, delta)
+                usage = {"usage": self._usage(num_tokens)} if options.continuous_usage_stats else {}
+                await emit(head | (await in_thread(chunk) if delta.prompt_logprobs else chunk()) | usage)
+            if options.include_usage:
                 await emit(head | {"choices": [], "usage": self._usage(num_tokens)})
-        except LockstepError as error:  # without this event, clients would take the stream for complete
+        except Exception as error:  # without this event, clients would take the stream for complete
+            if not isinstance(error, LockstepError):
+                log.exception("A stream failed")
             await emit(describe(error)[1])
         finally:
             keeping_alive.cancel()
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    def _chunk(self, delta: Delta) -> Json:
+        choice = self._form.choice(delta.index, delta, delta.prompt_logprobs)
+        return {"choices": [choice]} | self._form.extras(delta.prompt_logprobs if delta.index == 0 else None)
 
     def _usage(self, completion_tokens: int) -> Json:
         prompt_tokens = sum(len(request.prompt_token_ids) for request in self._stream.requests)

@@ -1,65 +1,101 @@
 """The routes."""
 
+import asyncio
+import contextlib
+import functools
 import reprlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from client.async_engine import AsyncEngine
+from client.background import in_thread
+from client.http import orders, tokens
 from client.http.answer import Answer
-from client.http.bodies import Order, chat_order, completion_order, read_fields
+from client.http.bodies import parse_body, read_body
 from client.http.config import ServerConfig
+from client.http.dialects import Fields
 from client.http.errors import UnknownModelError, describe, json_response, respond_to_error
 from client.http.formats import ChatFormat, CompletionFormat, Format
+from client.http.orders import Order
+from client.log import log
+from client.prompts import RequestBuilder
+from client.streams import AsyncStream
+from engine_wire import client_messages
 from engine_wire.errors import LockstepError, UnavailableError
 
-Handler = Callable[[Request], Awaitable[Response]]
+Result = TypeVar("Result")
 
 _RECOVERING = "The engine is recovering from a fault; requests wait. GET /incidents says what happened."
+_OPEN_PATHS = frozenset(["/health", "/live", "/metrics"])
+_LARGE_BODY_BYTES = 2**16
+_MAX_UNKNOWN_NAMES = 256
 
 
-def create_app(engine: AsyncEngine, config: ServerConfig) -> Starlette:
+def create_app(engine: AsyncEngine, config: ServerConfig) -> ASGIApp:
     api = _Api(engine, config)
     routes = [
         Route("/health", api.health),
         Route("/live", api.live),
-        Route("/status", api.guarded(api.status)),
-        Route("/incidents", api.guarded(api.incidents)),
-        Route("/incidents/{id}", api.guarded(api.incident)),
-        Route("/stacks", api.guarded(api.stacks)),
-        Route("/faults", api.guarded(api.faults), methods=["POST", "DELETE"]),
-        Route("/v1/models", api.guarded(api.models)),
-        Route("/v1/completions", api.guarded(api.completions), methods=["POST"]),
-        Route("/v1/chat/completions", api.guarded(api.chat_completions), methods=["POST"]),
+        Route("/status", api.status),
+        Route("/incidents", api.incidents),
+        Route("/incidents/{id}", api.incident),
+        Route("/stacks", api.stacks),
+        Route("/faults", api.faults, methods=["POST", "DELETE"]),
+        Route("/v1/models", api.models),
+        Route("/v1/completions", api.completions, methods=["POST"]),
+        Route("/v1/chat/completions", api.chat_completions, methods=["POST"]),
+        # Without the prefix in vLLM, and with it in Aphrodite.
+        *(Route(f"{prefix}/tokenize", api.tokenize, methods=["POST"]) for prefix in ("", "/v1")),
+        *(Route(f"{prefix}/detokenize", api.detokenize, methods=["POST"]) for prefix in ("", "/v1")),
     ]
-    handled = (LockstepError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, respond_to_error))
+    handlers = dict.fromkeys((LockstepError, HTTPException, ClientDisconnect, Exception), respond_to_error)
+    guards = [Middleware(_KeyCheck, config.api_key)] if config.api_key else []
+    app = Starlette(routes=routes, middleware=guards, exception_handlers=handlers)
+    if not config.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app, config.allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["retry-after"]
+    )
+
+
+class _KeyCheck:
+    """It stands before the router, so that a new route is guarded unless it is listed as open."""
+
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._api_key = api_key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        is_right = scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._api_key)
+        if is_right or scope["path"] in _OPEN_PATHS:
+            await self._app(scope, receive, send)
+        else:
+            error = HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
+            await (await respond_to_error(Request(scope), error))(scope, receive, send)
 
 
 class _Api:
     def __init__(self, engine: AsyncEngine, config: ServerConfig) -> None:
         self._engine = engine
         self._session = engine.session
-        self._api_key = config.api_key
         self._model_name = config.served_model_name or engine.session.config.model
         self._created = int(time.time())
-
-    def guarded(self, handler: Handler) -> Handler:
-        async def check_key(request: Request) -> Response:
-            scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            if self._api_key and not (
-                scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
-            ):
-                raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
-            return await handler(request)
-
-        return check_key
+        self._unknown_names: dict[str, object] = {}
+        # Each thread at work slows the event loop, through the GIL, and a long text takes much memory to tokenize.
+        self._large_bodies = asyncio.Lock()
 
     async def health(self, _request: Request) -> Response:
         return self._probe(is_ok=self._session.state == "serving")
@@ -84,7 +120,9 @@ class _Api:
     async def faults(self, request: Request) -> Response:
         if not self._session.config.enable_fault_injection:
             raise HTTPException(404, "Fault injection is off. It takes the flag --enable-fault-injection.")
-        self._session.inject_fault(await read_fields(request) if request.method == "POST" else None)
+        self._session.inject_fault(
+            Fields(parse_body(await read_body(request))).values if request.method == "POST" else None
+        )
         return json_response({"armed": request.method == "POST"})
 
     async def models(self, _request: Request) -> Response:
@@ -92,10 +130,16 @@ class _Api:
         return json_response({"object": "list", "data": [model | {"max_model_len": self._session.max_model_len}]})
 
     async def completions(self, request: Request) -> Response:
-        return await self._answer(completion_order(await read_fields(request)), CompletionFormat())
+        return await self._answer(request, orders.completion_order, orders.COMPLETION_FIELDS, CompletionFormat)
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self._answer(chat_order(await read_fields(request)), ChatFormat())
+        return await self._answer(request, orders.chat_order, orders.CHAT_FIELDS, ChatFormat)
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._work_on(request, lambda *given: json_response(tokens.tokenize(*given)))
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._work_on(request, lambda *given: json_response(tokens.detokenize(*given)))
 
     def _probe(self, *, is_ok: bool) -> Response:
         refusal = None if is_ok else self._session.refusal() or UnavailableError(_RECOVERING)
@@ -103,11 +147,44 @@ class _Api:
             {"state": self._session.state} | (describe(refusal)[1] if refusal else {}), 200 if is_ok else 503
         )
 
-    async def _answer(self, order: Order, form: Format) -> Response:
-        if order.model and order.model != self._model_name:
-            raise UnknownModelError(
-                f"There is no model {reprlib.repr(order.model)}: use {self._model_name!r}.", "model"
-            )
-        if refusal := self._session.refusal():
-            raise refusal
-        return Answer(await self._engine.submit(order.prompts, order.params), order, form, self._model_name)
+    async def _answer(
+        self,
+        request: Request,
+        read_order: Callable[[Fields, RequestBuilder], Order],
+        known: Collection[str],
+        form: type[Format],
+    ) -> Response:
+        def prepare(fields: Fields, builder: RequestBuilder) -> tuple[Order, list[client_messages.Request], Format]:
+            self._note_unknown([name for name in fields.values if name not in known])
+            order = read_order(fields, builder)
+            requests = self._session.prepare(order.prompts, order.params)
+            orders.check_repeated_prompts(order, requests)
+            return order, requests, form(order, requests, builder.tokenizer)
+
+        order, requests, formatter = await self._work_on(request, prepare)
+        return Answer(AsyncStream(self._session, requests), order.common, formatter, self._model_name)
+
+    async def _work_on(self, request: Request, work: Callable[[Fields, RequestBuilder], Result]) -> Result:
+        """Parse the body, and do all else whose cost the caller chooses, off the event loop."""
+
+        def run() -> Result:
+            fields = Fields(parse_body(body))
+            self._check_model(fields.values.get("model"))
+            with fields.in_callers_words():
+                return work(fields, self._session.builder)
+
+        body = await read_body(request)
+        async with self._large_bodies if len(body) > _LARGE_BODY_BYTES else contextlib.nullcontext():
+            return await in_thread(run)
+
+    def _check_model(self, name: Any) -> None:
+        if name and isinstance(name, str) and name != self._model_name:
+            raise UnknownModelError(f"There is no model {reprlib.repr(name)}: use {self._model_name!r}.", "model")
+
+    def _note_unknown(self, names: list[str]) -> None:
+        """Once for each name. `ascii` keeps a name from writing lines or escape sequences of its own."""
+        seen, mark = self._unknown_names, object()
+        shown = (ascii(name[:64]) for name in names[:_MAX_UNKNOWN_NAMES])
+        if new := [name for name in shown if len(seen) < _MAX_UNKNOWN_NAMES and seen.setdefault(name, mark) is mark]:
+            say = functools.partial(log.warning, "Ignoring unknown request fields: %s", ", ".join(new))
+            self._session.incident_log.scribe.do(say)

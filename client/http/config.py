@@ -15,6 +15,14 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
         Annotated[str, Meta(min_length=1)] | None,
         about("Require this bearer token on every route but /health and /live."),
     ] = None
+    allowed_origins: Annotated[
+        tuple[str, ...] | None,
+        about("Turn on CORS for pages from this origin, or `*` for all. Repeat it, or give a JSON list."),
+    ] = None
+    connection_timeout: Annotated[
+        Annotated[float, Meta(ge=0.1, le=86_400)],
+        about("Close a connection that for this many seconds sends no request, or reads nothing of a waiting answer."),
+    ] = 30.0
     drain_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=86_400)], about("Seconds that requests get to finish after SIGTERM or Ctrl-C.")
     ] = 10.0

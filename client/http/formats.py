@@ -1,11 +1,18 @@
 """The JSON of a choice, for completions and for chat, whole and streamed."""
 
-from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+from client.chat import Chat, text_of
+from client.http.orders import Order
 from client.results import CompletionOutput, Delta, TokenLogprob
+from client.tokenizer import Tokenizer
+from client.tools.reader import CallPart, CallReader
+from engine_wire.client_messages import Request
+from engine_wire.spelling import Spelling
 
 Json = dict[str, Any]
+PromptLogprobs = list[TokenLogprob | None] | None
 
 
 class Format(Protocol):
@@ -13,56 +20,156 @@ class Format(Protocol):
     whole_object: str
     chunk_object: str
 
-    def opening_choices(self, count: int) -> list[Json]: ...
+    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None: ...
 
-    def choice(self, index: int, part: CompletionOutput | Delta) -> Json: ...
+    def opening_choices(self) -> list[Json]: ...
+
+    def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
+        """The parts of one choice come in order."""
+
+    def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
+        """What stands beside the choices."""
 
 
 class CompletionFormat:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self) -> None:
-        self._offsets: Counter[int] = Counter()
+    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        self._order = order
+        self._requests = requests
+        self._tokenizer = tokenizer
+        self._spelling = Spelling(tokenizer.vocabulary, order.params)
+        self._echoes = list(map(self._echo_of, order.prompts, requests))
+        self._ends: dict[int, tuple[int, int | None]] = {}  # by choice: its characters so far, and its last token
 
-    def opening_choices(self, count: int) -> list[Json]:
+    def opening_choices(self) -> list[Json]:
         return []
 
-    def choice(self, index: int, part: CompletionOutput | Delta) -> Json:
-        logprobs = None if part.logprobs is None else self._logprobs(index, part.logprobs)
-        return {"index": index, "text": part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+    def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
+        common, number = self._order.common, index // self._order.params.n
+        echo = "" if index in self._ends else self._echoes[number]
+        self._ends.setdefault(index, (len(echo), None))
+        logprobs = (
+            None if part.logprobs is None else self._logprobs(part.logprobs, self._offsets(index, part.token_ids))
+        )
+        if logprobs and prompt_logprobs and common.echo:
+            echoed = self._echoed_logprobs(self._requests[number], echo, prompt_logprobs)
+            logprobs = {name: echoed[name] + values for name, values in logprobs.items()}
+        choice = {"index": index, "text": echo + part.text, "logprobs": logprobs}
+        ending = {"finish_reason": part.finish_reason, "stop_reason": part.stop_reason}
+        return choice | ending | _prompt_logprobs(prompt_logprobs, common.prompt_logprobs)
 
-    def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json:
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            # A character counts with the token that holds its first byte.
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.token_bytes)
+    def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
+        return {}
+
+    def _echo_of(self, prompt: object, request: Request) -> str:
+        params = self._order.params
+        if not self._order.common.echo:
+            return ""
+        if isinstance(prompt, str) and params.truncate_prompt_tokens is None:
+            return prompt
+        return self._tokenizer.decode(request.prompt_token_ids, skip_special_tokens=params.skip_special_tokens)
+
+    def _logprobs(self, entries: Sequence[TokenLogprob], offsets: Iterable[int]) -> dict[str, list[Any]]:
+        count = self._order.params.logprobs
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{each.token: each.logprob for each in (*entry.top, entry)} for entry in entries],
-            "text_offset": offsets,
+            "top_logprobs": [{each.token: each.logprob for each in (*entry.top[:count], entry)} for entry in entries],
+            "text_offset": list(offsets),
         }
+
+    def _echoed_logprobs(self, request: Request, echo: str, scored: list[TokenLogprob | None]) -> dict[str, list[Any]]:
+        first = request.prompt_token_ids[0]
+        entries = [TokenLogprob(first, self._tokenizer.token_bytes[first], 0.0), *filter(None, scored)]
+        logprobs = self._logprobs(entries, self._offsets_in(echo.encode(), entries))
+        logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return logprobs
+
+    def _offsets(self, index: int, token_ids: list[int]) -> Iterator[int]:
+        for token_id in token_ids:
+            offset, previous_id = self._ends[index]
+            self._ends[index] = offset + _num_characters(self._spelling.piece(previous_id, token_id)), token_id
+            yield offset
+
+    def _offsets_in(self, text: bytes, entries: list[TokenLogprob]) -> Iterator[int]:
+        """A tokenizer may have added what the text lacks: a special token, or a space at the start."""
+        at = offset = 0
+        for entry in entries:
+            yield offset
+            piece = entry.token_bytes
+            if not text.startswith(piece, at):
+                piece = self._tokenizer.vocabulary.token_bytes[entry.token_id].removeprefix(b" ")
+            offset += _num_characters(text[at : at + len(piece)])
+            at += len(piece)
 
 
 class ChatFormat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening_choices(self, count: int) -> list[Json]:
-        delta = {"role": "assistant", "content": ""}
-        return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for index in range(count)]
+    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        [chat] = order.prompts
+        assert isinstance(chat, Chat)
+        last, indexes = chat.messages[-1], range(order.params.n)
+        echo = text_of(last.get("content")) if order.common.echo and last["role"] == "assistant" else ""
+        self._order = order
+        self._starts = dict.fromkeys(indexes, echo + chat.answer_start)  # until each choice has begun
+        self._readers: dict[int, CallReader] = {each: order.tool_use.reader() for each in indexes if order.tool_use}
 
-    def choice(self, index: int, part: CompletionOutput | Delta) -> Json:
+    def opening_choices(self) -> list[Json]:
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for index in self._starts]
+
+    def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
         logprobs = None
         if part.logprobs is not None:
             entries = [_token(entry) | {"top_logprobs": list(map(_token, entry.top))} for entry in part.logprobs]
             logprobs = {"content": entries}
-        if isinstance(part, Delta):
-            content = {"delta": {"content": part.text}}
-        else:
-            content = {"message": {"role": "assistant", "content": part.text}}
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": part.finish_reason}
+        text, reason = self._starts.pop(index, "") + part.text, str(part.finish_reason) if part.finish_reason else None
+        message: Json = {"content": text}
+        if reader := self._readers.get(index):
+            parts = reader.push(text, is_last=reason is not None)
+            message = {"content": parts.content or (None if parts.calls else "")}
+            message |= (
+                {"tool_calls": [_call(each, isinstance(part, Delta)) for each in parts.calls]} if parts.calls else {}
+            )
+            reason = "tool_calls" if reason == "stop" and reader.num_calls else reason
+        content = {"delta": message} if isinstance(part, Delta) else {"message": {"role": "assistant"} | message}
+        return {
+            "index": index,
+            **content,
+            "logprobs": logprobs,
+            "finish_reason": reason,
+            "stop_reason": part.stop_reason,
+        }
+
+    def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
+        return _prompt_logprobs(prompt_logprobs, self._order.common.prompt_logprobs)
+
+
+def _num_characters(piece: bytes) -> int:
+    """A character counts with the token that holds its first byte."""
+    return sum(byte & 0xC0 != 0x80 for byte in piece)
 
 
 def _token(entry: TokenLogprob) -> Json:
     return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
+
+
+def _call(part: CallPart, is_streamed: bool) -> Json:
+    index = {"index": part.index} if is_streamed else {}
+    if part.id is None:
+        return index | {"function": {"arguments": part.arguments}}
+    return index | {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
+
+
+def _prompt_logprobs(entries: PromptLogprobs, count: int | None) -> Json:
+    """In vLLM's shape: for each position, by token id, the prompt's own token and then the likeliest."""
+    if entries is None or count is None:
+        return {}
+
+    def position(entry: TokenLogprob) -> dict[int, Json]:
+        ranked = [(entry.rank, entry), *enumerate(entry.top[:count], 1)]
+        return {each.token_id: {"logprob": each.logprob, "rank": n, "decoded_token": each.token} for n, each in ranked}
+
+    return {"prompt_logprobs": [entry and position(entry) for entry in entries]}

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
+import gc
 import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,11 +17,13 @@ import uvicorn
 from client.async_engine import AsyncEngine
 from client.http.app import create_app
 from client.http.config import ServerConfig
+from client.http.connections import WatchedConnection
 from client.log import log
 from engine_wire.errors import StartupError
 
 _BACKLOG = 2048
 _RESERVED_DESCRIPTORS = 64
+_GIL_TURN_S = 0.001  # the event loop waits this long for a busy thread, after every system call
 _FLUSH_TIMEOUT_S = 2  # for the last events to reach their readers
 
 
@@ -43,6 +48,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     """Run until SIGTERM or SIGINT, of which a second cuts the drain short. Raise if the engine fails for good."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection takes one
+    sys.setswitchinterval(_GIL_TURN_S)
     listener = _bind(config)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -52,6 +58,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
     settings: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+    settings["http"] = functools.partial(WatchedConnection, period_s=config.connection_timeout)
     server = _Server(uvicorn.Config(create_app(engine, config), timeout_graceful_shutdown=_FLUSH_TIMEOUT_S, **settings))
     serving = asyncio.create_task(server.serve([listener]))
     try:
@@ -59,6 +66,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
         await asyncio.wait([signalled, started], return_when=asyncio.FIRST_COMPLETED)
         if not started.cancel():
             started.result()
+            gc.freeze()  # or each full collection would walk through all that was imported, and nothing could run
             log.info("Serving %s at %s/v1", config.served_model_name or engine.session.config.model, url)
             failed = asyncio.wrap_future(engine.session.ended)
             either: list[asyncio.Future[Any]] = [signalled, failed]

@@ -41,7 +41,7 @@ class BeamSearch(Group):
         self._likeliest: dict[int, tuple[tuple[int, float], ...]] = {}  # beams may take several steps to answer
 
         self._results: list[_Result] = []  # best first
-        self._line_up(self._beams[:1])
+        self._begin(self._beams[:1])
 
     def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:
         self._likeliest[sequence.choice] = sample.top_logprobs

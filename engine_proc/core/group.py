@@ -12,12 +12,15 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from engine_proc.core.endings import Ending, Endings
 from engine_proc.core.kv_cache import KvCache
 from engine_proc.core.prefix_keys import root_key
 from engine_proc.core.sequence import Sequence
 from engine_wire.client_messages import Output, Request, Vocabulary
-from engine_wire.rank_messages import Sample
+from engine_wire.rank_messages import Briefing, Sample, Score
+from engine_wire.sampling_params import TEXT_FIELDS
 
 
 class Place(enum.Enum):
@@ -30,7 +33,7 @@ class Group(ABC):
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
         self.request_id = request.request_id
-        self.sampling = request.params.for_ranks()
+        self.briefing = _briefing(request, vocabulary)
         self.sequences: list[Sequence] = []  # those that have started; empty once it has ended
         self.forks: deque[tuple[int, Sequence]] = deque()  # the others, each with where it branches off
         self.num_seats = 0  # of --max-num-seqs
@@ -51,6 +54,11 @@ class Group(ABC):
     @abstractmethod
     def cut_short(self, outputs: list[Output]) -> None:
         """End it with what it has, because the cache can hold no more of it."""
+
+    def take_scores(self, sequence: Sequence, scores: Iterable[Score], outputs: list[Output]) -> None:
+        output = Output(self.request_id, num_cached_tokens=self._num_cached_tokens, prompt_scores=tuple(scores))
+        sequence.unscored = sequence.unscored[len(output.prompt_scores) :]
+        outputs.append(output)
 
     def members(self) -> list[Sequence]:
         return [*self.sequences, *(sequence for _, sequence in self.forks)]
@@ -93,6 +101,12 @@ class Group(ABC):
             parent.pause_at = 0
             self.sequences.append(child)
 
+    def _begin(self, sequences: Iterable[Sequence]) -> None:
+        """The first in line scores the prompt. It stays first till then, since nobody has output before."""
+        self._line_up(sequences)
+        if self.request.params.prompt_logprobs is not None:
+            self.sequences[0].unscored = range(self.request.num_scores, len(self.request.prompt_token_ids) - 1)
+
     def _line_up(self, sequences: Iterable[Sequence]) -> None:
         line = sorted(sequences, key=lambda each: each.output)
         self.sequences, self.forks, line[-1].pause_at = line[:1], deque(), 0
@@ -107,6 +121,15 @@ class Group(ABC):
         return Output(self.request_id, sample, reason, stop_bytes, choice, self._num_cached_tokens)
 
 
+def _briefing(request: Request, vocabulary: Vocabulary) -> Briefing:
+    """Without the text fields, which can be large and which no rank reads."""
+    params, reads_history = request.params, request.params.reads_history
+    greedy = {"temperature": 0} if params.use_beam_search else {}
+    prompt = request.prompt_token_ids if reads_history or params.prompt_logprobs is not None else ()
+    params = replace(params, **dict.fromkeys(TEXT_FIELDS), **greedy)
+    return Briefing(params, request.rules, vocabulary.eos_token_ids, reads_history, prompt)
+
+
 class Choices(Group):
     """Sequences that sample, and end, each by itself."""
 
@@ -117,12 +140,13 @@ class Choices(Group):
         for sequence in sequences:
             self._endings.resume(sequence)
         self.num_seats = len(sequences)
-        self._line_up(sequences)
+        self._begin(sequences)
 
     def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:
         ending = self._endings.after(sequence, sample.token_id)
-        outputs.append(self._output(sequence.choice, sample, ending))
+        outputs.append(self._output(sequence.choice, sample if self._endings.max_tokens else None, ending))
         self._endings.extend(sequence, sample.token_id)
+        sequence.sampler_state = sample.sampler_state
         if ending:
             cache.release(sequence)
             self.sequences.remove(sequence)

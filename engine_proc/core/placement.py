@@ -115,7 +115,7 @@ class Placement:
     def _find_prefix(self, group: Group) -> list[int]:
         first = group.sequences[0]
         is_swapped = group.place is Place.SWAPPED
-        return self.cache.find_prefix(first, first.num_computed_tokens if is_swapped else first.num_tokens - 1)
+        return self.cache.find_prefix(first, first.num_computed_tokens if is_swapped else first.max_cached_tokens)
 
     def _is_outgrown(self, group: Group) -> bool:
         cache = self.cache

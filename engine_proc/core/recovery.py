@@ -12,15 +12,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine_proc.core.row_faults import RowFault, RowFaults
-from engine_proc.core.scheduler import Scheduler
+from engine_proc.core.scheduler import Scheduler, Scores
 from engine_proc.core.verdicts import Verdict
 from engine_wire.client_messages import Output
 from engine_wire.inquest import CONTROL_PREFIX, MAX_FRUITLESS_RECOVERIES, Inquest
-from engine_wire.rank_messages import Row, Sample, StepPlan
+from engine_wire.rank_messages import Briefing, Row, Sample, StepPlan
 from engine_wire.sampling_params import SamplingParams
 
 _CONTROL_ID = f"{CONTROL_PREFIX}ranks"
-_CONTROL_SAMPLING = SamplingParams(seed=0, logprobs=1)
+_CONTROL_BRIEFING = Briefing(SamplingParams(seed=0, logprobs=1))
 _FAULTS_TO_RELOAD = MAX_FRUITLESS_RECOVERIES - 1
 _SMALLER_FOR_STEPS = 1000
 
@@ -67,9 +67,9 @@ class Recovery:
     def plan(self, epoch: int, tp: int) -> StepPlan:
         scheduler = self._scheduler
         if self._inquest.needs_control:
-            row = Row(_CONTROL_ID, 0, (self._control_token_id,), (scheduler.cache.control_block,), _CONTROL_SAMPLING)
+            row = Row(_CONTROL_ID, 0, (self._control_token_id,), (scheduler.cache.control_block,), samples=True)
             # Ranks take turns at sampling, and each must show that it can.
-            return scheduler.plan_control(epoch, (row,) * min(tp, scheduler.max_rows))
+            return scheduler.plan_control(epoch, (row,) * min(tp, scheduler.max_rows), _CONTROL_BRIEFING)
         if scheduler.num_steps >= self._smaller_until_step:
             self.max_tokens = None
         return scheduler.plan(epoch, only=self._inquest.suspects, max_tokens=self.max_tokens)
@@ -87,7 +87,14 @@ class Recovery:
         summary = f"A control, which belongs to no request, failed. {errors[min(errors)]}"
         return Verdict("rank_error", tuple(sorted(errors)) if len(errors) < len(samples) else (), summary, 0.0)
 
-    def commit(self, plan: StepPlan, samples: Mapping[int, Sample | str], *, was_slow: bool = False) -> Outcome:
+    def commit(
+        self,
+        plan: StepPlan,
+        samples: Mapping[int, Sample | str],
+        scores: Scores | None = None,
+        *,
+        was_slow: bool = False,
+    ) -> Outcome:
         """A step that `was_slow` would have been taken for a hang, but for its patience."""
         self._failed_starts = {}
         if is_control(plan):
@@ -97,7 +104,7 @@ class Recovery:
                 self._scheduler.distrust(request_id)
                 self.max_tokens = None
             return Outcome(guilty=guilty)
-        outcome = Outcome(self._scheduler.commit(plan, samples))
+        outcome = Outcome(self._scheduler.commit(plan, samples, scores))
         was_probing = self._inquest.is_probing
         if failed := {index: each for index, each in samples.items() if isinstance(each, str)}:
             self._choose_control_token(plan.rows[index] for index in failed)

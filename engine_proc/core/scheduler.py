@@ -19,9 +19,10 @@ from engine_proc.core.placement import Placement
 from engine_proc.core.sequence import Sequence
 from engine_wire.client_messages import Output, Request, Vocabulary
 from engine_wire.config import EngineConfig
-from engine_wire.rank_messages import Row, Sample, StepPlan
+from engine_wire.rank_messages import Briefing, Row, Sample, Score, StepPlan
 from engine_wire.status import RequestCounts, Status
 
+Scores = Mapping[int, Ordered[Score]]  # by row
 _Member = tuple[Group, Sequence]
 
 
@@ -101,26 +102,31 @@ class Scheduler:
         self._begin(epoch)
         rows: list[Row] = []
         members: list[_Member] = []
+        briefings: dict[str, Briefing] = {}
         budget = max_tokens or self._config.max_num_batched_tokens
         for member in self._suspects(only) if only else self._everyone(budget):
             group, sequence = member
-            row = sequence.next_row(budget, group.sampling, self._plan_number)
+            row = sequence.next_row(budget, self._plan_number, with_output=group.briefing.reads_history)
+            if not row.num_kept_blocks:
+                briefings[group.request_id] = group.briefing
             rows.append(row)
             members.append(member)
             if not (budget := budget - len(row.token_ids)):
                 break
-        return self._publish(epoch, tuple(rows), members)
+        return self._publish(epoch, tuple(rows), members, briefings)
 
-    def plan_control(self, epoch: int, rows: tuple[Row, ...]) -> StepPlan:
+    def plan_control(self, epoch: int, rows: tuple[Row, ...], briefing: Briefing) -> StepPlan:
         """A step that belongs to no request. It makes any moves, so that no request is blamed if those fail."""
         self._begin(epoch)
-        return self._publish(epoch, rows, [])
+        return self._publish(epoch, rows, [], {row.request_id: briefing for row in rows})
 
     def commit_control(self, plan: StepPlan) -> None:
         self._close(plan)
         self.cache.finish_moves()
 
-    def commit(self, plan: StepPlan, samples: Mapping[int, Sample | str]) -> tuple[Output, ...]:
+    def commit(
+        self, plan: StepPlan, samples: Mapping[int, Sample | str], scores: Scores | None = None
+    ) -> tuple[Output, ...]:
         """Apply a step's result. A row whose result is an error stays where it was, and so runs again."""
         members, cache = self._close(plan), self.cache
         self.num_steps = plan.step
@@ -131,7 +137,10 @@ class Scheduler:
             if isinstance(sample, str):
                 continue
             cache.advance(sequence, row.end)
-            if row.sampling is None:
+            if row.scored:
+                assert scores is not None
+                group.take_scores(sequence, scores[index], outputs)
+            if not row.samples:
                 group.branch(cache)
                 continue
             assert sample is not None
@@ -154,9 +163,12 @@ class Scheduler:
         self._epoch = epoch
         self._placement.outgrown.clear()
 
-    def _publish(self, epoch: int, rows: tuple[Row, ...], members: list[_Member]) -> StepPlan:
-        self._open = _OpenStep(StepPlan(epoch, self.num_steps + 1, rows, tuple(self.cache.moves)), members)
-        return self._open.plan
+    def _publish(
+        self, epoch: int, rows: tuple[Row, ...], members: list[_Member], briefings: dict[str, Briefing]
+    ) -> StepPlan:
+        plan = StepPlan(epoch, self.num_steps + 1, rows, tuple(self.cache.moves), briefings=briefings)
+        self._open = _OpenStep(plan, members)
+        return plan
 
     def _close(self, plan: StepPlan) -> list[_Member]:
         assert self._open and plan is self._open.plan, "not the open plan"

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from engine_wire.client_messages import Request
 from engine_wire.rank_messages import Row
-from engine_wire.sampling_params import SamplingParams
 
 
 class Sequence:
@@ -16,6 +15,8 @@ class Sequence:
         self.num_tokens = len(self.prompt) + len(self.output)
         self.tail = b""  # the end of its text, where a stop string may have begun
         self.pause_at = 0  # if set, it computes no further until a sibling has branched off there
+        self.sampler_state = request.sampler_states.get(choice)
+        self.unscored = range(0)  # positions of the prompt whose next token it has yet to score
 
         # Only KvCache changes these.
         self.block_ids: list[int] = []
@@ -27,14 +28,19 @@ class Sequence:
         self.num_sent_blocks = 0  # this much of the table is as in its last row
         self._last_plan = -1
 
+    @property
+    def max_cached_tokens(self) -> int:
+        """The cache holds no logits, so it has to compute each position that needs some."""
+        return self.unscored.start if self.unscored else self.num_tokens - 1
+
     def token_ids(self, start: int, end: int) -> tuple[int, ...]:
         offset = len(self.prompt)
         if start >= offset:
             return tuple(self.output[start - offset : end - offset])
         return self.prompt[start:end] + tuple(self.output[: max(0, end - offset)])
 
-    def next_row(self, max_tokens: int, sampling: SamplingParams, plan_number: int) -> Row:
-        """Ranks know the tables of the plan numbered just before this one."""
+    def next_row(self, max_tokens: int, plan_number: int, *, with_output: bool) -> Row:
+        """Ranks know the sequences of the plan numbered just before this one."""
         start, end = self.num_computed_tokens, self.pause_at or self.num_tokens
         if end > start + max_tokens:
             end = start + max_tokens
@@ -42,6 +48,16 @@ class Sequence:
         token_ids = (self.output[-1],) if is_decoding else self.token_ids(start, end)
         kept = self.num_sent_blocks if self._last_plan == plan_number - 1 else 0
         self.num_sent_blocks, self._last_plan = len(self.block_ids), plan_number
-        samples_with = sampling if end == self.num_tokens else None
-        new_blocks = tuple(self.block_ids[kept:])
-        return Row(self.request_id, start, token_ids, new_blocks, samples_with, self.choice, kept)
+        unscored = self.unscored
+        return Row(
+            self.request_id,
+            start,
+            token_ids,
+            tuple(self.block_ids[kept:]),
+            end == self.num_tokens,
+            self.choice,
+            kept,
+            tuple(self.output) if with_output and not kept else (),
+            self.sampler_state,
+            (unscored.start, min(end, unscored.stop)) if unscored and end > unscored.start else None,
+        )

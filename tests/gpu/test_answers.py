@@ -9,7 +9,7 @@ from client import LockstepError
 from tests.checkpoints import edited_copy, write_checkpoint
 from tests.support import ROOT, Server
 from tests.test_parity import LLAMA3, largest_error, sampled, tiny_prompt
-from tests.test_sharing import check_copies_and_swaps
+from tests.test_sharing import check_copies_and_swaps, check_scores_and_samplers
 
 PROMPTS = [tiny_prompt(length) for length in (1, 16, 37, 70, 200)]
 PARAMS = [sampled(seed, 6 + 3 * seed) for seed in range(5)]  # they end one by one, so several graphs run
@@ -61,6 +61,12 @@ def test_heads_of_a_real_size_match_over_a_long_prompt(start, tmp_path, dtype, t
 def test_blocks_are_copied_and_swapped_through_pinned_memory(start, tiny, tp):
     with start(tiny, tp, block_size=2, num_kv_blocks=8, preemption_mode="swap") as engine:
         check_copies_and_swaps(engine, tiny)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_prompts_are_scored_and_logits_reach_the_hosts_samplers(start, tiny, tp):
+    with start(tiny, tp, max_num_batched_tokens=8, num_kv_blocks=400) as engine:
+        check_scores_and_samplers(engine, tiny)
 
 
 def test_the_launcher_serves_and_no_step_compiles(tiny, tmp_path):

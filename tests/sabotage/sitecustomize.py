@@ -35,18 +35,18 @@ def before(owner, name, is_due):
 def sabotage_rank():
     import psutil
 
-    from workers import sampling
     from workers.kernels.cpu import exchange
     from workers.layers.mlp import GatedMlp
+    from workers.sampling import chain
 
     if where == "load":
         before(GatedMlp, "__init__", lambda _, context, *rest: context.rank == int(rank[0]))
     elif where == "link":
         before(exchange, "meet", lambda control, state, abort_flag, number, *_: number == 96)  # an all-gather
     elif where == "sampler" and rank:
-        before(sampling, "uniform", lambda *_: psutil.Process().name() == f"lockstep-rank{rank[0]}")
+        before(chain, "uniform", lambda *_: psutil.Process().name() == f"lockstep-rank{rank[0]}")
     elif where == "sampler":
-        before(sampling, "uniform", lambda seed, choice, position: seed == 666 and position == 5)
+        before(chain, "uniform", lambda seed, choice, position: seed == 666 and position == 5)
 
 
 def sabotage_engine():

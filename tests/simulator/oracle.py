@@ -5,8 +5,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from engine_wire.client_messages import FinishReason, Output, Request
-from engine_wire.rank_messages import Sample
-from tests.simulator.ranks import VOCABULARY, contents, sample_from
+from engine_wire.rank_messages import Sample, Score
+from tests.simulator.ranks import VOCABULARY, contents, sample_from, score_from
 from tests.simulator.workload import Machine
 
 Answer = dict[int, list[Output]]  # by choice
@@ -30,12 +30,20 @@ def answer_of(request: Request, machine: Machine) -> Answer:
     return answer
 
 
+def scores_of(request: Request) -> list[Score]:
+    prompt, params = request.prompt_token_ids, request.params
+    return (
+        [] if params.prompt_logprobs is None else list(map(score_from, contents(params.cache_salt, prompt), prompt[1:]))
+    )
+
+
 def _draw(request: Request, choice: int) -> tuple[list[Sample], _Ending]:
     samples: list[Sample] = []
+    if request.params.max_tokens == 0:
+        return samples, ("length", None)
     while not (samples and (ending := _ending(request, samples))):
-        samples.append(
-            sample_from(contents(request.params.cache_salt, _tokens(request, samples))[-1], request.params, choice)
-        )
+        content = contents(request.params.cache_salt, _tokens(request, samples))[-1]
+        samples.append(sample_from(content, request.params, choice, samples[-1].sampler_state if samples else None))
     return samples, ending
 
 

@@ -12,9 +12,9 @@ from engine_proc.core.recovery import Recovery, Remedy, is_control
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.core.verdicts import Verdict
 from engine_wire.client_messages import Output, Request
-from engine_wire.rank_messages import Row, StepPlan
+from engine_wire.rank_messages import Row, Score, StepPlan
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
-from tests.simulator.oracle import Answer, answer_of
+from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks, contents
 from tests.simulator.workload import Machine, Poison, random_machine, random_poison, random_requests
 
@@ -50,6 +50,9 @@ def _simulate(rng: random.Random) -> Counter[str]:
         alone.serve([request])
         answer = server.answers[request.request_id]
         assert alone.answers[request.request_id] == answer_of(request, machine), f"{request} is wrong even alone"
+        scores = server.scores[request.request_id]
+        num_due = len(scores) if request.request_id in server.aborted else None
+        assert scores == scores_of(request)[:num_due], f"request {request.request_id} has wrong scores"
         for choice, expected in alone.answers[request.request_id].items():
             found = answer[choice]
             if request.request_id in server.aborted:
@@ -63,6 +66,7 @@ class Server:
         self, machine: Machine, rng: random.Random, mishap_rate: float = 0.0, poison: dict[str, Poison] | None = None
     ) -> None:
         self.answers: dict[str, Answer] = defaultdict(lambda: defaultdict(list))
+        self.scores: dict[str, list[Score]] = defaultdict(list)
         self.aborted: set[str] = set()
         self.events: Counter[str] = Counter()
         self._machine = machine
@@ -128,11 +132,11 @@ class Server:
             self._ranks.crash(plan, self._rng)
             self._fault(plan)
             return
-        samples = self._ranks.run(plan, self._truth, poisoned or self._failing_rows(plan))
+        samples, scores = self._ranks.run(plan, self._truth, poisoned or self._failing_rows(plan))
         for row in () if is_control(plan) else plan.rows:
             self._fairness.gained(self._scheduler.groups[row.request_id].rank)
         first = self._first_in_rank()
-        outcome = self._recovery.commit(plan, samples)
+        outcome = self._recovery.commit(plan, samples, scores)
         is_passed_over = first in self._scheduler.groups and all(row.request_id != first for row in plan.rows)
         self._fairness.stepped(first if is_passed_over else None)
         for request_id in outcome.guilty:
@@ -158,7 +162,7 @@ class Server:
 
     def _is_poisoned(self, row: Row) -> bool:
         poison = self._poison.get(row.request_id)
-        return bool(poison and row.sampling and (row.choice, row.end) == (poison.choice, poison.end))
+        return bool(poison and row.samples and (row.choice, row.end) == (poison.choice, poison.end))
 
     def _plan(self) -> StepPlan:
         scheduler = self._scheduler
@@ -225,11 +229,17 @@ class Server:
 
     def _receive(self, output: Output) -> None:
         assert output.request_id in self._journal, f"output after the end: {output}"
-        if not output.search_length:
+        if output.prompt_scores:
+            assert not self.answers[output.request_id], f"scores after tokens: {output}"
+            self.scores[output.request_id] += output.prompt_scores
+            self.events["scored chunks"] += 1
+        elif not output.search_length:
             so_far = self.answers[output.request_id][output.choice]
             assert not (so_far and so_far[-1].finish_reason), f"a choice ends twice: {output}"
-            is_search = self._journal.resumed(output.request_id).params.use_beam_search
-            assert output.sample or is_search, "the client let in choices that do not fit"
+            params = self._journal.resumed(output.request_id).params
+            assert output.sample or params.use_beam_search or not params.max_tokens, (
+                "the client let in choices that do not fit"
+            )
             so_far.append(replace(output, num_cached_tokens=0))
         self._journal.record(output)
         self.events["prefix hits"] += output.request_id not in self._journal and output.num_cached_tokens > 0

@@ -74,10 +74,13 @@ def _random_params(rng: random.Random) -> SamplingParams:
     return SamplingParams(
         temperature=rng.choice([0, 1, 1]),
         seed=rng.randrange(3),
-        max_tokens=rng.choice([1, 2, 6, 12, 20, None, None]),
+        max_tokens=rng.choice([int(is_search), 1, 2, 6, 12, 20, 20, None, None, None]),
         stop=rng.choice([None, None, "bc", ("aa", "dd", "ee")]),
         ignore_eos=rng.random() < 0.6,
         logprobs=rng.choice([None, 2]),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+        repetition_penalty=None if is_search else rng.choice([None, 2]),  # ranks must then know its tokens
+        mirostat_mode=0 if is_search else rng.choice([0, 2]),
         n=n,
         best_of=rng.choice([None, n + 2]) if is_search or rng.random() < 0.2 else None,
         use_beam_search=is_search,

@@ -9,7 +9,7 @@ import triton
 
 from engine_wire.config import EngineConfig
 from engine_wire.model_spec import ITEM_BYTES
-from engine_wire.rank_messages import Move, Row, Sample, StepPlan
+from engine_wire.rank_messages import Move, Row, StepPlan
 from engine_wire.sharding import split
 from workers.checkpoint import Checkpoint
 from workers.faults import injected
@@ -17,11 +17,14 @@ from workers.gpu.device import Device, Work
 from workers.gpu.graphs import graph_sizes, size_for
 from workers.gpu.inputs import Extent, Limits, StepInputs
 from workers.gpu.sampler import DeviceSampler
-from workers.kernels import AttentionShape, LayerCache
+from workers.kernels import AttentionShape, HostFloats, LayerCache, Tensor
 from workers.kernels.cuda.tiling import Tiling
 from workers.layers import RankContext
 from workers.layers.rotary import Rotary
 from workers.models.llama import Llama
+from workers.runner import Share
+from workers.sampling import SequenceSampler
+from workers.scoring import score_prompts
 
 _GRAPH_BYTES_PER_LAYER = 2**18  # the driver's own, for the nodes of one graph
 
@@ -72,37 +75,47 @@ class GpuRunner:
         """It is queued on the stream, ahead of the step."""
         self._context.kernels.move_block(move.source, move.target)
 
-    def run(self, plan: StepPlan) -> tuple[dict[int, Sample | str], float]:
+    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
         context, rows, slot = self._context, plan.rows, self._context.slot
         if not rows:
             self._device.wait()
-            return {}, 0.0
+            return Share({}, 0.0, {})
         start_ns = time.monotonic_ns() - slot.waited_ns
-        # A graph runs no Python that a fault could strike. And if one rank goes without it, all must.
-        if not plan.faults and (size := size_for(rows, self._graph_sizes)):
-            self._stage(rows, size - len(rows))
+        # A graph keeps no hidden states, and runs no Python that a fault could strike. If one rank skips it, all must.
+        hidden, needs_python = None, plan.faults or any(row.scored for row in rows)
+        if not needs_python and (size := size_for(rows, self._graph_sizes)):
+            self._stage(rows, samplers, size - len(rows))
             self._graphs[size]()
         else:
             faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
             with injected(faults, self._model.layers, rows, context.collectives):
-                self._launch_eagerly(self._stage(rows))
+                hidden = self._launch_eagerly(self._stage(rows, samplers))
         self._sampler.download(rows)
         self._device.wait()
         busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
-        return self._sampler.collect(rows), busy_s
+        samples = self._sampler.collect(rows, samplers, slot.count_work)
+        scores = score_prompts(context, self._model.head, self._to_host, hidden, rows, samplers, samples)
+        return Share(samples, busy_s, scores)
 
-    def _stage(self, rows: Sequence[Row], num_padding: int = 0) -> Extent:
-        self._sampler.stage(rows, num_padding)
+    def _to_host(self, x: Tensor) -> HostFloats:
+        self._device.wait()  # the copy would wait too, but with no deadline
+        floats: HostFloats = x.float().cpu().numpy()
+        return floats
+
+    def _stage(self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], num_padding: int = 0) -> Extent:
+        self._sampler.stage(rows, samplers, num_padding)
         return self._inputs.stage(rows, num_padding)
 
-    def _launch(self, extent: Extent) -> None:
+    def _launch(self, extent: Extent) -> Tensor:
+        """Return the last hidden states."""
         model, inputs = self._model, self._inputs.for_attention(extent)
         hidden = model.forward(model.embedding.embed(self._inputs.token_ids(extent)), self._caches, inputs)
         self._sampler.launch(model.head.logits(hidden.index_select(0, inputs.last_tokens)))
+        return hidden
 
-    def _launch_eagerly(self, extent: Extent) -> None:
+    def _launch_eagerly(self, extent: Extent) -> Tensor:
         try:
-            self._launch(extent)
+            return self._launch(extent)
         except Exception:
             # The GPU may still be in an earlier collective, where this error would pass for the echo of a peer's.
             with contextlib.suppress(Exception):
@@ -111,8 +124,8 @@ class GpuRunner:
 
     def _rehearse(self, lengths: Sequence[int]) -> Extent:
         """A step of rows with these many tokens, all in block 0, before any request owns it."""
-        rows = [Row("", 0, (0,) * length, (0,) * -(-length // self._shape.block_size), None) for length in lengths]
-        extent = self._stage(rows)
+        rows = [Row("", 0, (0,) * length, (0,) * -(-length // self._shape.block_size)) for length in lengths]
+        extent = self._stage(rows, ())
         self._launch_eagerly(extent)
         self._device.wait()
         self._context.slot.count_work()

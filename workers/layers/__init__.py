@@ -22,3 +22,7 @@ class RankContext:
     @property
     def shard(self) -> Shard:
         return self.shards[self.rank]
+
+    def has_turn_at(self, row_index: int) -> bool:
+        """All ranks get all the logits, and the rows are dealt out to them for sampling."""
+        return row_index % len(self.shards) == self.rank

@@ -1,62 +1,95 @@
-"""From one row of logits to a token.
+"""From rows of logits to tokens, and to the scores of a prompt.
 
-Rows are sampled one at a time, so nothing in a result can depend on the batch. Randomness is a pure
-function of the request's seed, the choice and the token's position, so a step can be run again.
+Every rank follows every sequence, because ranks take turns at the rows. What a rank keeps is only a cache: it
+forgets a sequence that is missing from one plan, and the next plan with that sequence says all again.
 """
 
-import hashlib
-import struct
+import functools
+import os
+import traceback
 
 import numpy as np
 
-from engine_wire.rank_messages import Row, Sample
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.rank_messages import Briefing, Row, Sample, Score, StepPlan
 from workers.kernels import HostFloats
-from workers.sampling.filters import keep_top_k, keep_top_p, likeliest
-
-MIN_TEMPERATURE = 1e-6  # below it, dividing could overflow and the draw is greedy anyway
-MIN_SHIFTED = -1e30  # far enough from overflow to be divided by any temperature
-MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
-
-
-def sample(logits: HostFloats, params: SamplingParams, position: int, choice: int = 0) -> Sample:
-    """`logits` must be finite. Among equals, the lowest token id counts as the likeliest."""
-    token_id, num_likeliest = int(logits.argmax()), params.num_likeliest
-    if params.temperature < MIN_TEMPERATURE and num_likeliest is None:
-        return Sample(token_id)
-
-    with np.errstate(over="ignore"):
-        shifted = (logits - logits[token_id]).clip(min=MIN_SHIFTED)
-    if params.temperature >= MIN_TEMPERATURE:
-        assert params.seed is not None
-        token_id = _draw(shifted, params, uniform(params.seed, choice, position))
-    if num_likeliest is None:
-        return Sample(token_id)
-    log_total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
-
-    def logprob(candidate: int) -> float:
-        return max(float(shifted[candidate]) - log_total, MIN_LOGPROB)
-
-    top = sorted(likeliest(shifted, num_likeliest).tolist(), key=lambda each: -shifted[each])
-    return Sample(token_id, logprob(token_id), tuple((each, logprob(each)) for each in top))
+from workers.sampling.candidates import TokenIds
+from workers.sampling.chain import Chain, Turn
+from workers.sampling.grammar import Follower, Grammars
+from workers.sampling.logprobs import logprobs_of, rank_of
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1)."""
-    digest = hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+class RequestSampler:
+    """What the choices of a request share. It is built on first use, where a failure costs only that row."""
+
+    def __init__(self, briefing: Briefing) -> None:
+        self.briefing = briefing
+
+    @functools.cached_property
+    def chain(self) -> Chain:
+        return Chain(self.briefing)
+
+    @functools.cached_property
+    def prompt(self) -> TokenIds:
+        return np.array(self.briefing.prompt_token_ids, np.intp)
+
+
+class SequenceSampler:
+    def __init__(self, request: RequestSampler, row: Row, grammars: Grammars | None) -> None:
+        self.request = request
+        self.output = np.array(row.output, np.intp)
+        self._grammars = grammars
+        self._follower: Follower | None = None
+
+    def note(self, row: Row) -> None:
+        """Of a sequence that was in the last plan, only the token sampled there can be new."""
+        briefing = self.request.briefing
+        if briefing.reads_history and row.end > len(briefing.prompt_token_ids) + len(self.output):
+            self.output = np.append(self.output, row.token_ids[-1])
+
+    def sample(self, row: Row, logits: HostFloats) -> Sample | str:
+        if not np.isfinite(logits).all():
+            return not_finite("output", row)
+        try:
+            turn = Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, self._allowed())
+            return self.request.chain.sample(logits, turn)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            return f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}."
+
+    def score(self, position: int, logits: HostFloats) -> Score:
+        """The prompt's token after `position`, by that position's logits."""
+        briefing = self.request.briefing
+        token_id = briefing.prompt_token_ids[position + 1]
+        logprob, likeliest = logprobs_of(logits, token_id, briefing.params.prompt_logprobs or 0)
+        return Score(logprob, rank_of(logits, token_id), likeliest)
+
+    def _allowed(self) -> TokenIds | None:
+        if (grammar := self.request.briefing.rules.grammar) is None:
+            return None
+        assert self._grammars is not None
+        self._follower = self._follower or self._grammars.follow(grammar, self.request.briefing.eos_token_ids)
+        return self._follower.allowed_after(self.output)
+
+
+class Samplers:
+    def __init__(self, grammars: Grammars | None = None) -> None:
+        self._grammars = grammars
+        self._last: dict[tuple[str, int], SequenceSampler] = {}
+
+    def follow(self, plan: StepPlan) -> list[SequenceSampler]:
+        """One for each row. It must see every plan, as the engine sent it."""
+        briefed = {request_id: RequestSampler(briefing) for request_id, briefing in plan.briefings.items()}
+        samplers = []
+        for row in plan.rows:
+            if row.num_kept_blocks:
+                (sampler := self._last[row.request_id, row.choice]).note(row)
+            else:
+                sampler = SequenceSampler(briefed[row.request_id], row, self._grammars)
+            samplers.append(sampler)
+        self._last = {(row.request_id, row.choice): each for row, each in zip(plan.rows, samplers, strict=True)}
+        return samplers
 
 
 def not_finite(what: str, row: Row) -> str:
     """Why a row has no token."""
     return f"The model's {what} at position {row.end - 1:,} is not finite. (In float16, try --dtype bfloat16.)"
-
-
-def _draw(shifted: HostFloats, params: SamplingParams, point: float) -> int:
-    token_ids, scores = np.arange(len(shifted)), shifted / np.float32(params.temperature)
-    if 0 < params.top_k < len(scores):
-        token_ids, scores = keep_top_k(token_ids, scores, params.top_k)
-    if params.top_p < 1:
-        token_ids, scores = keep_top_p(token_ids, scores, params.top_p)
-    edges = np.exp(scores).cumsum(dtype=np.float64)
-    return int(token_ids[np.searchsorted(edges, point * edges[-1], side="right")])

@@ -1,32 +1,71 @@
-"""Filters narrow the candidates: token ids in rising order, and their scores, of which the highest is 0.
+"""Stages that drop tokens by their probability. Each leaves at least one."""
 
-A filter always leaves the likeliest token.
-"""
+import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-from workers.kernels import HostFloats
-
-TokenIds = NDArray[np.intp]
+from engine_wire.sampler_settings import CUTOFF_UNIT
+from workers.sampling.candidates import Candidates, highest
 
 
-def likeliest(scores: HostFloats, count: int) -> TokenIds:
-    """The indices of the `count` highest scores, in rising order. Ties go to the lowest index."""
-    count = min(count, len(scores))
-    if count <= 1:
-        return np.array([scores.argmax()][:count], np.intp)
-    threshold = np.partition(scores, -count)[-count]
-    kept = scores > threshold
-    kept[np.flatnonzero(scores == threshold)[: count - np.count_nonzero(kept)]] = True
-    return np.flatnonzero(kept)
+def top_k(candidates: Candidates, count: int) -> Candidates:
+    scores = candidates.scores
+    if count >= len(scores):
+        return candidates
+    return candidates.keep(scores >= (scores.max() if count == 1 else np.partition(scores, -count)[-count]))
 
 
-def keep_top_k(token_ids: TokenIds, scores: HostFloats, top_k: int) -> tuple[TokenIds, HostFloats]:
-    kept = likeliest(scores, top_k)
-    return token_ids[kept], scores[kept]
+def top_p(candidates: Candidates, share: float) -> Candidates:
+    # Tokens this light cannot make up the rest of the mass together, so they need not be sorted.
+    weights, total = candidates.weights, candidates.total
+    heavy = candidates.keep(weights >= (1 - share) * total / (2 * len(weights)))
+    mass = np.sort(heavy.weights)[::-1].cumsum(dtype=np.float64)
+    return heavy.keep(highest(heavy.scores, int(np.searchsorted(mass, share * total)) + 1))
 
 
-def keep_top_p(token_ids: TokenIds, scores: HostFloats, top_p: float) -> tuple[TokenIds, HostFloats]:
-    mass = np.exp(np.sort(scores))[::-1].cumsum(dtype=np.float64)
-    return keep_top_k(token_ids, scores, int(np.searchsorted(mass, top_p * mass[-1])) + 1)
+def min_p(candidates: Candidates, share: float) -> Candidates:
+    """The share is of the highest probability, so the likeliest token always stays."""
+    return candidates.keep(candidates.weights >= min(share, 1.0))
+
+
+def top_a(candidates: Candidates, factor: float) -> Candidates:
+    return min_p(candidates, factor / candidates.total)
+
+
+def epsilon(candidates: Candidates, cutoff: float) -> Candidates:
+    return min_p(candidates, cutoff * CUTOFF_UNIT * candidates.total)
+
+
+def eta(candidates: Candidates, cutoff: float) -> Candidates:
+    bound = cutoff * CUTOFF_UNIT
+    return min_p(candidates, min(bound, math.sqrt(bound) * math.exp(-candidates.entropy)) * candidates.total)
+
+
+def top_nsigma(candidates: Candidates, count: float) -> Candidates:
+    return candidates.keep(candidates.shifted >= -count * candidates.shifted.std(dtype=np.float64))
+
+
+def tail_free(candidates: Candidates, share: float) -> Candidates:
+    """With fewer than three tokens, or no curvature, there is no tail to find."""
+    curvature = np.abs(np.diff(np.sort(candidates.weights)[::-1].astype(np.float64), 2)).cumsum()
+    if not (len(curvature) and curvature[-1]):
+        return candidates
+    count = 1 + int(np.searchsorted(curvature, share * curvature[-1], side="right"))
+    return candidates.keep(highest(candidates.scores, count))
+
+
+def typical(candidates: Candidates, share: float) -> Candidates:
+    """The token that crosses the share stays, with any that are as typical."""
+    oddness = np.abs(np.float32(math.log(candidates.total) - candidates.entropy) - candidates.shifted)
+    order = oddness.argsort()
+    last = np.searchsorted(candidates.weights[order].cumsum(dtype=np.float64), share * candidates.total)
+    return candidates.keep(oddness <= oddness[order[min(int(last), len(order) - 1)]])
+
+
+def exclude_top_choices(candidates: Candidates, threshold: float) -> Candidates:
+    count = int(np.count_nonzero(candidates.weights >= threshold * candidates.total))
+    return candidates.without(candidates.token_ids[highest(candidates.scores, count - 1)]) if count > 1 else candidates
+
+
+def within_surprise(candidates: Candidates, bits: float) -> Candidates:
+    return min_p(candidates, 2 ** -max(bits, 0.0) * candidates.total)

@@ -1,4 +1,6 @@
-"""The sampler as one Triton kernel, with a program for each row. It follows `sample`, ties included.
+"""A plain chain as one Triton kernel, with a program for each row. It follows `Chain`, ties included.
+
+For any other chain it only copies the row's logits to where the host will fetch them.
 
 Nothing is sorted. Take the tokens in order of falling logit, then rising id: top-k and top-p each keep a
 prefix of that order, and a prefix is known by its last logit (`floor`) and last id. The floor is found by
@@ -10,27 +12,28 @@ import triton
 import triton.language as tl
 
 from engine_wire.sampling_params import MAX_LIKELIEST
-from workers.sampling import MIN_LOGPROB, MIN_SHIFTED
+from workers.sampling.candidates import MAX_SCORE
+from workers.sampling.logprobs import MIN_LOGPROB
 
 # Both are rows of float64. An order is 1 / temperature (0 for greedy), top-k, top-p, the random number, and the
 # count of likeliest tokens (-1 for no logprobs). A result is pairs of token and logprob: the one drawn, then those.
 ORDER_WORDS, RESULT_WORDS = 5, 2 * (1 + MAX_LIKELIEST)
-SKIP = -1  # in place of 1 / temperature
+SKIP, HAND_OVER = -1, -2  # in place of 1 / temperature. The second is followed by the row to copy to.
 NOT_FINITE = -1  # in place of the token
 
 _ORDER_WORDS, _RESULT_WORDS = tl.constexpr(ORDER_WORDS), tl.constexpr(RESULT_WORDS)
-_SKIP, _NOT_FINITE = tl.constexpr(SKIP), tl.constexpr(NOT_FINITE)
-_MIN_LOGPROB, _MIN_SHIFTED = tl.constexpr(MIN_LOGPROB), tl.constexpr(MIN_SHIFTED)
+_SKIP, _HAND_OVER, _NOT_FINITE = tl.constexpr(SKIP), tl.constexpr(HAND_OVER), tl.constexpr(NOT_FINITE)
+_MIN_LOGPROB, _MIN_SHIFTED = tl.constexpr(MIN_LOGPROB), tl.constexpr(-MAX_SCORE)
 _INFINITY, _INFINITY_BITS = tl.constexpr(float("inf")), tl.constexpr(0x7F800000)
 _SPARE_BITS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}  # always zero, once widened to float32
 _MAX_WIDTH = 8192
 
 
-def sample_rows(logits: torch.Tensor, orders: torch.Tensor, results: torch.Tensor) -> None:
+def sample_rows(logits: torch.Tensor, orders: torch.Tensor, results: torch.Tensor, handed: torch.Tensor) -> None:
     num_rows, vocab_size = logits.shape
     width = min(triton.next_power_of_2(vocab_size), _MAX_WIDTH)
     spare_bits = _SPARE_BITS[logits.dtype]
-    _sample[(num_rows,)](logits, orders, results, vocab_size, width, spare_bits, num_warps=max(1, width // 256))
+    _sample[(num_rows,)](logits, orders, results, handed, vocab_size, width, spare_bits, num_warps=max(1, width // 256))
 
 
 @triton.jit
@@ -38,6 +41,7 @@ def _sample(
     logits: tl.tensor,
     orders: tl.tensor,
     results: tl.tensor,
+    handed: tl.tensor,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     SPARE_BITS: tl.constexpr,
@@ -48,6 +52,9 @@ def _sample(
     top_p, point, num_likeliest = tl.load(order + 2), tl.load(order + 3), tl.load(order + 4).to(tl.int32)
     if scale == _SKIP:
         return
+    if scale == _HAND_OVER:
+        _copy(row, handed + top_k.to(tl.int64) * VOCAB, VOCAB, WIDTH)
+        return
     best, best_id = _next_likeliest(row, _INFINITY, -1, VOCAB, WIDTH)
     if best == _INFINITY:
         tl.store(result, _NOT_FINITE)
@@ -56,8 +63,8 @@ def _sample(
     token_id = best_id
     if scale > 0:
         floor, last_id = tl.full([], -_INFINITY, tl.float32), tl.full([], VOCAB, tl.int32)
-        if top_k < VOCAB:  # at a scale of 0, every token weighs 1
-            floor, last_id = _shortest_prefix(row, best, 0.0, top_k, VOCAB, WIDTH, SPARE_BITS)
+        if top_k < VOCAB:  # at a scale of 0, every token weighs 1. Ties with the last one stay.
+            floor, _ = _shortest_prefix(row, best, 0.0, top_k, VOCAB, WIDTH, SPARE_BITS)
         if top_p < 1:
             wanted = (top_p * _weigh(row, best, scale, floor, last_id, VOCAB, WIDTH)).to(tl.float32)
             p_floor, p_last_id = _shortest_prefix(row, best, scale, tl.maximum(wanted, 1.0), VOCAB, WIDTH, SPARE_BITS)
@@ -76,6 +83,13 @@ def _sample(
             tl.store(result + 2 * place, likely_id)
             tl.store(result + 2 * place + 1, tl.maximum(logit - best - log_total, _MIN_LOGPROB))
             logit, likely_id = _next_likeliest(row, logit, likely_id, VOCAB, WIDTH)
+
+
+@triton.jit
+def _copy(row: tl.tensor, target: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    for start in range(0, VOCAB, WIDTH):
+        ids, logits = _read(row, start, VOCAB, WIDTH)
+        tl.store(target + ids, logits, ids < VOCAB)
 
 
 @triton.jit

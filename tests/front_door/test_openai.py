@@ -1,35 +1,16 @@
-"""The real model on four ranks, through the openai package."""
+"""Completions and chat, through the openai package."""
 
-import asyncio
 import contextlib
 import json
 
 import openai
 import pytest
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
-from client.http import bodies
-from tests.support import REAL_MODEL, Server, wait_for
+from tests.support import COMPLETIONS, REAL_MODEL, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER = "The capital of France is Paris."
 COUNTING = {"model": REAL_MODEL, "prompt": "1, 2, 3, 4, 5, 6, 7,", "temperature": 0}
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Server(REAL_MODEL, "--tp", 4, "--max-model-len", 4096) as server:
-        yield server.ready()
-        assert server.get("/incidents") == (200, [])
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture
-def client(server):
-    with server.client() as client:
-        yield client
 
 
 def test_chat(client):
@@ -161,96 +142,3 @@ def test_null_neutral_and_unknown_fields_and_a_byte_order_mark_are_accepted(serv
     }
     status, reply = server.request("POST", COMPLETIONS, json.dumps(COUNTING | extra).encode("utf-8-sig"))
     assert (status, reply["choices"][0]["text"]) == (200, " 8")
-
-
-IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
-REFUSALS = [
-    (COMPLETIONS, {"prompt": None}, "prompt", "missing"),
-    (COMPLETIONS, {"prompt": ""}, "prompt", "empty"),
-    (COMPLETIONS, {"prompt": []}, "prompt", "not 0"),
-    (COMPLETIONS, {"prompt": [1, 49_152]}, "prompt", "49152"),
-    (COMPLETIONS, {"prompt": [-1]}, "prompt", "-1"),
-    (COMPLETIONS, {"prompt": ["a", None]}, "prompt", "None"),
-    (COMPLETIONS, {"prompt": [{"a": 1}]}, "prompt", "token ids"),
-    (COMPLETIONS, {"prompt": [7] * 4096, "max_tokens": 1}, "prompt", "4096"),
-    (COMPLETIONS, {"prompt": " apple" * 400_000}, "prompt", "4096"),
-    (COMPLETIONS, {"max_tokens": 4096}, "max_tokens", "4096"),
-    (COMPLETIONS, {"max_tokens": 10**30}, "max_tokens", "max_tokens"),
-    (COMPLETIONS, {"temperature": -1}, "temperature", ">= 0.0; temperature is -1"),
-    (COMPLETIONS, {"top_p": 1.5}, "top_p", "1.5"),
-    (COMPLETIONS, {"top_k": 0.5}, "top_k", "0.5"),
-    (COMPLETIONS, {"logprobs": 21}, "logprobs", "20"),
-    (COMPLETIONS, {"stop": ["a", 3]}, "stop", "stop[1]"),
-    (COMPLETIONS, {"stop": ["a"] * 257}, "stop", "256"),
-    (COMPLETIONS, {"stop": ["a" * 1000] * 17}, "stop", "16384"),
-    (COMPLETIONS, {"stream": "yes"}, "stream", "yes"),
-    (COMPLETIONS, {"echo": True}, "echo", "not supported"),
-    (COMPLETIONS, {"n": 0}, "n", ">= 1"),
-    (COMPLETIONS, {"n": 129}, "n", "--max-num-seqs"),
-    (COMPLETIONS, {"n": 3, "best_of": 2}, "best_of", "at least n"),
-    (COMPLETIONS, {"n": 100, "prompt": ["a"] * 100}, "prompt", "limit of 8192"),
-    (COMPLETIONS, {"best_of": 65, "use_beam_search": True}, "best_of", "65 beams"),
-    (COMPLETIONS, {"use_beam_search": True, "temperature": 0.7}, "temperature", "does not sample"),
-    (COMPLETIONS, {"early_stopping": "always"}, "early_stopping", "always"),
-    (COMPLETIONS, {"deadline_s": 0}, "deadline_s", "> 0"),
-    (COMPLETIONS, {"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
-    (CHAT, {"messages": []}, "messages", "at least one"),
-    (COMPLETIONS, {"prompt": ["a"] * 128, "max_tokens": 4000, "logprobs": 20}, "prompt", "2097152"),
-    (CHAT, {"messages": [{"role": ""}] * 150_000}, "messages", "8192"),
-    (CHAT, {"messages": [{"role": "user", "content": [""] * 5000}] * 2}, "messages", "8192"),
-    (CHAT, {"messages": ["hi"]}, "messages", "role"),
-    (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages", "content"),
-    (CHAT, {"messages": [{"role": "user", "content": IMAGE}]}, "messages", "image_url"),
-    (CHAT, {"logprobs": True, "top_logprobs": 60_000}, "top_logprobs", "20"),
-    (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-]
-
-
-@pytest.mark.parametrize(("path", "fields", "param", "words"), REFUSALS)
-def test_a_refusal_names_the_field(server, path, fields, param, words):
-    status, reply = server.request("POST", path, {"prompt": "Hi", "messages": QUESTION} | fields)
-    assert (status, reply["error"]["type"], reply["error"]["param"]) == (400, "invalid_request_error", param)
-    assert words in reply["error"]["message"]
-    assert len(reply["error"]["message"]) < 300
-
-
-BROKEN = {
-    "empty": b"",
-    "a list": b"[]",
-    "NaN": b'{"prompt": "a", "temperature": NaN}',
-    "a lone surrogate": b'{"prompt": "\\ud83e"}',
-    "not UTF-8": b'{"prompt": "\xff"}',
-    "deep": b'{"prompt": ' + b"[" * 100_000,
-}
-
-
-@pytest.mark.parametrize("name", BROKEN)
-def test_a_body_that_is_not_a_json_object_is_refused(server, name):
-    status, reply = server.request("POST", COMPLETIONS, BROKEN[name])
-    assert status == 400
-    assert "JSON" in reply["error"]["message"]
-
-
-def test_a_body_over_the_limit_is_refused(server):
-    assert server.request("POST", COMPLETIONS, b" " * (16 * 2**20 + 1))[0] == 413
-
-
-def test_a_body_that_never_arrives_is_given_up(monkeypatch):
-    monkeypatch.setattr(bodies, "BODY_TIMEOUT_S", 0.01)
-    with pytest.raises(HTTPException, match="408"):
-        asyncio.run(bodies.read_fields(Request({"type": "http"}, asyncio.Queue().get)))
-
-
-def test_api_key_and_served_model_name(tiny):
-    with Server(tiny, "--api-key", "sesame", "--served-model-name", "small") as server:
-        server.ready()
-        assert server.client("sesame").completions.create(model="small", prompt="a").model == "small"
-        with pytest.raises(openai.AuthenticationError):
-            server.client("wrong").completions.create(model="small", prompt="a")
-        assert [server.get(path)[0] for path in ("/live", "/status", "/incidents", "/v1/models")] == [
-            200,
-            401,
-            401,
-            401,
-        ]

@@ -1,0 +1,141 @@
+"""From a conversation to the text of a prompt, through the chat template."""
+
+import inspect
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from client.tools import prompting
+from client.tools.formats import HERMES, MISTRAL, choose_format
+from client.tools.prompting import Message
+from engine_wire.errors import InvalidRequestError, StartupError
+
+Conversation = Sequence[Mapping[str, Any]]
+
+MAX_CHAT_PARTS = 8192  # a template renders in Python, before the length in tokens is known
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Conversation
+    tools: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    answer_start: str = ""  # written for the model, after all that the template writes
+
+
+def read_template(option: str | None) -> str | None:
+    """The option --chat-template names a file, or is the template."""
+    if option is None or ("{" in option and not os.path.exists(option)):
+        return option
+    try:
+        return Path(option).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template is no template, and cannot be read as a file: {error}") from None
+
+
+class ChatTemplate:
+    def __init__(self, wrapper: Any, template: str | None, tool_call_parser: str) -> None:
+        """`wrapper` is transformers' tokenizer. A `template` replaces its own."""
+        self._wrapper = wrapper
+        self._reserved = {"messages", "conversations", *inspect.signature(wrapper.apply_chat_template).parameters}
+        if template is not None:
+            wrapper.chat_template = template
+            self._check_syntax()
+        own = wrapper.chat_template or ""
+        self._source: str = own if isinstance(own, str) else "".join(own.values())  # there may be one for tools
+        self.call_format = choose_format(tool_call_parser, self._source)
+
+    def render(self, chat: Chat) -> str:
+        if not self._source:
+            message = "This model has no chat template. Send a prompt instead of messages, or use --chat-template."
+            raise InvalidRequestError(message, "messages")
+        if chat.continue_final_message and chat.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt are both true, and only one can be"
+            raise InvalidRequestError(message, "continue_final_message")
+        variables = dict(chat.chat_template_kwargs or {})
+        if reserved := sorted((self._reserved - {"documents"}).intersection(variables)):
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+        messages = _plain_messages(chat.messages)
+        try:
+            text = self._wrapper.apply_chat_template(
+                self._adapted(messages, chat),
+                tools=list(chat.tools) if chat.tools else None,
+                add_generation_prompt=chat.add_generation_prompt is not False and not chat.continue_final_message,
+                continue_final_message=bool(chat.continue_final_message),
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:
+            message = f"The chat template refused the messages: {str(error)[:200]}"
+            raise InvalidRequestError(message, "messages") from None
+        return str(text) + chat.answer_start
+
+    def _adapted(self, messages: list[Message], chat: Chat) -> list[Message]:
+        """A template would silently drop what it does not know."""
+        source, form = self._source, self.call_format or HERMES
+        if "developer" not in source:
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        if "tool_calls" not in source:
+            messages = [prompting.with_calls_as_text(each, form) for each in messages]
+        elif form.marker == MISTRAL.marker:
+            messages = list(map(prompting.with_short_ids, messages))
+        if chat.tools and "tools" not in source:
+            messages = prompting.with_tools_described(messages, chat.tools, form)
+        return messages
+
+    def _check_syntax(self) -> None:
+        try:
+            self._wrapper.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"--chat-template has an error in line {error.lineno}: {error.message}") from None
+        except Exception:  # it may want other messages than these
+            return
+
+
+def _plain_messages(messages: Conversation) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidRequestError(
+            f"messages must be a list of at least one message, not {reprlib.repr(messages)}", "messages"
+        )
+    if len(messages) > MAX_CHAT_PARTS:
+        raise InvalidRequestError(f"messages has {len(messages)} entries; the limit is {MAX_CHAT_PARTS}", "messages")
+    plain, num_parts = [], 0
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InvalidRequestError(f"messages[{index}] must be an object with a role and content", "messages")
+        content = message.get("content")
+        num_parts += len(content) if isinstance(content, list | tuple) else 1
+        if num_parts > MAX_CHAT_PARTS:
+            raise InvalidRequestError(f"messages has over {MAX_CHAT_PARTS} parts of content, the limit", "messages")
+        # Templates ask whether a key is there, and clients send back the nulls that they were given.
+        given = {name: value for name, value in message.items() if value is not None}
+        if calls := given.pop("tool_calls", None):
+            given["tool_calls"] = prompting.plain_calls(calls, f"messages[{index}].tool_calls")
+        plain.append(given | {"content": text_of(content, f"messages[{index}].content")})
+    return plain
+
+
+def text_of(content: Any, where: str = "content") -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        match part:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)} | str(text):
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                raise InvalidRequestError(
+                    f"{where} has a part of type {kind[:40]!r}; this model reads only text", "messages"
+                )
+            case _:
+                raise InvalidRequestError(
+                    f"{where} must be text or a list of text parts, not {reprlib.repr(part)}", "messages"
+                )
+    return "\n".join(texts)

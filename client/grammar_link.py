@@ -1,0 +1,96 @@
+"""The client's side of the grammar checker, which starts with the first constraint and again whenever it is lost."""
+
+import contextlib
+import functools
+import queue
+import socket
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from io import BufferedRWPair
+from typing import Any
+
+import msgspec
+
+from client.background import start_thread
+from engine_wire.errors import InvalidRequestError, UnavailableError
+from engine_wire.model_spec import ModelSpec
+from engine_wire.processes import spawn
+
+MAX_COMPILE_S = 1.0  # of CPU time. A rank compiles again, inside a step.
+# Where any whitespace is allowed, a weak model may write nothing else until max_tokens.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_ANSWER_TIMEOUT_S = 15.0
+_CLOSE_TIMEOUT_S = 2.0
+_NUM_CACHED = 32
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    grammar: str | None = None
+    problem: str = ""
+
+
+class GrammarLink:
+    """Any thread may call it. One thread of its own asks the questions, since a child dies with its parent thread."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._questions: queue.SimpleQueue[tuple[bytes, Future[Verdict]] | None] = queue.SimpleQueue()
+        self._is_closed = False
+        self._compile = functools.lru_cache(_NUM_CACHED)(self._ask)
+        self._ended = start_thread(self._serve)
+
+    def compile(self, field: str, guide: Any) -> str:
+        """The grammar for the value of a guided_ field."""
+        return self._compile(field, msgspec.json.encode((field, guide)) + b"\n")
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._questions.put(None)
+        with contextlib.suppress(TimeoutError):
+            self._ended.result(_CLOSE_TIMEOUT_S)
+
+    def _ask(self, field: str, question: bytes) -> str:
+        answer: Future[Verdict] = Future()
+        self._questions.put((question, answer))
+        either: list[Future[Any]] = [answer, self._ended]
+        wait(either, return_when=FIRST_COMPLETED)
+        if not answer.done():
+            raise UnavailableError("The engine is closed.")
+        if (verdict := answer.result()).grammar is None:
+            raise InvalidRequestError(f"{field} cannot be compiled: {verdict.problem}", field)
+        return verdict.grammar
+
+    def _serve(self) -> None:
+        with contextlib.ExitStack() as stack:
+            link = None
+            while not self._is_closed and (work := self._questions.get()):
+                question, answer = work
+                for is_last_try in (False, True):
+                    try:
+                        link = link or stack.enter_context(self._checker())
+                        link.write(question)
+                        link.flush()
+                        answer.set_result(msgspec.json.decode(link.readline(), type=Verdict))
+                        break
+                    except (OSError, msgspec.DecodeError) as error:
+                        stack.close()
+                        link = None
+                        if is_last_try:
+                            answer.set_exception(UnavailableError(f"The grammar checker does not answer: {error}"))
+
+    @contextlib.contextmanager
+    def _checker(self) -> Iterator[BufferedRWPair]:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                process = spawn("client.grammar_checker", self._spec, stdin=theirs.fileno())
+            ours.settimeout(_ANSWER_TIMEOUT_S)
+            link = ours.makefile("rwb")
+            try:
+                yield link
+            finally:
+                process.kill()
+                process.wait()
+                with contextlib.suppress(OSError):
+                    link.close()

@@ -1,0 +1,42 @@
+"""Closing connections that have gone dead, which uvicorn would keep for ever."""
+
+import asyncio
+import socket
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+_KEEPALIVE_PROBES = 3
+
+
+class WatchedConnection(H11Protocol):
+    """It is cut when a whole period passes in which no request comes, or in which nothing that is queued is read.
+
+    TCP's keepalive finds a host that has vanished while it waits for an answer.
+    """
+
+    def __init__(self, *arguments: Any, period_s: float, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._period_s = period_s
+        self._last_seen: tuple[object, bool, int] = (None, True, 0)
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        seconds, link = min(max(1, round(self._period_s)), 3600), transport.get_extra_info("socket")
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
+        self._timer = self.loop.call_later(self._period_s, self._check)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _check(self) -> None:
+        is_idle, num_queued = not self.cycle or self.cycle.response_complete, self.transport.get_write_buffer_size()
+        seen = (self.cycle, is_idle, num_queued)
+        if seen == self._last_seen and (is_idle or num_queued):
+            self.transport.abort()
+        else:
+            self._last_seen, self._timer = seen, self.loop.call_later(self._period_s, self._check)

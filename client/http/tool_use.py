@@ -1,0 +1,93 @@
+"""What `tools` and `tool_choice` mean for a chat request's prompt, its constraint and the reading of its answer."""
+
+import reprlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from client.http.dialects import Fields
+from client.prompts import RequestBuilder
+from client.tools.formats import HERMES, CallFormat
+from client.tools.grammar import CallGrammar, Schema
+from client.tools.reader import CallReader
+from engine_wire.errors import InvalidRequestError
+from engine_wire.fields import convert
+from engine_wire.sampler_settings import GUIDES
+
+MAX_TOOLS = 1024
+
+
+class _Function(Struct):
+    name: Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: _Function
+    type: Literal["function"] = "function"
+
+
+class ToolFields(Struct):
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    tools: list[dict[str, Any]]  # for the template, as they were sent
+    form: CallFormat
+    names: frozenset[str]
+    is_parallel: bool
+    answer_start: str = ""  # a call that must come is begun in the prompt
+
+    def reader(self) -> CallReader:
+        return CallReader(self.form, self.names, is_parallel=self.is_parallel)
+
+
+def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
+    """It adds to `fields` what the calls need."""
+    body, tokenizer = convert(fields.values, ToolFields), builder.tokenizer
+    choice, schemas = body.tool_choice, _callable_schemas(body)
+    if not schemas:
+        return None
+    if choice == "auto" and builder.template.call_format is None:
+        raise InvalidRequestError(
+            "tool_choice is 'auto', and the chat template writes calls in a format that is not known. Use 'required' "
+            "or name a tool, or start the server with --tool-call-parser.",
+            "tool_choice",
+        )
+    form, values = builder.template.call_format or HERMES, fields.values
+    grammar = CallGrammar(form, schemas, tokenizer.control_ids, is_parallel=body.parallel_tool_calls)
+    # Unlike the guided_ fields, response_format speaks only of an answer that is no call.
+    answer = values.pop("guided_json") if fields.sent_as.get("guided_json") == "response_format" else None
+    is_strict = any(tool.function.strict for tool in body.tools) and values.keys().isdisjoint(GUIDES)
+    answer_start = ""
+    if choice != "auto":
+        answer_start, lark = grammar.required() if choice == "required" else grammar.named()
+        fields.set_guide("guided_grammar", lark, "tools")
+    elif answer is not None or is_strict:
+        fields.set_guide("guided_grammar", grammar.optional(answer), "tools" if answer is None else "response_format")
+    if any(marker.encode() in tokenizer.vocabulary.special_bytes.values() for marker in form.markers):
+        values |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+    return ToolUse(values["tools"], form, frozenset(schemas), body.parallel_tool_calls, answer_start)
+
+
+def _callable_schemas(body: ToolFields) -> dict[str, Schema]:
+    """By name, for the tools that may be called."""
+    functions, choice = [tool.function for tool in body.tools], body.tool_choice
+    for name, count in Counter(function.name for function in functions).items():
+        if count > 1:
+            raise InvalidRequestError(f"tools has the name {name!r} {count} times, and may have it once", "tools")
+    schemas = {each.name: {"properties": {}} if each.parameters is None else each.parameters for each in functions}
+    if isinstance(choice, _Tool):
+        if (name := choice.function.name) not in schemas:
+            message = f"tool_choice names {name!r}, and tools has only {reprlib.repr(list(schemas))}"
+            raise InvalidRequestError(message, "tool_choice")
+        return {name: schemas[name]}
+    if choice == "required" and not schemas:
+        raise InvalidRequestError("tool_choice is 'required', and tools must then have at least one", "tool_choice")
+    return {} if choice == "none" else schemas

@@ -1,0 +1,66 @@
+"""Tools and earlier calls, in the shape that a chat template takes. For one that knows none, they become text."""
+
+import contextlib
+import hashlib
+import json
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from client.tools.formats import CallFormat
+from engine_wire.errors import InvalidRequestError
+
+Message = dict[str, Any]
+
+ID_LENGTH = 9  # Mistral's templates refuse any id but nine letters and digits
+
+
+def plain_calls(calls: Any, where: str) -> list[Message]:
+    """OpenAI's protocol has arguments as JSON text, and templates expect an object."""
+    plain = []
+    call: Any
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        match call:
+            case {"function": {"name": str()}}:
+                function: Any = call["function"]
+                arguments: Any = function.get("arguments") or {}
+                with contextlib.suppress(TypeError, ValueError, RecursionError):  # it may have been cut short
+                    arguments = json.loads(arguments)
+                plain.append({"type": "function", **call, "function": {**function, "arguments": arguments}})
+            case _:
+                message = f"{where} must list calls that each have a function with a name, not {reprlib.repr(calls)}"
+                raise InvalidRequestError(message, "messages")
+    return plain
+
+
+def with_short_ids(message: Message) -> Message:
+    """For a conversation that began with another model."""
+    calls = [call | {"id": _short(call.get("id"))} for call in message.get("tool_calls", ())]
+    answered = {"tool_call_id": _short(message["tool_call_id"])} if "tool_call_id" in message else {}
+    return message | answered | ({"tool_calls": calls} if calls else {})
+
+
+def with_tools_described(
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], form: CallFormat
+) -> list[Message]:
+    listing = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+    example = form.write([("NAME", {"PARAMETER": "VALUE"})])
+    text = f"You can use these tools:\n{listing}\n\nTo use one, answer in this form:\n{example}"
+    if messages[0]["role"] == "system":
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def with_calls_as_text(message: Message, form: CallFormat) -> Message:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+    if functions := [call["function"] for call in message.get("tool_calls", ())]:
+        calls = form.write((function["name"], function["arguments"]) for function in functions)
+        return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip("\n")}
+    return message
+
+
+def _short(call_id: object) -> str:
+    is_short = re.fullmatch(f"[A-Za-z0-9]{{{ID_LENGTH}}}", text := str(call_id))
+    return text if is_short else hashlib.sha256(text.encode()).hexdigest()[:ID_LENGTH]

@@ -1,0 +1,173 @@
+"""From a model's text to content and calls, as it arrives. The result does not depend on how the text is cut.
+
+A call is passed on as soon as its name is known and its arguments have begun. Until then it is held, and if it
+turns out to be no call it becomes content, so no text is lost.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Generator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from client.tools.formats import CallFormat
+from client.tools.prompting import ID_LENGTH
+
+Result = TypeVar("Result")
+Reading = Generator[None, str, Result]  # it is sent one marker or one character at a time
+
+_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_NAME_CHARACTER = re.compile(r"[\w.:/-]")
+_GLUE = frozenset("[],;")
+
+
+@dataclass
+class CallPart:
+    """More of one call. Only its first part has an id and a name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass
+class Parts:
+    content: str = ""
+    calls: list[CallPart] = field(default_factory=list)
+
+
+class _Nesting:
+    """How deep in braces a JSON text is, after its first."""
+
+    def __init__(self) -> None:
+        self.depth = 1
+        self._in_string = self._is_escaped = False
+
+    def read(self, unit: str) -> None:
+        if self._in_string:
+            self._in_string = self._is_escaped or unit != '"'
+            self._is_escaped = not self._is_escaped and unit == "\\"
+        else:
+            self._in_string = unit == '"'
+            self.depth += (unit == "{") - (unit == "}")
+
+
+class CallReader:
+    def __init__(self, form: CallFormat, names: Collection[str], *, is_parallel: bool) -> None:
+        self.num_calls = 0
+        self._form = form
+        self._names = names
+        self._is_parallel = is_parallel
+        self._units = re.compile("|".join([*map(re.escape, form.markers), "."]), re.DOTALL)
+        self._unread = ""  # it may be the start of a marker
+        self._held = ""  # it is content, unless a call comes of it
+        self._follows_call = False
+        self._parts = Parts()
+        self._reading = self._read()
+        next(self._reading)
+
+    def push(self, text: str, *, is_last: bool = False) -> Parts:
+        text = self._unread + text
+        end = len(text) if is_last else self._start_of_possible_marker(text)
+        self._unread = text[end:]
+        for unit in self._units.findall(text, 0, end):
+            self._reading.send(unit)
+        if is_last and not (self._follows_call and self._held.isspace()):
+            self._release()
+        parts, self._parts = self._parts, Parts()
+        parts.calls = [call for call in parts.calls if self._is_parallel or not call.index]
+        return parts
+
+    def _start_of_possible_marker(self, text: str) -> int:
+        starts = (len(text) - n for each in self._form.markers for n in range(1, len(each)) if text.endswith(each[:n]))
+        return min(starts, default=len(text))
+
+    def _read(self) -> Reading[None]:
+        form, may_call = self._form, not self._form.needs_marker
+        while True:
+            unit = yield
+            if self._follows_call and may_call and (unit in _GLUE or unit == form.closer):
+                may_call = unit != form.closer
+                continue
+            self._held += unit
+            if unit == form.marker:
+                may_call = True
+            elif not (unit.isspace() or (may_call and unit in _GLUE)):
+                may_call = self._follows_call = may_call and (yield from self._read_call(unit))
+                self._release()
+
+    def _read_call(self, first: str) -> Reading[bool]:
+        """Return whether it was one."""
+        if first == "{":
+            return (yield from self._read_object())
+        name, unit = "", first
+        while self._form.arguments_marker and _NAME_CHARACTER.fullmatch(unit):
+            name, unit = name + unit, (yield from self._hold_next())
+        if not name or unit != self._form.arguments_marker:
+            return False
+        while (unit := (yield from self._hold_next())).isspace():
+            pass
+        if unit == "{":
+            yield from self._pass_arguments(name)
+        return unit == "{"
+
+    def _read_object(self) -> Reading[bool]:
+        start, nesting, is_first_brace = len(self._held) - 1, _Nesting(), True
+        while nesting.depth:
+            nesting.read((yield from self._hold_next()))
+            if nesting.depth == 2 and is_first_brace:
+                is_first_brace = False
+                if (head := _HEAD.fullmatch(self._held, start)) and self._is_tool(head[1]):
+                    yield from self._pass_arguments(head[1])
+                    yield from self._skip_object()
+                    return True
+        return self._take_whole(self._held[start:])
+
+    def _take_whole(self, text: str) -> bool:
+        """For a call whose name is not first, or whose arguments are text or missing."""
+        try:
+            call = json.loads(text)
+        except (ValueError, RecursionError):
+            return False
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
+        if not (isinstance(name, str) and name.isprintable() and self._is_tool(name)):
+            return False
+        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        self._open(name, arguments.encode(errors="replace").decode())  # JSON can spell half of a surrogate pair
+        return True
+
+    def _pass_arguments(self, name: str) -> Reading[None]:
+        """After their first brace."""
+        self._open(name, "{")
+        nesting = _Nesting()
+        while nesting.depth:
+            nesting.read(unit := (yield))
+            if not self._parts.calls:
+                self._parts.calls.append(CallPart(self.num_calls - 1))
+            self._parts.calls[-1].arguments += unit
+
+    def _skip_object(self) -> Reading[None]:
+        """Models often forget the last brace."""
+        nesting = _Nesting()
+        while nesting.depth and (unit := (yield)) != self._form.closer:
+            nesting.read(unit)
+
+    def _hold_next(self) -> Reading[str]:
+        unit = yield
+        self._held += unit
+        return unit
+
+    def _is_tool(self, name: str) -> bool:
+        """Without a marker, only the name tells a call from an answer in JSON."""
+        return self._form.needs_marker or name in self._names
+
+    def _open(self, name: str, arguments: str) -> None:
+        self._parts.calls.append(CallPart(self.num_calls, secrets.token_hex(ID_LENGTH)[:ID_LENGTH], name, arguments))
+        self.num_calls += 1
+        self._held = ""
+
+    def _release(self) -> None:
+        self._parts.content += self._held
+        self._held = ""

@@ -1,0 +1,22 @@
+"""llguidance, set up in the same way where the client tries a grammar and where a rank follows it."""
+
+from pathlib import Path
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from engine_wire.model_spec import ModelSpec
+
+_LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the output
+
+
+def load_tokenizer(spec: ModelSpec) -> LLTokenizer:
+    """It raises ValueError for a tokenizer that llguidance cannot read."""
+    parts = msgspec.json.decode(Path(spec.tokenizer_file).read_text("utf-8-sig"), type=dict[str, msgspec.Raw])
+    text = msgspec.json.encode(parts | {"truncation": None, "padding": None}).decode()
+    return LLTokenizer(text, eos_token=list(spec.eos_token_ids) or None)
+
+
+def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """A grammar's faults do not raise: they show in the matcher's `get_error`."""
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)

@@ -1,0 +1,26 @@
+"""Log-probabilities, which are always those of the raw model."""
+
+import math
+
+import numpy as np
+
+from workers.kernels import HostFloats
+from workers.sampling.candidates import Candidates, highest
+
+MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+
+
+def logprobs_of(logits: HostFloats, token_id: int, num_likeliest: int) -> tuple[float, tuple[tuple[int, float], ...]]:
+    """That of one token, and the likeliest tokens with theirs. Among equals, the lowest id comes first."""
+    everything = Candidates.of(logits)
+    shifted, log_total = everything.shifted, math.log(everything.total)
+
+    def logprob(candidate: int) -> float:
+        return max(float(shifted[candidate]) - log_total, MIN_LOGPROB)
+
+    likeliest = sorted(highest(shifted, num_likeliest).tolist(), key=lambda each: -shifted[each])
+    return logprob(token_id), tuple((each, logprob(each)) for each in likeliest)
+
+
+def rank_of(logits: HostFloats, token_id: int) -> int:
+    return 1 + int(np.count_nonzero(logits > logits[token_id]))
