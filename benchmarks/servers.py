@@ -38,8 +38,8 @@ class Server:
     def cpu_s(self) -> float:
         return float(sum(sum(process.cpu_times()[:2]) for process in self.processes))
 
-    def open(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
+    def open(self, path: str, body: dict[str, Any] | bytes | None = None) -> Any:
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url + path, data, _TIMEOUT_S)
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> Any:

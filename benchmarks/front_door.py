@@ -1,0 +1,155 @@
+"""What samplers cost, how soon /health answers beside heavy requests, and what becomes of a thousand streams."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import resource
+import statistics
+import threading
+import time
+import timeit
+import urllib.error
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from benchmarks.servers import Server, launch
+from engine_wire.rank_messages import Briefing, TokenRules
+from engine_wire.sampling_params import SamplingParams
+from workers.sampling.chain import Chain, Turn
+
+# From a SillyTavern request that once killed another server.
+ROLE_PLAY = {"temperature": 0.5, "top_p": 0.9, "top_k": 1, "repetition_penalty": 1.1, "dry_multiplier": 0.64}
+_HISTORY_TOKENS = 4000
+_VOCAB_SIZE = 49_152
+_NUM_STREAMS = 1000
+_COMPLETIONS = "/v1/completions"
+
+
+def _chat_log(server: Server) -> list[int]:
+    """Text that repeats itself as a role-play does."""
+    rng = random.Random(0)
+    words = "the lamp is lit and a ferry comes slowly over dark water while keeper waits by his door".split()  # noqa: SIM905
+    lines = (f"{rng.choice(['Guest', 'Keeper'])}: {' '.join(rng.choices(words, k=12))}." for _ in range(400))
+    token_ids: list[int] = server.json("/tokenize", {"prompt": "\n".join(lines)})["tokens"]
+    return token_ids[:_HISTORY_TOKENS]
+
+
+def _step_ms(server: Server, prompt: list[int], fields: dict[str, Any]) -> float:
+    body = {"prompt": prompt, "max_tokens": 32, "ignore_eos": True, "stream": True} | fields
+    with server.open(_COMPLETIONS, body) as reply:
+        arrivals = [time.perf_counter() for line in reply if line.startswith(b"data: {")]
+    return 1000 * float(np.median(np.diff(arrivals)))
+
+
+def _sampler_ms(history: list[int], fields: dict[str, Any]) -> float:
+    """With no breakers, which would only end DRY's search sooner."""
+    chain = Chain(Briefing(SamplingParams(seed=0, **fields), TokenRules()))
+    logits, prompt = 3 * np.random.default_rng(0).standard_normal(_VOCAB_SIZE, np.float32), np.array(history)
+    return 10 * statistics.median(timeit.repeat(lambda: chain.sample(logits, Turn(0, 0, prompt)), number=100))
+
+
+def _time_samplers(server: Server, num_rounds: int) -> None:
+    prompt = _chat_log(server)
+    rounds = [[_step_ms(server, prompt, each) for each in ({"temperature": 0}, ROLE_PLAY)] for _ in range(num_rounds)]
+    greedy_ms = statistics.median(greedy for greedy, _ in rounds)
+    ratio = statistics.median(sampled / greedy for greedy, sampled in rounds)
+    print(f"After {len(prompt):,} tokens a greedy step takes {greedy_ms:.1f} ms, and with DRY {ratio:.3f} times that.")
+    everything = ROLE_PLAY | {"top_k": 0, "min_p": 0.01, "tfs": 0.95, "typical_p": 0.95, "nsigma": 5, "skew": 1}
+    everything |= {"frequency_penalty": 0.1, "no_repeat_ngram_size": 8, "smoothing_factor": 0.2, "xtc_probability": 1}
+    for name, history, fields in [
+        ("DRY and penalty", prompt, ROLE_PLAY),
+        ("the same, one token 4,000 times", [7] * _HISTORY_TOKENS, ROLE_PLAY),
+        ("the same, one token 40,000 times", [7] * 10 * _HISTORY_TOKENS, ROLE_PLAY),
+        ("temperature and top-p", prompt, {"temperature": 0.7, "top_p": 0.9}),
+        ("thirteen samplers", prompt, everything),
+    ]:
+        milliseconds = _sampler_ms(history, fields)
+        print(f"  {name:<38}{milliseconds:>6.2f} ms a token, {milliseconds / greedy_ms:>5.1%} of that step")
+
+
+def _heavy_requests() -> dict[str, tuple[str, dict[str, Any]]]:
+    def with_schema(size: int) -> dict[str, Any]:
+        schema = {"type": "object", "properties": {f"field{n}": {"type": "string"} for n in range(size)}}
+        return {"prompt": "a", "max_tokens": 1, "guided_json": schema}
+
+    return {
+        "4 MB of text to tokenize": ("/tokenize", {"prompt": " pear apple" * 380_000}),
+        "a million token ids": (_COMPLETIONS, {"prompt": [[300] * 1000] * 1000, "max_tokens": 8000}),
+        "8,000 messages": ("/tokenize", {"messages": [{"role": "user", "content": "Hello there"}] * 8000}),
+        "a schema with 1,000 properties": (_COMPLETIONS, with_schema(1000)),
+        "a schema with 20,000 properties": (_COMPLETIONS, with_schema(20_000)),
+        "a bias for every token": (_COMPLETIONS, {"prompt": "a", "logit_bias": dict.fromkeys(range(_VOCAB_SIZE), 1)}),
+        "4,000 tokens scored, 20 logprobs": (
+            _COMPLETIONS,
+            {"prompt": list(range(300, 4300)), "max_tokens": 0, "echo": True, "logprobs": 20},
+        ),
+    }
+
+
+def _time_health(server: Server) -> None:
+    print(f"{'While it handles':<36}{'status':>7}{'s':>7}{'slowest /health, ms':>21}")
+    for name, (path, body) in _heavy_requests().items():
+        statuses: list[int] = []
+        sender = threading.Thread(target=_send, args=(server, path, json.dumps(body).encode(), statuses))
+        start, waits_s = time.perf_counter(), []
+        sender.start()
+        while sender.is_alive():
+            waits_s.append(timeit.timeit(lambda: server.json("/health"), number=1))
+            time.sleep(0.005)
+        print(f"{name:<36}{statuses[0]:>7}{time.perf_counter() - start:>7.1f}{1000 * max(waits_s):>21.0f}")
+
+
+def _send(server: Server, path: str, data: bytes, statuses: list[int]) -> None:
+    try:
+        with server.open(path, data) as reply:
+            reply.read()
+            statuses.append(reply.status)
+    except urllib.error.HTTPError as error:
+        statuses.append(error.code)
+
+
+async def _outcome(port: int, number: int) -> str:
+    body = {"prompt": [1000 + number] * 8, "max_tokens": 16, "ignore_eos": True, "stream": True}
+    data = json.dumps(body).encode()
+    try:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(writer):
+            writer.write(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+            reply = await asyncio.wait_for(reader.read(), 600)
+    except (OSError, TimeoutError) as error:
+        return type(error).__name__
+    is_whole = reply.count(b'"choices"') == 16 and b'"length"' in reply and reply.rstrip().endswith(b"[DONE]")
+    return "finished" if is_whole else f"status {reply[9:12].decode()}"
+
+
+async def _crowd(server: Server) -> Counter[str]:
+    port = int(server.url.rpartition(":")[2])
+    return Counter(await asyncio.gather(*(_outcome(port, number) for number in range(_NUM_STREAMS))))
+
+
+def _time_crowd(server: Server, queue: str) -> None:
+    start, outcomes = time.perf_counter(), asyncio.run(_crowd(server))
+    print(f"{_NUM_STREAMS:,} streams at once, {queue}: {dict(outcomes)} in {time.perf_counter() - start:.0f} s.")
+    if not outcomes.keys() <= {"finished", "status 429"} or server.json("/incidents"):
+        raise SystemExit("Some neither finished nor got a 429, or there was an incident.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15, choices=range(1, 101), metavar="N")
+    num_rounds = parser.parse_args().rounds
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with launch([]) as server:
+        _time_samplers(server, num_rounds)
+        _time_health(server)
+        _time_crowd(server, "default queue")
+    with launch(["--max-waiting-requests", "200"]) as server:
+        _time_crowd(server, "a queue of 200")
+
+
+if __name__ == "__main__":
+    main()
