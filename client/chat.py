@@ -1,5 +1,6 @@
 """From a conversation to the text of a prompt, through the chat template."""
 
+import functools
 import inspect
 import os
 import reprlib
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 
 from client.tools import prompting
 from client.tools.formats import HERMES, MISTRAL, choose_format
@@ -18,6 +20,7 @@ from engine_wire.errors import InvalidRequestError, StartupError
 Conversation = Sequence[Mapping[str, Any]]
 
 MAX_CHAT_PARTS = 8192  # a template renders in Python, before the length in tokens is known
+MAX_EXTRA_BYTES, MAX_EXTRA_VALUES, MAX_REPEATED_BYTES = 2**22, 2**16, 2**26
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class ChatTemplate:
         if reserved := sorted((self._reserved - {"documents"}).intersection(variables)):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
         messages = _plain_messages(chat.messages)
+        _check_extras(messages, {"tools": chat.tools, "chat_template_kwargs": variables})
         try:
             text = self._wrapper.apply_chat_template(
                 self._adapted(messages, chat),
@@ -83,12 +87,22 @@ class ChatTemplate:
         if "developer" not in source:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         if "tool_calls" not in source:
-            messages = [prompting.with_calls_as_text(each, form) for each in messages]
+            messages = prompting.with_calls_as_text(messages, form)
         elif form.marker == MISTRAL.marker:
             messages = list(map(prompting.with_short_ids, messages))
+        elif "single tool-call" in source:  # the words with which Llama 3's refuses several
+            messages = prompting.with_one_call_a_turn(messages)
         if chat.tools and "tools" not in source:
-            messages = prompting.with_tools_described(messages, chat.tools, form)
+            messages = prompting.with_tools_described(messages, chat.tools, form, as_system=self._shows_system)
         return messages
+
+    @functools.cached_property
+    def _shows_system(self) -> bool:
+        trial = [{"role": "system", "content": "first words"}, {"role": "user", "content": ""}]
+        try:
+            return "first words" in self._wrapper.apply_chat_template(trial, tokenize=False)
+        except Exception:
+            return False
 
     def _check_syntax(self) -> None:
         try:
@@ -97,6 +111,23 @@ class ChatTemplate:
             raise StartupError(f"--chat-template has an error in line {error.lineno}: {error.message}") from None
         except Exception:  # it may want other messages than these
             return
+
+
+def _check_extras(messages: list[Message], extras: Mapping[str, Any]) -> None:
+    """Templates multiply these: Llama's indents every value, and Mistral's may repeat the tools for each user turn."""
+    num_turns = sum(message["role"] == "user" for message in messages)
+    for name, value in extras.items():
+        try:
+            text = msgspec.json.encode(value, enc_hook=repr)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InvalidRequestError(f"{name} cannot be written as JSON: {error}", name) from None
+        for count, what, limit in [
+            (len(text), "bytes", MAX_EXTRA_BYTES),
+            (sum(map(text.count, b",[{")), "commas and opening brackets", MAX_EXTRA_VALUES),
+            (len(text) * num_turns, "bytes if repeated for each user turn", MAX_REPEATED_BYTES),
+        ]:
+            if count > limit:
+                raise InvalidRequestError(f"{name} has {count} {what}, over the limit of {limit}", name)
 
 
 def _plain_messages(messages: Conversation) -> list[Message]:

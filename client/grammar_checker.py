@@ -15,12 +15,11 @@ import msgspec
 from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 
 from client.grammar_link import JSON_LAYOUT, MAX_COMPILE_S, Verdict
-from engine_wire.grammars import load_tokenizer, new_matcher
+from engine_wire.grammars import MAX_PROBLEM_CHARS, load_tokenizer, new_matcher, problem_of
 from engine_wire.model_spec import ModelSpec
 from engine_wire.processes import become_child, die_with
 
 _MAX_EXTRA_BYTES = 2**30
-_MAX_ERROR_CHARS = 200
 
 
 def main() -> None:
@@ -31,7 +30,7 @@ def main() -> None:
     try:
         tokenizer = load_tokenizer(spec)
     except (ValueError, OSError) as error:
-        tokenizer = Verdict(problem=f"llguidance cannot use this model's tokenizer: {error}"[:_MAX_ERROR_CHARS])
+        tokenizer = Verdict(problem=f"llguidance cannot use this model's tokenizer: {error}"[:MAX_PROBLEM_CHARS])
     for line in link:
         verdict = tokenizer if isinstance(tokenizer, Verdict) else _ask_a_child(tokenizer, line)
         link.write(msgspec.json.encode(verdict) + b"\n")
@@ -75,14 +74,12 @@ def _try_out(tokenizer: LLTokenizer, field: str, guide: Any) -> Verdict:
     try:
         grammar = _grammar_of(field, guide)
     except Exception as error:  # GBNF's converter raises all kinds
-        return Verdict(problem=str(error)[:_MAX_ERROR_CHARS] or type(error).__name__)
+        return Verdict(problem=str(error)[:MAX_PROBLEM_CHARS] or type(error).__name__)
     matcher = new_matcher(tokenizer, grammar)
     matcher.compute_bitmask()
-    if matcher.get_error().startswith("NoExtension"):
-        return Verdict(problem="no text satisfies it")
     # A warning says that some part would be approximated or ignored.
-    problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
-    return Verdict(problem=problem[:_MAX_ERROR_CHARS]) if problem else Verdict(grammar)
+    problem = problem_of(matcher) or "; ".join(matcher.get_grammar_warnings())
+    return Verdict(problem=problem[:MAX_PROBLEM_CHARS]) if problem else Verdict(grammar)
 
 
 def _grammar_of(field: str, guide: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from client.background import start_thread
-from engine_wire.errors import InvalidRequestError, UnavailableError
+from engine_wire.errors import InvalidRequestError, QueueFullError, UnavailableError
 from engine_wire.model_spec import ModelSpec
 from engine_wire.processes import spawn
 
@@ -21,6 +21,7 @@ MAX_COMPILE_S = 1.0  # of CPU time. A rank compiles again, inside a step.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _ANSWER_TIMEOUT_S = 15.0
+_QUEUE_TIMEOUT_S = 10.0
 _CLOSE_TIMEOUT_S = 2.0
 _NUM_CACHED = 32
 
@@ -37,12 +38,15 @@ class GrammarLink:
         self._spec = spec
         self._questions: queue.SimpleQueue[tuple[bytes, Future[Verdict]] | None] = queue.SimpleQueue()
         self._is_closed = False
-        self._compile = functools.lru_cache(_NUM_CACHED)(self._ask)
+        self._verdict_on = functools.lru_cache(_NUM_CACHED)(self._ask)
         self._ended = start_thread(self._serve)
 
     def compile(self, field: str, guide: Any) -> str:
         """The grammar for the value of a guided_ field."""
-        return self._compile(field, msgspec.json.encode((field, guide)) + b"\n")
+        verdict = self._verdict_on(msgspec.json.encode((field, guide)) + b"\n")
+        if verdict.grammar is None:
+            raise InvalidRequestError(f"{field} cannot be compiled: {verdict.problem}", field)
+        return verdict.grammar
 
     def close(self) -> None:
         self._is_closed = True
@@ -50,23 +54,23 @@ class GrammarLink:
         with contextlib.suppress(TimeoutError):
             self._ended.result(_CLOSE_TIMEOUT_S)
 
-    def _ask(self, field: str, question: bytes) -> str:
+    def _ask(self, question: bytes) -> Verdict:
         answer: Future[Verdict] = Future()
         self._questions.put((question, answer))
         either: list[Future[Any]] = [answer, self._ended]
+        if not wait(either, _QUEUE_TIMEOUT_S, FIRST_COMPLETED).done and answer.cancel():
+            raise QueueFullError(f"Other constraints kept this one waiting for {_QUEUE_TIMEOUT_S:g} s. Try again soon.")
         wait(either, return_when=FIRST_COMPLETED)
         if not answer.done():
             raise UnavailableError("The engine is closed.")
-        if (verdict := answer.result()).grammar is None:
-            raise InvalidRequestError(f"{field} cannot be compiled: {verdict.problem}", field)
-        return verdict.grammar
+        return answer.result()
 
     def _serve(self) -> None:
         with contextlib.ExitStack() as stack:
             link = None
             while not self._is_closed and (work := self._questions.get()):
                 question, answer = work
-                for is_last_try in (False, True):
+                for is_last_try in (False, True) if answer.set_running_or_notify_cancel() else ():
                     try:
                         link = link or stack.enter_context(self._checker())
                         link.write(question)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from engine_wire.client_messages import FinishReason, Output, Request
-from engine_wire.errors import LockstepError
+from engine_wire.errors import InvalidRequestError, LockstepError
 
 Event = Output | LockstepError
 Sink = Callable[[Event], None]  # must not block or raise
@@ -92,6 +92,10 @@ class Journal:
         if output.search_length:
             entry.search.length = output.search_length
             return output.search_length > entry.search.length_to_pass
+        if output.dead_end:
+            name = entry.request.params.guide_field
+            self.fail(output.request_id, InvalidRequestError(f"{name} cannot be followed: {output.dead_end}", name))
+            return True
         if output.prompt_scores:
             entry.num_scores += len(output.prompt_scores)
             entry.sink(output)

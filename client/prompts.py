@@ -23,7 +23,6 @@ from engine_wire.sampling_params import SamplingParams
 Prompt = str | Sequence[int]
 
 MAX_UNFITTED_CHARS = 2**22  # of a text that need not fit the context: one that is truncated, or only counted
-MAX_SETTINGS_BYTES = 2**26  # each prompt of a call takes a copy of its settings to the engine
 
 
 def as_prompts(prompts: Prompt | Sequence[Prompt]) -> list[Prompt | Chat]:
@@ -54,7 +53,7 @@ class RequestBuilder:
         self.tokenizer = tokenizer
         self.template = template
         self.max_model_len = capacity.max_model_len
-        self._rules = rules
+        self.rules = rules
         self._defaults = defaults
         self._capacity = capacity
 
@@ -62,14 +61,8 @@ class RequestBuilder:
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}", "params")
         params = self._defaults.fill(params.checked())
-        rules = self._rules.rules_for(params)
+        rules = self.rules.rules_for(params)
         settings = msgspec.msgpack.encode((replace(params, priority=0, deadline_s=None, cache_salt=None), rules))
-        if len(settings) > 2**12 and len(prompts) * len(settings) > MAX_SETTINGS_BYTES:
-            raise InvalidRequestError(
-                f"prompt holds {len(prompts)} prompts with {len(settings)} bytes of sampling fields each, over the "
-                f"limit of {MAX_SETTINGS_BYTES} in all. Send fewer at once.",
-                "prompt",
-            )
         settings_digest, requests = hashlib.blake2b(settings).digest(), []
         for prompt in prompts:
             token_ids = self._fitted(prompt, params)

@@ -1,6 +1,9 @@
 """The sampling fields that speak of tokens: ids are checked against the vocabulary, and text is turned into ids."""
 
+import bisect
 import functools
+import itertools
+import re
 import reprlib
 from collections.abc import Collection
 
@@ -8,7 +11,6 @@ from client.grammar_link import GrammarLink
 from client.tokenizer import Tokenizer
 from engine_wire.errors import InvalidRequestError
 from engine_wire.rank_messages import TokenRules
-from engine_wire.sampler_settings import GUIDES
 from engine_wire.sampling_params import SamplingParams
 
 DEFAULT_DRY_BREAKERS = ("\n", ":", '"', "*")
@@ -36,15 +38,21 @@ class RuleMaker:
         if banned.issuperset(allowed):
             field = "custom_token_bans" if allowed else "allowed_token_ids"
             raise InvalidRequestError(f"{field} leaves no token to draw, and must leave at least one", field)
-        return TokenRules(self._grammar(params), self._breaker_ids(params), self._banned_sequences(params))
+        return TokenRules(self.grammar_for(params), self._breaker_ids(params), self._banned_sequences(params))
 
-    def _grammar(self, params: SamplingParams) -> str | None:
-        for field in GUIDES:
-            if (guide := getattr(params, field)) is not None:
-                if not self._tokenizer.vocabulary.eos_token_ids:
-                    raise InvalidRequestError(f"{field} needs an end-of-sequence token, and the model has none", field)
-                return self._grammars.compile(field, guide)
-        return None
+    def grammar_for(self, params: SamplingParams) -> str | None:
+        """It may wait for another process, but not if the same constraint was asked for lately."""
+        if (field := params.guide_field) is None:
+            return None
+        if not self._tokenizer.vocabulary.eos_token_ids:
+            raise InvalidRequestError(f"{field} needs an end-of-sequence token, and the model has none", field)
+        return self._grammars.compile(field, getattr(params, field))
+
+    @functools.cached_property
+    def _all_tokens(self) -> tuple[bytes, list[int]]:
+        """In one string, parted by a byte that no UTF-8 has, and where each begins."""
+        pieces = self._tokenizer.token_bytes
+        return b"\xff".join(pieces), [0, *itertools.accumulate(len(piece) + 1 for piece in pieces)]
 
     def _breaker_ids(self, params: SamplingParams) -> tuple[int, ...]:
         if not params.dry_multiplier:
@@ -54,8 +62,8 @@ class RuleMaker:
 
     def _find_breaker(self, breaker: str) -> list[int]:
         """The tokens that hold it. If it takes several tokens, its last stands for it."""
-        wanted = breaker.encode()
-        found = [token_id for token_id, piece in enumerate(self._tokenizer.token_bytes) if wanted in piece]
+        text, starts = self._all_tokens
+        found = [bisect.bisect(starts, each.start()) - 1 for each in re.finditer(re.escape(breaker.encode()), text)]
         return found or self._tokenizer.encode(f"a{breaker}", add_special_tokens=False)[-1:]
 
     def _banned_sequences(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:

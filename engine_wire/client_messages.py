@@ -68,6 +68,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     num_cached_tokens: int = 0  # of the prompt
     search_length: int = 0  # set alone, to say how far a beam search has come
     prompt_scores: tuple[Score, ...] = ()  # the next ones. All come before any token, and belong to no choice.
+    dead_end: str | None = None  # set alone: the whole request has ended, because its constraint cannot go on
 
 
 class Report(Struct, frozen=True, tag="report"):

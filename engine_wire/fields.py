@@ -72,7 +72,7 @@ def convert(values: Mapping[str, Any], struct: type[Declared]) -> Declared:
         return msgspec.convert(values, struct, str_keys=True)  # JSON has no other keys
     except msgspec.ValidationError as error:
         problem, path, *_ = [*re.split(r" - at (?:`key` in )?`\$\.([\w.\[\]]+)`$", str(error)), ""]
-        problem = problem[0].lower() + problem[1:].replace("`", "")
+        problem = problem[0].lower() + problem[1:200].replace("`", "")
         if not path:
             missing = re.search(r"field (\w+)$", problem)
             raise InvalidRequestError(problem, missing[1] if missing else None) from None

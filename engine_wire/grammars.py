@@ -7,6 +7,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine_wire.model_spec import ModelSpec
 
+MAX_PROBLEM_CHARS = 200
 _LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the output
 
 
@@ -18,5 +19,10 @@ def load_tokenizer(spec: ModelSpec) -> LLTokenizer:
 
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """A grammar's faults do not raise: they show in the matcher's `get_error`."""
+    """A grammar's faults do not raise: `problem_of` gives them."""
     return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+
+def problem_of(matcher: LLMatcher) -> str:
+    error = matcher.get_error().replace("<non-verbose/>", "").strip()
+    return "no text satisfies it" if error.startswith("NoExtension") else error[:MAX_PROBLEM_CHARS]

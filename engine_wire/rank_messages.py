@@ -48,6 +48,7 @@ class Sample(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True)
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
     sampler_state: float | None = None  # Mirostat's bound. It is the only state that the tokens do not determine.
+    dead_end: str | None = None  # in place of a token: why the request's constraint cannot go on
 
 
 class Score(Struct, frozen=True, array_like=True, gc=False):
@@ -96,7 +97,8 @@ class CacheAllocated(Answer, frozen=True, tag="cache-allocated"):
 
 
 class StepDone(Answer, frozen=True, tag="step-done"):
-    samples: dict[int, Sample | str]  # by row, for this rank's share: a token, or what is wrong with the row
+    # By row, for this rank's share: a token, or what is wrong with the row. A slow constraint may put one off.
+    samples: dict[int, Sample | str]
     busy_s: float = 0.0  # in the forward pass, outside collectives
     scores: dict[int, list[Score]] = {}  # by row, likewise
 

@@ -165,6 +165,11 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.dynatemp_min or self.dynatemp_max)
 
     @property
+    def guide_field(self) -> str | None:
+        """The one that holds its constraint."""
+        return next((name for name in GUIDES if getattr(self, name) is not None), None)
+
+    @property
     def reads_history(self) -> bool:
         """Whether a sampler needs the tokens so far."""
         return not _READ_HISTORY.isdisjoint(self.switched_on())

@@ -1,6 +1,8 @@
 """Each sampler against transformers' processor where there is one, and else against a naive version."""
 
+import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +14,11 @@ from msgspec import inspect
 
 from client.defaults import Defaults
 from engine_wire.fields import fields_of
-from engine_wire.rank_messages import Briefing, TokenRules
+from engine_wire.rank_messages import Briefing, Row, StepPlan, TokenRules
 from engine_wire.sampler_settings import STAGES_BY_NAME, SamplerSettings
 from engine_wire.sampling_params import SamplingParams
 from tests import naive_samplers as naive
+from workers import sampling
 from workers.sampling.chain import Chain, Turn
 
 VOCAB_SIZE, EOS = 30, 2
@@ -233,6 +236,17 @@ def test_greedy_takes_the_best_after_penalties_and_xtc_whatever_the_order():
     greedy = {"temperature": 0, "top_k": 1, "sampler_priority": ["temperature", "top_k"]}
     assert chain_of(**greedy, repetition_penalty=2).sample(logits, turn).token_id == 1
     assert chain_of(**greedy, xtc_probability=1).sample(logits, turn).token_id == 2
+
+
+def test_slow_constraints_share_a_budget_and_take_turns(monkeypatch):
+    clock = itertools.count(step=0.03)
+    monkeypatch.setattr(sampling.time, "perf_counter", lambda: next(clock))
+    monkeypatch.setattr(sampling, "Follower", lambda *_: SimpleNamespace(allowed_after=lambda *_: np.array([3])))
+    rows = tuple(Row(str(n), 0, (1,), (), samples=True) for n in range(5))
+    briefings = {str(n): Briefing(SamplingParams(seed=0), TokenRules("slow" if n < 4 else None)) for n in range(5)}
+    samplers = sampling.Samplers(SimpleNamespace(compile=str)).follow(StepPlan(0, 0, rows, briefings=briefings))
+    steps = [sampling.sample_rows(rows, samplers, dict.fromkeys(range(5), LOGITS), lambda: None) for _ in range(3)]
+    assert list(map(sorted, steps)) == [[0, 1, 4], [2, 3, 4], [0, 1, 4]]
 
 
 def any_value(field):

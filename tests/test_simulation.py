@@ -16,7 +16,15 @@ def test_no_seed_violates_anything_and_together_they_reach_every_corner():
     corners = {f"{how} of {what}" for how in ("swaps", "recomputes") for what in ("singles", "groups")}
     corners |= {f"aborts while {place}" for place in ("waiting", "running", "swapped")}
     corners |= {"abandoned steps", "abandoned steps with moves", "failed rows", "controls", "lost caches"}
-    corners |= {"lost engines", "copies", "prefix hits", "searches cut short", "convictions", "scored chunks"}
+    corners |= {
+        "lost engines",
+        "copies",
+        "prefix hits",
+        "searches cut short",
+        "convictions",
+        "scored chunks",
+        "rows put off",
+    }
     assert {name for name in corners if events[name] < 5} == set()
 
 

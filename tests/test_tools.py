@@ -19,8 +19,9 @@ from client.tools.reader import CallReader
 from engine_wire.config import EngineConfig
 from tests.checkpoints import edited_copy
 from tests.support import REAL_MODEL
-from workers.sampling.grammar import Grammars
+from workers.sampling.grammar import Follower, Grammars
 
+EOS = frozenset([2])
 FORMATS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "bare": MISTRAL_BARE}
 SCHEMAS = {
     "get": {"properties": {"n": {"$ref": "#/$defs/n"}}, "required": ["n"], "$defs": {"n": {"enum": [1, "}"]}}},
@@ -55,7 +56,13 @@ READINGS = [
     ),
     (HERMES, '<tool_call>{"name": "get", "arguments": {"n"', "", [("get", '{"n"')]),
     (LLAMA3, f"<|python_tag|>{GET}; {TIME}", "", BOTH),
+    (HERMES, f"<tool_call>{GET[:-2]}</tool_call><tool_call>{TIME}", "", [("get", '{"n": 1'), BOTH[1]]),
+    (HERMES, f'<tool_call>{GET[:-1]}, "id": {{}}}}', "", BOTH[:1]),
+    (HERMES, f"<think><tool_call>{GET}</think>\n<tool_call>{TIME}", f"<think><tool_call>{GET}</think>", BOTH[1:]),
     (LLAMA3, f"\n{GET}", "", BOTH[:1]),
+    (LLAMA3, f"{GET[:-1]}; {TIME[:-1]} Done", "Done", BOTH),
+    (MISTRAL, f"[TOOL_CALLS] [{GET}]\n[1] Done", "\n[1] Done", BOTH[:1]),
+    (MISTRAL, '[TOOL_CALLS]get[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}', "", BOTH[:1]),
     (MISTRAL, f"[1] [TOOL_CALLS] [{GET}, {TIME}]", "[1]", BOTH),
     (MISTRAL, '[TOOL_CALLS]get[ARGS]{"n": 1}[TOOL_CALLS]get_time[ARGS] {}', "", BOTH),
 ]
@@ -63,6 +70,7 @@ NO_CALLS = [
     (HERMES, f"{GET} <tool_call> is a tag, and so is </tool_call>. <tool_"),
     (HERMES, '<tool_call>{"name": 3}</tool_call><tool_call>{"name": '),
     (LLAMA3, '{"name": "Ada", "parameters": {"age": 36}}'),
+    (LLAMA3, '{"name": "get", "age": 3}'),
     (LLAMA3, f"[1, 2] and then {GET} \n"),
     (MISTRAL, "[TOOL_CALLS] none today"),
 ]
@@ -80,7 +88,7 @@ def test_arguments_stream_as_they_come():
     assert (first.name, first.arguments, second.id, second.arguments) == ("get", '{"n', None, '": 1')
 
 
-SCRAPS = [GET, TIME, GET[:-9], "get", "a", " ", '"', "\\", *"{}[],<", '{"name": "\\ud83e"}']
+SCRAPS = ["<think>", "</think>", GET, TIME, GET[:-9], "get", "a", " ", '"', "\\", *"{}[],<", '{"name": "\\ud83e"}']
 
 
 @given(st.sampled_from(list(FORMATS.values())), st.data())
@@ -117,7 +125,7 @@ def model(request, tiny, tmp_path_factory):
     folder = edited_copy(tiny, tmp_path_factory.mktemp("tools"), vocab_size=49_200)
     wrapper = transformers.PreTrainedTokenizerFast.from_pretrained(REAL_MODEL)
     if request.param == "markers as tokens":
-        wrapper.add_tokens([*HERMES.markers, "<think>"])
+        wrapper.add_tokens([*HERMES.markers, "<think>", "</think>"])
         wrapper.add_tokens([*LLAMA3.markers, *MISTRAL.markers], special_tokens=True)
     wrapper.save_pretrained(folder)
     spec = describe_model(ModelFiles(str(folder)), EngineConfig())
@@ -127,7 +135,7 @@ def model(request, tiny, tmp_path_factory):
 def random_text(model, grammar, seed, start=""):
     """What a model that draws at random would write, after `start`."""
     (tokenizer, grammars), rng = model, random.Random(seed)
-    follower, output = grammars.follow(grammar, [2]), tokenizer.encode(start, add_special_tokens=False)
+    follower, output = Follower(grammars.compile(grammar), EOS), tokenizer.encode(start, add_special_tokens=False)
     while (token_id := rng.choice(follower.allowed_after(np.array(output, np.intp)))) != 2:
         output.append(token_id)
         assert len(output) < 2000
@@ -153,12 +161,12 @@ def test_a_constrained_call_is_always_valid(model, name):
 def test_an_optional_call_is_valid_too_and_an_answer_may_come_instead(model, name):
     (tokenizer, grammars), form = model, FORMATS[name]
     calls = CallGrammar(form, SCHEMAS, tokenizer.control_ids, is_parallel=True)
-    words = "<think> Hm." if form.needs_marker else ""
+    words = "<think>Hm.</think> So" if form.needs_marker else ""
     for seed in range(5):
         content, found = read(form, [random_text(model, calls.optional(None), seed, words + form.marker)])
         assert (content, bool(found), set(found) - set(VALID_CALLS)) == (words, True, set())
     answer = np.array(tokenizer.encode(f"{words}No {{call}}.", add_special_tokens=False))
-    assert 2 in grammars.follow(calls.optional(None), [2]).allowed_after(answer)
+    assert 2 in Follower(grammars.compile(calls.optional(None)), EOS).allowed_after(answer)
 
     readings = [read(form, [random_text(model, calls.optional({"const": 7}), seed)]) for seed in range(12)]
     assert {(content, bool(found)) for content, found in readings} == {("7", False), ("", True)}
@@ -176,3 +184,28 @@ def test_a_template_gets_arguments_as_objects_and_mistrals_gets_ids_that_it_take
     assert (asked["tool_calls"][0]["function"]["arguments"], "refusal" in asked) == ({"n": 1}, False)
     assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
     assert len(answered["tool_call_id"]) == 9
+
+
+TWO_CALLS = [
+    {"role": "user", "content": "Go"},
+    {"role": "assistant", "tool_calls": [{"function": {"name": name}} for name in SCHEMAS]},
+    *({"role": "tool", "content": result} for result in ("one", "two")),
+]
+
+
+def rendered(tiny, source, chat):
+    return ChatTemplate(transformers.PreTrainedTokenizerFast.from_pretrained(tiny), source, "auto").render(chat)
+
+
+def test_a_template_that_takes_one_call_a_turn_gets_them_so(tiny):
+    source = """{% for each in messages if 'tool_calls' in each %}{% if each.tool_calls | length != 1 %}
+{{ raise_exception('Only single tool-calls') }}{% endif %}{{ each.tool_calls[0].function.name }};{% endfor %}"""
+    assert rendered(tiny, source, Chat(TWO_CALLS)) == "get;get_time;"
+
+
+def test_a_template_that_takes_only_turns_of_user_and_assistant_gets_tools_in_those(tiny):
+    source = """{% for each in messages %}{% if each.role != loop.cycle('user', 'assistant') %}
+{{ raise_exception('Out of turn') }}{% endif %}{{ each.content }}|{% endfor %}"""
+    asked, called, answered, _ = rendered(tiny, source, Chat(TWO_CALLS, [{"function": {"name": "get"}}])).split("|")
+    assert (asked.endswith("Go"), '{"name": "get"}' in asked) == (True, True)
+    assert (called.count("<tool_call>"), answered.count("<tool_response>")) == (2, 2)

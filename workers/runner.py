@@ -15,7 +15,7 @@ from workers.kernels import AttentionShape, HostFloats, HostKernels, LayerCache,
 from workers.layers import RankContext
 from workers.layers.rotary import Rotary
 from workers.models.llama import Llama
-from workers.sampling import SequenceSampler, not_finite
+from workers.sampling import SequenceSampler, not_finite, sample_rows
 from workers.scoring import score_prompts
 
 
@@ -89,15 +89,14 @@ class HostRunner:
         self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], hidden: Tensor, logits: HostFloats
     ) -> dict[int, Sample | str]:
         samples: dict[int, Sample | str] = {}
-        end = num_sampling = 0
+        own_logits, end, num_sampling = {}, 0, 0
         for index, row in enumerate(rows):
             end, num_sampling = end + len(row.token_ids), num_sampling + row.samples
             if not self._context.has_turn_at(index):
                 continue
             if row.samples:
-                samples[index] = samplers[index].sample(row, logits[num_sampling - 1])
-                self._context.slot.count_work()
+                own_logits[index] = logits[num_sampling - 1]
             # A chunk's last token attends to all that the chunk has stored, so any NaN there shows in it.
             elif not np.isfinite(self._kernels.to_host(hidden[end - 1 : end])).all():
                 samples[index] = not_finite("hidden state", row)
-        return samples
+        return samples | sample_rows(rows, samplers, own_logits, self._context.slot.count_work)

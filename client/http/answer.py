@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import time
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from client.background import in_thread
+from client.http.dialects import in_callers_words
 from client.http.errors import describe, json_response
 from client.http.formats import Format, Json
 from client.http.orders import Common
@@ -48,11 +50,14 @@ class _Events:
 class Answer(Response):
     """A caller that hangs up aborts its requests, whether it streams or not."""
 
-    def __init__(self, stream: AsyncStream, common: Common, form: Format, model_name: str) -> None:
+    def __init__(
+        self, stream: AsyncStream, common: Common, form: Format, model_name: str, sent_as: Mapping[str, str]
+    ) -> None:
         super().__init__()
         self._stream = stream
         self._common = common
         self._form = form
+        self._sent_as = sent_as
         self._head = {
             "id": f"{form.id_prefix}-{stream.request_id}",
             "object": form.chunk_object if common.stream else form.whole_object,
@@ -66,12 +71,17 @@ class Answer(Response):
             if self._common.stream:
                 await self._send_events(send)
             else:
-                deltas = [delta async for delta in self._stream]
+                deltas = [delta async for delta in self._deltas()]
                 response = await in_thread(lambda: json_response(self._whole(deltas)))
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
             self._stream.abort()
+
+    async def _deltas(self) -> AsyncIterator[Delta]:
+        with in_callers_words(self._sent_as):
+            async for delta in self._stream:
+                yield delta
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -96,7 +106,7 @@ class Answer(Response):
         num_tokens = 0
         keeping_alive = asyncio.create_task(events.keep_alive())
         try:
-            async for delta in self._stream:
+            async for delta in self._deltas():
                 num_tokens += len(delta.token_ids)
                 chunk = functools.partial(self._chunk, delta)
                 usage = {"usage": self._usage(num_tokens)} if options.continuous_usage_stats else {}

@@ -1,13 +1,12 @@
-"""The routes."""
+"""The routes. All work whose cost a caller chooses is done off the event loop."""
 
-import asyncio
 import contextlib
 import functools
 import reprlib
 import secrets
+import threading
 import time
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -25,7 +24,7 @@ from client.http import orders, tokens
 from client.http.answer import Answer
 from client.http.bodies import parse_body, read_body
 from client.http.config import ServerConfig
-from client.http.dialects import Fields
+from client.http.dialects import Fields, in_callers_words
 from client.http.errors import UnknownModelError, describe, json_response, respond_to_error
 from client.http.formats import ChatFormat, CompletionFormat, Format
 from client.http.orders import Order
@@ -34,8 +33,6 @@ from client.prompts import RequestBuilder
 from client.streams import AsyncStream
 from engine_wire import client_messages
 from engine_wire.errors import LockstepError, UnavailableError
-
-Result = TypeVar("Result")
 
 _RECOVERING = "The engine is recovering from a fault; requests wait. GET /incidents says what happened."
 _OPEN_PATHS = frozenset(["/health", "/live", "/metrics"])
@@ -94,8 +91,7 @@ class _Api:
         self._model_name = config.served_model_name or engine.session.config.model
         self._created = int(time.time())
         self._unknown_names: dict[str, object] = {}
-        # Each thread at work slows the event loop, through the GIL, and a long text takes much memory to tokenize.
-        self._large_bodies = asyncio.Lock()
+        self._large_body_lock = threading.Lock()
 
     async def health(self, _request: Request) -> Response:
         return self._probe(is_ok=self._session.state == "serving")
@@ -136,10 +132,10 @@ class _Api:
         return await self._answer(request, orders.chat_order, orders.CHAT_FIELDS, ChatFormat)
 
     async def tokenize(self, request: Request) -> Response:
-        return await self._work_on(request, lambda *given: json_response(tokens.tokenize(*given)))
+        return await self._compute(request, tokens.tokenize)
 
     async def detokenize(self, request: Request) -> Response:
-        return await self._work_on(request, lambda *given: json_response(tokens.detokenize(*given)))
+        return await self._compute(request, tokens.detokenize)
 
     def _probe(self, *, is_ok: bool) -> Response:
         refusal = None if is_ok else self._session.refusal() or UnavailableError(_RECOVERING)
@@ -154,32 +150,42 @@ class _Api:
         known: Collection[str],
         form: type[Format],
     ) -> Response:
-        def prepare(fields: Fields, builder: RequestBuilder) -> tuple[Order, list[client_messages.Request], Format]:
+        def prepare() -> tuple[Fields, Order, list[client_messages.Request], Format]:
+            fields, builder = self._fields_of(body), self._session.builder
             self._note_unknown([name for name in fields.values if name not in known])
-            order = read_order(fields, builder)
-            requests = self._session.prepare(order.prompts, order.params)
-            orders.check_repeated_prompts(order, requests)
-            return order, requests, form(order, requests, builder.tokenizer)
-
-        order, requests, formatter = await self._work_on(request, prepare)
-        return Answer(AsyncStream(self._session, requests), order.common, formatter, self._model_name)
-
-    async def _work_on(self, request: Request, work: Callable[[Fields, RequestBuilder], Result]) -> Result:
-        """Parse the body, and do all else whose cost the caller chooses, off the event loop."""
-
-        def run() -> Result:
-            fields = Fields(parse_body(body))
-            self._check_model(fields.values.get("model"))
-            with fields.in_callers_words():
-                return work(fields, self._session.builder)
+            with in_callers_words(fields.sent_as):
+                with self._turn_for(body):
+                    order = read_order(fields, builder)
+                builder.rules.grammar_for(order.params)  # now, so that no other body waits while it does
+                with self._turn_for(body):
+                    requests = self._session.prepare(order.prompts, order.params)
+                    orders.check_copies(order, requests)
+                    return fields, order, requests, form(order, requests, builder.tokenizer)
 
         body = await read_body(request)
-        async with self._large_bodies if len(body) > _LARGE_BODY_BYTES else contextlib.nullcontext():
-            return await in_thread(run)
+        fields, order, requests, formatter = await in_thread(prepare)
+        return Answer(AsyncStream(self._session, requests), order.common, formatter, self._model_name, fields.sent_as)
 
-    def _check_model(self, name: Any) -> None:
+    async def _compute(self, request: Request, work: Callable[[Fields, RequestBuilder], object]) -> Response:
+        def respond() -> Response:
+            fields = self._fields_of(body)
+            with self._turn_for(body):
+                return json_response(work(fields, self._session.builder))
+
+        body = await read_body(request)
+        return await in_thread(respond)
+
+    def _turn_for(self, body: bytearray) -> contextlib.AbstractContextManager[object]:
+        """Each thread at work slows the event loop, through the GIL, and a long text takes much memory to tokenize."""
+        return self._large_body_lock if len(body) > _LARGE_BODY_BYTES else contextlib.nullcontext()
+
+    def _fields_of(self, body: bytearray) -> Fields:
+        with self._turn_for(body):
+            fields = Fields(parse_body(body))
+        name = fields.values.get("model")
         if name and isinstance(name, str) and name != self._model_name:
             raise UnknownModelError(f"There is no model {reprlib.repr(name)}: use {self._model_name!r}.", "model")
+        return fields
 
     def _note_unknown(self, names: list[str]) -> None:
         """Once for each name. `ascii` keeps a name from writing lines or escape sequences of its own."""

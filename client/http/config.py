@@ -13,7 +13,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     served_model_name: Annotated[str | None, about("The model's name in the API. By default --model.")] = None
     api_key: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        about("Require this bearer token on every route but /health and /live."),
+        about("Require this bearer token on every route but the probes and metrics."),
     ] = None
     allowed_origins: Annotated[
         tuple[str, ...] | None,

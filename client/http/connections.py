@@ -1,7 +1,9 @@
 """Closing connections that have gone dead, which uvicorn would keep for ever."""
 
 import asyncio
+import fcntl
 import socket
+import termios
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -18,7 +20,7 @@ class WatchedConnection(H11Protocol):
     def __init__(self, *arguments: Any, period_s: float, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._period_s = period_s
-        self._last_seen: tuple[object, bool, int] = (None, True, 0)
+        self._last_seen: tuple[object, bool, int, bytes] = (None, True, 0, b"")
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -33,9 +35,13 @@ class WatchedConnection(H11Protocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
+    def _kernel_queue(self) -> bytes:
+        return fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+
     def _check(self) -> None:
         is_idle, num_queued = not self.cycle or self.cycle.response_complete, self.transport.get_write_buffer_size()
-        seen = (self.cycle, is_idle, num_queued)
+        # A slow reader shows first in the kernel's queue, which can hold megabytes.
+        seen = (self.cycle, is_idle, num_queued, self._kernel_queue() if num_queued else b"")
         if seen == self._last_seen and (is_idle or num_queued):
             self.transport.abort()
         else:

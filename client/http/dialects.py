@@ -6,7 +6,7 @@ A field that we know is honoured or refused, never ignored.
 import contextlib
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -71,14 +71,14 @@ class _ResponseFormat(Struct):
     schema: dict[str, Any] | None = None  # where llama.cpp has it
 
 
-class _StructuredOutputs(Struct):
+class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     json: Any = None
     regex: Any = None
     choice: Any = None
     grammar: Any = None
     json_object: bool | None = None
-    structural_tag: None = None
-    whitespace_pattern: None = None
+    disable_fallback: bool | None = None  # there is none
+    disable_any_whitespace: bool | None = None  # as it is by default
 
 
 class _Guides(Struct):
@@ -92,7 +92,7 @@ class Fields:
         self.sent_as: dict[str, str] = {}  # by our name, where the caller's was another
         self._refuse_unsupported()
         self._rename()
-        with self.in_callers_words():
+        with in_callers_words(self.sent_as):
             self._gather_guides()
             self._unpack_lists()
             self._translate_samplers()
@@ -103,16 +103,6 @@ class Fields:
                 first = self.sent_as.get(other, other)
                 raise InvalidRequestError(f"{first} and {sent_as} are set, and only one constraint can hold", sent_as)
         self.values[name], self.sent_as[name] = value, sent_as
-
-    @contextlib.contextmanager
-    def in_callers_words(self) -> Iterator[None]:
-        try:
-            yield
-        except InvalidRequestError as error:
-            if error.param not in self.sent_as:
-                raise
-            sent = self.sent_as[error.param]
-            raise InvalidRequestError(re.sub(rf"\b{error.param}\b", sent, str(error)), sent) from None
 
     def _refuse_unsupported(self) -> None:
         if isinstance(target := self.values.get("adaptive_target"), int | float) and target < 0:
@@ -133,6 +123,8 @@ class Fields:
     def _gather_guides(self) -> None:
         values = self.values
         given = {name: values.pop(name) for name in (*GUIDES, *_GUIDE_NAMES) if name in values}
+        if isinstance(kinds := values.get("structured_outputs"), dict):
+            values["structured_outputs"] = {name: each for name, each in kinds.items() if each not in (None, False)}
         nested = convert({name: values.pop(name, None) for name in _Guides.__struct_fields__}, _Guides)
         for name, value in given.items():
             if value != "" or name == "guided_regex":
@@ -188,6 +180,17 @@ class Fields:
             if self.values.get("temperature_last") is True:  # there, it applies on top of the order
                 order.sort(key=lambda stage: stage == "temperature")
             self.values["sampler_priority"] = order
+
+
+@contextlib.contextmanager
+def in_callers_words(sent_as: Mapping[str, str]) -> Iterator[None]:
+    """A refusal names a field as the caller did."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if (sent := sent_as.get(error.param or "")) is None:
+            raise
+        raise InvalidRequestError(re.sub(rf"\b{error.param}\b", sent, str(error)), sent) from None
 
 
 def _whole(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from client.capacity import MAX_ANSWER_ENTRIES
@@ -17,6 +18,8 @@ from engine_wire.sampling_params import NumLogprobs, SamplingParams
 
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 8192  # of all prompts together
+MAX_SETTINGS_BYTES = 2**26
+_BYTES_PER_ID = 40  # in a Python tuple
 
 
 class StreamOptions(Struct, frozen=True):
@@ -81,15 +84,22 @@ def completion_order(fields: Fields, _builder: RequestBuilder) -> Order:
 
 def chat_order(fields: Fields, builder: RequestBuilder) -> Order:
     common, body = convert(fields.values, Common), convert(fields.values, ChatFields)
+    if fields.sent_as.get("add_special_tokens") == "add_bos_token":  # it asks for one, and templates write their own
+        del fields.values["add_special_tokens"]
     tool_use = plan_tool_use(fields, builder)
     chat = replace(body.chat(tool_use.tools), answer_start=tool_use.answer_start) if tool_use else body.chat(None)
     params = SamplingParams.parse({"max_tokens": None} | fields.values | {"logprobs": _num_logprobs(common)})
     return _checked(Order(common, [chat], params, tool_use))
 
 
-def check_repeated_prompts(order: Order, requests: list[Request]) -> None:
-    """Each choice has its own copy of what is said about its prompt."""
-    params = order.params
+def check_copies(order: Order, requests: list[Request]) -> None:
+    """Each prompt takes a copy of the settings to the engine, and each choice has one of what is said of its prompt."""
+    params, rules = requests[0].params, requests[0].rules
+    id_lists = params.logit_bias, params.custom_token_bans, params.allowed_token_ids, rules.dry_breaker_ids
+    num_ids = sum(len(each or ()) for each in (*id_lists, *rules.banned_sequences))
+    if len(requests) > 1:
+        num_bytes = len(requests) * (len(msgspec.msgpack.encode((params, rules))) + _BYTES_PER_ID * num_ids)
+        _check_count("prompts * the bytes that the sampling fields take", num_bytes, MAX_SETTINGS_BYTES, "prompt")
     if order.common.echo or params.prompt_logprobs is not None:
         count = sum(len(each.prompt_token_ids) for each in requests) * params.n * (1 + (params.prompt_logprobs or 0))
         field = "echo" if order.common.echo else "prompt_logprobs"

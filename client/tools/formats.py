@@ -17,7 +17,7 @@ class CallFormat:
     space: str = " "
     tail: str = "}"
     closer: str | None = None
-    arguments_marker: str | None = None  # it follows a bare name
+    after_name: tuple[str, ...] = ()  # what may follow a bare name: last the marker of its arguments, else of an id
 
     @property
     def needs_marker(self) -> bool:
@@ -27,7 +27,7 @@ class CallFormat:
     @property
     def markers(self) -> list[str]:
         """A tokenizer may have a token for each."""
-        return [each for each in (self.marker, self.closer, self.arguments_marker) if each]
+        return [each for each in (self.marker, self.closer, *self.after_name) if each]
 
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
         """From names and arguments."""
@@ -41,9 +41,9 @@ HERMES = CallFormat(
     "<tool_call>", "<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", closer="</tool_call>"
 )
 LLAMA3 = CallFormat("<|python_tag|>", "", "; ", "", head='{"name": "%s", "parameters":')
-MISTRAL = CallFormat("[TOOL_CALLS]", "[TOOL_CALLS] [", ", ", "]", arguments_marker="[ARGS]")
+MISTRAL = CallFormat("[TOOL_CALLS]", "[TOOL_CALLS] [", ", ", "]", after_name=("[CALL_ID]", "[ARGS]"))
 MISTRAL_BARE = CallFormat(
-    "[TOOL_CALLS]", "[TOOL_CALLS]", "[TOOL_CALLS]", "", "%s[ARGS]", "", "", arguments_marker="[ARGS]"
+    "[TOOL_CALLS]", "[TOOL_CALLS]", "[TOOL_CALLS]", "", "%s[ARGS]", "", "", after_name=("[CALL_ID]", "[ARGS]")
 )
 
 

@@ -42,7 +42,7 @@ class CallGrammar:
         if answer is not None:
             return self._with_calls(f"start: {opening} calls | answer", f"answer: {_json_rule(answer)}")
         if not form.needs_marker:
-            like_a_call = rf'/[\s\[\],;]*/ ("{{" | {json.dumps(form.marker)}) {_ANY_TEXT}'
+            like_a_call = rf'/[\s\[]*/ ("{{" | {json.dumps(form.marker)}) {_ANY_TEXT}'
             return self._with_calls(f"start: {opening} calls | TEXT", f"TEXT: {_ANY_TEXT} & ~({like_a_call})")
         others = ",".join(str(each) for token, each in self._control_ids.items() if token != form.marker)
         lead = f"lead: TEXT {marker}" if form.marker in self._control_ids else f"lead[lazy]: TEXT {marker}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 import reprlib
@@ -42,23 +43,44 @@ def with_short_ids(message: Message) -> Message:
 
 
 def with_tools_described(
-    messages: list[Message], tools: Sequence[Mapping[str, Any]], form: CallFormat
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], form: CallFormat, *, as_system: bool
 ) -> list[Message]:
     listing = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
     example = form.write([("NAME", {"PARAMETER": "VALUE"})])
-    text = f"You can use these tools:\n{listing}\n\nTo use one, answer in this form:\n{example}"
+    text = (
+        f"You can use these tools:\n{listing}\n\nTo use one, answer in this form:\n{example}\n\n"
+        "Its result will come in <tool_response>. Then, or if you need no tool, answer in plain words."
+    )
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
+    if as_system:
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{text}\n\n{messages[0]['content']}"}, *messages[1:]]
 
 
-def with_calls_as_text(message: Message, form: CallFormat) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    if functions := [call["function"] for call in message.get("tool_calls", ())]:
-        calls = form.write((function["name"], function["arguments"]) for function in functions)
-        return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip("\n")}
-    return message
+def with_calls_as_text(messages: list[Message], form: CallFormat) -> list[Message]:
+    """Results that follow each other become one user turn, since a template may insist that roles alternate."""
+    plain = []
+    for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += (_with_calls_written(each, form) if "tool_calls" in each else each for each in run)
+    return plain
+
+
+def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    return [
+        message | ({"tool_calls": [call]} if call else {})
+        for message in messages
+        for call in message.get("tool_calls", [None])
+    ]
+
+
+def _with_calls_written(message: Message, form: CallFormat) -> Message:
+    calls = form.write((call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"])
+    return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip("\n")}
 
 
 def _short(call_id: object) -> str:

@@ -19,7 +19,7 @@ Reading = Generator[None, str, Result]  # it is sent one marker or one character
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _NAME_CHARACTER = re.compile(r"[\w.:/-]")
-_GLUE = frozenset("[],;")
+_THINK, _END_THINK = "<think>", "</think>"
 
 
 @dataclass
@@ -43,14 +43,14 @@ class _Nesting:
 
     def __init__(self) -> None:
         self.depth = 1
-        self._in_string = self._is_escaped = False
+        self.in_string = self._is_escaped = False
 
     def read(self, unit: str) -> None:
-        if self._in_string:
-            self._in_string = self._is_escaped or unit != '"'
+        if self.in_string:
+            self.in_string = self._is_escaped or unit != '"'
             self._is_escaped = not self._is_escaped and unit == "\\"
         else:
-            self._in_string = unit == '"'
+            self.in_string = unit == '"'
             self.depth += (unit == "{") - (unit == "}")
 
 
@@ -60,7 +60,9 @@ class CallReader:
         self._form = form
         self._names = names
         self._is_parallel = is_parallel
-        self._units = re.compile("|".join([*map(re.escape, form.markers), "."]), re.DOTALL)
+        self._markers = [*form.markers, _THINK, _END_THINK]
+        self._units = re.compile("|".join([*map(re.escape, self._markers), "."]), re.DOTALL)
+        self._again = ""  # a unit that was read and put back
         self._unread = ""  # it may be the start of a marker
         self._held = ""  # it is content, unless a call comes of it
         self._follows_call = False
@@ -81,31 +83,44 @@ class CallReader:
         return parts
 
     def _start_of_possible_marker(self, text: str) -> int:
-        starts = (len(text) - n for each in self._form.markers for n in range(1, len(each)) if text.endswith(each[:n]))
+        starts = (len(text) - n for each in self._markers for n in range(1, len(each)) if text.endswith(each[:n]))
         return min(starts, default=len(text))
 
     def _read(self) -> Reading[None]:
         form, may_call = self._form, not self._form.needs_marker
         while True:
-            unit = yield
-            if self._follows_call and may_call and (unit in _GLUE or unit == form.closer):
-                may_call = unit != form.closer
+            unit = yield from self._next()
+            if self._follows_call and (unit == form.closer or (may_call and unit in (",", ";", "]"))):
+                may_call = unit in (",", ";")
                 continue
             self._held += unit
             if unit == form.marker:
                 may_call = True
-            elif not (unit.isspace() or (may_call and unit in _GLUE)):
+            elif unit == _THINK:
+                yield from self._pass_thoughts()
+            elif not (unit.isspace() or (may_call and unit == "[" and not self._follows_call)):
                 may_call = self._follows_call = may_call and (yield from self._read_call(unit))
                 self._release()
+
+    def _pass_thoughts(self) -> Reading[None]:
+        """A call that the model only thinks about is none."""
+        self._follows_call, unit = False, _THINK
+        while unit != _END_THINK:
+            self._release()
+            unit = yield from self._hold_next()
+        self._release()
 
     def _read_call(self, first: str) -> Reading[bool]:
         """Return whether it was one."""
         if first == "{":
             return (yield from self._read_object())
-        name, unit = "", first
-        while self._form.arguments_marker and _NAME_CHARACTER.fullmatch(unit):
-            name, unit = name + unit, (yield from self._hold_next())
-        if not name or unit != self._form.arguments_marker:
+        if not self._form.after_name:
+            return False
+        id_marker, arguments_marker = self._form.after_name
+        name, unit = yield from self._read_word(first)
+        if unit == id_marker:  # the call gets one of ours
+            _, unit = yield from self._read_word((yield from self._hold_next()))
+        if not name or unit != arguments_marker:
             return False
         while (unit := (yield from self._hold_next())).isspace():
             pass
@@ -113,10 +128,19 @@ class CallReader:
             yield from self._pass_arguments(name)
         return unit == "{"
 
+    def _read_word(self, unit: str) -> Reading[tuple[str, str]]:
+        """Return it, and what follows it."""
+        word = ""
+        while _NAME_CHARACTER.fullmatch(unit):
+            word, unit = word + unit, (yield from self._hold_next())
+        return word, unit
+
     def _read_object(self) -> Reading[bool]:
         start, nesting, is_first_brace = len(self._held) - 1, _Nesting(), True
         while nesting.depth:
-            nesting.read((yield from self._hold_next()))
+            if (unit := (yield from self._next_within(nesting))) is None:
+                return False
+            self._held += unit
             if nesting.depth == 2 and is_first_brace:
                 is_first_brace = False
                 if (head := _HEAD.fullmatch(self._held, start)) and self._is_tool(head[1]):
@@ -131,10 +155,11 @@ class CallReader:
             call = json.loads(text)
         except (ValueError, RecursionError):
             return False
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
-        if not (isinstance(name, str) and name.isprintable() and self._is_tool(name)):
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
+        has_other_keys = arguments is None and not call.keys() <= {"name", "type", "id", "arguments", "parameters"}
+        if has_other_keys or not (isinstance(name, str) and name.isprintable() and self._is_tool(name)):
             return False
-        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
         self._open(name, arguments.encode(errors="replace").decode())  # JSON can spell half of a surrogate pair
         return True
 
@@ -142,20 +167,34 @@ class CallReader:
         """After their first brace."""
         self._open(name, "{")
         nesting = _Nesting()
-        while nesting.depth:
-            nesting.read(unit := (yield))
+        while nesting.depth and (unit := (yield from self._next_within(nesting))):
             if not self._parts.calls:
                 self._parts.calls.append(CallPart(self.num_calls - 1))
             self._parts.calls[-1].arguments += unit
 
     def _skip_object(self) -> Reading[None]:
-        """Models often forget the last brace."""
-        nesting = _Nesting()
-        while nesting.depth and (unit := (yield)) != self._form.closer:
-            nesting.read(unit)
+        """What is left of a call after its arguments. Models often forget the last brace."""
+        while (unit := (yield from self._next())).isspace():
+            pass
+        self._again, nesting = unit, _Nesting()
+        while unit in (",", "}") and nesting.depth and (yield from self._next_within(nesting)):
+            pass
+
+    def _next(self) -> Reading[str]:
+        unit, self._again = self._again, ""
+        return unit or (yield)
+
+    def _next_within(self, nesting: _Nesting) -> Reading[str | None]:
+        """None at a marker outside a string, which ends JSON that the model has left open."""
+        unit = yield from self._next()
+        if unit in self._markers and not nesting.in_string:
+            self._again = unit
+            return None
+        nesting.read(unit)
+        return unit
 
     def _hold_next(self) -> Reading[str]:
-        unit = yield
+        unit = yield from self._next()
         self._held += unit
         return unit
 

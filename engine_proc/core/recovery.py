@@ -111,7 +111,7 @@ class Recovery:
         if len(failed) < len(plan.rows):
             self._inquest.pass_step()
         if failed or self._row_faults.by_request or self._failed_ends:
-            self._review_rows(plan.rows, failed, outcome)
+            self._review_rows(plan.rows, samples, outcome)
         if was_slow or self._slow:
             self._slow |= {row.request_id for row in plan.rows if was_slow}
             self._slow = self._slow & self._scheduler.groups.keys()
@@ -159,15 +159,15 @@ class Recovery:
         self._row_faults.by_request.pop(request_id, None)
         self._acquit(request_id)
 
-    def _review_rows(self, rows: Sequence[Row], failed: Mapping[int, str], outcome: Outcome) -> None:
-        first_failures: dict[str, int] = {}
+    def _review_rows(self, rows: Sequence[Row], samples: Mapping[int, Sample | str], outcome: Outcome) -> None:
+        first_failures: dict[str, tuple[Row, str]] = {}
         for index, row in enumerate(rows):
-            if index in failed:
-                first_failures.setdefault(row.request_id, index)
-            else:
+            if isinstance(sample := samples.get(index), str):
+                first_failures.setdefault(row.request_id, (row, sample))
+            elif sample or not row.samples:  # one that was put off has shown nothing
                 self._pass_row(row, outcome)
-        for index in first_failures.values():
-            self._row_faults.fail(rows[index], failed[index])
+        for row, error in first_failures.values():
+            self._row_faults.fail(row, error)
         for request_id in [*self._failed_ends, *self._row_faults.by_request]:
             if request_id not in self._scheduler.groups:  # it was cut short
                 self.remove(request_id)

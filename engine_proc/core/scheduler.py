@@ -127,26 +127,36 @@ class Scheduler:
     def commit(
         self, plan: StepPlan, samples: Mapping[int, Sample | str], scores: Scores | None = None
     ) -> tuple[Output, ...]:
-        """Apply a step's result. A row whose result is an error stays where it was, and so runs again."""
+        """Apply a step's result. A row whose result is an error stays where it was, and so runs again.
+
+        One that was put off computes only its last token again.
+        """
         members, cache = self._close(plan), self.cache
         self.num_steps = plan.step
         cache.finish_moves()
         outputs: list[Output] = []
+        dead_ends: dict[str, str] = {}
         for index, (row, (group, sequence)) in enumerate(zip(plan.rows, members, strict=True)):
             sample = samples.get(index)
             if isinstance(sample, str):
                 continue
-            cache.advance(sequence, row.end)
+            is_put_off = row.samples and sample is None
+            assert not is_put_off or group.request.rules.grammar, "a row has no result"
+            cache.advance(sequence, row.end - is_put_off)
             if row.scored:
                 assert scores is not None
                 group.take_scores(sequence, scores[index], outputs)
-            if not row.samples:
+            if sample is None:
                 group.branch(cache)
-                continue
-            assert sample is not None
-            group.take(sequence, sample, cache, outputs)
-            if not group.sequences:
-                self.remove(group.request_id)
+            elif sample.dead_end:
+                dead_ends[group.request_id] = sample.dead_end
+            else:
+                group.take(sequence, sample, cache, outputs)
+                if not group.sequences:
+                    self.remove(group.request_id)
+        for request_id, reason in dead_ends.items():
+            outputs.append(Output(request_id, dead_end=reason))
+            self.remove(request_id)
         for group in list(self._placement.outgrown.values()):
             group.cut_short(outputs)
             self.remove(group.request_id)

@@ -53,6 +53,23 @@ def test_every_choice_meets_its_constraint(server, fields, pattern):
         assert choice["finish_reason"] == ("length" if "ignore_eos" in fields else "stop")
 
 
+def test_a_constraint_that_proves_a_dead_end_is_the_callers_error_and_no_incident(server):
+    body = {"prompt": "a", "grammar": 'start: /[ab]/ /[cd]/ "!" x\nx: x "a"'}
+    status, reply = server.request("POST", COMPLETIONS, body | {"n": 3})
+    assert (status, reply["error"]["param"]) == (400, "grammar")
+    *chunks, last = server.events(COMPLETIONS, **body)
+    assert "no text satisfies it" in last["error"]["message"]
+    assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
+    server.assert_idle()
+
+
+def test_a_request_that_exhausts_its_matcher_spoils_no_other(server):
+    body = {"prompt": "a", "seed": 1, "max_tokens": 3, "guided_regex": "(.*[b-n].{12}){3}x"}
+    before = server.post(COMPLETIONS, **body)["choices"]
+    assert server.request("POST", COMPLETIONS, body | {"n": 80, "seed": 2, "max_tokens": 16})[0] == 400
+    assert server.post(COMPLETIONS, **body)["choices"] == before
+
+
 def test_a_lost_grammar_checker_is_replaced(server):
     server.post(COMPLETIONS, prompt="a", guided_regex="before")
     (checker := server.named("lockstep-guides")).send_signal(signal.SIGKILL)

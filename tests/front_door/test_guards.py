@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import socket
+import time
 
 import openai
 import psutil
@@ -118,6 +119,16 @@ def test_a_reader_that_stalls_delays_nobody_and_is_cut_off(server):
         assert len(server.events(COMPLETIONS, prompt="a", max_tokens=300, ignore_eos=True)) == 300
         wait_for(lambda: not is_held(server, link), 120)
     server.assert_idle()
+
+
+def test_a_reader_that_is_only_slow_gets_all_of_a_large_answer(server):
+    body = {"prompt": [4] * 500, "max_tokens": 0, "n": 15, "prompt_logprobs": 19}
+    with contextlib.closing(server.send("POST", COMPLETIONS, body)) as connection:
+        reply, pieces = connection.getresponse(), []
+        for _ in range(30):  # three timeouts, at a rate that does not drain the kernel's queue in one
+            pieces.append(reply.read(40_000))
+            time.sleep(0.1)
+        assert len(json.loads(b"".join(pieces) + reply.read())["choices"]) == 15
 
 
 def test_a_slow_answer_is_no_dead_connection(server):

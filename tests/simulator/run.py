@@ -12,7 +12,7 @@ from engine_proc.core.recovery import Recovery, Remedy, is_control
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.core.verdicts import Verdict
 from engine_wire.client_messages import Output, Request
-from engine_wire.rank_messages import Row, Score, StepPlan
+from engine_wire.rank_messages import Row, Sample, Score, StepPlan
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
 from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks, contents
@@ -133,7 +133,11 @@ class Server:
             self._fault(plan)
             return
         samples, scores = self._ranks.run(plan, self._truth, poisoned or self._failing_rows(plan))
-        for row in () if is_control(plan) else plan.rows:
+        for index, row in enumerate(() if is_control(plan) else plan.rows):
+            is_constrained = self._scheduler.groups[row.request_id].request.rules.grammar
+            if is_constrained and isinstance(samples.get(index), Sample) and self._is_mishap(10):
+                self.events["rows put off"] += 1
+                del samples[index]
             self._fairness.gained(self._scheduler.groups[row.request_id].rank)
         first = self._first_in_rank()
         outcome = self._recovery.commit(plan, samples, scores)

@@ -10,6 +10,7 @@ from client.capacity import Capacity
 from engine_wire.client_messages import Request
 from engine_wire.config import EngineConfig
 from engine_wire.errors import InvalidRequestError
+from engine_wire.rank_messages import TokenRules
 from engine_wire.sampling_params import SamplingParams
 
 _MAX_LEN = 48
@@ -63,9 +64,10 @@ def random_requests(rng: random.Random, machine: Machine, count: int) -> list[Re
             range(8), k=rng.choice([0, 0, 3])
         )
         params = _random_params(rng)
+        rules = TokenRules(None if params.use_beam_search else rng.choice([None, None, "slow"]))
         with contextlib.suppress(InvalidRequestError):
             params = replace(params, max_tokens=capacity.grant(len(prompt), params))
-            requests.append(Request(str(len(requests)), tuple(prompt), params))
+            requests.append(Request(str(len(requests)), tuple(prompt), params, rules=rules))
     return requests
 
 

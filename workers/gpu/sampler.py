@@ -10,7 +10,7 @@ import torch
 from engine_wire.rank_messages import Row, Sample
 from engine_wire.sampling_params import SamplingParams
 from workers.gpu.mirror import Mirror
-from workers.sampling import SequenceSampler, kernel, not_finite
+from workers.sampling import SequenceSampler, kernel, not_finite, sample_rows
 from workers.sampling.chain import uniform
 
 _NO_LOGPROBS = -1
@@ -53,13 +53,13 @@ class DeviceSampler:
         self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], count_work: Callable[[], None]
     ) -> dict[int, Sample | str]:
         """After the wait. NaN anywhere in a chunk reaches its last token's logits, so they are its check too."""
-        samples: dict[int, Sample | str] = {}
+        handed = {index: self._handed.host[place] for index, place in self._handed_rows.items()}
+        samples = sample_rows(rows, samplers, handed, count_work)
         for index in range(self._rank, len(rows), self._tp):
             row, result = rows[index], self._results.host[index]
-            if index in self._handed_rows:
-                samples[index] = samplers[index].sample(row, self._handed.host[self._handed_rows[index]])
-                count_work()
-            elif (token_id := int(result[0])) == kernel.NOT_FINITE:
+            if index in handed:
+                continue
+            if (token_id := int(result[0])) == kernel.NOT_FINITE:
                 samples[index] = not_finite("output" if row.samples else "hidden state", row)
             elif not row.samples:
                 continue

@@ -6,23 +6,30 @@ forgets a sequence that is missing from one plan, and the next plan with that se
 
 import functools
 import os
+import time
 import traceback
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from llguidance import LLMatcher
 
 from engine_wire.rank_messages import Briefing, Row, Sample, Score, StepPlan
 from workers.kernels import HostFloats
 from workers.sampling.candidates import TokenIds
 from workers.sampling.chain import Chain, Turn
-from workers.sampling.grammar import Follower, Grammars
+from workers.sampling.grammar import DeadEndError, Follower, Grammars
 from workers.sampling.logprobs import logprobs_of, rank_of
+
+_QUICK_S = 0.005  # for one row
+_SLOW_ROWS_BUDGET_S = 0.1  # in one step
 
 
 class RequestSampler:
-    """What the choices of a request share. It is built on first use, where a failure costs only that row."""
+    """What the choices of a request share. Each part is built by the first row that needs it on this rank."""
 
-    def __init__(self, briefing: Briefing) -> None:
+    def __init__(self, briefing: Briefing, grammars: Grammars | None) -> None:
         self.briefing = briefing
+        self._grammars = grammars
 
     @functools.cached_property
     def chain(self) -> Chain:
@@ -32,12 +39,18 @@ class RequestSampler:
     def prompt(self) -> TokenIds:
         return np.array(self.briefing.prompt_token_ids, np.intp)
 
+    @functools.cached_property
+    def grammar(self) -> LLMatcher:
+        assert self._grammars is not None and self.briefing.rules.grammar is not None
+        return self._grammars.compile(self.briefing.rules.grammar)
+
 
 class SequenceSampler:
-    def __init__(self, request: RequestSampler, row: Row, grammars: Grammars | None) -> None:
+    def __init__(self, request: RequestSampler, row: Row) -> None:
         self.request = request
         self.output = np.array(row.output, np.intp)
-        self._grammars = grammars
+        self.may_be_slow = request.briefing.rules.grammar is not None  # until its grammar has proved quick
+        self.num_waits = 0
         self._follower: Follower | None = None
 
     def note(self, row: Row) -> None:
@@ -46,12 +59,15 @@ class SequenceSampler:
         if briefing.reads_history and row.end > len(briefing.prompt_token_ids) + len(self.output):
             self.output = np.append(self.output, row.token_ids[-1])
 
-    def sample(self, row: Row, logits: HostFloats) -> Sample | str:
+    def sample(self, row: Row, logits: HostFloats, count_work: Callable[[], None] = lambda: None) -> Sample | str:
         if not np.isfinite(logits).all():
             return not_finite("output", row)
         try:
-            turn = Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, self._allowed())
+            allowed = self._allowed(count_work)
+            turn = Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed)
             return self.request.chain.sample(logits, turn)
+        except DeadEndError as error:
+            return Sample(0, dead_end=str(error))
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             return f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}."
@@ -63,12 +79,15 @@ class SequenceSampler:
         logprob, likeliest = logprobs_of(logits, token_id, briefing.params.prompt_logprobs or 0)
         return Score(logprob, rank_of(logits, token_id), likeliest)
 
-    def _allowed(self) -> TokenIds | None:
-        if (grammar := self.request.briefing.rules.grammar) is None:
+    def _allowed(self, count_work: Callable[[], None]) -> TokenIds | None:
+        briefing = self.request.briefing
+        if briefing.rules.grammar is None:
             return None
-        assert self._grammars is not None
-        self._follower = self._follower or self._grammars.follow(grammar, self.request.briefing.eos_token_ids)
-        return self._follower.allowed_after(self.output)
+        start = time.perf_counter()
+        self._follower = self._follower or Follower(self.request.grammar, briefing.eos_token_ids)
+        allowed = self._follower.allowed_after(self.output, count_work)
+        self.may_be_slow = time.perf_counter() - start > _QUICK_S
+        return allowed
 
 
 class Samplers:
@@ -78,16 +97,42 @@ class Samplers:
 
     def follow(self, plan: StepPlan) -> list[SequenceSampler]:
         """One for each row. It must see every plan, as the engine sent it."""
-        briefed = {request_id: RequestSampler(briefing) for request_id, briefing in plan.briefings.items()}
+        briefed = {
+            request_id: RequestSampler(briefing, self._grammars) for request_id, briefing in plan.briefings.items()
+        }
         samplers = []
         for row in plan.rows:
             if row.num_kept_blocks:
                 (sampler := self._last[row.request_id, row.choice]).note(row)
             else:
-                sampler = SequenceSampler(briefed[row.request_id], row, self._grammars)
+                sampler = SequenceSampler(briefed[row.request_id], row)
             samplers.append(sampler)
         self._last = {(row.request_id, row.choice): each for row, each in zip(plan.rows, samplers, strict=True)}
         return samplers
+
+
+def sample_rows(
+    rows: Sequence[Row],
+    samplers: Sequence[SequenceSampler],
+    logits: Mapping[int, HostFloats],
+    count_work: Callable[[], None],
+) -> dict[int, Sample | str]:
+    """Those rows that have logits. Every stream waits for this, so slow constraints share a budget.
+
+    A row that finds it spent is put off: it gets no sample, and draws the same token in a later step. Those that
+    have waited longest go first.
+    """
+    samples, spent_s = {}, 0.0
+    for index in sorted(logits, key=lambda each: -samplers[each].num_waits):
+        sampler, start = samplers[index], time.perf_counter()
+        if (may_be_slow := sampler.may_be_slow) and spent_s > _SLOW_ROWS_BUDGET_S:
+            sampler.num_waits += 1
+            continue
+        sampler.num_waits = 0
+        samples[index] = sampler.sample(rows[index], logits[index], count_work)
+        spent_s += may_be_slow * (time.perf_counter() - start)
+        count_work()
+    return samples
 
 
 def not_finite(what: str, row: Row) -> str:

@@ -1,21 +1,18 @@
 """Which tokens a grammar allows next."""
 
 import contextlib
-import functools
-from collections.abc import Collection
+from collections.abc import Callable
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from engine_wire.grammars import load_tokenizer, new_matcher
+from engine_wire.grammars import load_tokenizer, new_matcher, problem_of
 from engine_wire.model_spec import ModelSpec
 from workers.sampling.candidates import TokenIds
 
-_NUM_CACHED_GRAMMARS = 16
 
-
-class GrammarError(Exception):
-    pass
+class DeadEndError(Exception):
+    """The grammar allows nothing more, or finding what it allows is over llguidance's limits."""
 
 
 class Grammars:
@@ -25,13 +22,9 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None
         with contextlib.suppress(ValueError, OSError):  # then the client, which fails likewise, refuses constraints
             self._tokenizer = load_tokenizer(spec)
-        self._compiled = functools.lru_cache(_NUM_CACHED_GRAMMARS)(self._compile)
 
-    def follow(self, grammar: str, eos_token_ids: Collection[int]) -> "Follower":
-        assert self._tokenizer is not None
-        return Follower(self._compiled(grammar).deep_copy(), eos_token_ids)
-
-    def _compile(self, grammar: str) -> LLMatcher:
+    def compile(self, grammar: str) -> LLMatcher:
+        """Never for more than one request: even deep copies share a lexer, and one that exhausts it breaks them all."""
         assert self._tokenizer is not None
         return new_matcher(self._tokenizer, grammar)
 
@@ -39,18 +32,21 @@ class Grammars:
 class Follower:
     """One sequence's place in a grammar. It is a cache: it catches up with whatever output it has not seen."""
 
-    def __init__(self, matcher: LLMatcher, eos_token_ids: Collection[int]) -> None:
-        self._matcher = matcher
+    def __init__(self, start: LLMatcher, eos_token_ids: frozenset[int]) -> None:
+        self._matcher = start.deep_copy()
         self._eos_token_ids = eos_token_ids
         self._num_seen = 0
 
-    def allowed_after(self, output: TokenIds) -> TokenIds:
+    def allowed_after(self, output: TokenIds, count_work: Callable[[], None] = lambda: None) -> TokenIds:
         """An end of sequence that was ignored is no part of the text, so the matcher is not told of it."""
         unseen, self._num_seen = output[self._num_seen :].tolist(), len(output)
-        self._matcher.consume_tokens([each for each in unseen if each not in self._eos_token_ids])
+        for token_id in unseen:
+            if token_id not in self._eos_token_ids:
+                self._matcher.consume_token(token_id)
+                count_work()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise GrammarError(f"the constraint cannot go on after {len(output)} tokens: {self._matcher.stop_reason()}")
+            raise DeadEndError(f"after {len(output)} tokens, {problem_of(self._matcher)}")
         allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little").view(bool))
         # The matcher knows only the ends in the model's config, and the tokenizer may name another.
         others = [each for each in self._eos_token_ids if each not in allowed] if self._matcher.is_accepting() else []
