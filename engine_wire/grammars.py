@@ -8,7 +8,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from engine_wire.model_spec import ModelSpec
 
 MAX_PROBLEM_CHARS = 200
-_LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the output
+_LIMITS = LLParserLimits(
+    step_lexer_fuel=1_000_000,  # the default is too little for a string with three patterns and a length
+    verbose_errors=False,  # or an error would quote the output
+)
 
 
 def load_tokenizer(spec: ModelSpec) -> LLTokenizer:

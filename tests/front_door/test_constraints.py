@@ -33,10 +33,16 @@ def test_the_openai_package_parses_an_answer_into_its_model(client):
     assert [(type(choice.message.parsed), choice.finish_reason) for choice in reply.choices] == [(Trip, "stop")] * 3
 
 
+PASSWORD = {"type": "string", "minLength": 8, "maxLength": 64}
+PASSWORD |= {"allOf": [{"pattern": each} for each in ("[A-Z]", "[0-9]", "[a-z]")]}
 GUIDES = [
     ({"response_format": {"type": "json_object"}, "allowed_token_ids": [107, 109, 32]}, r"\{\}"),
     ({"guided_json": '{"type": "boolean"}'}, "true|false"),
     ({"guided_regex": "[0-9]{2}/[é漢]{2}", "temperature": 5, "top_k": 2}, "[0-9]{2}/[é漢]{2}"),
+    (
+        {"guided_json": PASSWORD, "allowed_token_ids": [18, 33, 49, 81], "logit_bias": {18: 100}},
+        r'"(?=.*[A-Z])(?=.*[0-9])(?=.*[a-z]).{8,}"',
+    ),
     ({"guided_regex": "ab?", "min_tokens": 10, "custom_token_bans": [81]}, "ab"),
     ({"guided_choice": ["a", 'a "🙂"\n', *map(str, range(5000))]}, r'a|a "🙂"\n|\d+'),
     ({"structured_outputs": {"choice": ["yes", "no"]}, "ignore_eos": True}, "yes|no"),
@@ -47,7 +53,9 @@ GUIDES = [
 
 @pytest.mark.parametrize(("fields", "pattern"), GUIDES, ids=[each[1] for each in GUIDES])
 def test_every_choice_meets_its_constraint(server, fields, pattern):
-    reply = server.post(COMPLETIONS, prompt="Answer:", n=4, seed=1, max_tokens=12, **fields)
+    reply = server.post(
+        COMPLETIONS, prompt="Answer:", n=4, seed=1, max_tokens=70 if "guided_json" in fields else 12, **fields
+    )
     for choice in reply["choices"]:
         assert re.fullmatch(pattern, choice["text"])
         assert choice["finish_reason"] == ("length" if "ignore_eos" in fields else "stop")
