@@ -274,3 +274,12 @@ def test_a_request_that_is_sent_again_remembers_half_a_stop_string_and_its_lengt
 def test_how_a_sequence_ends(params, tokens, ending):
     outputs = outputs_for(Request("a", (1, 4), SamplingParams(**params)), tokens)
     assert [(each.finish_reason, each.stop_bytes) for each in outputs] == [(None, None)] * (len(tokens) - 1) + [ending]
+
+
+def test_a_request_gets_the_room_that_it_made_though_others_grow_while_that_is_swapped_out():
+    bench = Bench(12, 12)
+    for request_id, prompt in [("a", range(7)), ("b", range(10, 17)), ("last", range(20, 35))]:
+        bench.add(request_id, prompt)
+    bench.step()
+    bench.add("urgent", range(40, 64), priority=-1)
+    assert [{row.request_id for row in bench.step().rows} for _ in range(2)] == [{"a", "b"}, {"a", "b", "urgent"}]

@@ -46,6 +46,7 @@ class Group(ABC):
         self.place = Place.WAITING
         self.rank = (0, 0)  # lower goes first
         self.num_blocks_to_run = 0  # while it does not
+        self.has_made_room = False  # and waits for those blocks to be swapped out
 
     @abstractmethod
     def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:

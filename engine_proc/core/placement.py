@@ -68,6 +68,7 @@ class Placement:
             spare = self._spare_blocks(group)
         if spare >= 0:
             self._settle(group)
+        group.has_made_room = spare < 0 and group.place is not Place.RUNNING
         return spare >= 0
 
     def admit(self) -> Iterator[Group]:
@@ -93,6 +94,7 @@ class Placement:
         """What would be left if it ran, once any `without` had gone. It is minus infinity if it has no seats.
 
         A newcomer leaves a block for each running sequence, or its prefill would often be thrown away a step later.
+        One that has had to wait for the room that it made has left them that block already.
         """
         cache, pool = self.cache, self.cache.pool
         if group.place is Place.RUNNING:
@@ -105,7 +107,8 @@ class Placement:
         freed = cache.held_only_by(sequence for each in without for sequence in each.sequences)
         num_shared = len((pool.num_holders.keys() & self._find_prefix(group)) - freed)
         num_free = pool.num_free + (len(freed) + pool.num_pending if without else 0)
-        return num_free + num_shared - group.num_blocks_to_run - num_seats - sum(map(self._owed_to, others))
+        margin = 0 if group.has_made_room else num_seats
+        return num_free + num_shared - group.num_blocks_to_run - margin - sum(map(self._owed_to, others))
 
     def _owed_to(self, group: Group) -> int:
         """The blocks that a running request has yet to take, for the tokens that it has already."""
@@ -144,7 +147,7 @@ class Placement:
             self.restart(group)
 
     def _enter(self, group: Group, place: Place) -> None:
-        group.place = place
+        group.place, group.has_made_room = place, False
         self._num_swapped += place is Place.SWAPPED
         if place is not Place.RUNNING:
             group.num_blocks_to_run = group.footprint(self.cache)
