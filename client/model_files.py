@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,6 +96,12 @@ class ModelFiles:
                 f"--model {self._model!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
                 f"name and the network, and set HF_TOKEN if the model is gated. ({_first_line(error)})"
             ) from None
+
+
+def hang_up_on_hub() -> None:
+    """Idle connections would end in CLOSE_WAIT. They are the whole process's, so only a server may close them."""
+    if hub := sys.modules.get("huggingface_hub"):
+        hub.close_session()
 
 
 def _first_line(error: Exception) -> str:

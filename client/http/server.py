@@ -19,6 +19,7 @@ from client.http.app import create_app
 from client.http.config import ServerConfig
 from client.http.connections import WatchedConnection
 from client.log import log
+from client.model_files import hang_up_on_hub
 from engine_wire.errors import StartupError
 
 _BACKLOG = 2048
@@ -66,6 +67,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
         await asyncio.wait([signalled, started], return_when=asyncio.FIRST_COMPLETED)
         if not started.cancel():
             started.result()
+            hang_up_on_hub()
             gc.freeze()  # or each full collection would walk through all that was imported, and nothing could run
             log.info("Serving %s at %s/v1", config.served_model_name or engine.session.config.model, url)
             failed = asyncio.wrap_future(engine.session.ended)
