@@ -70,7 +70,9 @@ class GrammarLink:
             link = None
             while not self._is_closed and (work := self._questions.get()):
                 question, answer = work
-                for is_last_try in (False, True) if answer.set_running_or_notify_cancel() else ():
+                if not answer.set_running_or_notify_cancel():
+                    continue
+                for is_last_try in (False, True):
                     try:
                         link = link or stack.enter_context(self._checker())
                         link.write(question)

@@ -190,6 +190,19 @@ def test_an_engine_that_is_dropped_ends(tiny):
     wait_for(lambda: not any(map(is_alive, pids)))
 
 
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_the_grammar_checker_ends_with_its_engine(tiny, is_closed):
+    before, engine = set(psutil.Process().children()), Engine(tiny)
+    engine.generate("a", SamplingParams(guided_regex="ab"))
+    [checker] = [each for each in set(psutil.Process().children()) - before if each.name() == "lockstep-guides"]
+    if is_closed:
+        engine.close()
+    else:
+        del engine
+        gc.collect()
+    wait_for(lambda: not is_alive(checker.pid))
+
+
 def test_a_failure_carries_its_incident(tiny):
     with Engine(tiny, tp=2, enable_fault_injection=True) as engine:
         assert list(engine.stacks()) == [0, 1]
