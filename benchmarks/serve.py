@@ -41,7 +41,7 @@ def bare_products(model: str) -> Callable[[], float]:
     kernels = CpuKernels(spec.dtype, start_pool(usable_cores()), arena, os.memfd_create("cache"))
 
     def ones(shape: tuple[int, int]) -> Weight:
-        return Weight(shape, lambda: np.ones(shape, NUMPY_DTYPES[spec.dtype]))
+        return Weight.of(np.ones(shape, NUMPY_DTYPES[spec.dtype]))
 
     calls = [(np.ones((1, shape[1]), np.float32), kernels.load_matrix(ones(shape))) for shape in shapes]
     kernels.finish_loading()

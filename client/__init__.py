@@ -11,6 +11,7 @@ from engine_wire.errors import (
     RequestFailedError,
     StartupError,
     UnavailableError,
+    UnknownModelError,
 )
 from engine_wire.incidents import Incident
 from engine_wire.sampling_params import SamplingParams
@@ -31,4 +32,5 @@ __all__ = [
     "StartupError",
     "TokenLogprob",
     "UnavailableError",
+    "UnknownModelError",
 ]

@@ -62,6 +62,14 @@ class AsyncEngine:
     async def abort(self, request_id: str) -> None:
         self.session.abort(request_id)
 
+    async def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        await self.start()
+        await in_thread(lambda: self.session.load_adapter(name, path, replace))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.start()
+        self.session.adapters.unload(name)
+
     async def status(self) -> dict[str, Any]:
         return self.session.status()
 

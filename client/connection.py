@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from client.adapters import Adapters
 from client.engine_keeper import EngineKeeper
 from client.incident_log import IncidentLog
 from client.journal import Sink
@@ -19,7 +20,7 @@ from client.log import log
 from client.quarantine import Quarantine
 from engine_wire.client_messages import Abort, Inject, Request, Vocabulary
 from engine_wire.config import EngineConfig
-from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError
+from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError, UnknownModelError
 from engine_wire.model_spec import ModelSpec
 from engine_wire.reactor import Reactor
 
@@ -30,13 +31,19 @@ _Work = tuple[Sequence[Request], Sink] | Abort | Inject | Vocabulary | Future[di
 
 class Connection:
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, incident_log: IncidentLog, quarantine: Quarantine
+        self,
+        config: EngineConfig,
+        spec: ModelSpec,
+        incident_log: IncidentLog,
+        quarantine: Quarantine,
+        adapters: Adapters,
     ) -> None:
-        self.keeper = EngineKeeper(config, spec, incident_log, quarantine)
+        self.keeper = EngineKeeper(config, spec, incident_log, quarantine, adapters.fd)
         self.error: LockstepError | None = None  # why it has ended
         self.ended: Future[LockstepError] = Future()
         self.ended.set_running_or_notify_cancel()
         self._incident_log = incident_log
+        self._adapters = adapters
         self._work: queue.SimpleQueue[_Work] = queue.SimpleQueue()
         self._closing = False
         self._doorbell = os.eventfd(0)
@@ -64,6 +71,7 @@ class Connection:
                     reactor = Reactor()
                     reactor.watch(self._doorbell, self._do_work)
                     reactor.every(1, self.keeper.dispatcher.end_overdue)
+                    reactor.every(1, self._sweep_adapters)
                     self.keeper.run_engine(reactor, lambda: self._closing)
             except EngineFailedError as failure:
                 incident = failure.incident and self._incident_log.find(failure.incident.id)
@@ -75,6 +83,7 @@ class Connection:
             self.error = error
             self.keeper.dispatcher.journal.fail_all(error)
             self._refuse_work(error)
+        self._adapters.close()
         if not self.keeper.ready.done():
             self.keeper.ready.set_exception(StartupError(str(error), incident=error.incident))
         self.ended.set_result(error)
@@ -86,7 +95,7 @@ class Connection:
             match work:
                 case (requests, sink):
                     for request in requests:
-                        keeper.dispatcher.open(request, sink)
+                        self._open(request, sink)
                 case Abort(request_id):
                     keeper.dispatcher.abort(request_id)
                 case Inject(fault):
@@ -95,6 +104,17 @@ class Connection:
                     keeper.set_vocabulary(work)
                 case Future():
                     keeper.ask_for_stacks(work)
+
+    def _open(self, request: Request, sink: Sink) -> None:
+        if request.adapter and self._adapters.is_gone(request.adapter):
+            self.keeper.dispatcher.journal.open(request, sink)
+            error = UnknownModelError(f"The adapter {request.params.adapter!r} has just been unloaded.", "adapter")
+            self.keeper.dispatcher.journal.fail(request.request_id, error)
+        else:
+            self.keeper.dispatcher.open(request, sink)
+
+    def _sweep_adapters(self) -> None:
+        self._adapters.sweep(self.keeper.dispatcher.adapters_in_use, self._incident_log.scribe.do)
 
     def _take_work(self) -> _Work | None:
         try:

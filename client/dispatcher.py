@@ -25,10 +25,14 @@ class Dispatcher:
         self._sent: set[str] = set()
         # Sent, then taken back. Tokens count until the engine confirms, and only then may it go again.
         self._recalled: set[str] = set()
+        self._aborting: dict[str, int | None] = {}  # their adapters, which ranks may read until the engine confirms
 
     @property
     def num_held(self) -> int:
         return max(0, len(self.journal) - len(self._sent))
+
+    def adapters_in_use(self) -> set[int | None]:
+        return {*map(self.journal.adapter_of, self.journal), *self._aborting.values()}
 
     def attach(self, send: Callable[[Request | Abort], None]) -> None:
         self._send = send
@@ -41,7 +45,7 @@ class Dispatcher:
             self.journal.mark(request_id)
         control = [_CONTROL.request_id] if _CONTROL.request_id in self._sent else []
         self.inquest.fail(control or running, symptom, is_weak=is_weak)
-        self._send, self._sent, self._recalled = None, set(), set()
+        self._send, self._sent, self._recalled, self._aborting = None, set(), set(), {}
         return [self.journal.resumed(request_id) for request_id in running]
 
     def open(self, request: Request, sink: Sink) -> None:
@@ -52,9 +56,10 @@ class Dispatcher:
 
     def abort(self, request_id: str, reason: FinishReason = "abort") -> None:
         if request_id in self.journal:
-            self.journal.end(request_id, reason)
             if self._send and request_id in self._sent:
+                self._aborting[request_id] = self.journal.adapter_of(request_id)
                 self._send(Abort(request_id))
+            self.journal.end(request_id, reason)
             self._settle(request_id, has_left=True)
 
     def end_overdue(self) -> None:
@@ -72,7 +77,9 @@ class Dispatcher:
             self.inquest.pass_step()
             if self.journal.record(output):
                 self._settle(output.request_id, has_left=output.request_id not in self.journal)
-        elif output.request_id in self._recalled:
+            return
+        self._aborting.pop(output.request_id, None)
+        if output.request_id in self._recalled:
             self._recalled.remove(output.request_id)
             self._sent.discard(output.request_id)
             self._reconcile()

@@ -42,6 +42,14 @@ class Engine:
         """End a request with the finish reason "abort". One that has ended already is left alone."""
         self._session.abort(request_id)
 
+    def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        """Load a PEFT folder or Hub id, for `SamplingParams(adapter=name)`. It takes the option `enable_lora`."""
+        self._session.load_adapter(name, path, replace)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have it already go on with it."""
+        self._session.adapters.unload(name)
+
     def status(self) -> dict[str, Any]:
         """The object of GET /status."""
         return self._session.status()

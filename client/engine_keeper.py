@@ -43,7 +43,7 @@ class EngineKeeper:
     """Only the connection's thread calls it. Others may read its attributes."""
 
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, incident_log: IncidentLog, quarantine: Quarantine
+        self, config: EngineConfig, spec: ModelSpec, incident_log: IncidentLog, quarantine: Quarantine, adapters_fd: int
     ) -> None:
         self.ready: Future[Ready] = Future()  # of the first engine
         self.status = Status()
@@ -53,6 +53,7 @@ class EngineKeeper:
         self._spec = spec
         self._incident_log = incident_log
         self._quarantine = quarantine
+        self._adapters_fd = adapters_fd
         self._engine: EngineProcess | None = None
         self._is_ready = False
         self._vocabulary: Vocabulary | None = None
@@ -96,7 +97,7 @@ class EngineKeeper:
     def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
         """The program that embeds us may have used up its descriptors for the moment."""
         predecessor = Predecessor(self.status, self.ready.result().max_model_len) if self.ready.done() else None
-        launch = EngineLaunch(self._config, self._spec, self._checkpoint_stamp, predecessor)
+        launch = EngineLaunch(self._config, self._spec, self._checkpoint_stamp, predecessor, self._adapters_fd)
         start = reactor.ticks
         while True:
             try:

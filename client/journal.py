@@ -66,6 +66,10 @@ class Journal:
         if params.deadline_s:
             self._deadlines[request.request_id] = time.monotonic() + params.deadline_s
 
+    def adapter_of(self, request_id: str) -> int | None:
+        adapter = self._entries[request_id].request.adapter
+        return adapter.offset if adapter else None
+
     def overdue(self) -> list[str]:
         now = time.monotonic()
         return [request_id for request_id, deadline in self._deadlines.items() if deadline <= now]

@@ -4,56 +4,19 @@ transformers' own config classes import torch, which would add seconds to every 
 would change the model's output is either implemented or refused by name.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
+from msgspec.structs import replace
 
+from client.families import FAMILIES
+from client.families.decoder import DecoderConfig
 from client.model_files import ModelFiles
+from client.quantization import with_quantization
 from engine_wire.config import EngineConfig
 from engine_wire.errors import StartupError
-from engine_wire.model_spec import ModelSpec, Rope
-
-_ARCHITECTURE = "LlamaForCausalLM"
-_FIXED_SETTINGS = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "rope_interleaved": False,
-    "quantization_config": None,
-    "compression_config": None,
-}
-
-Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-Positive = Annotated[float, Meta(gt=0)]
-
-
-class _RopeSettings(Struct):
-    rope_type: str | None = None
-    type: str = "default"
-    rope_theta: Positive | None = None
-    factor: Positive = 1.0
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    original_max_position_embeddings: Size | None = None
-
-
-class _Llama(Struct, kw_only=True):
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    max_position_embeddings: Size = 2048
-    rms_norm_eps: Positive = 1e-6
-    rope_theta: Positive = 10_000.0
-    rope_scaling: _RopeSettings | None = None
-    rope_parameters: _RopeSettings | None = None
-    tie_word_embeddings: bool = False
-    dtype: str | None = None
-    torch_dtype: str | None = None
+from engine_wire.model_spec import ModelSpec
 
 
 class _EndTokens(Struct):
@@ -62,28 +25,16 @@ class _EndTokens(Struct):
 
 def describe_model(files: ModelFiles, config: EngineConfig) -> ModelSpec:
     settings = files.read_settings("config.json")
-    _refuse_unsupported(config.model, settings)
     try:
-        llama = msgspec.convert({key: value for key, value in settings.items() if value not in (None, {})}, _Llama)
+        spec = with_quantization(msgspec.convert(settings, _family_of(settings)).spec(), settings, config)
         eos = msgspec.convert(settings | files.read_settings("generation_config.json"), _EndTokens).eos_token_id
-    except msgspec.ValidationError as error:
-        raise StartupError(f"The config of {config.model} is not valid: {error}") from None
-
-    dtype = (llama.dtype or llama.torch_dtype) if config.dtype == "auto" else config.dtype
-    spec = ModelSpec(
+    except (msgspec.ValidationError, ValueError, OverflowError) as error:
+        raise StartupError(f"Cannot serve {config.model}, as its config stands: {error}.") from None
+    spec = replace(
+        spec,
         weight_files=files.weight_files(),
-        dtype="bfloat16" if dtype == "bfloat16" else "float16" if dtype == "float16" else "float32",
-        vocab_size=llama.vocab_size,
-        hidden_size=llama.hidden_size,
-        mlp_size=llama.intermediate_size,
-        num_layers=llama.num_hidden_layers,
-        num_heads=llama.num_attention_heads,
-        num_kv_heads=llama.num_key_value_heads or llama.num_attention_heads,
-        head_size=llama.head_dim or llama.hidden_size // llama.num_attention_heads,
-        context_len=llama.max_position_embeddings,
-        norm_eps=llama.rms_norm_eps,
-        rope=_rope(config.model, llama),
-        tied_embeddings=llama.tie_word_embeddings,
+        dtype=spec.dtype if config.dtype == "auto" else config.dtype,
+        context_len=min(spec.context_len, 2**31 - 1),
         eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
         tokenizer_file=str(files.folder / "tokenizer.json"),
     )
@@ -91,29 +42,12 @@ def describe_model(files: ModelFiles, config: EngineConfig) -> ModelSpec:
     return spec
 
 
-def _refuse_unsupported(model: str, settings: dict[str, Any]) -> None:
-    architectures = settings.get("architectures")
-    if architectures != [_ARCHITECTURE] and (architectures or settings.get("model_type") != "llama"):
-        found = architectures or settings.get("model_type")
-        raise StartupError(f"{model} has the unsupported architecture {found}. Lockstep serves {_ARCHITECTURE}.")
-    for name, supported in _FIXED_SETTINGS.items():
-        if settings.get(name) not in (None, supported):
-            raise StartupError(f"{model} sets {name} to {str(settings[name])[:80]}, which is not supported.")
-
-
-def _rope(model: str, llama: _Llama) -> Rope:
-    rope = llama.rope_scaling or llama.rope_parameters or _RopeSettings()
-    theta = rope.rope_theta or (llama.rope_parameters and llama.rope_parameters.rope_theta) or llama.rope_theta
-    original_len = rope.original_max_position_embeddings or llama.max_position_embeddings
-    match rope.rope_type or rope.type:
-        case "default":
-            return Rope("default", theta)
-        case "linear":
-            return Rope("linear", theta, rope.factor)
-        case "llama3":
-            return Rope("llama3", theta, rope.factor, rope.low_freq_factor, rope.high_freq_factor, original_len)
-        case other:
-            raise StartupError(f"{model} uses the unsupported rope type {other!r}. Supported: default, linear, llama3.")
+def _family_of(settings: dict[str, Any]) -> type[DecoderConfig]:
+    architectures, model_type = settings.get("architectures"), settings.get("model_type")
+    for name, family in FAMILIES.items():
+        if architectures == [name] or (not architectures and model_type == family.__name__.lower()):
+            return family
+    raise ValueError(f"the architecture {architectures or model_type} is not among {', '.join(FAMILIES)}")
 
 
 def _check_sizes(config: EngineConfig, spec: ModelSpec) -> None:

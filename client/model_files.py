@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+"""Finding the files of a model or an adapter, in a folder or on the Hugging Face Hub."""
 
 import contextlib
 import os
@@ -96,6 +96,21 @@ class ModelFiles:
                 f"--model {self._model!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
                 f"name and the network, and set HF_TOKEN if the model is gated. ({_first_line(error)})"
             ) from None
+
+
+def find_adapter(path: str, names: list[str]) -> Path:
+    """A folder, or a Hub id whose files of these names are fetched. It raises ValueError if it is neither."""
+    local = Path(os.path.expanduser(path))
+    if path and local.is_dir():
+        return local
+    if not path or local.exists() or path.startswith(("/", ".", "~")):
+        raise ValueError("it is not a folder")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(path, allow_patterns=names))
+    except Exception as error:
+        raise ValueError(f"it is not a folder, and cannot be fetched from the Hub ({_first_line(error)})") from None
 
 
 def hang_up_on_hub() -> None:

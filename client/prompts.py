@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from client.adapters import Adapters
 from client.capacity import Capacity
 from client.chat import Chat, ChatTemplate, Conversation
 from client.defaults import Defaults
@@ -48,7 +49,13 @@ def as_prompt_or_chat(prompt: Prompt | Conversation, **options: Any) -> Prompt |
 
 class RequestBuilder:
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate, rules: RuleMaker, defaults: Defaults, capacity: Capacity
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        rules: RuleMaker,
+        defaults: Defaults,
+        capacity: Capacity,
+        adapters: Adapters,
     ) -> None:
         self.tokenizer = tokenizer
         self.template = template
@@ -56,20 +63,23 @@ class RequestBuilder:
         self.rules = rules
         self._defaults = defaults
         self._capacity = capacity
+        self._adapters = adapters
 
     def build(self, prompts: Sequence[Prompt | Chat], params: SamplingParams) -> list[Request]:
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}", "params")
         params = self._defaults.fill(params.checked())
         rules = self.rules.rules_for(params)
-        settings = msgspec.msgpack.encode((replace(params, priority=0, deadline_s=None, cache_salt=None), rules))
+        adapter = None if params.adapter is None else self._adapters.use(params.adapter)
+        essential = replace(params, priority=0, deadline_s=None, cache_salt=None, adapter=None)
+        settings = msgspec.msgpack.encode((essential, rules, adapter and adapter.digest))
         settings_digest, requests = hashlib.blake2b(settings).digest(), []
         for prompt in prompts:
             token_ids = self._fitted(prompt, params)
             digest = hashlib.blake2b(msgspec.msgpack.encode(token_ids), digest_size=16, key=settings_digest).digest()
             seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
             own = replace(params, seed=seed, max_tokens=self._max_tokens(len(token_ids), params, _field_of(prompt)))
-            requests.append(Request(uuid.uuid4().hex, tuple(token_ids), own, digest, rules=rules))
+            requests.append(Request(uuid.uuid4().hex, tuple(token_ids), own, digest, rules=rules, adapter=adapter))
         return requests
 
     def tokenize(self, prompt: Prompt | Chat, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from client.adapters import Adapters, named_paths
 from client.capacity import Capacity
 from client.chat import Chat, ChatTemplate, read_template
 from client.connection import Connection
@@ -35,6 +36,7 @@ from engine_wire.errors import (
     UnavailableError,
 )
 from engine_wire.fields import convert, to_plain
+from engine_wire.model_spec import ModelSpec
 from engine_wire.sampling_params import SamplingParams
 from engine_wire.status import State, Status
 
@@ -48,6 +50,8 @@ class Session:
             self.config = convert(to_plain(renamed), EngineConfig)
         except InvalidRequestError as error:
             raise StartupError(f"Invalid option: {error}") from None
+        self._first_adapters = named_paths(self.config)
+        self.adapters = Adapters(self.config)
         self.incident_log = IncidentLog(self.config.incident_dir)
         self._quarantine = Quarantine()
         self._pid = os.getpid()
@@ -55,29 +59,34 @@ class Session:
         self._queue_lock = threading.Lock()
         self._num_submitted = 0
         self._connection: Connection | None = None
+        self._spec: ModelSpec | None = None
         self._builder: RequestBuilder | None = None
         self._state: State = "starting"
 
     def start(self) -> None:
         """Block until requests can run."""
         files = ModelFiles(self.config.model)
-        spec = describe_model(files, self.config)
+        self._spec = spec = describe_model(files, self.config)
         own_template = read_template(self.config.chat_template)
         defaults = Defaults(files.read_settings("generation_config.json"))
         files.fetch_weights()
         with self._lock:
             if self._state != "starting" or self._connection:
                 raise StartupError("An engine can be started only once.")
-            self._connection = connection = Connection(self.config, spec, self.incident_log, self._quarantine)
+            self._connection = connection = Connection(
+                self.config, spec, self.incident_log, self._quarantine, self.adapters
+            )
         grammars = GrammarLink(spec)
         connection.ended.add_done_callback(lambda _: grammars.close())
         weakref.finalize(self, connection.close)
         try:
             tokenizer = Tokenizer(files.folder, spec)  # while the ranks load
             template = ChatTemplate(tokenizer.wrapper, own_template, self.config.tool_call_parser)
+            self._load_first_adapters(spec)
             ready, config = connection.keeper.ready.result(), self.config
             capacity = Capacity(ready.max_model_len, config.max_num_seqs, ready.num_blocks, config.block_size)
-            self._builder = RequestBuilder(tokenizer, template, RuleMaker(tokenizer, grammars), defaults, capacity)
+            rules = RuleMaker(tokenizer, grammars)
+            self._builder = RequestBuilder(tokenizer, template, rules, defaults, capacity, self.adapters)
         except BaseException:
             connection.close()
             raise
@@ -152,6 +161,12 @@ class Session:
         if self._connection and self._builder and os.getpid() == self._pid:
             self._connection.post(Abort(str(request_id)))
 
+    def load_adapter(self, name: str, path: str | os.PathLike[str], replace: bool) -> None:
+        if refusal := self.refusal():
+            raise refusal
+        assert self._spec is not None
+        self.adapters.load(name, os.fspath(path), self._spec, replace=replace)
+
     def inject_fault(self, fields: Mapping[str, Any] | None) -> None:
         """None takes back all that have been injected."""
         if not self.config.enable_fault_injection:
@@ -165,7 +180,9 @@ class Session:
         keeper = self._connection.keeper if self._connection else None
         plain: dict[str, Any] = _as_json(keeper.status if keeper else Status())
         plain["requests"]["waiting"] += keeper.dispatcher.num_held if keeper else 0
-        return plain | {"state": self.state}
+        return (
+            plain | {"state": self.state} | ({"adapters": self.adapters.describe()} if self.config.enable_lora else {})
+        )
 
     def incidents(self) -> list[dict[str, Any]]:
         return [_as_json(incident) for incident in self.incident_log.all()]
@@ -189,6 +206,13 @@ class Session:
             self._state = "closed"
         if self._connection:
             self._connection.close()
+
+    def _load_first_adapters(self, spec: ModelSpec) -> None:
+        try:
+            for name, path in self._first_adapters.items():
+                self.adapters.load(name, path, spec)
+        except InvalidRequestError as error:
+            raise StartupError(str(error)) from None
 
     def _check_queue(self) -> None:
         """The engine's counts lag, so until it says that some request has to wait, every seat is taken to be usable."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import msgspec
 
@@ -23,6 +23,7 @@ from engine_wire.client_messages import Notice
 from engine_wire.config import HANG_TIMEOUT_S, EngineConfig
 from engine_wire.errors import StartupError
 from engine_wire.launch import EngineLaunch, RankLaunch, stamp_of
+from engine_wire.model_spec import ModelSpec
 from engine_wire.rank_messages import FromRank, Loaded, ToRank
 from engine_wire.reactor import Reactor
 from engine_wire.resources import available_memory_bytes, usable_cores
@@ -38,10 +39,9 @@ class Deployment:
         self._notify = notify
         self._channel: Listener[ToRank, FromRank] = Listener(FromRank)
         self._device = choose_device(self.config, reactor)
-        if self._device == "cpu" and self.config.gpu_memory_utilization != EngineConfig().gpu_memory_utilization:
-            notify(Notice("--gpu-memory-utilization has no effect on CPU", is_warning=True))
-        if self.config.preemption_mode != "swap" and self.config.swap_space:
-            notify(Notice("--swap-space has no effect without --preemption-mode swap", is_warning=True))
+        self._adapters_fd = launch.adapters_fd
+        for text in () if launch.predecessor else _idle_options(self.config, self._device):
+            notify(Notice(text, is_warning=True))
         first_epoch = 0
         if launch.predecessor:
             self._promise_length(launch.predecessor.max_model_len)
@@ -88,14 +88,15 @@ class Deployment:
             check_weights_fit(config, spec, available_bytes, widened=False)
         num_threads = config.threads_per_rank or max(1, usable_cores() // config.tp)
         files = create_shared_files(config.tp)
-        launch = RankLaunch(config, spec, device, num_threads, os.getpid(), self._channel.address, files, gpus)
+        address = self._channel.address
+        launch = RankLaunch(config, spec, device, num_threads, os.getpid(), address, files, gpus, self._adapters_fd)
         ranks = LocalRanks(self._reactor, launch, self._notify)
         self.backends = backends = ranks.prepare()
         if device == "cpu" and backends.kernels == "reference":
             check_weights_fit(config, spec, available_bytes, widened=True)
         self._notify(
             Notice(
-                f"Loading {config.model} in {spec.dtype}: tp {config.tp} on {device}, {backends.kernels} kernels, "
+                f"Loading {config.model} in {_formats(spec)}: tp {config.tp} on {device}, {backends.kernels} kernels, "
                 f"{backends.collectives} collectives, threads per rank: {num_threads}"
             )
         )
@@ -120,3 +121,20 @@ class Deployment:
             shortfall = ", since the host has too little memory for all of --swap-space" if granted < wanted else ""
             self._notify(Notice(text + shortfall, is_warning=granted < wanted))
         return dataclasses.replace(size, num_swap_blocks=granted)
+
+
+def _idle_options(config: EngineConfig, device: str) -> Iterator[str]:
+    lora_options = ("max_lora_rank", "max_loras", "max_cpu_loras", "fully_sharded_loras")
+    for names, is_idle, reason in [
+        (["gpu_memory_utilization", "enforce_eager"], device == "cpu" and config.kernels != "triton", " on CPU"),
+        (["swap_space"], config.preemption_mode != "swap" and config.swap_space, " without --preemption-mode swap"),
+        (["max_seq_len_to_capture"], True, ": CUDA graphs, where there are any, serve every length"),
+        (lora_options, not config.enable_lora, " without --enable-lora"),
+    ]:
+        for name in names:
+            if is_idle and getattr(config, name) != getattr(EngineConfig(), name):
+                yield f"--{name.replace('_', '-')} has no effect{reason}"
+
+
+def _formats(spec: ModelSpec) -> str:
+    return spec.dtype + (", W8A8" if spec.int8 else "") + (", with an fp8 KV cache" if spec.has_fp8_cache else "")

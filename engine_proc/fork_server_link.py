@@ -32,7 +32,8 @@ class ForkServerLink:
         with theirs:
             # Importing NumPy starts a thread unless OpenBLAS is told that it has one.
             variables = {"OPENBLAS_NUM_THREADS": "1"}
-            self._process = spawn("workers", launch, stdin=theirs.fileno(), fds=launch.files.all(), variables=variables)
+            fds = [*launch.files.all(), launch.adapters_fd]
+            self._process = spawn("workers", launch, stdin=theirs.fileno(), fds=fds, variables=variables)
         self._refusal: str | None = None
         self._forked_pid: int | None = None
         self._heard_at = self._seen_running_at = reactor.ticks

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from engine_wire.adapters import AdapterRef
 from engine_wire.faults import Fault
 from engine_wire.incidents import Incident
 from engine_wire.rank_messages import Sample, Score, TokenRules
@@ -33,6 +34,7 @@ class Request(Struct, frozen=True, tag="request"):
     sampler_states: dict[int, float] = {}  # of those choices
     num_scores: int = 0  # of the prompt, that the client has
     rules: TokenRules = TokenRules()
+    adapter: AdapterRef | None = None
 
 
 class Abort(Struct, frozen=True, tag="abort"):

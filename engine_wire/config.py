@@ -39,6 +39,16 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Literal["auto", "bfloat16", "float16", "float32"],
         about("Format of the weights and the KV cache; auto follows the checkpoint."),
     ] = "auto"
+    quantization: Annotated[
+        Literal["auto", "int8", "compressed-tensors"],
+        about("auto follows the checkpoint. int8 turns a float one into W8A8 as it loads.", "-q"),
+    ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"],
+        about(
+            "fp8 is e4m3, with the checkpoint's scales if it has any. auto takes it only if it has, or else --dtype."
+        ),
+    ] = "auto"
     kernels: Annotated[
         Literal["auto", "numba", "triton", "reference"],
         about("auto takes Numba on CPU and Triton on GPUs, and the PyTorch reference where they cannot run."),
@@ -78,9 +88,28 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about("Share of each GPU's memory to fill. The KV cache gets what is left of it."),
     ] = 0.9
     enforce_eager: Annotated[bool, about("On GPUs, decode without CUDA graphs: slower, but quicker to start.")] = False
+    max_seq_len_to_capture: Annotated[
+        Count | None, about("No effect: CUDA graphs serve every length. Other servers' command lines have it.")
+    ] = None
     ranks_per_gpu: Annotated[
         Count, about("Let this many ranks share a GPU, to try --tp on one card. Far too slow for serving.")
     ] = 1
+    enable_lora: Annotated[bool, about("Serve LoRA adapters beside the model.")] = False
+    lora_modules: Annotated[
+        tuple[str, ...] | None,
+        about('Adapters to load at the start, each NAME=PATH or {"name": …, "path": …}: a PEFT folder or a Hub id.'),
+    ] = None
+    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], about("The highest rank of any adapter.")] = 16
+    max_loras: Annotated[
+        Annotated[int, Meta(ge=1, le=256)], about("Most adapters in one step. Further ones take turns.")
+    ] = 4
+    max_cpu_loras: Annotated[
+        Count | None,
+        about("Most adapters kept in the host's memory, by default twice --max-loras. Others wait on disk."),
+    ] = None
+    fully_sharded_loras: Annotated[
+        bool, about("Split both matrices of an adapter over the ranks, and not one: less memory, more collectives.")
+    ] = False
     hang_timeout: Annotated[
         Annotated[float, Meta(ge=0.5, le=86_400)] | None,
         about("Seconds without progress by any rank that make a hang. By default 2 on CPU, 10 on GPUs."),

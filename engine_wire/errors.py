@@ -23,6 +23,10 @@ class InvalidRequestError(LockstepError, ValueError):
         self.param = param
 
 
+class UnknownModelError(InvalidRequestError):
+    """No model or adapter has that name."""
+
+
 class RequestFailedError(LockstepError):
     """This request was found to cause a fault, now or a short while ago. Others are not affected."""
 

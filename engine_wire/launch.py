@@ -30,6 +30,7 @@ class EngineLaunch(Struct, frozen=True):
     spec: ModelSpec
     checkpoint_stamp: str  # at the first start
     predecessor: Predecessor | None
+    adapters_fd: int = -1  # the client's store of them, if they are enabled
     client_address: str = ""
     stack_file: int = -1
 
@@ -70,6 +71,7 @@ class RankLaunch(Struct, frozen=True):
     engine_address: str
     files: SharedFiles
     gpus: tuple[int, ...]  # on CUDA, each rank's seat. A GPU has --ranks-per-gpu of them, and so usually one.
+    adapters_fd: int = -1
 
     def device_index(self, rank: int) -> int:
         return self.gpus[rank] // self.config.ranks_per_gpu

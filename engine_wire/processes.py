@@ -29,7 +29,10 @@ def spawn(
     fds: Sequence[int] = (),
     variables: Mapping[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
-    """Run a module that calls `become_child`. It dies with the calling *thread*, so call from one that lasts."""
+    """Run a module that calls `become_child`. It dies with the calling *thread*, so call from one that lasts.
+
+    Of `fds`, -1 stands for none.
+    """
     environment = {**os.environ, **(variables or {})}
     environment[_LAUNCH_VARIABLE] = msgspec.json.encode((os.getpid(), launch)).decode()
     root = Path(__file__).resolve().parent.parent
@@ -38,7 +41,8 @@ def spawn(
     # The child inherits the mask, which covers it until it can ignore these signals.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
-        return subprocess.Popen([sys.executable, "-P", "-m", module], env=environment, stdin=stdin, pass_fds=fds)
+        command = [sys.executable, "-P", "-m", module]
+        return subprocess.Popen(command, env=environment, stdin=stdin, pass_fds=set(fds) - {-1})
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

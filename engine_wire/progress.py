@@ -24,6 +24,7 @@ class Collective(enum.IntEnum):
     NONE = 0
     ALL_REDUCE = 1
     ALL_GATHER = 2
+    ALL_MAX = 3
 
 
 class Progress(Struct, frozen=True):

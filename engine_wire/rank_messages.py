@@ -37,6 +37,7 @@ class Row(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     output: tuple[int, ...] = ()  # then this is all its output so far, if a sampler reads that
     sampler_state: float | None = None  # as in its last sample
     scored: tuple[int, int] | None = None  # the start and end of the positions whose next token is to be scored
+    adapter: int | None = None  # its offset in the store. A plan's rows are sorted by it.
 
     @property
     def end(self) -> int:

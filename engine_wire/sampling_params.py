@@ -29,7 +29,7 @@ _EOS_ALLOWANCE = 8  # a beam must be able to go on even if a model's likeliest t
 MAX_STOP_STRINGS = 256
 MAX_STOP_BYTES = 16_384
 MAX_GUIDE_BYTES = 2**20
-TEXT_FIELDS = ("stop", "cache_salt", "bad_words", "dry_sequence_breakers", *GUIDES)
+TEXT_FIELDS = ("stop", "cache_salt", "adapter", "bad_words", "dry_sequence_breakers", *GUIDES)
 
 NumLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
@@ -92,6 +92,10 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
     cache_salt: Annotated[
         Annotated[str, Meta(max_length=1024)] | None,
         about("Share cached prefixes only with requests that have the same salt."),
+    ] = None
+    adapter: Annotated[
+        Annotated[str, Meta(max_length=1024)] | None,
+        about("The name of the LoRA adapter to run with. Over HTTP, `model` names it."),
     ] = None
 
     @property

@@ -6,7 +6,7 @@ holds every KV head that its query heads read, so a KV head on a boundary is hel
 
 from dataclasses import dataclass
 
-from engine_wire.model_spec import ITEM_BYTES, ModelSpec
+from engine_wire.model_spec import ATTENTION_OUT, GATE_UP, HEAD, ITEM_BYTES, MLP_OUT, QKV, ModelSpec, layer_name
 
 
 def split(size: int, parts: int) -> list[range]:
@@ -33,17 +33,39 @@ class Shard:
         start = self.heads.start // (self.spec.num_heads // self.spec.num_kv_heads)
         return range(start, start + self.kv_head_of[-1] + 1)
 
+    def projections(self) -> dict[str, tuple[range, range]]:
+        """This rank's outputs and inputs of each linear module of a layer."""
+        size, hidden = self.spec.head_size, range(self.spec.hidden_size)
+        queries, keys = (range(heads.start * size, heads.stop * size) for heads in (self.heads, self.kv_heads))
+        return {
+            **dict(zip(QKV, [(queries, hidden), (keys, hidden), (keys, hidden)], strict=True)),
+            ATTENTION_OUT: (hidden, queries),
+            **dict.fromkeys(GATE_UP, (self.mlp, hidden)),
+            MLP_OUT: (hidden, self.mlp),
+        }
+
     @property
     def num_weights(self) -> int:
-        spec = self.spec
-        per_layer = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_size + 3 * len(self.mlp) + 2
-        tables = len(self.vocab) * (1 if spec.tied_embeddings else 2)
-        return spec.hidden_size * (spec.num_layers * per_layer + tables + 1)
+        return self.weight_bytes(1)
+
+    def weight_bytes(self, float_bytes: int) -> int:
+        """Biases and scales are too small to count."""
+        spec, head = self.spec, len(self.vocab) * self.spec.hidden_size
+        sizes = {"embedding": head, HEAD: 0 if spec.tied_embeddings else head}
+        sizes["norms"] = (2 * spec.num_layers + 1) * spec.hidden_size
+        for name, (outputs, inputs) in self.projections().items():
+            sizes |= {f"{layer_name(index)}.{name}": len(outputs) * len(inputs) for index in range(spec.num_layers)}
+        return sum(size * (1 if name in spec.int8 else float_bytes) for name, size in sizes.items())
+
+    def adapter_bytes(self, lora_rank: int) -> int:
+        """The most that one adapter takes."""
+        widths = sum(len(outputs) + len(inputs) for outputs, inputs in self.projections().values())
+        return self.spec.num_layers * widths * lora_rank * ITEM_BYTES[self.spec.dtype]
 
     @property
     def cache_bytes_per_token(self) -> int:
         spec = self.spec
-        return 2 * spec.num_layers * len(self.kv_heads) * spec.head_size * ITEM_BYTES[spec.dtype]
+        return 2 * spec.num_layers * len(self.kv_heads) * spec.head_size * ITEM_BYTES[spec.cache_dtype]
 
 
 def shards_of(spec: ModelSpec, tp: int) -> list[Shard]:

@@ -18,6 +18,7 @@ Declared = TypeVar("Declared", bound=msgspec.Struct)
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
 # As in other servers' command lines. Not every switch may, since it would swallow a text that follows it.
 _MAY_TAKE_A_VALUE = ("enforce_eager",)
+_TAKE_SEVERAL_WORDS = ("lora_modules",)
 
 # Sampling fields that mean nothing in one chat turn.
 NOT_FOR_GENERATE = ("logprobs", "prompt_logprobs", "n", "priority", "cache_salt")
@@ -62,6 +63,8 @@ def add_flags(
                 settings = {"action": _Switch if field.name in _MAY_TAKE_A_VALUE else argparse.BooleanOptionalAction}
             case inspect.LiteralType(values):
                 settings = {"choices": values, "type": type(values[0])}
+            case inspect.VarTupleType() if field.name in _TAKE_SEVERAL_WORDS:
+                settings = {"action": "extend", "nargs": "+", "metavar": "ITEM"}
             case inspect.VarTupleType(item_type):
                 parse_items = functools.partial(_items, is_text=isinstance(item_type, inspect.StrType))
                 settings = {"action": "extend", "type": parse_items, "metavar": "ITEM"}

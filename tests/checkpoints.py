@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -23,22 +24,32 @@ ODD = {
 }
 
 
-def write_checkpoint(folder, dtype=torch.float32, max_shard_size="1GB", **settings):
+def write_checkpoint(folder, family="Llama", dtype=torch.float32, max_shard_size="1GB", **settings):
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**ODD | settings))
+    config = getattr(transformers, f"{family}Config")(**ODD | settings)
+    model = getattr(transformers, f"{family}ForCausalLM")(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "norm" in name:
                 weight.uniform_(0.5, 1.5)
+            elif "bias" in name:
+                weight.normal_(0, 0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     _sentencepiece_style_tokenizer().save_pretrained(folder)
     return folder
 
 
-def edited_copy(source, folder, **settings):
+def edited_copy(source, folder, file="config.json", without=(), **settings):
     shutil.copytree(source, folder, dirs_exist_ok=True)
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    kept = {name: value for name, value in json.loads((folder / file).read_text()).items() if name not in without}
+    (folder / file).write_text(json.dumps(kept | settings))
+    return folder
+
+
+def edit_tensors(folder, edit, file="model.safetensors"):
+    """`edit(name, tensor)` gives the new tensor, or None to drop it."""
+    edited = {name: edit(name, each) for name, each in safetensors.torch.load((folder / file).read_bytes()).items()}
+    safetensors.torch.save_file({name: each for name, each in edited.items() if each is not None}, folder / file)
     return folder
 
 

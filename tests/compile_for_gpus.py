@@ -8,21 +8,22 @@ import json
 import os
 import sys
 
-import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine_wire.model_spec import ITEM_BYTES
+from engine_wire.model_spec import ITEM_BYTES, Rope
 from engine_wire.progress import Board, Collective
 from engine_wire.rank_messages import Row
 from workers.gpu.device import Interpreter
 from workers.gpu.inputs import Limits, StepInputs
 from workers.gpu.progress import StreamSlot
 from workers.gpu.sampler import DeviceSampler
-from workers.kernels import AttentionShape
+from workers.kernels import AttentionShape, LoraShape
 from workers.kernels.cuda.backend import TritonKernels
 from workers.kernels.cuda.tiling import Tiling
+from workers.kernels.torch_weights import Int8Matrix
+from workers.layers.rotary import Rotary
 
 HOST = torch.device("cpu")
 
@@ -41,21 +42,31 @@ class AbsentGpu:
         return 0
 
 
-def call_attention(dtype, head_size):
-    shape, kernels = AttentionShape([head // 4 for head in range(32)], head_size, 16), TritonKernels(dtype, HOST, 1)
-    frequencies = np.ones(head_size // 2, np.float32)
-    inputs = StepInputs(Tiling(shape, ITEM_BYTES[dtype], 100), Limits(2, 3, 16), frequencies, HOST)
+def call_attention(dtype, head_size, is_fp8=False, window=0):
+    shape, kernels = (
+        AttentionShape([head // 4 for head in range(32)], head_size, 16, is_fp8),
+        TritonKernels(dtype, HOST, 1),
+    )
+    rotary = Rotary(Rope("default", 1e4), head_size)
+    inputs = StepInputs(Tiling(shape, ITEM_BYTES[dtype], 100), Limits(2, 3, 16), rotary, HOST)
     extent = inputs.stage([Row("", 0, (0, 0), (0,)), Row("", 0, (0,), (1,))])
     qkv = torch.zeros(3, 48 * head_size, dtype=getattr(torch, dtype))
-    kernels.attention(qkv, kernels.allocate_cache(shape, 1, 2)[0], inputs.for_attention(extent))
+    kernels.attention(qkv, kernels.allocate_cache(shape, 1, 2)[0], inputs.for_attention(extent), torch.ones(16), window)
 
 
 def call_all():
     """At the sizes of Llama 3 8B."""
     call_attention("bfloat16", 128)
+    call_attention("bfloat16", 128, is_fp8=True, window=4096)
     kernels, x = TritonKernels("bfloat16", HOST, 1), torch.zeros(1, 4096, dtype=torch.bfloat16)
     kernels.add_norm(x, x, x[0], 1e-5)
     kernels.gated_linear(x[:, :1], x.new_zeros(2 * 14_336, 1))
+    kernels.norm_heads(x, x.view(-1, 128), 1e-5)
+    matrix = Int8Matrix(torch.zeros(4096, 4096, dtype=torch.int8), torch.zeros(4096))
+    kernels.linear(x, matrix, x, kernels.row_scales(x))
+    kernels.linear(x.repeat(100, 1), matrix)
+    stack, tiles = kernels.allocate_lora(LoraShape(1, 64, range(4096), 0, (2048, 1024, 1024), 4096)), x.int()[:, :3]
+    kernels.expand(kernels.shrink(x, stack, tiles), stack, tiles, x)
     DeviceSampler(1, 128_256, 0, 1, HOST).launch(x.new_zeros(1, 128_256))
     slot = StreamSlot(Board(os.memfd_create("board"), 1).slots[0], Interpreter())
     slot.set_layer(0)

@@ -27,6 +27,7 @@ from workers.kernels.cuda.tiling import Tiling
 
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227}
 KERNELS = {"_add_norm", "_silu_gate", "_rotate_and_store", "_attend", "_merge", "_sample"}
+KERNELS |= {"_norm_head", "_quantize", "_multiply", "_shrink", "_expand"}
 MARKERS = {"_set_layer", "_enter", "_leave", "_read_clock"}
 
 
@@ -79,7 +80,7 @@ def test_kernels_write_a_slot_as_the_host_does():
 def test_the_spans_of_any_step_fit_their_arrays(rows, num_kv_heads):
     tiling = Tiling(AttentionShape(sorted([*range(num_kv_heads)] * 3), 128, 16), 2, 132)
     ends = [start + 1 for start, length in rows if length == 1]
-    pieces = [piece for end in ends for piece in tiling.pieces_of(0, end, 0, tiling.piece_length(sum(ends)))]
+    pieces = [piece for end in ends for piece in tiling.pieces_of(0, end, 0, tiling.piece_length(ends))]
     tiles = [tile for start, length in rows for tile in tiling.tiles_of(0, start, start + length, 0)]
     assert len(pieces) <= tiling.max_pieces(len(ends))
     assert len(tiles) <= tiling.max_tiles(len(rows), sum(length for _, length in rows))

@@ -1,5 +1,6 @@
 """Each CPU kernel against its PyTorch reference, and against itself in other batches."""
 
+import dataclasses
 import os
 import platform
 import shutil
@@ -8,12 +9,26 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernel_cases import NUM_BLOCKS, attend, cpu_kernels, digest, numbers, qkv_for, weight
+from engine_wire.rank_messages import Row
+from tests.kernel_cases import (
+    FP8_EDGES,
+    LORA_TILES,
+    NUM_BLOCKS,
+    attend,
+    cpu_kernels,
+    digest,
+    filled_stack,
+    numbers,
+    qkv_for,
+    rounded_to_fp8,
+    weight,
+)
 from tests.support import ROOT, Launched
+from workers.batch import Batch
 from workers.checkpoint import Weight
 from workers.kernels import AttentionShape
 from workers.kernels.cpu.backend import CpuKernels
-from workers.kernels.cpu.compilation import compile_kernels
+from workers.kernels.cpu.compilation import Formats, compile_kernels
 from workers.kernels.cpu.jit import CACHE_DIRECTORY
 from workers.kernels.reference import _PIECE_WORK, ReferenceKernels
 
@@ -29,7 +44,7 @@ x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 
 
 @pytest.fixture(scope="module", params=["bfloat16", "float16", "float32"])
 def dtype(request):
-    compile_kernels(request.param, print)
+    compile_kernels(Formats(request.param, request.param), print)
     return request.param
 
 
@@ -70,6 +85,42 @@ def test_a_row_of_a_product_is_the_same_in_any_batch_on_any_threads(dtype, opera
         assert np.array_equal(run(3, x[-rows:]), whole[-rows:])
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), SIZES)
+@pytest.mark.parametrize("num_scales", [0, 1, 101])
+def test_int8_products_are_exact(outputs, inputs, num_scales):
+    """With each token's own scale, with one that saturates, and with those that the ranks agreed on."""
+    cpu, reference = cpu_kernels("float32"), ReferenceKernels("float32", "cpu", lambda: None)
+    parts, x = [weight("int8", outputs, inputs, seed=seed) for seed in (1, 2)], numbers(101, inputs)
+    x[1], x[2, 0], x[3, -1], x[4] = 0, np.nan, -np.inf, -5
+    addend, scales = numbers(101, 2 * outputs), np.abs(numbers(num_scales, 1)) / 100 if num_scales else None
+    theirs = torch.tensor(addend), None if scales is None else torch.tensor(scales)
+    found = cpu.linear(x, cpu.load_matrix(*parts), addend, scales)
+    np.testing.assert_array_equal(found, reference.linear(torch.tensor(x), reference.load_matrix(*parts), *theirs))
+    assert np.flatnonzero(np.isnan(found).any(1)).tolist() == [2, 3]
+    gated = cpu.gated_linear(x, cpu.load_gated_matrix(*parts), addend, scales)
+    np.testing.assert_array_equal(gated, cpu.join(np.split(found, 2, 1), None, gated=True))
+    np.testing.assert_allclose(gated, reference.join([torch.tensor(found)], None, gated=True), rtol=1e-5, atol=1e-6)
+    np.testing.assert_array_equal(cpu.row_scales(x[4:]), reference.row_scales(torch.tensor(x[4:])))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_lora(cpu, reference, dtype, has_bias):
+    def run(kernels, wrap):
+        stack, tiles = filled_stack(kernels, dtype), kernels.prepare_tiles(LORA_TILES)
+        low = kernels.shrink(wrap(numbers(28, 610)), stack, tiles)
+        return kernels.expand(low, stack, tiles, wrap(numbers(1, 200)) if has_bias else None)[:, :200]
+
+    np.testing.assert_allclose(run(cpu, np.array), run(reference, torch.tensor), atol=2e-5)
+
+
+def test_norm_heads_leaves_the_values_alone(cpu, reference, dtype):
+    ours, theirs = numbers(40, 100), torch.tensor(numbers(40, 100))
+    for kernels, x in ((cpu, ours), (reference, theirs)):
+        kernels.norm_heads(x, kernels.load_vector(weight(dtype, 72)).reshape(3, 24), 1e-2)
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert (ours == numbers(40, 100)).all(0).tolist() == [False] * 72 + [True] * 28
+
+
 @pytest.mark.parametrize("size", [1, 16, 50, 576])
 @pytest.mark.parametrize("has_residual", [False, True])
 def test_add_norm(cpu, reference, dtype, size, has_residual):
@@ -88,16 +139,39 @@ def test_embed_gives_zeros_outside_its_shard(cpu, reference, dtype):
     assert rows.any(axis=1).tolist() == [False, False, True, True, True, False, False, False]
 
 
+@pytest.mark.parametrize(
+    ("shape", "window"), [*((shape, 0) for shape in SHAPES), *zip(SHAPES, (1, 33, 7, 20), strict=True)]
+)
+def test_attention_matches_and_is_blind_to_chunks_and_stale_blocks(cpu, reference, shape, window):
+    check_attention(cpu, reference, shape, window)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
-def test_attention_matches_and_is_blind_to_chunks_and_stale_blocks(cpu, reference, dtype, shape):
+def test_attention_over_an_fp8_cache(shape):
+    cpu, shape = cpu_kernels("float32"), dataclasses.replace(shape, is_fp8=True)
+    check_attention(cpu, ReferenceKernels("float32", "cpu", lambda: None), shape, 0)
+    assert cpu.allocate_cache(shape, 1, 1)[0].itemsize == 1
+
+
+def test_fp8_rounds_to_nearest_even_and_every_code_comes_back():
+    """With one position to attend to, the result is the value that was stored."""
+    cpu, shape = cpu_kernels("float32"), AttentionShape([0], FP8_EDGES.size, 1, is_fp8=True)
+    qkv = np.concatenate([np.zeros(2 * FP8_EDGES.size, np.float32), FP8_EDGES])[None]
+    angles = np.zeros((1, FP8_EDGES.size // 2), np.float32)
+    inputs = cpu.prepare_attention(shape, Batch.of([Row("", 0, (0,), (0,))]), angles, angles)
+    [found] = cpu.attention(qkv, cpu.allocate_cache(shape, 1, 1)[0], inputs, np.ones(2, np.float32))
+    np.testing.assert_array_equal(found, rounded_to_fp8(FP8_EDGES))
+
+
+def check_attention(cpu, reference, shape, window):
     qkv = qkv_for(shape, 75)
-    expected = attend(reference, reference.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [75], torch.tensor)
+    expected = attend(reference, reference.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [75], torch.tensor, window)
     caches = cpu.allocate_cache(shape, 1, NUM_BLOCKS)
-    whole = attend(cpu, caches, shape, qkv, [75])
+    whole = attend(cpu, caches, shape, qkv, [75], window=window)
     np.testing.assert_allclose(whole, expected, atol=1e-5)
     for chunks in ([1] * 75, [16, 16, 43], [3, 50, 1, 21]):
-        caches[0].view(np.uint8)[:] = 0xFF  # NaN in all three formats
-        assert np.array_equal(attend(cpu, caches, shape, qkv, chunks), whole)
+        caches[0].view(np.uint8)[:] = 0xFF  # NaN in all formats
+        assert np.array_equal(attend(cpu, caches, shape, qkv, chunks, window=window), whole)
 
 
 def test_the_reference_reports_progress_inside_long_operations(cpu, dtype, monkeypatch):
@@ -123,7 +197,7 @@ def test_nan_is_never_hidden(cpu, dtype):
         qkv = qkv_for(shape, 20)
         qkv[-1, column] = np.nan
         assert np.isnan(attend(cpu, cpu.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [20])[-1]).any()
-    gate = Weight((8, 4), lambda: weight(dtype, 8, 4).read() * weight(dtype, 1).read().dtype.type(np.nan))
+    gate = Weight.of(np.full_like(weight(dtype, 8, 4).read(), np.nan))
     assert np.isnan(cpu.gated_linear(numbers(1, 4), cpu.load_gated_matrix(gate, weight(dtype, 8, 4)))).all()
 
 
@@ -145,15 +219,30 @@ def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(tmp_path)
 @x86_only
 def test_kernels_compile_to_full_width_code_for_avx512(tmp_path):
     script = """
-from workers.kernels.cpu.compilation import compile_kernels, signatures
-compile_kernels("bfloat16", len)
-kernel, signature = signatures("bfloat16")["linear"]
+from workers.kernels.cpu.compilation import Formats, signatures
+kernel, signature = signatures(Formats("bfloat16", "bfloat16"))["linear"]
+kernel.compile(signature)
 print(kernel.inspect_asm(signature))
 """
     assembly = run_script(script, tmp_path, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx2,+fma,+avx512f")
     products = [line for line in assembly.splitlines() if "vfmadd" in line]
     assert len(products) > 100
     assert all("%zmm" in line and "%rsp" not in line for line in products)
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("cpu", "more", "instruction"), [("haswell", "", "vpmaddwd"), ("alderlake", ",+avxvnni", "vpdpbusd")]
+)
+def test_int8_takes_the_best_instruction_of_its_cpu(tmp_path, cpu, more, instruction):
+    script = """
+from workers.kernels.cpu.compilation import Formats, signatures
+kernel, signature = signatures(Formats("float32", "float32", True))["int8"]
+kernel.compile(signature)
+print(kernel.inspect_asm(signature))
+"""
+    assembly = run_script(script, tmp_path, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="+avx2,+fma" + more)
+    assert assembly.count(instruction) > 50
 
 
 @x86_only
@@ -169,9 +258,9 @@ except RuntimeError as error:
 
 
 def test_a_damaged_cache_is_compiled_again(tmp_path):
-    compile_kernels("bfloat16", print)
+    compile_kernels(Formats("bfloat16", "bfloat16"), print)
     copy = shutil.copytree(CACHE_DIRECTORY, tmp_path / CACHE_DIRECTORY.name)
-    script = "from workers.kernels.cpu.compilation import compile_kernels; compile_kernels('bfloat16', print)"
+    script = "from workers.kernels.cpu.compilation import *; compile_kernels(Formats(*['bfloat16'] * 2), print)"
     assert run_script(script, tmp_path) == ""
     for path in copy.rglob("exchange*.nbc"):
         os.truncate(path, 100)

@@ -30,7 +30,7 @@ def assert_one_clear_error(run, *words):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, [], ["GPT2LMHeadModel", "LlamaForCausalLM"]),
         ({"quantization_config": {"quant_method": "awq"}}, [], ["quantization_config", "awq"]),
-        ({"rope_parameters": {"rope_type": "yarn"}}, [], ["yarn"]),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, [], ["dynamic"]),
         ({"hidden_size": "wide"}, [], ["hidden_size"]),
         ({"intermediate_size": 78}, ["--tp", 2], ["gate_proj", "[77, 54]", "[78, 54]"]),
         ({"intermediate_size": 2**30, "num_hidden_layers": 1000}, [], ["Too little memory", "GiB"]),

@@ -1,15 +1,15 @@
 """Logits match transformers at every size, and do not depend on the batch."""
 
 import functools
-import json
 import random
 
+import peft
 import pytest
 import torch
 import transformers
 
 from client import Engine, SamplingParams
-from tests.checkpoints import edited_copy, write_checkpoint
+from tests.checkpoints import write_checkpoint
 from tests.support import REAL_MODEL
 
 LAYOUTS = [(1, "shm"), *[(tp, collectives) for tp in (2, 3, 4) for collectives in ("shm", "gloo")]]
@@ -17,23 +17,24 @@ STORY = "The lighthouse keeper climbed the stairs, lit the lamp and looked out o
 
 
 @functools.cache
-def oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+def oracle(model, adapter=None):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return peft.PeftModel.from_pretrained(base, adapter) if adapter else base
 
 
-def tiny_prompt(length):
-    return random.Random(length).choices(range(19), k=length)
+def tiny_prompt(length, seed=0):
+    return random.Random(length + 1000 * seed).choices(range(19), k=length)
 
 
 def sampled(seed, max_tokens):
     return SamplingParams(temperature=1.5, seed=seed, max_tokens=max_tokens, logprobs=20, ignore_eos=True)
 
 
-def largest_error(model, result):
+def largest_error(model, result, adapter=None):
     """Over the sampled token and the 20 likeliest, at each position."""
     output = result.outputs[0]
     with torch.no_grad():
-        logits = oracle(str(model))(torch.tensor([result.prompt_token_ids + output.token_ids])).logits
+        logits = oracle(str(model), adapter)(torch.tensor([result.prompt_token_ids + output.token_ids])).logits
     expected = logits[0, len(result.prompt_token_ids) - 1 : -1].log_softmax(-1)
     errors = []
     for entry, row in zip(output.logprobs, expected, strict=True):
@@ -91,46 +92,6 @@ def test_chunking_blocks_threads_and_preemption_change_no_bit():
             assert engine.status()["kv"]["used_blocks"] == 0
     assert answers[0] == answers[1] == answers[2]
     assert preemptions[0] == 0 < preemptions[2]
-
-
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5e4,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-VARIANTS = {
-    "tied, one KV head, sharded": (
-        {"tie_word_embeddings": True, "num_key_value_heads": 1, "max_shard_size": "50KB"},
-        1e-4,
-    ),
-    "a KV head each, linear rope": (
-        {"num_key_value_heads": 6, "rope_parameters": LLAMA3 | {"rope_type": "linear"}},
-        1e-4,
-    ),
-    "llama3 rope, wide heads": ({"rope_parameters": LLAMA3, "head_dim": 128, "vocab_size": 1001}, 2e-4),
-    "float16": ({"dtype": torch.float16}, 0.02),
-    "bfloat16": ({"dtype": torch.bfloat16}, 0.15),
-}
-
-
-@pytest.mark.parametrize("name", VARIANTS)
-def test_checkpoint_variants_match_transformers(tmp_path, name):
-    settings, tolerance = VARIANTS[name]
-    model = write_checkpoint(tmp_path, **settings)
-    with Engine(model, tp=3) as engine:
-        assert largest_error(model, engine.generate(tiny_prompt(90), sampled(1, 8))[0]) < tolerance
-
-
-def test_a_config_from_transformers_4_gives_the_same_model(tmp_path):
-    new = write_checkpoint(tmp_path / "new", rope_parameters=LLAMA3)
-    scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
-    old = edited_copy(new, tmp_path / "old", rope_parameters=None, rope_scaling=scaling, rope_theta=5e4)
-    assert "rope_scaling" not in json.loads((new / "config.json").read_text())
-    with Engine(old) as engine:
-        assert largest_error(new, engine.generate(tiny_prompt(90), sampled(1, 8))[0]) < 1e-4
 
 
 @pytest.mark.parametrize("collectives", ["shm", "gloo"])

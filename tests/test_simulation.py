@@ -24,6 +24,7 @@ def test_no_seed_violates_anything_and_together_they_reach_every_corner():
         "convictions",
         "scored chunks",
         "rows put off",
+        "waits for a slot",
     }
     assert {name for name in corners if events[name] < 5} == set()
 

@@ -10,7 +10,7 @@ import torch
 from engine_wire.model_spec import ITEM_BYTES, Rope
 from engine_wire.rank_messages import Briefing, Row, StepPlan
 from engine_wire.sampling_params import SamplingParams
-from tests.kernel_cases import numbers, weight
+from tests.kernel_cases import FP8_EDGES, LORA_TILES, cache_scales, filled_stack, numbers, rounded_to_fp8, weight
 from workers.batch import Batch
 from workers.checkpoint import Weight
 from workers.gpu.inputs import Limits, StepInputs
@@ -49,7 +49,7 @@ def assert_close(found, expected, dtype):
 def test_weights_larger_than_the_pinned_buffer_arrive_whole(monkeypatch):
     monkeypatch.setattr(upload, "_BUFFER_BYTES", 1000)
     columns = weight("bfloat16", 50, 90).read()[:, 20:57]
-    parts = Weight(columns.shape, lambda: columns), weight("bfloat16", 1, 37)
+    parts = Weight.of(columns), weight("bfloat16", 1, 37)
     kernels, reference = both("bfloat16")
     assert torch.equal(kernels.load_matrix(*parts).float().cpu(), reference.load_matrix(*parts))
 
@@ -83,7 +83,41 @@ def test_gated_linear(dtype, size):
     assert_close(found, expected, dtype)
 
 
-def check_attention(dtype, shape, steps, num_processors, num_padding=0):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_norm_heads(dtype):
+    xs, scales = pair(dtype, numbers(2, 100)), pair(dtype, numbers(3, 24))
+    for kernels, x, own in zip(both(dtype), xs, scales, strict=True):
+        kernels.norm_heads(x, own, 0.1)
+    assert_close(*xs, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_tokens", "depth", "num_given"), [(5, 2100, 0), (5, 77, 5), (67, 150, 1)])
+def test_int8_linear(dtype, num_tokens, depth, num_given):
+    values = numbers(num_tokens, depth)
+    values[1], values[2, 0], values[3, -1] = 0, math.nan, -math.inf
+    xs, addends = pair(dtype, values), pair(dtype, numbers(max(num_given, 1), 70))
+    scales = pair("float32", np.abs(numbers(num_given, 1)) / 50) if num_given else (None, None)
+    found, expected = (
+        torch.cat([each.linear(x, each.load_matrix(weight("int8", 70, depth)), *more), each.row_scales(x)], 1)
+        for each, x, *more in zip(both(dtype), xs, addends, scales, strict=True)
+    )
+    assert not found[2:4].isfinite().any()
+    assert_close(found[[0, 1, *range(4, num_tokens)]], expected[[0, 1, *range(4, num_tokens)]], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_lora(dtype, has_bias):
+    tiles = torch.tensor([*LORA_TILES, (0, 0, 0)], dtype=torch.int32, device=PLACE), LORA_TILES
+    biases, results = pair(dtype, numbers(1, 200)) if has_bias else (None, None), []
+    for kernels, x, own, bias in zip(both(dtype), pair(dtype, numbers(28, 610)), tiles, biases, strict=True):
+        stack = filled_stack(kernels, dtype)
+        results.append(kernels.expand(kernels.shrink(x, stack, own), stack, own, bias))
+    assert_close(*results, dtype)
+
+
+def check_attention(dtype, shape, steps, num_processors, num_padding=0, window=0, window_of_all_layers=0):
     """Each step gives some sequences more tokens. Their blocks are scattered over a cache that is full of NaN."""
     totals = [sum(each) for each in zip(*steps, strict=True)]
     counts = [-(-total // shape.block_size) for total in totals]
@@ -92,21 +126,27 @@ def check_attention(dtype, shape, steps, num_processors, num_padding=0):
     kernels, reference = both(dtype)
     [cache], [reference_cache] = (each.allocate_cache(shape, 1, sum(counts)) for each in (kernels, reference))
     for part in (*cache, reference_cache):
-        part.fill_(math.nan)
+        part.fill_(0x7F if shape.is_fp8 else math.nan)
     rotary = Rotary(Rope("default", 1e4), shape.head_size)
     limits = Limits(len(totals) + num_padding, max(map(sum, steps)) + num_padding, max(totals))
-    inputs = StepInputs(Tiling(shape, ITEM_BYTES[dtype], num_processors), limits, rotary.frequencies, PLACE)
+    inputs = StepInputs(Tiling(shape, ITEM_BYTES[dtype], num_processors, window_of_all_layers), limits, rotary, PLACE)
+    scales, reference_scales = cache_scales(kernels, shape), cache_scales(reference, shape)
 
     starts, width = np.zeros(len(totals), int), (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
     for seed, lengths in enumerate(steps):
         rows = [Row("", int(at), (0,) * n, table) for at, n, table in zip(starts, lengths, tables, strict=True)]
         batch = Batch.of(rows)
         qkv, reference_qkv = pair(dtype, numbers(sum(lengths) + num_padding, width, seed=seed))
-        found = kernels.attention(qkv, cache, inputs.for_attention(inputs.stage(rows, num_padding)))
+        found = kernels.attention(qkv, cache, inputs.for_attention(inputs.stage(rows, num_padding)), scales, window)
         prepared = reference.prepare_attention(shape, batch, *rotary.cos_sin(batch.positions))
-        expected = reference.attention(reference_qkv[: sum(lengths)], reference_cache, prepared)
+        expected = reference.attention(
+            reference_qkv[: sum(lengths)], reference_cache, prepared, reference_scales, window
+        )
         assert_close(found[: sum(lengths)], expected, dtype)
-        assert torch.equal(torch.stack(cache).isnan().cpu(), reference_cache.isnan()), "a stray write"
+        unwritten = [
+            each == 0x7F if shape.is_fp8 else each.isnan() for each in (torch.stack(cache).cpu(), reference_cache)
+        ]
+        assert torch.equal(*unwritten), "a stray write"
         starts += lengths
 
 
@@ -119,6 +159,29 @@ def test_attention_over_prefill_decode_and_both_at_once_with_uneven_groups(dtype
 @pytest.mark.parametrize("shape", [AttentionShape([0] * 18, 6, 1), AttentionShape([0, 1], 128, 16)])
 def test_attention_with_a_group_larger_than_a_tile_and_with_none(shape):
     check_attention("float16", shape, [(9,), (1,)], num_processors=2)
+
+
+@pytest.mark.parametrize("window_of_all_layers", [0, 70])
+def test_a_window_that_leaves_whole_pieces_and_rounds_of_them_unseen(monkeypatch, window_of_all_layers):
+    monkeypatch.setattr(attention, "_PIECES_PER_ROUND", 2)
+    shape, steps = AttentionShape([0], 16, 16), [(220, 3), (1, 1)]
+    check_attention("float16", shape, steps, num_processors=4, window=70, window_of_all_layers=window_of_all_layers)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_over_an_fp8_cache(dtype):
+    check_attention(dtype, AttentionShape([0, 1, 1], 24, 5, is_fp8=True), [(20, 1), (1, 1)], num_processors=2)
+
+
+def test_fp8_rounds_to_nearest_even_and_every_code_comes_back():
+    """With one position to attend to, the result is the value that was stored."""
+    kernels, shape = both("float32")[0], AttentionShape(range(14), 74, 1, is_fp8=True)
+    values = np.resize(FP8_EDGES, 14 * 74)
+    inputs = StepInputs(Tiling(shape, 4, 1), Limits(1, 1, 1), Rotary(Rope("default", 1e4), 74), PLACE)
+    qkv = torch.tensor(np.concatenate([np.zeros(2 * len(values), np.float32), values])[None], device=PLACE)
+    prepared = inputs.for_attention(inputs.stage([Row("", 0, (0,), (0,))]))
+    found = kernels.attention(qkv, kernels.allocate_cache(shape, 1, 1)[0], prepared, torch.ones(28, device=PLACE))
+    np.testing.assert_array_equal(found[0].cpu(), rounded_to_fp8(values))
 
 
 def test_a_context_in_more_pieces_than_one_round_merges(monkeypatch):

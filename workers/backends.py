@@ -52,9 +52,9 @@ def prepare_backends(launch: RankLaunch, notify: Callable[[Notice], None]) -> Ba
 
 def _prepare_numba(launch: RankLaunch, notify: Callable[[Notice], None]) -> bool:
     try:
-        from workers.kernels.cpu.compilation import compile_kernels
+        from workers.kernels.cpu.compilation import Formats, compile_kernels
 
-        compile_kernels(launch.spec.dtype, lambda text: notify(Notice(text)))
+        compile_kernels(Formats.of(launch.spec, launch.config), lambda text: notify(Notice(text)))
     except Exception as error:  # a missing library, an old CPU, a compiler error
         problem = f"Numba cannot run here ({type(error).__name__}: {str(error)[:300]})"
         if launch.config.kernels == "numba" or launch.config.collectives == "shm":
@@ -90,11 +90,11 @@ def create_runner(launch: RankLaunch, backends: Backends, rank: int, board: Boar
 
     def context_of(kernels: Kernels, slot: Slot) -> RankContext:
         transport = _transport(launch, backends, rank, slot, board) if len(shards) > 1 else None
-        return RankContext(rank, shards, kernels, Collectives(transport), slot)
+        return RankContext(config, rank, shards, kernels, Collectives(transport), slot)
 
     if backends.kernels == "numba":
         kernels = _cpu_kernels(launch, rank, shards[rank], slot)
-        return HostRunner(context_of(kernels, slot), kernels, config.block_size)
+        return HostRunner(context_of(kernels, slot), kernels, launch.adapters_fd)
 
     import torch
 
@@ -106,7 +106,7 @@ def create_runner(launch: RankLaunch, backends: Backends, rank: int, board: Boar
         from workers.kernels.reference import ReferenceKernels
 
         kernels = ReferenceKernels(launch.spec.dtype, launch.device, slot.count_work, config.gpu_memory_utilization)
-        return HostRunner(context_of(kernels, WaitingSlot(slot, gpu) if gpu else slot), kernels, config.block_size)
+        return HostRunner(context_of(kernels, WaitingSlot(slot, gpu) if gpu else slot), kernels, launch.adapters_fd)
 
     from workers.gpu.progress import StreamSlot
     from workers.gpu.runner import GpuRunner
@@ -115,14 +115,16 @@ def create_runner(launch: RankLaunch, backends: Backends, rank: int, board: Boar
     device = gpu or Interpreter()
     context = context_of(TritonKernels(launch.spec.dtype, device.place, launch.num_threads), StreamSlot(slot, device))
     goes_through_host = gpu is not None and config.tp > 1 and backends.collectives == "gloo"  # no graph can hold that
-    return GpuRunner(context, config, device, use_graphs=not (config.enforce_eager or goes_through_host))
+    return GpuRunner(context, device, launch.adapters_fd, use_graphs=not (config.enforce_eager or goes_through_host))
 
 
 def _open_gpu(launch: RankLaunch, rank: int, shard: Shard) -> "Gpu":
     from workers.gpu.device import Gpu
 
     gpu = Gpu(launch.device_index(rank), _timeout_s(launch))
-    gpu.require_bytes(shard.num_weights * ITEM_BYTES[launch.spec.dtype])
+    config = launch.config
+    adapter_bytes = config.max_loras * shard.adapter_bytes(config.max_lora_rank) if config.enable_lora else 0
+    gpu.require_bytes(shard.weight_bytes(ITEM_BYTES[launch.spec.dtype]) + adapter_bytes)
     return gpu
 
 

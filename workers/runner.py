@@ -8,13 +8,13 @@ import numpy as np
 
 from engine_wire.progress import Phase
 from engine_wire.rank_messages import Move, Row, Sample, Score, StepPlan
+from workers.adapter_slots import AdapterSlots, has_adapters
 from workers.batch import Batch
-from workers.checkpoint import Checkpoint
+from workers.decoder import Decoder
 from workers.faults import injected
 from workers.kernels import AttentionShape, HostFloats, HostKernels, LayerCache, Tensor
-from workers.layers import RankContext
+from workers.layers import RankContext, StepContext
 from workers.layers.rotary import Rotary
-from workers.models.llama import Llama
 from workers.sampling import SequenceSampler, not_finite, sample_rows
 from workers.scoring import score_prompts
 
@@ -41,13 +41,14 @@ class Runner(Protocol):
 class HostRunner:
     """It prepares each step and samples on the host. workers/gpu has the other runner."""
 
-    def __init__(self, context: RankContext, kernels: HostKernels, block_size: int) -> None:
+    def __init__(self, context: RankContext, kernels: HostKernels, adapters_fd: int) -> None:
         spec = context.shard.spec
         self._context = context
         self._kernels = kernels
-        self._model = Llama(context, Checkpoint(spec.weight_files, spec.dtype, context.slot.count_work))
+        self._model = Decoder(context)
+        self._adapters = AdapterSlots(context, self._model.low_ranks(), adapters_fd)
         self._rotary = Rotary(spec.rope, spec.head_size)
-        self._shape = AttentionShape(context.shard.kv_head_of, spec.head_size, block_size)
+        self._shape = AttentionShape.of(context.shard, context.config.block_size)
         self._caches: list[LayerCache] = []
 
     def finish_loading(self) -> int | None:
@@ -80,7 +81,8 @@ class HostRunner:
         """Fill the cache. Return the last hidden states, and logits [rows that sample, vocabulary]."""
         kernels, model = self._kernels, self._model
         inputs = kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
-        hidden = model.forward(model.embedding.embed(batch.token_ids), self._caches, inputs)
+        tiles = kernels.prepare_tiles(self._adapters.tiles_for(batch.rows)) if has_adapters(batch.rows) else None
+        hidden = model.forward(model.embedding.embed(batch.token_ids), self._caches, StepContext(inputs, tiles))
         if not batch.sampled_tokens:
             return hidden, np.empty((0, 0), np.float32)
         return hidden, kernels.to_host(model.head.logits(hidden[batch.sampled_tokens]))

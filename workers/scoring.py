@@ -7,7 +7,7 @@ import numpy as np
 from engine_wire.rank_messages import Row, Sample, Score
 from workers.kernels import HostFloats, Tensor
 from workers.layers import RankContext
-from workers.layers.token_table import TokenTable
+from workers.layers.token_table import Head
 from workers.sampling import SequenceSampler, not_finite
 
 _POSITIONS_AT_ONCE = 32
@@ -15,7 +15,7 @@ _POSITIONS_AT_ONCE = 32
 
 def score_prompts(
     context: RankContext,
-    head: TokenTable,
+    head: Head,
     to_host: Callable[[Tensor], HostFloats],
     hidden: Tensor,
     rows: Sequence[Row],

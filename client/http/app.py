@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import reprlib
 import secrets
 import threading
-import time
 from collections.abc import Callable, Collection
 
 from starlette.applications import Starlette
@@ -25,8 +23,9 @@ from client.http.answer import Answer
 from client.http.bodies import parse_body, read_body
 from client.http.config import ServerConfig
 from client.http.dialects import Fields, in_callers_words
-from client.http.errors import UnknownModelError, describe, json_response, respond_to_error
+from client.http.errors import describe, json_response, respond_to_error
 from client.http.formats import ChatFormat, CompletionFormat, Format
+from client.http.models import Models
 from client.http.orders import Order
 from client.log import log
 from client.prompts import RequestBuilder
@@ -41,7 +40,8 @@ _MAX_UNKNOWN_NAMES = 256
 
 
 def create_app(engine: AsyncEngine, config: ServerConfig) -> ASGIApp:
-    api = _Api(engine, config)
+    models = Models(engine.session, config)
+    api = _Api(engine, models)
     routes = [
         Route("/health", api.health),
         Route("/live", api.live),
@@ -50,7 +50,9 @@ def create_app(engine: AsyncEngine, config: ServerConfig) -> ASGIApp:
         Route("/incidents/{id}", api.incident),
         Route("/stacks", api.stacks),
         Route("/faults", api.faults, methods=["POST", "DELETE"]),
-        Route("/v1/models", api.models),
+        Route("/v1/models", models.listing),
+        Route("/v1/load_lora_adapter", models.load, methods=["POST"]),
+        Route("/v1/unload_lora_adapter", models.unload, methods=["POST"]),
         Route("/v1/completions", api.completions, methods=["POST"]),
         Route("/v1/chat/completions", api.chat_completions, methods=["POST"]),
         # Without the prefix in vLLM, and with it in Aphrodite.
@@ -85,11 +87,10 @@ class _KeyCheck:
 
 
 class _Api:
-    def __init__(self, engine: AsyncEngine, config: ServerConfig) -> None:
+    def __init__(self, engine: AsyncEngine, models: Models) -> None:
         self._engine = engine
         self._session = engine.session
-        self._model_name = config.served_model_name or engine.session.config.model
-        self._created = int(time.time())
+        self._models = models
         self._unknown_names: dict[str, object] = {}
         self._large_body_lock = threading.Lock()
 
@@ -120,10 +121,6 @@ class _Api:
             Fields(parse_body(await read_body(request))).values if request.method == "POST" else None
         )
         return json_response({"armed": request.method == "POST"})
-
-    async def models(self, _request: Request) -> Response:
-        model = {"id": self._model_name, "object": "model", "created": self._created, "owned_by": "lockstep"}
-        return json_response({"object": "list", "data": [model | {"max_model_len": self._session.max_model_len}]})
 
     async def completions(self, request: Request) -> Response:
         return await self._answer(request, orders.completion_order, orders.COMPLETION_FIELDS, CompletionFormat)
@@ -164,7 +161,8 @@ class _Api:
 
         body = await read_body(request)
         fields, order, requests, formatter = await in_thread(prepare)
-        return Answer(AsyncStream(self._session, requests), order.common, formatter, self._model_name, fields.sent_as)
+        name = order.params.adapter or self._models.base_name
+        return Answer(AsyncStream(self._session, requests), order.common, formatter, name, fields.sent_as)
 
     async def _compute(self, request: Request, work: Callable[[Fields, RequestBuilder], object]) -> Response:
         def respond() -> Response:
@@ -182,9 +180,7 @@ class _Api:
     def _fields_of(self, body: bytearray) -> Fields:
         with self._turn_for(body):
             fields = Fields(parse_body(body))
-        name = fields.values.get("model")
-        if name and isinstance(name, str) and name != self._model_name:
-            raise UnknownModelError(f"There is no model {reprlib.repr(name)}: use {self._model_name!r}.", "model")
+        self._models.choose(fields)
         return fields
 
     def _note_unknown(self, names: list[str]) -> None:

@@ -19,6 +19,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
         tuple[str, ...] | None,
         about("Turn on CORS for pages from this origin, or `*` for all. Repeat it, or give a JSON list."),
     ] = None
+    allow_runtime_lora_updating: Annotated[
+        bool, about("Let callers load and unload adapters, from any folder or Hub id that the server can read.")
+    ] = False
     connection_timeout: Annotated[
         Annotated[float, Meta(ge=0.1, le=86_400)],
         about("Close a connection that for this many seconds sends no request, or reads nothing of a waiting answer."),

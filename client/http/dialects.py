@@ -190,7 +190,7 @@ def in_callers_words(sent_as: Mapping[str, str]) -> Iterator[None]:
     except InvalidRequestError as error:
         if (sent := sent_as.get(error.param or "")) is None:
             raise
-        raise InvalidRequestError(re.sub(rf"\b{error.param}\b", sent, str(error)), sent) from None
+        raise type(error)(re.sub(rf"\b{error.param}\b", sent, str(error)), sent) from None
 
 
 def _whole(value: Any) -> Any:

@@ -7,11 +7,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from engine_wire.errors import InvalidRequestError, LockstepError, QueueFullError, RequestFailedError, UnavailableError
-
-
-class UnknownModelError(InvalidRequestError):
-    pass
+from engine_wire.errors import (
+    InvalidRequestError,
+    LockstepError,
+    QueueFullError,
+    RequestFailedError,
+    UnavailableError,
+    UnknownModelError,
+)
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

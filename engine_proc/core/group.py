@@ -33,6 +33,7 @@ class Group(ABC):
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
         self.request_id = request.request_id
+        self.adapter = request.adapter.offset if request.adapter else None
         self.briefing = _briefing(request, vocabulary)
         self.sequences: list[Sequence] = []  # those that have started; empty once it has ended
         self.forks: deque[tuple[int, Sequence]] = deque()  # the others, each with where it branches off
@@ -44,7 +45,7 @@ class Group(ABC):
 
         # The scheduler's.
         self.place = Place.WAITING
-        self.rank = (0, 0)  # lower goes first
+        self.rank = (0, 0)  # lower goes first. The second number counts arrivals.
         self.num_blocks_to_run = 0  # while it does not
         self.has_made_room = False  # and waits for those blocks to be swapped out
 

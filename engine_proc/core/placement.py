@@ -2,7 +2,8 @@
 
 Requests are ranked by arrival and priority. One that lacks room displaces only those that rank below
 it. So the first in rank always advances, and nothing that was displaced can displace in return.
-Only so many later arrivals can outrank a request, so none starves.
+Only so many later arrivals can outrank a request, so none starves. Only a wait for an
+adapter's turn displaces nobody: see adapter_turns.py.
 """
 
 import bisect
@@ -10,6 +11,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from operator import attrgetter
 
+from engine_proc.core.adapter_turns import AdapterTurns
 from engine_proc.core.group import Group, Place
 from engine_proc.core.kv_cache import KvCache
 from engine_wire.config import EngineConfig
@@ -28,6 +30,7 @@ class Placement:
         self.running: list[Group] = []  # both in order of rank
         self.waiting: list[Group] = []  # swapped ones too
         self.outgrown: dict[str, Group] = {}  # these need more than the whole cache
+        self.turns = AdapterTurns(config.max_loras)
         self._max_num_seqs = config.max_num_seqs
         self._num_arrivals = self._num_swapped = 0
         self._num_preemptions, self._num_swaps = before.preemptions, before.swaps
@@ -54,6 +57,8 @@ class Placement:
 
     def claim(self, group: Group, may_displace: Callable[[Group], bool] | None = None) -> bool:
         """Give it the blocks and the seats to run in this step, if it can have them."""
+        if not self.turns.has_slot(group):
+            return False
         if (spare := self._spare_blocks(group)) >= 0:
             self._settle(group)
             return True
@@ -77,14 +82,24 @@ class Placement:
         Others may pass a bulky request, or the server would run empty while it waits. That does not delay
         it: as soon as they are all that is in its way, it displaces them.
         """
-        index = 0
-        while index < min(len(self.waiting), _MAX_PASSED + 1):
-            if self.claim(group := self.waiting[index]):
+        num_passed = 0
+        for group in self.turns.eligible(self.waiting.copy()):
+            if self.claim(group):
                 yield group
-            elif self._is_bulky(group) and not self.cache.pool.num_pending:
-                index += 1
+            elif num_passed < _MAX_PASSED and self._is_bulky(group) and not self.cache.pool.num_pending:
+                num_passed += 1
             else:
                 return
+
+    def first_waiting(self) -> Group | None:
+        return next(self.turns.eligible(self.waiting), None)
+
+    def force_turn(self, group: Group) -> None:
+        """If its adapter has no slot, displace the requests of another."""
+        if not self.turns.has_slot(group):
+            adapter = self.turns.end_oldest()
+            for other in [each for each in self.running if each.adapter == adapter]:
+                self._preempt(other)
 
     def _is_bulky(self, group: Group) -> bool:
         share = max(group.num_seats / self._max_num_seqs, group.num_blocks_to_run / self.cache.pool.num_blocks)
@@ -135,6 +150,7 @@ class Placement:
         if group.place is not Place.RUNNING:
             self._leave(group)
             self._enter(group, Place.RUNNING)
+            self.turns.begin(group, self._num_arrivals)
         self.cache.reserve(group.sequences)
 
     def _preempt(self, group: Group) -> None:

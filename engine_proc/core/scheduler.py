@@ -113,6 +113,9 @@ class Scheduler:
             members.append(member)
             if not (budget := budget - len(row.token_ids)):
                 break
+        if self._placement.turns:  # the kernels take the tokens of one adapter together
+            order = sorted(range(len(rows)), key=lambda index: (rows[index].adapter is None, rows[index].adapter))
+            rows, members = [rows[index] for index in order], [members[index] for index in order]
         return self._publish(epoch, tuple(rows), members, briefings)
 
     def plan_control(self, epoch: int, rows: tuple[Row, ...], briefing: Briefing) -> StepPlan:
@@ -172,6 +175,7 @@ class Scheduler:
         self._plan_number += 1 if epoch == self._epoch else 2
         self._epoch = epoch
         self._placement.outgrown.clear()
+        self._placement.turns.end_idle(self._placement.running)
 
     def _publish(
         self, epoch: int, rows: tuple[Row, ...], members: list[_Member], briefings: dict[str, Briefing]
@@ -210,7 +214,7 @@ class Scheduler:
     def _make_room(self) -> None:
         """All preemption comes before the first row, so a row never loses its blocks."""
         placement = self._placement
-        running, waiting = placement.running, placement.waiting
+        running = placement.running
 
         def claim(group: Group) -> bool:
             return placement.claim(group, lambda other: other.rank > group.rank)
@@ -218,12 +222,14 @@ class Scheduler:
         for group in running:  # it may shrink from its end meanwhile
             if not group.has_room() and not claim(group):
                 break  # what is free now is part of what it waits for
-        while waiting and running and waiting[0].rank < running[-1].rank and claim(waiting[0]):
+        while running and (first := placement.first_waiting()) and first.rank < running[-1].rank and claim(first):
             pass
 
     def _suspects(self, request_ids: Ordered[str]) -> Iterator[_Member]:
         for number, request_id in enumerate(request_ids):
             group = self.groups[request_id]
+            if number == 0:
+                self._placement.force_turn(group)
             if self._placement.claim(group, None if number else lambda other: True):
                 yield from _ready([group])
 

@@ -10,6 +10,7 @@ class Sequence:
     def __init__(self, request: Request, root_key: bytes, choice: int, output: Iterable[int] = ()) -> None:
         self.request_id = request.request_id
         self.choice = choice
+        self.adapter = request.adapter.offset if request.adapter else None
         self.prompt = request.prompt_token_ids
         self.output = list(output)
         self.num_tokens = len(self.prompt) + len(self.output)
@@ -60,4 +61,5 @@ class Sequence:
             tuple(self.output) if with_output and not kept else (),
             self.sampler_state,
             (unscored.start, min(end, unscored.stop)) if unscored and end > unscored.start else None,
+            self.adapter,
         )

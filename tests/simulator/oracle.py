@@ -32,9 +32,7 @@ def answer_of(request: Request, machine: Machine) -> Answer:
 
 def scores_of(request: Request) -> list[Score]:
     prompt, params = request.prompt_token_ids, request.params
-    return (
-        [] if params.prompt_logprobs is None else list(map(score_from, contents(params.cache_salt, prompt), prompt[1:]))
-    )
+    return [] if params.prompt_logprobs is None else list(map(score_from, contents(params, prompt), prompt[1:]))
 
 
 def _draw(request: Request, choice: int) -> tuple[list[Sample], _Ending]:
@@ -42,7 +40,7 @@ def _draw(request: Request, choice: int) -> tuple[list[Sample], _Ending]:
     if request.params.max_tokens == 0:
         return samples, ("length", None)
     while not (samples and (ending := _ending(request, samples))):
-        content = contents(request.params.cache_salt, _tokens(request, samples))[-1]
+        content = contents(request.params, _tokens(request, samples))[-1]
         samples.append(sample_from(content, request.params, choice, samples[-1].sampler_state if samples else None))
     return samples, ending
 
@@ -78,7 +76,7 @@ def _search(request: Request, machine: Machine) -> list[tuple[list[Sample], _End
 def _children(request: Request, beams: list[_Beam]) -> list[_Beam]:
     params, children = request.params, []
     for logprob, samples, seat in beams:
-        likeliest = sample_from(contents(params.cache_salt, _tokens(request, samples))[-1], params, 0).top_logprobs
+        likeliest = sample_from(contents(params, _tokens(request, samples))[-1], params, 0).top_logprobs
         shown = likeliest[: params.logprobs or 0]
         children += [_Beam(logprob + own, [*samples, Sample(token, own, shown)], seat) for token, own in likeliest]
     return sorted(children, key=lambda each: -each.logprob)

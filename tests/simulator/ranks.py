@@ -4,6 +4,8 @@ import math
 import random
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from engine_wire.block_tables import BlockTables
 from engine_wire.client_messages import Vocabulary
 from engine_wire.rank_messages import Row, Sample, Score, StepPlan
@@ -17,9 +19,9 @@ _GARBAGE = None
 Truth = Callable[[Row], list[int]]
 
 
-def contents(salt: str | None, token_ids: Sequence[int]) -> list[int]:
-    """The salt is mixed in, so that a hit across salts reads as wrong."""
-    value = len(salt or "")
+def contents(params: SamplingParams, token_ids: Sequence[int]) -> list[int]:
+    """The salt and the adapter are mixed in, so that a hit across them reads as wrong."""
+    value = hash((len(params.cache_salt or ""), int(params.adapter or -9)))
     return [value := hash((value, token_id)) for token_id in token_ids]
 
 
@@ -42,7 +44,9 @@ def score_from(content: int, next_token_id: int) -> Score:
 def _check_history(sampler: SequenceSampler, row: Row, expected: list[int]) -> None:
     if sampler.request.briefing.reads_history:
         history = [*sampler.request.prompt.tolist(), *sampler.output.tolist()]
-        assert expected in (contents(None, history), contents("salt", history)), f"wrong history: {row}"
+        params = SamplingParams(adapter=None if row.adapter is None else str(row.adapter))
+        either = [contents(replace(params, cache_salt=salt), history) for salt in (None, "salt")]
+        assert expected in either, f"wrong history: {row}"
 
 
 class Ranks:

@@ -13,6 +13,7 @@ from engine_proc.core.scheduler import Scheduler
 from engine_proc.core.verdicts import Verdict
 from engine_wire.client_messages import Output, Request
 from engine_wire.rank_messages import Row, Sample, Score, StepPlan
+from engine_wire.sampling_params import SamplingParams
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
 from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks, contents
@@ -154,7 +155,7 @@ class Server:
             self._receive(output)
 
     def _first_in_rank(self) -> str | None:
-        """Unless suspects go first, or a step is so small that sequences take turns."""
+        """Unless suspects go first, a step is so small that sequences take turns, or other adapters have all slots."""
         groups = self._scheduler.groups.values()
         num_seats = sum(group.num_seats for group in groups if group.place is Place.RUNNING)
         if self._recovery.is_open or num_seats > (
@@ -162,7 +163,12 @@ class Server:
         ):
             return None
         oldest_first = list(self._journal)
-        return min(oldest_first, key=lambda each: self._scheduler.groups[each].request.params.priority)
+        first = min(oldest_first, key=lambda each: self._scheduler.groups[each].request.params.priority)
+        others = {group.adapter for group in groups if group.place is Place.RUNNING}
+        adapter = self._scheduler.groups[first].adapter
+        has_to_wait = adapter is not None and len(others - {None, adapter}) >= self._machine.config.max_loras
+        self.events["waits for a slot"] += has_to_wait
+        return None if has_to_wait else first
 
     def _is_poisoned(self, row: Row) -> bool:
         poison = self._poison.get(row.request_id)
@@ -220,7 +226,7 @@ class Server:
     def _truth(self, row: Row) -> list[int]:
         """A choice's tokens are those that the client has received. Only the engine knows a beam's."""
         if row.request_id not in self._journal:
-            return contents(None, row.token_ids)
+            return contents(SamplingParams(), row.token_ids)
         request = self._journal.resumed(row.request_id)
         if request.params.use_beam_search:
             [beam] = (each for each in self._scheduler.groups[row.request_id].sequences if each.choice == row.choice)
@@ -229,7 +235,7 @@ class Server:
             output = request.unfinished[row.choice]
         token_ids = (request.prompt_token_ids + output)[: row.end]
         assert token_ids[row.start :] == row.token_ids, f"wrong tokens: {row}"
-        return contents(request.params.cache_salt, token_ids)
+        return contents(request.params, token_ids)
 
     def _receive(self, output: Output) -> None:
         assert output.request_id in self._journal, f"output after the end: {output}"

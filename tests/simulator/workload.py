@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from client.capacity import Capacity
+from engine_wire.adapters import AdapterRef
 from engine_wire.client_messages import Request
 from engine_wire.config import EngineConfig
 from engine_wire.errors import InvalidRequestError
@@ -47,6 +48,7 @@ def random_machine(rng: random.Random) -> Machine:
         max_num_seqs=rng.choice([1, 4, 8, 16, 32, 32]),
         max_num_batched_tokens=rng.choice([1, 3, 8, 16, 64, 64, 64]),
         enable_prefix_caching=rng.random() < 0.7,
+        max_loras=rng.choice([1, 2]),
     )
     num_blocks = -(-rng.choice([16, 32, 48, 48, 64, 96]) // config.block_size)
     return Machine(config, num_blocks, rng.choice([0, num_blocks // 3, num_blocks, 3 * num_blocks]))
@@ -58,16 +60,19 @@ def random_requests(rng: random.Random, machine: Machine, count: int) -> list[Re
     max_len = min(_MAX_LEN, machine.num_blocks * config.block_size)
     capacity = Capacity(max_len, config.max_num_seqs, machine.num_blocks, config.block_size)
     stems = [rng.choices(range(8), k=24) for _ in range(3)]
+    adapters: list[int | None] = [None, *rng.choice([(), (), (0, 1), (0, 0, 1, 2, 3)])]
     requests: list[Request] = []
     while len(requests) < count:
         prompt = rng.choice(stems)[: rng.randint(1, rng.choice([6, 24]))] + rng.choices(
             range(8), k=rng.choice([0, 0, 3])
         )
-        params = _random_params(rng)
+        offset = rng.choice(adapters)
+        adapter = None if offset is None else AdapterRef(offset, bytes([offset]))
+        params = replace(_random_params(rng), adapter=adapter and str(offset))
         rules = TokenRules(None if params.use_beam_search else rng.choice([None, None, "slow"]))
         with contextlib.suppress(InvalidRequestError):
             params = replace(params, max_tokens=capacity.grant(len(prompt), params))
-            requests.append(Request(str(len(requests)), tuple(prompt), params, rules=rules))
+            requests.append(Request(str(len(requests)), tuple(prompt), params, rules=rules, adapter=adapter))
     return requests
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from engine_wire.progress import Collective
 from workers.kernels import Tensor
 
 
 class Transport(Protocol):
     """It writes the slot. On CPU a sum adds in rank order, so that it does not depend on the tensor's size."""
 
-    def all_reduce(self, x: Tensor) -> None: ...
+    def reduce(self, x: Tensor, kind: Collective) -> None: ...
 
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> Tensor: ...
 
@@ -22,7 +23,13 @@ class Collectives:
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum [tokens, features] over the ranks, in place."""
         if self._transport:
-            self._transport.all_reduce(x)
+            self._transport.reduce(x, Collective.ALL_REDUCE)
+        return x
+
+    def all_max(self, x: Tensor) -> Tensor:
+        """The same, for the largest of each element."""
+        if self._transport:
+            self._transport.reduce(x, Collective.ALL_MAX)
         return x
 
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:

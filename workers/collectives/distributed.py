@@ -47,10 +47,12 @@ class DistributedTransport:
         self._slot = slot
         self._backend = backend
 
-    def all_reduce(self, x: Tensor) -> None:
+    def reduce(self, x: Tensor, kind: Collective) -> None:
         tensor = torch.as_tensor(x)
-        self._slot.enter(Collective.ALL_REDUCE, tensor.numel())
-        if self._backend == "nccl":
+        self._slot.enter(kind, tensor.numel())
+        if kind is Collective.ALL_MAX:
+            distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+        elif self._backend == "nccl":
             distributed.all_reduce(tensor)
         else:  # beyond two ranks, the order of gloo's own sum depends on an element's place in the tensor
             first, second, *others = self._gather(tensor)

@@ -41,9 +41,9 @@ class SharedMemoryTransport:
         self._state = np.zeros(exchange.STATE_WORDS, np.int64)
         self._state[exchange.RANK], self._state[exchange.MAX_SLEEPS] = rank, timeout_s * 1e9 / SLEEP_NS
 
-    def all_reduce(self, x: Tensor) -> None:
+    def reduce(self, x: Tensor, kind: Collective) -> None:
         outcome = exchange.all_reduce(
-            self._control, self._state, self._abort_flag, self._slot_words, self._buffers, np.asarray(x)
+            self._control, self._state, self._abort_flag, self._slot_words, self._buffers, np.asarray(x), int(kind)
         )
         if outcome:
             raise ConnectionError(_PROBLEMS[outcome])

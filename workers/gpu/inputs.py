@@ -8,13 +8,15 @@ import numpy as np
 import torch
 
 from engine_wire.rank_messages import Row
+from workers.adapter_slots import Tile, max_tiles
 from workers.gpu.mirror import Mirror
-from workers.kernels import HostFloats
 from workers.kernels.cuda.attention import AttentionInputs
 from workers.kernels.cuda.tiling import Span, Tiling
+from workers.layers.rotary import Rotary
 
 _SPAN_WORDS = len(Span._fields)
 _NO_SPAN = Span(0, 0, 0, 0, 0, 0)
+_NO_TILE = (0, 0, 0)
 _ALIGNMENT_WORDS = 4
 
 
@@ -25,6 +27,7 @@ class Limits:
     num_rows: int
     num_tokens: int
     context_len: int
+    num_adapters: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,15 @@ class Extent:
     num_tokens: int
     num_tiles: int
     num_pieces: int
+    num_adapter_tiles: int
 
 
 class StepInputs:
-    def __init__(self, tiling: Tiling, limits: Limits, frequencies: HostFloats, place: torch.device) -> None:
+    def __init__(self, tiling: Tiling, limits: Limits, rotary: Rotary, place: torch.device) -> None:
         self._tiling = tiling
-        self._frequencies = torch.from_numpy(frequencies).to(place)
+        self._frequencies = torch.from_numpy(rotary.frequencies).to(place)
+        self._amplitude = rotary.amplitude
+        self._num_adapters = limits.num_adapters
         self._first_heads = torch.tensor(tiling.first_heads, dtype=torch.int32, device=place)
         capacities = {
             "token_ids": limits.num_tokens,
@@ -50,6 +56,7 @@ class StepInputs:
             "piece_edges": limits.num_rows + 1,
             "tiles": _SPAN_WORDS * tiling.max_tiles(limits.num_rows, limits.num_tokens),
             "pieces": _SPAN_WORDS * tiling.max_pieces(limits.num_rows),
+            "adapter_tiles": len(_NO_TILE) * max_tiles(limits.num_adapters, limits.num_tokens),
             # By far the largest and the emptiest, so it comes last, where the copy can stop short.
             "block_ids": limits.num_rows * -(-limits.context_len // tiling.shape.block_size),
         }
@@ -60,7 +67,7 @@ class StepInputs:
             end += capacity + -capacity % _ALIGNMENT_WORDS
         self._buffer = Mirror((end,), torch.int32, place)
 
-    def stage(self, rows: Sequence[Row], num_padding: int = 0) -> Extent:
+    def stage(self, rows: Sequence[Row], num_padding: int = 0, adapter_tiles: Sequence[Tile] = ()) -> Extent:
         """Queue the copy. Padding is rows of one token that store nothing and attend to nothing."""
         last_tokens = [
             end - 1 for end in itertools.accumulate([len(row.token_ids) for row in rows] + [1] * num_padding)
@@ -68,6 +75,8 @@ class StepInputs:
         tiles, pieces, piece_edges = self._divide(rows)
         if pieces:
             pieces += [_NO_SPAN] * (self._tiling.max_pieces(len(last_tokens)) - len(pieces))
+        num_adapter_tiles = max_tiles(self._num_adapters, last_tokens[-1] + 1) if adapter_tiles else 0
+        assert len(adapter_tiles) <= num_adapter_tiles, "the rows are not sorted by adapter"
         size = self._tiling.shape.block_size
         places = [(row.block_ids, position) for row in rows for position in range(row.start, row.end)]
 
@@ -78,20 +87,26 @@ class StepInputs:
         self._put("piece_edges", piece_edges, piece_edges[-1:] * num_padding)
         self._put("tiles", *tiles)
         self._put("pieces", *pieces)
+        self._put("adapter_tiles", *adapter_tiles, _NO_TILE * (num_adapter_tiles - len(adapter_tiles)))
         self._buffer.upload(self._put("block_ids", *(row.block_ids for row in rows)))
-        return Extent(len(last_tokens), last_tokens[-1] + 1, len(tiles), len(pieces))
+        return Extent(len(last_tokens), last_tokens[-1] + 1, len(tiles), len(pieces), num_adapter_tiles)
 
     def token_ids(self, extent: Extent) -> torch.Tensor:
         return self._get("token_ids")[: extent.num_tokens]
 
+    def adapter_tiles(self, extent: Extent) -> torch.Tensor | None:
+        count = extent.num_adapter_tiles
+        return self._get("adapter_tiles").view(-1, len(_NO_TILE))[:count] if count else None
+
     def for_attention(self, extent: Extent) -> AttentionInputs:
         # The product is rounded to float32, as it was when the model was trained.
         angles = self._get("positions")[: extent.num_tokens, None] * self._frequencies
+        cos, sin = (each if self._amplitude == 1 else each * self._amplitude for each in (angles.cos(), angles.sin()))
         return AttentionInputs(
             self._tiling,
             self._first_heads,
-            angles.cos(),
-            angles.sin(),
+            cos,
+            sin,
             self._get("slots"),
             self._get("block_ids"),
             self._get("tiles").view(-1, _SPAN_WORDS)[: extent.num_tiles],
@@ -102,7 +117,7 @@ class StepInputs:
 
     def _divide(self, rows: Sequence[Row]) -> tuple[list[Span], list[Span], list[int]]:
         tiling = self._tiling
-        piece_length = tiling.piece_length(sum(row.end for row in rows if len(row.token_ids) == 1))
+        piece_length = tiling.piece_length(row.end for row in rows if len(row.token_ids) == 1)
         tiles: list[Span] = []
         pieces: list[Span] = []
         piece_edges, token, table_start = [0], 0, 0

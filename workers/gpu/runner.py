@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import triton
 
-from engine_wire.config import EngineConfig
 from engine_wire.model_spec import ITEM_BYTES
 from engine_wire.rank_messages import Move, Row, StepPlan
 from engine_wire.sharding import split
-from workers.checkpoint import Checkpoint
+from workers.adapter_slots import AdapterSlots, has_adapters
+from workers.decoder import Decoder
 from workers.faults import injected
 from workers.gpu.device import Device, Work
 from workers.gpu.graphs import graph_sizes, size_for
@@ -19,9 +19,8 @@ from workers.gpu.inputs import Extent, Limits, StepInputs
 from workers.gpu.sampler import DeviceSampler
 from workers.kernels import AttentionShape, HostFloats, LayerCache, Tensor
 from workers.kernels.cuda.tiling import Tiling
-from workers.layers import RankContext
+from workers.layers import RankContext, StepContext
 from workers.layers.rotary import Rotary
-from workers.models.llama import Llama
 from workers.runner import Share
 from workers.sampling import SequenceSampler
 from workers.scoring import score_prompts
@@ -30,46 +29,53 @@ _GRAPH_BYTES_PER_LAYER = 2**18  # the driver's own, for the nodes of one graph
 
 
 class GpuRunner:
-    def __init__(self, context: RankContext, config: EngineConfig, device: Device, *, use_graphs: bool) -> None:
-        spec, slot = context.shard.spec, context.slot
+    def __init__(self, context: RankContext, device: Device, adapters_fd: int, *, use_graphs: bool) -> None:
+        config, spec, slot = context.config, context.shard.spec, context.slot
         triton.knobs.runtime.jit_post_compile_hook = lambda **_: slot.count_work()
         self._context = context
         self._device = device
         self._utilization = config.gpu_memory_utilization
-        self._model = Llama(context, Checkpoint(spec.weight_files, spec.dtype, slot.count_work))
-        self._shape = AttentionShape(context.shard.kv_head_of, spec.head_size, config.block_size)
+        self._model = Decoder(context)
+        self._adapters = AdapterSlots(context, self._model.low_ranks(), adapters_fd)
+        self._adapter_modes = [True, False] if config.enable_lora else [False]  # a step with none skips their kernels
+        self._shape = AttentionShape.of(context.shard, config.block_size)
         self._caches: list[LayerCache] = []
 
         max_rows = min(config.max_num_seqs, config.max_num_batched_tokens)
         context_len = config.max_model_len or spec.context_len
-        self._limits = Limits(max_rows, min(config.max_num_batched_tokens, max_rows * context_len), context_len)
-        tiling = Tiling(self._shape, ITEM_BYTES[spec.dtype], device.num_processors)
-        self._inputs = StepInputs(tiling, self._limits, Rotary(spec.rope, spec.head_size).frequencies, device.place)
+        max_tokens = min(config.max_num_batched_tokens, max_rows * context_len)
+        self._limits = Limits(max_rows, max_tokens, context_len, config.max_loras)
+        window = max(spec.windows, default=0) if all(spec.windows) else 0
+        tiling = Tiling(self._shape, ITEM_BYTES[spec.dtype], device.num_processors, window)
+        self._inputs = StepInputs(tiling, self._limits, Rotary(spec.rope, spec.head_size), device.place)
         self._sampler = DeviceSampler(max_rows, spec.vocab_size, context.rank, len(context.shards), device.place)
         self._graph_sizes = graph_sizes(max_rows) if use_graphs else []
-        self._graphs: dict[int, Work] = {}
+        self._graphs: dict[tuple[int, bool], Work] = {}
 
     def finish_loading(self) -> int | None:
         """Run the largest steps on a cache of one block, and see what they leave. torch keeps the memory they took."""
         limits, num_layers = self._limits, len(self._model.layers)
         self._caches = self._context.kernels.allocate_cache(self._shape, num_layers, 1)
-        self._rehearse([len(run) for run in split(limits.num_tokens, limits.num_rows)])
-        decode_bytes = self._device.peak_bytes(lambda: self._rehearse([1] * limits.num_rows))
+        for mode in self._adapter_modes:
+            self._rehearse([len(run) for run in split(limits.num_tokens, limits.num_rows)], mode)
+        decode_bytes = self._device.peak_bytes(lambda: self._rehearse([1] * limits.num_rows, self._adapter_modes[0]))
         spare_bytes = self._device.spare_bytes(self._utilization)
         if spare_bytes is None or not self._graph_sizes:
             return spare_bytes
         # Graphs have an allocator of their own, which fragments.
-        return spare_bytes - 2 * decode_bytes - len(self._graph_sizes) * num_layers * _GRAPH_BYTES_PER_LAYER
+        num_graphs = len(self._graph_sizes) * (3 if len(self._adapter_modes) > 1 else 1)  # adapters double the nodes
+        return spare_bytes - 2 * decode_bytes - num_graphs * num_layers * _GRAPH_BYTES_PER_LAYER
 
     def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
         """Then compile and capture all that a step can need, for the addresses of this cache."""
         num_layers = len(self._model.layers)
         self._caches = self._context.kernels.allocate_cache(self._shape, num_layers, num_blocks, num_swap_blocks)
-        self._rehearse([min(2, self._limits.num_tokens)])
-        for size in reversed(self._graph_sizes or [1]):  # the smaller ones fit in the memory of the largest
-            extent = self._rehearse([1] * size)
-            if self._graph_sizes:
-                self._graphs[size] = self._device.capture(functools.partial(self._launch, extent))
+        for mode in self._adapter_modes:
+            self._rehearse([min(2, self._limits.num_tokens)], mode)
+            for size in reversed(self._graph_sizes or [1]):  # the smaller ones fit in the memory of the largest
+                extent = self._rehearse([1] * size, mode)
+                if self._graph_sizes:
+                    self._graphs[size, mode] = self._device.capture(functools.partial(self._launch, extent))
 
     def move_block(self, move: Move) -> None:
         """It is queued on the stream, ahead of the step."""
@@ -83,13 +89,14 @@ class GpuRunner:
         start_ns = time.monotonic_ns() - slot.waited_ns
         # A graph keeps no hidden states, and runs no Python that a fault could strike. If one rank skips it, all must.
         hidden, needs_python = None, plan.faults or any(row.scored for row in rows)
+        with_adapters = has_adapters(rows)
         if not needs_python and (size := size_for(rows, self._graph_sizes)):
-            self._stage(rows, samplers, size - len(rows))
-            self._graphs[size]()
+            self._stage(rows, samplers, with_adapters, size - len(rows))
+            self._graphs[size, with_adapters]()
         else:
             faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
             with injected(faults, self._model.layers, rows, context.collectives):
-                hidden = self._launch_eagerly(self._stage(rows, samplers))
+                hidden = self._launch_eagerly(self._stage(rows, samplers, with_adapters))
         self._sampler.download(rows)
         self._device.wait()
         busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
@@ -102,14 +109,18 @@ class GpuRunner:
         floats: HostFloats = x.float().cpu().numpy()
         return floats
 
-    def _stage(self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], num_padding: int = 0) -> Extent:
+    def _stage(
+        self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], with_adapters: bool, num_padding: int = 0
+    ) -> Extent:
         self._sampler.stage(rows, samplers, num_padding)
-        return self._inputs.stage(rows, num_padding)
+        tiles = self._adapters.tiles_for(rows, num_padding) if with_adapters else []
+        return self._inputs.stage(rows, num_padding, tiles)
 
     def _launch(self, extent: Extent) -> Tensor:
         """Return the last hidden states."""
         model, inputs = self._model, self._inputs.for_attention(extent)
-        hidden = model.forward(model.embedding.embed(self._inputs.token_ids(extent)), self._caches, inputs)
+        step = StepContext(inputs, self._inputs.adapter_tiles(extent))
+        hidden = model.forward(model.embedding.embed(self._inputs.token_ids(extent)), self._caches, step)
         self._sampler.launch(model.head.logits(hidden.index_select(0, inputs.last_tokens)))
         return hidden
 
@@ -122,10 +133,10 @@ class GpuRunner:
                 self._device.wait()
             raise
 
-    def _rehearse(self, lengths: Sequence[int]) -> Extent:
+    def _rehearse(self, lengths: Sequence[int], with_adapters: bool) -> Extent:
         """A step of rows with these many tokens, all in block 0, before any request owns it."""
         rows = [Row("", 0, (0,) * length, (0,) * -(-length // self._shape.block_size)) for length in lengths]
-        extent = self._stage(rows, ())
+        extent = self._stage(rows, (), with_adapters)
         self._launch_eagerly(extent)
         self._device.wait()
         self._context.slot.count_work()

@@ -4,6 +4,7 @@ A back end chooses its own tensor type and its own layout of weights and cache. 
 passes them on. Activations are [tokens, features].
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from engine_wire.sharding import Shard
 from workers.batch import Batch
 from workers.checkpoint import Weight
 
@@ -20,12 +22,20 @@ LayerCache = Any
 AttentionInputs = Any
 HostFloats = NDArray[np.float32]
 
+FP8_MAX = 448.0
+LORA_TILE_TOKENS = 16
+
 
 @dataclass(frozen=True)
 class AttentionShape:
     kv_head_of: Sequence[int]  # for each query head; never decreasing
     head_size: int
     block_size: int
+    is_fp8: bool = False  # the cache; otherwise it has the model's dtype
+
+    @classmethod
+    def of(cls, shard: Shard, block_size: int) -> "AttentionShape":
+        return cls(shard.kv_head_of, shard.spec.head_size, block_size, shard.spec.has_fp8_cache)
 
     @property
     def num_heads(self) -> int:
@@ -36,13 +46,39 @@ class AttentionShape:
         return self.kv_head_of[-1] + 1
 
 
+@dataclass(frozen=True)
+class LoraShape:
+    """The adapters of one linear layer, whose parts each have an A and a B."""
+
+    num_slots: int
+    max_rank: int
+    inputs: range  # the features that each A reads
+    first_output: int  # from here on the Bs write, side by side
+    part_sizes: tuple[int, ...]
+    width: int  # of the whole result
+
+    @property
+    def edges(self) -> list[int]:
+        return list(itertools.accumulate(self.part_sizes, initial=self.first_output))
+
+
+class LoraStack(Protocol):
+    def fill(self, slot: int, part: int, a: NDArray[Any], b: NDArray[Any], scale: float) -> None:
+        """a is [rank, inputs] and b is [outputs, rank]. The rank may be 0."""
+
+
 class Kernels(Protocol):
     def load_vector(self, weight: Weight) -> Tensor: ...
 
+    def load_scales(self, weight: Weight) -> Tensor:
+        """A vector that stays float32."""
+
     def load_matrix(self, *weights: Weight) -> Matrix:
-        """Weights of [outputs, inputs], joined along their outputs."""
+        """Weights of [outputs, inputs], joined along their outputs. All are float, or all int8."""
 
     def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
+
+    def allocate_lora(self, shape: LoraShape) -> LoraStack: ...
 
     def allocate_cache(
         self, shape: AttentionShape, num_layers: int, num_blocks: int, num_swap_blocks: int = 0
@@ -58,13 +94,40 @@ class Kernels(Protocol):
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """Return the RMS norm of x + residual, and that sum. It may reuse the memory of either."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        """In place, the RMS norm of each of the first heads of x. weights is [heads, head_size]."""
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """silu(gate(x)) * up(x)"""
+    def row_scales(self, x: Tensor) -> Tensor:
+        """[tokens, 1] in float32: the scales with which the rows just fit in int8."""
 
-    def attention(self, qkv: Tensor, cache: LayerCache, inputs: AttentionInputs) -> Tensor:
-        """Rotate queries and keys, store keys and values, then attend causally to what the cache holds."""
+    def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None, scales: Tensor | None = None) -> Tensor:
+        """x @ matrix.T + addend. For an int8 matrix x is quantized, with `scales` or else with its `row_scales`.
+
+        addend and scales have a row for each token, or one for all. A row that is not finite gives NaN.
+        """
+
+    def gated_linear(
+        self, x: Tensor, matrix: Matrix, addend: Tensor | None = None, scales: Tensor | None = None
+    ) -> Tensor:
+        """silu(gate) * up, where the two are the halves of what `linear` would give."""
+
+    def join(self, products: Sequence[Tensor], addend: Tensor | None, *, gated: bool) -> Tensor:
+        """From the products of its parts, what one of the two above gives for a whole matrix."""
+
+    def shrink(self, x: Tensor, stack: Any, tiles: Tensor) -> Tensor:
+        """scale * A(x) of each part, in float32. Each row of `tiles` is a slot, a first token and a count."""
+
+    def expand(self, low: Tensor, stack: Any, tiles: Tensor, bias: Tensor | None) -> Tensor:
+        """B(low) + bias, as an addend."""
+
+    def attention(
+        self, qkv: Tensor, cache: LayerCache, inputs: AttentionInputs, scales: Tensor, window: int = 0
+    ) -> Tensor:
+        """Rotate queries and keys, store keys and values, then attend causally to what the cache holds.
+
+        The cache holds keys and values divided by `scales`: one for each head of the keys, then of the values.
+        With a `window`, a token sees only that many positions, its own included.
+        """
 
 
 class HostKernels(Kernels, Protocol):
@@ -77,5 +140,7 @@ class HostKernels(Kernels, Protocol):
         self, shape: AttentionShape, batch: Batch, cos: HostFloats, sin: HostFloats
     ) -> AttentionInputs:
         """Once for each step. cos and sin are [tokens, head_size / 2]."""
+
+    def prepare_tiles(self, tiles: Sequence[tuple[int, int, int]]) -> Tensor: ...
 
     def to_host(self, x: Tensor) -> HostFloats: ...

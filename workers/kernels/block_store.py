@@ -13,7 +13,7 @@ class BlockStore:
         self, shape: AttentionShape, num_layers: int, num_blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         size = (num_layers, 2, num_blocks, shape.block_size, shape.num_kv_heads, shape.head_size)
-        self._blocks = torch.empty(size, dtype=dtype, device=device).movedim(2, 0)
+        self._blocks = torch.empty(size, dtype=torch.uint8 if shape.is_fp8 else dtype, device=device).movedim(2, 0)
         self.slots = self._blocks.movedim(0, 2).flatten(2, 3)  # [layers, 2, slots, KV heads, head_size]
         self._blocks_per_slab = max(1, _SLAB_BYTES // self._blocks[0].nbytes)
         self._slabs: dict[int, torch.Tensor] = {}

@@ -1,6 +1,6 @@
 """Plain PyTorch: the definition of each operation, and the path where Numba or Triton cannot run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,21 +10,29 @@ from torch.nn import functional
 
 from engine_wire.model_spec import DType
 from workers.batch import Batch
-from workers.checkpoint import Weight
-from workers.kernels import AttentionShape, HostFloats
+from workers.checkpoint import INT8_PEAK, ZERO_ROW_SCALE, Weight
+from workers.kernels import FP8_MAX, AttentionShape, HostFloats
 from workers.kernels.block_store import BlockStore
+from workers.kernels.torch_weights import Int8Matrix, TorchLoader, TorchLoraStack, as_tensor
 
 _GPU_WORKING_BYTES = 2**30
 # Operations run in pieces of about this many multiply-adds, so that a long one is seen to make progress.
 _PIECE_WORK = {"cpu": 2**31, "cuda": 2**41}
 _SPAN_TOKENS = 256
 
+_Matrix = torch.Tensor | Int8Matrix
+_Optional = torch.Tensor | None
+
 
 @dataclass(frozen=True)
 class _Span:
     tokens: slice  # of one row, by their place in the batch
     slots: torch.Tensor  # the cache slot of each position of its sequence so far
-    visible: torch.Tensor  # [tokens, positions]
+    positions: torch.Tensor  # [tokens, 1]
+
+    def visible(self, window: int) -> torch.Tensor:
+        distances = self.positions - torch.arange(len(self.slots), device=self.slots.device)
+        return (distances >= 0) & (distances < (window or len(self.slots)))
 
 
 @dataclass(frozen=True)
@@ -36,27 +44,17 @@ class _AttentionInputs:
     sin: torch.Tensor
 
 
-class ReferenceKernels:
+class ReferenceKernels(TorchLoader):
     def __init__(
         self, dtype: DType, device: str, count_work: Callable[[], None], gpu_memory_utilization: float = 1.0
     ) -> None:
-        self._device = torch.device(device)
         self._cache_dtype: torch.dtype = getattr(torch, dtype)
         # Half-precision products are many times slower than float32 on most CPUs.
-        self._dtype = torch.float32 if self._device.type == "cpu" else self._cache_dtype
+        super().__init__(torch.float32 if device == "cpu" else self._cache_dtype, torch.device(device), _fill)
         self._count_work = count_work
         self._store: BlockStore
         self._piece_work = _PIECE_WORK[self._device.type]
         self._gpu_memory_utilization = gpu_memory_utilization
-
-    def load_vector(self, weight: Weight) -> torch.Tensor:
-        return self._upload(weight.read().astype(np.float32))
-
-    def load_matrix(self, *weights: Weight) -> torch.Tensor:
-        return torch.cat([self.load_vector(weight) for weight in weights])
-
-    def load_gated_matrix(self, gate: Weight, up: Weight) -> torch.Tensor:
-        return self.load_matrix(gate, up)
 
     def finish_loading(self) -> int | None:
         if self._device.type == "cpu":
@@ -85,12 +83,15 @@ class ReferenceKernels:
             for start in range(row.start, row.end, _SPAN_TOKENS):
                 end = min(start + _SPAN_TOKENS, row.end)
                 tokens = slice(first + start - row.start, first + end - row.start)
-                spans.append(_Span(tokens, slots[:end], positions[:end] <= positions[start:end, None]))
+                spans.append(_Span(tokens, slots[:end], positions[start:end, None]))
             new_slots.append(slots[row.start :])
             first += len(row.token_ids)
         return _AttentionInputs(
             shape, spans, torch.cat(new_slots), self._upload(cos)[:, None], self._upload(sin)[:, None]
         )
+
+    def prepare_tiles(self, tiles: Sequence[tuple[int, int, int]]) -> Sequence[tuple[int, int, int]]:
+        return tiles
 
     def embed(self, table: torch.Tensor, indices: NDArray[np.int64]) -> torch.Tensor:
         wanted = torch.from_numpy(indices).to(self._device)
@@ -103,41 +104,112 @@ class ReferenceKernels:
         total = x if residual is None else x + residual
         return functional.rms_norm(total.float(), weight.shape, eps=eps).to(self._dtype) * weight, total
 
-    def linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        pieces = []
-        for start in range(0, len(matrix), width := max(1, self._piece_work // x.numel())):
-            self._count_work()
-            pieces.append(functional.linear(x, matrix[start : start + width]))
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+    def norm_heads(self, x: torch.Tensor, weights: torch.Tensor, eps: float) -> None:
+        heads = x[:, : weights.numel()].view(-1, *weights.shape)
+        heads.copy_(functional.rms_norm(heads.float(), weights.shape[1:], eps=eps) * weights)
 
-    def gated_linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        gate, up = matrix.chunk(2)
-        return functional.silu(self.linear(x, gate)) * self.linear(x, up)
+    def row_scales(self, x: torch.Tensor) -> torch.Tensor:
+        return x.abs().amax(1, keepdim=True).float() / INT8_PEAK
 
-    def attention(self, qkv: torch.Tensor, cache: torch.Tensor, inputs: _AttentionInputs) -> torch.Tensor:
+    def linear(
+        self, x: torch.Tensor, matrix: _Matrix, addend: _Optional = None, scales: _Optional = None
+    ) -> torch.Tensor:
+        if isinstance(matrix, Int8Matrix):
+            scales = self.row_scales(x) if scales is None else scales
+            scales = scales.masked_fill(scales == 0, ZERO_ROW_SCALE)
+            codes = _saturated((x.float() / scales).round(), -128, 127)
+            # float64 holds these sums exactly, and unlike int32 it has a product on every device.
+            out = (self._multiply(codes.double(), matrix.values).float() * (scales * matrix.scales)).to(x.dtype)
+        else:
+            out = self._multiply(x, matrix)
+        return out if addend is None else out + addend
+
+    def gated_linear(
+        self, x: torch.Tensor, matrix: _Matrix, addend: _Optional = None, scales: _Optional = None
+    ) -> torch.Tensor:
+        return self.join([self.linear(x, matrix, None, scales)], addend, gated=True)
+
+    def join(self, products: Sequence[torch.Tensor], addend: _Optional, *, gated: bool) -> torch.Tensor:
+        out = torch.cat(list(products), 1) + (0 if addend is None else addend)
+        return functional.silu(out.chunk(2, 1)[0]) * out.chunk(2, 1)[1] if gated else out
+
+    def shrink(self, x: torch.Tensor, stack: TorchLoraStack, tiles: Sequence[tuple[int, int, int]]) -> torch.Tensor:
+        shape, ranks = stack.shape, stack.ranks.tolist()
+        low = x.new_zeros((len(x), len(shape.part_sizes), shape.max_rank), dtype=torch.float32)
+        for slot, first, count in tiles:
+            own = x[first : first + count, shape.inputs.start : shape.inputs.stop]
+            for part, rank in enumerate(ranks[slot]):
+                if rank:
+                    low[first : first + count, part, :rank] = (
+                        own @ stack.a[slot, part, :rank].T * stack.scales[slot, part]
+                    )
+        return low.flatten(1)
+
+    def expand(
+        self, low: torch.Tensor, stack: TorchLoraStack, tiles: Sequence[tuple[int, int, int]], bias: _Optional
+    ) -> torch.Tensor:
+        shape, ranks = stack.shape, stack.ranks.tolist()
+        out = low.new_zeros((len(low), shape.width), dtype=self._dtype)
+        for slot, first, count in tiles:
+            own = low[first : first + count].view(count, -1, shape.max_rank).to(self._dtype)
+            for part, (rank, start, stop) in enumerate(zip(ranks[slot], shape.edges, shape.edges[1:], strict=False)):
+                if rank:
+                    b = stack.b[slot, start - shape.first_output : stop - shape.first_output, :rank]
+                    out[first : first + count, start:stop] = own[:, part, :rank] @ b.T
+        return out if bias is None else out + bias
+
+    def attention(
+        self, qkv: torch.Tensor, cache: torch.Tensor, inputs: _AttentionInputs, scales: torch.Tensor, window: int = 0
+    ) -> torch.Tensor:
         shape = inputs.shape
         counts = [shape.num_heads, shape.num_kv_heads, shape.num_kv_heads]
         queries, keys, values = qkv.view(len(qkv), -1, shape.head_size).split_with_sizes(counts, dim=1)
         queries = _rotate(queries, inputs.cos, inputs.sin)
-        cache[:, inputs.new_slots] = torch.stack([_rotate(keys, inputs.cos, inputs.sin), values]).to(cache.dtype)
+        scales = scales.view(2, -1)
+        new = torch.stack([_rotate(keys, inputs.cos, inputs.sin), values]) / scales[:, None, :, None]
+        cache[:, inputs.new_slots] = _to_fp8(new) if shape.is_fp8 else new.to(cache.dtype)
 
         out = torch.empty_like(queries)
         for span in inputs.spans:
-            num_heads = max(1, self._piece_work // (2 * span.visible.numel() * shape.head_size))
+            visible = span.visible(window)
+            num_heads = max(1, self._piece_work // (2 * visible.numel() * shape.head_size))
             for heads in (slice(head, head + num_heads) for head in range(0, shape.num_heads, num_heads)):
                 self._count_work()
                 kv_heads = torch.tensor(shape.kv_head_of[heads], device=self._device)
-                stored = cache[:, span.slots, kv_heads[:, None]].to(self._dtype)  # [2, heads, positions, head_size]
+                stored = cache[:, span.slots, kv_heads[:, None]]  # [2, heads, positions, head_size]
+                stored = (stored.view(torch.float8_e4m3fn) if shape.is_fp8 else stored).float()
+                stored = (stored * scales[:, kv_heads, None, None]).to(self._dtype)
                 asking = queries[None, span.tokens, heads].transpose(1, 2)
-                attended = functional.scaled_dot_product_attention(asking, stored[:1], stored[1:], span.visible)
+                attended = functional.scaled_dot_product_attention(asking, stored[:1], stored[1:], visible)
                 out[span.tokens, heads] = attended[0].transpose(0, 1)
         return out.flatten(1)
 
     def to_host(self, x: torch.Tensor) -> HostFloats:
         return torch.as_tensor(x).float().cpu().numpy()
 
+    def _multiply(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        pieces = []
+        for part in torch.split(matrix, max(1, self._piece_work // x.numel())):
+            self._count_work()
+            pieces.append(functional.linear(x, part.to(x.dtype)))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+
     def _upload(self, values: HostFloats) -> torch.Tensor:
         return torch.from_numpy(values).to(self._device, self._dtype)
+
+
+def _fill(target: torch.Tensor, weight: Weight) -> None:
+    for start, piece in weight.pieces():
+        target[start : start + len(piece)] = as_tensor(piece)
+
+
+def _saturated(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    """Infinity becomes NaN, so that it is not hidden."""
+    return x.clamp(low, high) + (x - x)
+
+
+def _to_fp8(x: torch.Tensor) -> torch.Tensor:
+    return _saturated(x, -FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from engine_wire.config import EngineConfig
 from engine_wire.progress import Slot
 from engine_wire.sharding import Shard
 from workers.collectives import Collectives
-from workers.kernels import Kernels
+from workers.kernels import AttentionInputs, Kernels, Tensor
 
 
 @dataclass(frozen=True)
 class RankContext:
     """What a layer is built from."""
 
+    config: EngineConfig
     rank: int
     shards: Sequence[Shard]
     kernels: Kernels
@@ -26,3 +29,23 @@ class RankContext:
     def has_turn_at(self, row_index: int) -> bool:
         """All ranks get all the logits, and the rows are dealt out to them for sampling."""
         return row_index % len(self.shards) == self.rank
+
+
+class StepContext(NamedTuple):
+    """What all layers are told of a step."""
+
+    attention: AttentionInputs
+    adapter_tiles: Tensor | None  # None if no row has an adapter
+
+
+class Module(NamedTuple):
+    """A linear module of the checkpoint, and this rank's part of it."""
+
+    name: str
+    shape: tuple[int, int]
+    outputs: range
+    inputs: range
+
+    @property
+    def has_split_inputs(self) -> bool:
+        return len(self.inputs) < self.shape[1]

@@ -1,27 +1,37 @@
 """Self-attention, split by heads."""
 
-from workers.checkpoint import Checkpoint
-from workers.kernels import AttentionInputs, LayerCache, Tensor
-from workers.layers import RankContext
+import numpy as np
+
+from engine_wire.model_spec import ATTENTION_OUT, QKV, layer_name
+from engine_wire.sharding import Shard
+from workers.checkpoint import Checkpoint, Weight
+from workers.kernels import LayerCache, Tensor
+from workers.layers import RankContext, StepContext
+from workers.layers.linear import Linear
+from workers.layers.norm import HeadNorm
 
 
 class Attention:
-    def __init__(self, context: RankContext, checkpoint: Checkpoint, name: str) -> None:
-        shard, spec = context.shard, context.shard.spec
+    def __init__(self, context: RankContext, checkpoint: Checkpoint, index: int) -> None:
+        layer, spec = layer_name(index), context.shard.spec
         self._kernels, self._collectives = context.kernels, context.collectives
-        q_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-        q_part = range(shard.heads.start * spec.head_size, shard.heads.stop * spec.head_size)
-        kv_part = range(shard.kv_heads.start * spec.head_size, shard.kv_heads.stop * spec.head_size)
-        self._qkv = self._kernels.load_matrix(
-            checkpoint.weight(f"{name}.q_proj.weight", (q_size, spec.hidden_size), q_part),
-            checkpoint.weight(f"{name}.k_proj.weight", (kv_size, spec.hidden_size), kv_part),
-            checkpoint.weight(f"{name}.v_proj.weight", (kv_size, spec.hidden_size), kv_part),
-        )
-        self._out = self._kernels.load_matrix(
-            checkpoint.weight(f"{name}.o_proj.weight", (spec.hidden_size, q_size), range(spec.hidden_size), q_part)
-        )
+        self._window = spec.windows[index] if spec.windows else 0
+        self._cache_scales = self._kernels.load_scales(_cache_scales(context.shard, checkpoint, f"{layer}.self_attn"))
+        self.qkv = Linear(context, checkpoint, layer, QKV)
+        self._norm = HeadNorm(context, checkpoint, f"{layer}.self_attn") if spec.has_qk_norm else None
+        self.out = Linear(context, checkpoint, layer, [ATTENTION_OUT])
 
-    def forward(self, x: Tensor, cache: LayerCache, inputs: AttentionInputs) -> Tensor:
-        kernels = self._kernels
-        attended = kernels.attention(kernels.linear(x, self._qkv), cache, inputs)
-        return self._collectives.all_reduce(kernels.linear(attended, self._out))
+    def forward(self, x: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
+        qkv = self.qkv.forward(x, step)
+        if self._norm:
+            self._norm.forward(qkv)
+        attended = self._kernels.attention(qkv, cache, step.attention, self._cache_scales, self._window)
+        return self._collectives.all_reduce(self.out.forward(attended, step))
+
+
+def _cache_scales(shard: Shard, checkpoint: Checkpoint, name: str) -> Weight:
+    spec = shard.spec
+    if spec.cache_scales == "none":
+        return Weight.of(np.ones(2 * len(shard.kv_heads), np.float32))
+    count = spec.num_kv_heads if spec.cache_scales == "head" else None
+    return Weight.joined([checkpoint.scales(f"{name}.{kind}_scale", count, shard.kv_heads) for kind in "kv"])

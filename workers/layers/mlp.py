@@ -1,24 +1,17 @@
 """The gated MLP, split by its inner columns."""
 
+from engine_wire.model_spec import GATE_UP, MLP_OUT
 from workers.checkpoint import Checkpoint
 from workers.kernels import Tensor
-from workers.layers import RankContext
+from workers.layers import RankContext, StepContext
+from workers.layers.linear import Linear
 
 
 class GatedMlp:
-    def __init__(self, context: RankContext, checkpoint: Checkpoint, name: str) -> None:
-        part, spec = context.shard.mlp, context.shard.spec
-        self._kernels, self._collectives = context.kernels, context.collectives
-        self._gate_up = self._kernels.load_gated_matrix(
-            checkpoint.weight(f"{name}.gate_proj.weight", (spec.mlp_size, spec.hidden_size), part),
-            checkpoint.weight(f"{name}.up_proj.weight", (spec.mlp_size, spec.hidden_size), part),
-        )
-        self._down = self._kernels.load_matrix(
-            checkpoint.weight(
-                f"{name}.down_proj.weight", (spec.hidden_size, spec.mlp_size), range(spec.hidden_size), part
-            )
-        )
+    def __init__(self, context: RankContext, checkpoint: Checkpoint, layer: str) -> None:
+        self._collectives = context.collectives
+        self.gate_up = Linear(context, checkpoint, layer, GATE_UP, gated=True)
+        self.down = Linear(context, checkpoint, layer, [MLP_OUT])
 
-    def forward(self, x: Tensor) -> Tensor:
-        kernels = self._kernels
-        return self._collectives.all_reduce(kernels.linear(kernels.gated_linear(x, self._gate_up), self._down))
+    def forward(self, x: Tensor, step: StepContext) -> Tensor:
+        return self._collectives.all_reduce(self.down.forward(self.gate_up.forward(x, step), step))

@@ -1,6 +1,6 @@
-"""The residual sum and RMS norm, repeated on every rank."""
+"""RMS norms: after the residual sum, repeated on every rank, and on each head of the queries and keys."""
 
-from workers.checkpoint import Checkpoint
+from workers.checkpoint import Checkpoint, Weight
 from workers.kernels import Tensor
 from workers.layers import RankContext
 
@@ -13,3 +13,15 @@ class AddNorm:
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return self._kernels.add_norm(x, residual, self._weight, self._eps)
+
+
+class HeadNorm:
+    def __init__(self, context: RankContext, checkpoint: Checkpoint, name: str) -> None:
+        shard, spec = context.shard, context.shard.spec
+        self._kernels, self._eps = context.kernels, spec.norm_eps
+        queries, keys = (checkpoint.weight(f"{name}.{kind}_norm.weight", (spec.head_size,)) for kind in "qk")
+        by_head = Weight.joined([queries] * len(shard.heads) + [keys] * len(shard.kv_heads))
+        self._weights = self._kernels.load_vector(by_head).reshape(-1, spec.head_size)
+
+    def forward(self, qkv: Tensor) -> None:
+        self._kernels.norm_heads(qkv, self._weights, self._eps)

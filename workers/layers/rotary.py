@@ -1,5 +1,7 @@
 """The angles of the rotary position embedding."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,11 +16,27 @@ class Rotary:
             frequencies /= rope.factor
         elif rope.kind == "llama3":
             turns = rope.original_context_len * frequencies / (2 * np.pi)
-            kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
-            frequencies *= kept + (1 - kept) / rope.factor
+            frequencies *= np.interp(turns, [rope.few_turns, rope.many_turns], [1 / rope.factor, 1])
+        elif rope.kind == "yarn":
+            frequencies *= np.interp(np.arange(head_size // 2), _yarn_ramp(rope, head_size), [1, 1 / rope.factor])
         self.frequencies = frequencies.astype(np.float32)
+        self.amplitude = rope.amplitude
 
     def cos_sin(self, positions: NDArray[np.int64]) -> tuple[HostFloats, HostFloats]:
         # The product is rounded to float32, as it was when the model was trained.
         angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
-        return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        return (self.amplitude * np.cos(angles)).astype(np.float32), (self.amplitude * np.sin(angles)).astype(
+            np.float32
+        )
+
+
+def _yarn_ramp(rope: Rope, head_size: int) -> tuple[float, float]:
+    """Where among the frequencies the scaling begins, and where it is complete."""
+    start, stop = (
+        head_size / 2 * math.log(rope.original_context_len / (2 * math.pi * turns), rope.theta)
+        for turns in (rope.many_turns, rope.few_turns)
+    )
+    if rope.rounds_ramp:
+        start, stop = math.floor(start), math.ceil(stop)
+    start, stop = max(start, 0), min(stop, head_size - 1)
+    return start, max(stop, start + 0.001)

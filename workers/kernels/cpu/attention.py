@@ -21,8 +21,8 @@ from workers.kernels.cpu.tiles import TILE_ROWS, multiply
 from workers.kernels.cpu.vectors import (
     LANES,
     at_least,
+    between,
     exp,
-    first,
     lane_max,
     lane_sum,
     load,
@@ -72,37 +72,40 @@ def _rotate(source: Pointer, target: Pointer, angles: Floats, scale: float) -> N
 
 
 @routine
-def _store_span(span: int, kv_head: int, thread: int, qkv: Floats, cache: Array, inputs: Inputs) -> None:
+def _store_span(
+    span: int, kv_head: int, thread: int, qkv: Floats, cache: Array, scales: Floats, inputs: Inputs
+) -> None:
     row, first_token, first_position, num_tokens = inputs.spans[span]
     head_size, block_size = 2 * inputs.angles.shape[2], inputs.block_size
     key_head = inputs.first_heads[-1] + kv_head
-    rotated = at(inputs.scratch, thread)
+    rotated, key_scale, value_scale = at(inputs.scratch, thread), scales[kv_head], scales[cache.shape[1] + kv_head]
     for token in range(first_token, first_token + num_tokens):
         index, slot = divmod(first_position + token - first_token, block_size)
         block = inputs.tables[row, index]
         _rotate(at(qkv, token, key_head * head_size), rotated, inputs.angles[token], 1.0)
         value = at(qkv, token, (key_head + cache.shape[1]) * head_size)
         for i in range(head_size):
-            store_rounded(at(cache, 0, kv_head, block, i * block_size + slot), rotated[i])
+            store_rounded(at(cache, 0, kv_head, block, i * block_size + slot), rotated[i] / key_scale)
         for i in range(head_size):
-            store_rounded(at(cache, 1, kv_head, block, slot * head_size + i), value[i])
+            store_rounded(at(cache, 1, kv_head, block, slot * head_size + i), value[i] / value_scale)
 
 
 @parallel
-def _store(span: int, thread: int, qkv: Floats, cache: Array, inputs: Inputs) -> None:
+def _store(span: int, thread: int, qkv: Floats, cache: Array, scales: Floats, inputs: Inputs) -> None:
     for kv_head in range(cache.shape[1]):
-        _store_span(span, kv_head, thread, qkv, cache, inputs)
+        _store_span(span, kv_head, thread, qkv, cache, scales, inputs)
 
 
 @routine
-def _exponentiate(scores: Pointer, length: int, padded_length: int) -> float:
-    """Turn scores into softmax numerators, zero from `length` on, and return their sum."""
+def _exponentiate(scores: Pointer, visible: tuple[int, int], padded: tuple[int, int]) -> float:
+    """Turn the visible scores into softmax numerators, and the padding around them into zeros. Return the sum."""
+    start, stop = visible
     top = splat(-math.inf)
-    for i in range(0, length, LANES):
-        top = at_least(top, first(length - i, load(shift(scores, i)), -math.inf))
+    for i in range(start - start % LANES, stop, LANES):
+        top = at_least(top, between(start - i, stop - i, load(shift(scores, i)), -math.inf))
     peak, total = lane_max(top), splat(0.0)
-    for i in range(0, padded_length, LANES):
-        weights = first(length - i, exp(load(shift(scores, i)) - peak), 0.0)
+    for i in range(padded[0] - padded[0] % LANES, padded[1], LANES):
+        weights = between(start - i, stop - i, exp(load(shift(scores, i)) - peak), 0.0)
         store(shift(scores, i), weights)
         total = total + weights
     result: float = lane_sum(total)
@@ -110,7 +113,9 @@ def _exponentiate(scores: Pointer, length: int, padded_length: int) -> float:
 
 
 @parallel
-def _attend(task: int, thread: int, qkv: Floats, cache: Array, inputs: Inputs, out: Floats) -> None:
+def _attend(
+    task: int, thread: int, qkv: Floats, cache: Array, scales: Floats, window: int, inputs: Inputs, out: Floats
+) -> None:
     # The last spans see the longest contexts, so they start first.
     span, kv_head = divmod(len(inputs.spans) * cache.shape[1] - 1 - task, cache.shape[1])
     row, first_token, first_position, num_tokens = inputs.spans[span]
@@ -119,29 +124,34 @@ def _attend(task: int, thread: int, qkv: Floats, cache: Array, inputs: Inputs, o
     first_head = inputs.first_heads[kv_head]
     group = inputs.first_heads[kv_head + 1] - first_head
     num_queries, length = num_tokens * group, first_position + num_tokens
+    reach = window or length
+    earliest = max(0, first_position + 1 - reach) // block_size * block_size
+    query_scale, value_scale = head_size**-0.5 * scales[kv_head], scales[cache.shape[1] + kv_head]
 
     scratch, stride = inputs.scratch[thread], inputs.scratch.shape[2]
     sums, scores = head_vectors * LANES, 2 * head_vectors * LANES  # columns of scratch; queries are at 0
     for query in range(num_queries):
         token, head = first_token + query // group, first_head + query % group
-        _rotate(at(qkv, token, head * head_size), at(scratch, query), inputs.angles[token], head_size**-0.5)
+        _rotate(at(qkv, token, head * head_size), at(scratch, query), inputs.angles[token], query_scale)
 
-    for start in range(0, length, block_size):
+    for start in range(earliest, length, block_size):
         keys = (at(cache, 0, kv_head, inputs.tables[row, start // block_size]), LANES, block_size)
         shape = (num_queries, head_size, block_vectors)
         multiply((at(scratch, 0, scores + start), stride), (at(scratch), stride), keys, shape, False)
 
     for query in range(num_queries):  # each query's total takes the place of the query
-        scratch[query, 0] = _exponentiate(at(scratch, query, scores), first_position + query // group + 1, length)
+        end = first_position + query // group + 1
+        scratch[query, 0] = _exponentiate(at(scratch, query, scores), (max(0, end - reach), end), (earliest, length))
 
-    for start in range(0, length, block_size):
+    for start in range(earliest, length, block_size):
         values = (at(cache, 1, kv_head, inputs.tables[row, start // block_size]), LANES, head_size)
         shape = (num_queries, min(block_size, length - start), head_vectors)
-        multiply((at(scratch, 0, sums), stride), (at(scratch, 0, scores + start), stride), values, shape, start > 0)
+        weights = (at(scratch, 0, scores + start), stride)
+        multiply((at(scratch, 0, sums), stride), weights, values, shape, start > earliest)
 
     for query in range(num_queries):
         target = at(out, first_token + query // group, (first_head + query % group) * head_size)
-        source, total = at(scratch, query, sums), scratch[query, 0]
+        source, total = at(scratch, query, sums), scratch[query, 0] / value_scale
         for i in range(head_size):
             target[i] = source[i] / total
 
@@ -151,6 +161,8 @@ def attention(
     pool: Ints,
     qkv: Floats,
     cache: Array,
+    scales: Floats,
+    window: int,
     out: Floats,
     spans: Ints,
     tables: Ints,
@@ -161,5 +173,5 @@ def attention(
 ) -> None:
     """The fields of Inputs arrive one by one, because Numba is slow to inspect a tuple."""
     inputs = Inputs(spans, tables, first_heads, angles, scratch, block_size)
-    _store(pool, len(spans), qkv, cache, inputs)
-    _attend(pool, len(spans) * cache.shape[1], qkv, cache, inputs, out)
+    _store(pool, len(spans), qkv, cache, scales, inputs)
+    _attend(pool, len(spans) * cache.shape[1], qkv, cache, scales, window, inputs, out)

@@ -1,31 +1,35 @@
 """The Kernels interface over the compiled CPU kernels."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine_wire.model_spec import DType
+from engine_wire.model_spec import CacheDType, DType
 from workers.batch import Batch
 from workers.checkpoint import NUMPY_DTYPES, Weight
-from workers.kernels import AttentionShape
-from workers.kernels.cpu import attention, linear, norm
+from workers.kernels import AttentionShape, LoraShape
+from workers.kernels.cpu import attention, int8, linear, lora, norm
 from workers.kernels.cpu.arena import Arena
 from workers.kernels.cpu.jit import Array, Floats, Ints
 from workers.kernels.cpu.threads import THREADS
 from workers.kernels.cpu.vectors import LANES
 
 _FLOAT32 = np.dtype(np.float32)
-# Numba has no 16-bit floats, so each format borrows an integer type.
-STORAGE: dict[DType, np.dtype[Any]] = {
+# Numba has no narrow floats, so each format borrows an integer type.
+STORAGE: dict[CacheDType, np.dtype[Any]] = {
     "bfloat16": np.dtype(np.uint16),
     "float16": np.dtype(np.int16),
     "float32": _FLOAT32,
+    "float8_e4m3fn": np.dtype(np.uint8),
 }
+_NO_ROWS = np.empty((0, 0), _FLOAT32)
 
 
 class Packed(NamedTuple):
     panels: Array
     num_outputs: int
+    scales: Floats | None = None  # of int8 weights, by lane
 
 
 class CpuKernels:
@@ -44,21 +48,17 @@ class CpuKernels:
             vector[:] = weight.read()
         return vector
 
+    def load_scales(self, weight: Weight) -> Floats:
+        return self.load_vector(weight)
+
     def load_matrix(self, *weights: Weight) -> Packed:
-        num_outputs = sum(weight.shape[0] for weight in weights)
-        panels = self._weights.allocate(
-            linear.packed_shape(num_outputs, weights[0].shape[1], gated=False), self._storage
-        )
-        if not self._weights.is_filled:
-            parts = [weight.read().view(self._storage) for weight in weights]
-            linear.pack([np.concatenate(parts) if len(parts) > 1 else parts[0]], panels)
-        return Packed(panels, num_outputs)
+        return self._pack(weights, sum(weight.shape[0] for weight in weights), gated=False)
 
     def load_gated_matrix(self, gate: Weight, up: Weight) -> Packed:
-        panels = self._weights.allocate(linear.packed_shape(*gate.shape, gated=True), self._storage)
-        if not self._weights.is_filled:
-            linear.pack([gate.read().view(self._storage), up.read().view(self._storage)], panels)
-        return Packed(panels, gate.shape[0])
+        return self._pack([gate, up], gate.shape[0], gated=True)
+
+    def allocate_lora(self, shape: LoraShape) -> lora.CpuLoraStack:
+        return lora.CpuLoraStack(shape, self._storage)
 
     def finish_loading(self) -> None:
         self._weights.mark_filled()
@@ -67,8 +67,8 @@ class CpuKernels:
         self, shape: AttentionShape, num_layers: int, num_blocks: int, num_swap_blocks: int = 0
     ) -> list[Array]:
         size = (num_layers, 2, shape.num_kv_heads, num_blocks + num_swap_blocks, shape.block_size * shape.head_size)
-        arena = Arena(self._cache_fd, int(np.prod(size)) * self._storage.itemsize)
-        self._cache = arena.allocate(size, self._storage)
+        storage = STORAGE["float8_e4m3fn"] if shape.is_fp8 else self._storage
+        self._cache = Arena(self._cache_fd, int(np.prod(size)) * storage.itemsize).allocate(size, storage)
         return list(self._cache)
 
     def move_block(self, source: int, target: int) -> None:
@@ -78,6 +78,9 @@ class CpuKernels:
         self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats
     ) -> tuple[int, attention.Inputs]:
         return shape.num_heads * shape.head_size, attention.prepare(shape, batch, cos, sin, len(self._scratch))
+
+    def prepare_tiles(self, tiles: Sequence[tuple[int, int, int]]) -> Ints:
+        return np.array(tiles, np.int64)
 
     def embed(self, table: Packed, indices: Ints) -> Floats:
         inside = np.minimum(np.maximum(indices, 0), table.num_outputs - 1)
@@ -91,21 +94,75 @@ class CpuKernels:
         norm.add_norm(self._pool, x, residual, weight, eps)
         return x, residual
 
-    def linear(self, x: Floats, matrix: Packed) -> Floats:
-        out = np.empty((len(x), matrix.num_outputs), _FLOAT32)
-        linear.linear(self._pool, x, matrix.panels, out, self._scratch, False)
+    def norm_heads(self, x: Floats, weights: Floats, eps: float) -> None:
+        norm.norm_heads(self._pool, x, weights, eps)
+
+    def row_scales(self, x: Floats) -> Floats:
+        out = np.empty((len(x), 1), _FLOAT32)
+        int8.row_scales(x, out)
         return out
 
-    def gated_linear(self, x: Floats, matrix: Packed) -> Floats:
-        out = np.empty((len(x), matrix.num_outputs), _FLOAT32)
-        linear.linear(self._pool, x, matrix.panels, out, self._scratch, True)
+    def linear(self, x: Floats, matrix: Packed, addend: Floats | None = None, scales: Floats | None = None) -> Floats:
+        return self._project(x, matrix, addend, scales, False)
+
+    def gated_linear(
+        self, x: Floats, matrix: Packed, addend: Floats | None = None, scales: Floats | None = None
+    ) -> Floats:
+        return self._project(x, matrix, addend, scales, True)
+
+    def join(self, products: Sequence[Floats], addend: Floats | None, *, gated: bool) -> Floats:
+        joined = np.concatenate(products, 1)
+        if addend is not None:
+            joined += addend[:, : joined.shape[1]]
+        if not gated:
+            return joined
+        width = products[0].shape[1]  # a gated product of no inputs is the gate of its addend
+        nothing = Packed(np.empty(linear.packed_shape(width, 0, gated=True), self._storage), width)
+        return self.gated_linear(np.empty((len(joined), 0), _FLOAT32), nothing, joined)
+
+    def shrink(self, x: Floats, stack: lora.CpuLoraStack, tiles: Ints) -> Floats:
+        low = np.empty((len(x), stack.a.shape[1] * stack.rank_stride), _FLOAT32)
+        lora.shrink(self._pool, tiles, x, stack.shape.inputs.start, stack.a, stack.ranks, stack.scales, low)
+        return low
+
+    def expand(self, low: Floats, stack: lora.CpuLoraStack, tiles: Ints, bias: Floats | None) -> Floats:
+        out = np.empty((len(low), stack.shape.width + LANES), _FLOAT32)
+        lora.expand(self._pool, tiles, low, stack.b, stack.ranks, stack.edges, _NO_ROWS if bias is None else bias, out)
         return out
 
-    def attention(self, qkv: Floats, cache: Array, inputs: tuple[int, attention.Inputs]) -> Floats:
+    def attention(
+        self, qkv: Floats, cache: Array, inputs: tuple[int, attention.Inputs], scales: Floats, window: int = 0
+    ) -> Floats:
         width, arrays = inputs
         out = np.empty((len(qkv), width), _FLOAT32)
-        attention.attention(self._pool, qkv, cache, out, *arrays)
+        attention.attention(self._pool, qkv, cache, scales, window, out, *arrays)
         return out
 
     def to_host(self, x: Floats) -> Floats:
         return x
+
+    def _pack(self, weights: Sequence[Weight], num_outputs: int, *, gated: bool) -> Packed:
+        is_int8, depth = weights[0].scales is not None, weights[0].shape[1]
+        shape = linear.packed_shape(num_outputs, -(-depth // int8.STEP) if is_int8 else depth, gated=gated)
+        panels = self._weights.allocate(shape, int8.PACKED if is_int8 else self._storage)
+        scales = self._weights.allocate((len(panels) * LANES,), _FLOAT32) if is_int8 else None
+        if not self._weights.is_filled:
+            places_by_part = linear.places_of([weight.shape[0] for weight in weights], gated=gated)
+            for weight, places in zip(weights, places_by_part, strict=True):
+                for start, rows in weight.pieces():
+                    stored = int8.pack_steps(rows) if is_int8 else rows.view(self._storage)
+                    linear.pack(stored, places[start : start + len(rows)], panels)
+                if scales is not None and weight.scales:
+                    scales[places] = weight.scales.read()
+        return Packed(panels, num_outputs, scales)
+
+    def _project(self, x: Floats, matrix: Packed, addend: Floats | None, scales: Floats | None, gated: bool) -> Floats:
+        panels, num_outputs, w_scales = matrix
+        out = np.empty((len(x), num_outputs), _FLOAT32)
+        common = self._pool, x, panels, _NO_ROWS if addend is None else addend, out, self._scratch, gated
+        if w_scales is None:
+            linear.linear(*common)
+        else:
+            codes, notes = np.empty((len(x), panels.shape[1] * int8.STEP), int8.CODES), np.empty((len(x), 2), _FLOAT32)
+            linear.int8_linear(*common, w_scales, _NO_ROWS if scales is None else scales, codes, notes)
+        return out

@@ -3,40 +3,66 @@
 import contextlib
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 from numba import boolean, float32, float64, from_dtype, int64
 
-from engine_wire.model_spec import DType
-from workers.kernels.cpu import attention, exchange, jit, linear, norm, threads
+from engine_wire.config import EngineConfig
+from engine_wire.model_spec import CacheDType, DType, ModelSpec
+from workers.kernels.cpu import attention, exchange, int8, jit, linear, lora, norm, threads
 from workers.kernels.cpu.backend import STORAGE
 
 _LOCK_TIMEOUT_S = 120.0
 _DAMAGE = (EOFError, pickle.UnpicklingError)  # a file cut short, as by a power failure
 
 
-def signatures(dtype: DType) -> dict[str, tuple[Any, tuple[Any, ...]]]:
-    stored = from_dtype(STORAGE[dtype])
+class Formats(NamedTuple):
+    """What decides which kernels a server needs."""
+
+    dtype: DType
+    cache_dtype: CacheDType
+    has_int8: bool = False
+    has_adapters: bool = False
+
+    @classmethod
+    def of(cls, spec: ModelSpec, config: EngineConfig) -> "Formats":
+        return cls(spec.dtype, spec.cache_dtype, bool(spec.int8), config.enable_lora)
+
+
+def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
+    stored, cached = from_dtype(STORAGE[formats.dtype]), from_dtype(STORAGE[formats.cache_dtype])
     words, table = int64[::1], int64[:, ::1]
-    rows, cube = float32[:, ::1], float32[:, :, ::1]
+    vector, rows, cube = float32[::1], float32[:, ::1], float32[:, :, ::1]
     inputs = (table, table, words, cube, cube, int64)
-    return {
+    needed = {
         "threads": (threads.serve, (words, int64)),
-        "norm": (norm.add_norm, (words, rows, rows, float32[::1], float64)),
-        "linear": (linear.linear, (words, rows, stored[:, :, ::1], rows, cube, boolean)),
-        "attention": (attention.attention, (words, rows, stored[:, :, :, ::1], rows, *inputs)),
+        "norm": (norm.add_norm, (words, rows, rows, vector, float64)),
+        "head norm": (norm.norm_heads, (words, rows, rows, float64)),
+        "linear": (linear.linear, (words, rows, stored[:, :, ::1], rows, rows, cube, boolean)),
+        "attention": (attention.attention, (words, rows, cached[:, :, :, ::1], vector, int64, rows, *inputs)),
         "barrier": (exchange.meet, (table, words, words, int64, int64, int64)),
-        "all-reduce": (exchange.all_reduce, (table, words, words, words, cube, rows)),
+        "all-reduce": (exchange.all_reduce, (table, words, words, words, cube, rows, int64)),
     }
+    if formats.has_int8:
+        packed, codes = from_dtype(int8.PACKED)[:, :, ::1], from_dtype(int8.CODES)[:, ::1]
+        needed["int8 scales"] = (int8.row_scales, (rows, rows))
+        needed["int8"] = (
+            linear.int8_linear,
+            (words, rows, packed, rows, rows, cube, boolean, vector, rows, codes, rows),
+        )
+    if formats.has_adapters:
+        needed["LoRA's A"] = (lora.shrink, (words, table, rows, int64, stored[:, :, :, :, ::1], table, rows, rows))
+        needed["LoRA's B"] = (lora.expand, (words, table, rows, stored[:, :, ::1], table, words, rows, rows))
+    return needed
 
 
-def compile_kernels(dtype: DType, report: Callable[[str], None]) -> None:
+def compile_kernels(formats: Formats, report: Callable[[str], None]) -> None:
     """Load each kernel from the disk cache, or compile it; raise if Numba cannot run here."""
     target, directory = jit.instruction_set(), jit.CACHE_DIRECTORY
 
     def compile_all(*, announce: bool) -> None:
-        kernels = signatures(dtype)
+        kernels = signatures(formats)
         for number, (name, (kernel, signature)) in enumerate(kernels.items(), 1):
             if announce:
                 report(f"Compiling kernels for {target}: {name} ({number} of {len(kernels)})")
@@ -45,7 +71,7 @@ def compile_kernels(dtype: DType, report: Callable[[str], None]) -> None:
     if directory is None:
         compile_all(announce=True)
         return
-    marker = directory / f"{dtype}.complete"
+    marker = directory / f"{'-'.join(map(str, formats))}.complete"
     if marker.exists():
         with contextlib.suppress(*_DAMAGE):
             compile_all(announce=False)

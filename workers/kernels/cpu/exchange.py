@@ -10,7 +10,7 @@ from workers.kernels.cpu.jit import Floats, Ints, at, kernel
 from workers.kernels.cpu.waiting import CACHE_LINE_WORDS, advance, atomic_load, wait_until
 
 MET, ABORTED, TIMED_OUT, OUT_OF_STEP = range(4)
-_ALL_REDUCE = int(Collective.ALL_REDUCE)
+_ALL_MAX = int(Collective.ALL_MAX)
 
 # Words of a rank's private state.
 RANK, MAX_SLEEPS, ROUND, _NO_YIELDS_BEFORE = range(4)
@@ -47,22 +47,24 @@ def meet(control: Ints, state: Ints, abort_flag: Ints, number: int, kind: int, s
 
 
 @kernel
-def all_reduce(control: Ints, state: Ints, abort_flag: Ints, slot_words: Ints, buffers: Floats, x: Floats) -> int:
-    """Sum x over the ranks in place, adding in rank order. buffers: [2, tp, capacity]."""
-    number, capacity = slot.enter(slot_words, _ALL_REDUCE, x.size), buffers.shape[2]
+def all_reduce(
+    control: Ints, state: Ints, abort_flag: Ints, slot_words: Ints, buffers: Floats, x: Floats, kind: int
+) -> int:
+    """Sum x over the ranks in place, adding in rank order, or take its maximum. buffers: [2, tp, capacity]."""
+    number, capacity = slot.enter(slot_words, kind, x.size), buffers.shape[2]
     for start in range(0, x.size, capacity):
         count, side = min(capacity, x.size - start), state[ROUND] % 2
         chunk, own = at(x, 0, start), at(buffers, side, state[RANK])
         for i in range(count):
             own[i] = chunk[i]
-        outcome = meet(control, state, abort_flag, number, _ALL_REDUCE, x.size)
+        outcome = meet(control, state, abort_flag, number, kind, x.size)
         if outcome != MET:
             return outcome
         total = at(buffers, side)
         for rank in range(1, buffers.shape[1]):
             addend = at(buffers, side, rank)
             for i in range(count):
-                chunk[i] = total[i] + addend[i]
+                chunk[i] = max(total[i], addend[i]) if kind == _ALL_MAX else total[i] + addend[i]
             total = chunk
     slot.leave(slot_words)
     return MET

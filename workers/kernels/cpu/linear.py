@@ -5,7 +5,10 @@ it in order. Outputs are padded with zeros to whole groups of four panels, the w
 weight has two panels of the gate, then the same two of the up projection, in each group.
 """
 
-from workers.kernels.cpu.jit import Array, Floats, Ints, at, kernel, routine
+import numpy as np
+
+from workers.kernels.cpu import int8
+from workers.kernels.cpu.jit import Array, Floats, Ints, Pointer, at, kernel, routine
 from workers.kernels.cpu.threads import THREADS, parallel
 from workers.kernels.cpu.tiles import TILE_ROWS, multiply
 from workers.kernels.cpu.vectors import LANES, exp, load, store
@@ -23,15 +26,16 @@ def packed_shape(outputs: int, inputs: int, *, gated: bool) -> tuple[int, int, i
     return groups * _GROUP_PANELS, inputs, LANES
 
 
-def pack(parts: list[Array], packed: Array) -> None:
-    """Fill zeroed panels from one weight, or from the gate and up weights of a gated layer."""
-    inputs = packed.shape[1]
-    by_group = packed.reshape(-1, len(parts), _GROUP_PANELS // len(parts), inputs, LANES)
-    for index, weight in enumerate(parts):
-        for panel, start in enumerate(range(0, len(weight), LANES)):
-            group, within = divmod(panel, by_group.shape[2])
-            rows = weight[start : start + LANES]
-            by_group[group, index, within, :, : len(rows)] = rows.T
+def places_of(sizes: list[int], *, gated: bool) -> list[Ints]:
+    """For each output of each part, its lane, counted through all panels."""
+    if not gated:
+        return np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1]))
+    gate = np.arange(sizes[0]) // _HALF * _HALF + np.arange(sizes[0])
+    return [gate, gate + _HALF]
+
+
+def pack(rows: Array, places: Ints, panels: Array) -> None:
+    panels[places // LANES, :, places % LANES] = rows
 
 
 @routine
@@ -42,32 +46,79 @@ def _split(pool: Ints, rows: int, panels: int) -> tuple[int, int]:
     return spans * -(-rows // BLOCK_ROWS), spans
 
 
+@routine
+def _add(target: Pointer, source: Pointer, count: int) -> None:
+    for i in range(count):
+        target[i] += source[i]
+
+
 @parallel
 def _project(
-    task: int, thread: int, spans: int, x: Floats, w: Array, out: Floats, scratch: Floats, gated: bool
+    task: int,
+    thread: int,
+    spans: int,
+    x: Array,
+    w: Array,
+    addend: Floats,
+    out: Floats,
+    scratch: Floats,
+    gated: bool,
+    int8_parts: tuple[Floats, Floats] | None,
 ) -> None:
     block, span = divmod(task, spans)
-    groups, depth = len(w) // _GROUP_PANELS, x.shape[1]
+    groups, depth = len(w) // _GROUP_PANELS, w.shape[1]
     top = block * BLOCK_ROWS
     rows = min(BLOCK_ROWS, len(x) - top)
     width = _HALF if gated else GROUP
     sums = scratch[thread]
     for group in range(groups * span // spans, groups * (span + 1) // spans):
         weights = (at(w, group * _GROUP_PANELS), depth * LANES, LANES)
-        multiply((at(sums), GROUP), (at(x, top), depth), weights, (rows, depth, _GROUP_PANELS), False)
+        multiply((at(sums), GROUP), (at(x, top), x.shape[1]), weights, (rows, depth, _GROUP_PANELS), False)
         left = group * width
+        count = min(width, out.shape[1] - left)
         for row in range(rows):
+            if int8_parts is not None:
+                notes, w_scales = int8_parts
+                for lane in range(0, GROUP, LANES):
+                    scales = load(at(w_scales, group * GROUP + lane)) * notes[top + row, int8.SCALE]
+                    exact = int8.true_sums(load(at(sums, row, lane)), notes[top + row, int8.CODE_SUM])
+                    store(at(sums, row, lane), exact * scales)
+            if len(addend):
+                own = top + row if len(addend) > 1 else 0
+                _add(at(sums, row), at(addend, own, left), count)
+                if gated:
+                    _add(at(sums, row, _HALF), at(addend, own, out.shape[1] + left), count)
             if gated:
                 for lane in range(0, _HALF, LANES):
                     gate, up = load(at(sums, row, lane)), load(at(sums, row, _HALF + lane))
                     store(at(sums, row, lane), gate * up / (exp(gate * -1.0) + 1.0))
             source, target = at(sums, row), at(out, top + row, left)
-            for column in range(min(width, out.shape[1] - left)):
+            for column in range(count):
                 target[column] = source[column]
 
 
 @kernel
-def linear(pool: Ints, x: Floats, w: Array, out: Floats, scratch: Floats, gated: bool) -> None:
-    """out = x @ w.T, or silu(x @ gate.T) * (x @ up.T). scratch: [threads, BLOCK_ROWS, GROUP]."""
+def linear(pool: Ints, x: Floats, w: Array, addend: Floats, out: Floats, scratch: Floats, gated: bool) -> None:
+    """out = x @ w.T + addend, or the gate of that. addend may be empty. scratch: [threads, BLOCK_ROWS, GROUP]."""
     num_tasks, spans = _split(pool, len(x), len(w))
-    _project(pool, num_tasks, spans, x, w, out, scratch, gated)
+    _project(pool, num_tasks, spans, x, w, addend, out, scratch, gated, None)
+
+
+@kernel
+def int8_linear(
+    pool: Ints,
+    x: Floats,
+    w: Array,
+    addend: Floats,
+    out: Floats,
+    scratch: Floats,
+    gated: bool,
+    w_scales: Floats,
+    x_scales: Floats,
+    codes: Array,
+    notes: Floats,
+) -> None:
+    """The last two are room for x once it is quantized."""
+    int8.quantize(pool, x, x_scales, codes, notes)
+    num_tasks, spans = _split(pool, len(x), len(w))
+    _project(pool, num_tasks, spans, codes, w, addend, out, scratch, gated, (notes, w_scales))

@@ -1,14 +1,16 @@
 """The one matrix product under linear layers and attention.
 
 Each output element is a chain of fused multiply-adds over k, in order. A tile only decides which
-chains advance side by side, so neither its shape nor the number of rows changes a bit.
+chains advance side by side, so neither its shape nor the number of rows changes a bit. With
+int8 operands the sums are integers, and exact.
 """
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, types
 
+from workers.kernels.cpu import int8
 from workers.kernels.cpu.jit import FEATURES, I32, I64, Pointer, Site, primitive, routine, shift
-from workers.kernels.cpu.vectors import FLOATS, LANES, emit_fma, emit_load, emit_store
+from workers.kernels.cpu.vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_store
 
 TILE_ROWS = 6
 _MAX_SUMS = 24 if "avx512f" in FEATURES else 6  # vectors that fit in three quarters of the registers
@@ -21,6 +23,9 @@ def _emit_tile(site: Site, rows: int, width: int, start: ir.Value, *operands: ir
     c, c_row, a, a_row, b, b_vector, b_step, depth, accumulate = operands
     vectors = [builder.add(start, I64(index)) for index in range(width)]
     a_rows = [builder.gep(a, [builder.mul(a_row, I64(row))]) for row in range(rows)]
+    is_int8 = site.types[2].dtype != types.float32
+    if is_int8:
+        a_rows = [builder.bitcast(each, I32.as_pointer()) for each in a_rows]
     b_columns = [builder.gep(b, [builder.mul(b_vector, vector)]) for vector in vectors]
 
     targets, sums = {}, {}
@@ -28,10 +33,10 @@ def _emit_tile(site: Site, rows: int, width: int, start: ir.Value, *operands: ir
         for column, vector in enumerate(vectors):
             offset = builder.add(builder.mul(c_row, I64(row)), builder.mul(vector, I64(LANES)))
             targets[row, column] = builder.gep(c, [offset])
-            sums[row, column] = cgutils.alloca_once_value(builder, FLOATS(None))
+            sums[row, column] = cgutils.alloca_once_value(builder, (WORDS if is_int8 else FLOATS)(None))
     with builder.if_then(accumulate):
         for key, total in sums.items():
-            builder.store(emit_load(builder, targets[key], site.types[0].dtype), total)
+            builder.store(builder.load(builder.bitcast(targets[key], total.type), align=1), total)
 
     with cgutils.for_range(builder, depth) as k:
         loaded = []
@@ -39,15 +44,19 @@ def _emit_tile(site: Site, rows: int, width: int, start: ir.Value, *operands: ir
             source = builder.gep(column_start, [builder.mul(k.index, b_step)])
             ahead = builder.gep(builder.bitcast(source, cgutils.voidptr_t), [I64(_PREFETCH_BYTES)])
             site.call("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
-            loaded.append(emit_load(builder, source, site.types[4].dtype))
+            loaded.append(
+                int8.emit_load(builder, source) if is_int8 else emit_load(builder, source, site.types[4].dtype)
+            )
         for row, row_start in enumerate(a_rows):
             factor = builder.load(builder.gep(row_start, [k.index]))
             for column, vector in enumerate(loaded):
                 total = sums[row, column]
-                builder.store(emit_fma(site, factor, vector, builder.load(total)), total)
+                builder.store(
+                    (int8.emit_step if is_int8 else emit_fma)(site, factor, vector, builder.load(total)), total
+                )
 
     for key, total in sums.items():
-        emit_store(builder, targets[key], builder.load(total))
+        emit_store(builder, targets[key], builder.bitcast(builder.load(total), FLOATS))
 
 
 @primitive()
@@ -78,6 +87,7 @@ def multiply(
 
     c and a are (address, row stride) of float32. b is (address, stride between vectors, stride
     between steps of depth), in any stored format. `shape` is (rows, depth, vectors).
+    If a holds int8 codes, a step of depth takes int8.STEP of them, and c gets the bits of int32 sums.
     """
     rows, depth, vectors = shape
     for row in range(0, rows, TILE_ROWS):

@@ -3,7 +3,8 @@
 The width is the same on every CPU, and LLVM splits it into the registers that the target has. So
 the order of additions does not depend on the instruction set.
 
-NumPy arrays reach kernels as float32, uint16 (holding bfloat16) or int16 (holding float16).
+NumPy arrays reach kernels as float32, uint16 (holding bfloat16), int16 (holding float16) or uint8
+(holding fp8 e4m3).
 """
 
 import math
@@ -15,6 +16,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import models, register_model
 
+from workers.kernels import FP8_MAX
 from workers.kernels.cpu.jit import I32, I64, Site, define, primitive, routine
 
 LANES = 16
@@ -43,11 +45,40 @@ def spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 def emit_load(builder: ir.IRBuilder, pointer: ir.Value, element: Any) -> ir.Value:
     stored = ir.VectorType(ir.IntType(element.bitwidth), LANES)
     bits = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
+    if element == types.uint8:
+        return _emit_from_fp8(builder, bits)
     if element == types.int16:
         return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     if element == types.uint16:
         bits = builder.shl(builder.zext(bits, WORDS), WORDS([16] * LANES))
     return builder.bitcast(bits, FLOATS)
+
+
+def _emit_from_fp8(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    """Moved into a float16 with a clear top bit of the exponent, it reads as a 256th of its value.
+
+    That bit holds a copy of the sign. Adding one in the last place flips it only in a NaN, which so stays one.
+    """
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    moved = builder.shl(builder.sext(bits, shorts), shorts([7] * LANES))
+    stray = builder.and_(builder.add(moved, shorts([0x80] * LANES)), shorts([0x4000] * LANES))
+    halves = builder.bitcast(builder.xor(moved, stray), ir.VectorType(ir.HalfType(), LANES))
+    return builder.fmul(builder.fpext(halves, FLOATS), FLOATS([256.0] * LANES))
+
+
+def _emit_to_fp8(site: Site, value: ir.Value) -> ir.Value:
+    """It saturates, but what is not finite becomes NaN. Adding a large power of two rounds to whole last places."""
+    builder, single = site.builder, ir.FloatType()
+    size = site.call("llvm.fabs.f32", single, value)
+    is_finite = builder.fcmp_ordered("<", size, single(math.inf))
+    size = builder.select(builder.fcmp_ordered("<", size, single(FP8_MAX)), size, single(FP8_MAX))
+    lowest = I32(127 - 6)  # the exponent of the subnormal numbers
+    exponent = site.call("llvm.umax.i32", I32, builder.lshr(builder.bitcast(size, I32), I32(23)), lowest)
+    rounder = builder.shl(builder.add(exponent, I32(20)), I32(23))
+    places = builder.sub(builder.bitcast(builder.fadd(size, builder.bitcast(rounder, single)), I32), rounder)
+    code = builder.add(builder.shl(builder.sub(exponent, lowest), I32(3)), places)
+    sign = builder.and_(builder.lshr(builder.bitcast(value, I32), I32(24)), I32(0x80))
+    return builder.trunc(builder.select(is_finite, builder.or_(code, sign), I32(0x7F)), ir.IntType(8))
 
 
 def emit_store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
@@ -77,7 +108,9 @@ def store(site: Site, pointer: ir.Value, vector: ir.Value) -> None:
 def store_rounded(site: Site, pointer: ir.Value, value: ir.Value) -> None:
     """Store one float32 in the pointer's format, rounding to nearest, ties to even."""
     builder, element = site.builder, site.types[0].dtype
-    if element == types.int16:
+    if element == types.uint8:
+        value = _emit_to_fp8(site, value)
+    elif element == types.int16:
         value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
     elif element == types.uint16:
         bits = builder.bitcast(value, I32)
@@ -94,10 +127,11 @@ def splat(site: Site, value: ir.Value) -> ir.Value:
 
 
 @primitive(VECTOR)
-def first(site: Site, count: ir.Value, vector: ir.Value, filler: ir.Value) -> ir.Value:
-    """The first `count` lanes of the vector, and `filler` in the rest."""
+def between(site: Site, start: ir.Value, stop: ir.Value, vector: ir.Value, filler: ir.Value) -> ir.Value:
+    """The lanes of the vector from `start` up to `stop`, and `filler` in the rest."""
     builder = site.builder
-    kept = builder.icmp_signed("<", WORDS(list(range(LANES))), spread(builder, builder.trunc(count, I32)))
+    offsets = builder.sub(WORDS(list(range(LANES))), spread(builder, builder.trunc(start, I32)))
+    kept = builder.icmp_unsigned("<", offsets, spread(builder, builder.trunc(builder.sub(stop, start), I32)))
     return builder.select(kept, vector, spread(builder, filler))
 
 

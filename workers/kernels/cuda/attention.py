@@ -10,10 +10,13 @@ import torch
 import triton
 import triton.language as tl
 
+from workers.kernels.cuda import fp8
 from workers.kernels.cuda.tiling import Blocking, Span, Tiling
 
 _SPAN_WORDS = tl.constexpr(len(Span._fields))
 _PIECES_PER_ROUND = 32
+# Finite, so that a run of keys that all lie outside the window gives weights of zero, and not NaN.
+_LOWEST_PEAK = tl.constexpr(-1e30)
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,13 @@ class AttentionInputs:
     last_tokens: torch.Tensor  # [rows]
 
 
-def attend(qkv: torch.Tensor, cache: tuple[torch.Tensor, torch.Tensor], inputs: AttentionInputs) -> torch.Tensor:
+def attend(
+    qkv: torch.Tensor,
+    cache: tuple[torch.Tensor, torch.Tensor],
+    inputs: AttentionInputs,
+    scales: torch.Tensor,
+    window: int,
+) -> torch.Tensor:
     """The queries are rotated, and the cache holds their own keys and values. Padding's output is undefined."""
     tiling, shape = inputs.tiling, inputs.tiling.shape
     out = qkv.new_empty((len(qkv), shape.num_heads * shape.head_size))
@@ -41,12 +50,14 @@ def attend(qkv: torch.Tensor, cache: tuple[torch.Tensor, torch.Tensor], inputs: 
         _attend[len(spans), shape.num_kv_heads](
             qkv,
             *cache,
+            scales,
             target,
             log_totals,
             spans,
             inputs.block_ids,
             inputs.first_heads,
             SCALE=math.log2(math.e) / math.sqrt(shape.head_size),
+            WINDOW=window,
             NUM_HEADS=shape.num_heads,
             NUM_KV_HEADS=shape.num_kv_heads,
             HEAD_SIZE=shape.head_size,
@@ -76,12 +87,14 @@ def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     spans: tl.tensor,
     block_ids: tl.tensor,
     first_heads: tl.tensor,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -98,6 +111,10 @@ def _attend(
     first_head, stop_head = tl.load(first_heads + kv_head), tl.load(first_heads + kv_head + 1)
     if key_start == key_stop:
         return
+    if WINDOW:
+        key_start = tl.maximum(key_start, first_position + 1 - WINDOW)
+    IS_FP8: tl.constexpr = keys.dtype.element_ty == tl.uint8
+    score_scale = SCALE * tl.load(scales + kv_head) if IS_FP8 else SCALE
 
     lanes, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
     offsets, heads = lanes // GROUP, first_head + lanes % GROUP
@@ -107,7 +124,7 @@ def _attend(
     query_rows = tokens * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads
     queries = tl.load(qkv + query_rows[:, None] * HEAD_SIZE + dims, inside, other=0.0)
 
-    peak = tl.full([QUERIES], float("-inf"), tl.float32)  # scores are in powers of two
+    peak = tl.full([QUERIES], _LOWEST_PEAK, tl.float32)  # scores are in powers of two
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, DIMS], tl.float32)
     for start in range(key_start, key_stop, KEYS):
@@ -117,10 +134,14 @@ def _attend(
         slots = tl.load(table + positions // BLOCK_SIZE, held, other=0).to(tl.int64) * BLOCK_SIZE
         at = ((slots + positions % BLOCK_SIZE) * NUM_KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dims
         readable = held[:, None] & (dims < HEAD_SIZE)
-        some_keys, some_values = tl.load(keys + at, readable, other=0.0), tl.load(values + at, readable, other=0.0)
+        some_keys, some_values = tl.load(keys + at, readable, other=0), tl.load(values + at, readable, other=0)
+        if IS_FP8:
+            some_keys, some_values = fp8.decode(some_keys, queries.dtype), fp8.decode(some_values, queries.dtype)
 
-        scores = tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * SCALE
+        scores = tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * score_scale
         visible = held[None, :] & (positions[None, :] <= (first_position + offsets)[:, None])
+        if WINDOW:
+            visible &= positions[None, :] > (first_position + offsets - WINDOW)[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -128,12 +149,14 @@ def _attend(
         mixed = tl.dot(weights.to(some_values.dtype), some_values, mixed * fade[:, None], input_precision="ieee")
         peak = new_peak
 
+    if IS_FP8:
+        mixed *= tl.load(scales + NUM_KV_HEADS + kv_head)
     if log_totals is None:
         out_rows = tokens * NUM_HEADS + heads
     else:
         out_rows = tl.program_id(0).to(tl.int64) * NUM_HEADS + heads
         tl.store(log_totals + out_rows, peak + tl.log2(total), asking)
-    tl.store(out + out_rows[:, None] * HEAD_SIZE + dims, mixed / total[:, None], inside)
+    tl.store(out + out_rows[:, None] * HEAD_SIZE + dims, mixed / tl.where(total == 0, 1.0, total)[:, None], inside)
 
 
 @triton.jit
@@ -156,7 +179,7 @@ def _merge(
         return
 
     dims = tl.arange(0, DIMS)
-    peak, total = tl.full([], float("-inf"), tl.float32), tl.full([], 0, tl.float32)
+    peak, total = tl.full([], _LOWEST_PEAK, tl.float32), tl.full([], 0, tl.float32)
     mixed = tl.zeros([DIMS], tl.float32)
     for start in range(first, stop, PIECES):
         pieces = start + tl.arange(0, PIECES)

@@ -1,37 +1,26 @@
 """The Kernels interface over the Triton kernels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional
 
 from engine_wire.model_spec import DType
-from workers.checkpoint import Weight
 from workers.kernels import AttentionShape
 from workers.kernels.block_store import BlockStore
-from workers.kernels.cuda import attention, gate, norm, rotary
+from workers.kernels.cuda import attention, gate, int8, lora, norm, rotary
 from workers.kernels.cuda.upload import Uploader
+from workers.kernels.torch_weights import Int8Matrix, TorchLoader, TorchLoraStack
 
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]  # each [slots, KV heads, head_size]
+_Matrix = torch.Tensor | Int8Matrix
+_Optional = torch.Tensor | None
 
 
-class TritonKernels:
+class TritonKernels(TorchLoader):
     def __init__(self, dtype: DType, device: torch.device, num_threads: int) -> None:
-        self._dtype: torch.dtype = getattr(torch, dtype)
-        self._device = device
-        self._uploader = Uploader(device, num_threads)
+        super().__init__(getattr(torch, dtype), device, Uploader(device, num_threads).fill)
         self._store: BlockStore
-
-    def load_vector(self, weight: Weight) -> torch.Tensor:
-        return self.load_matrix(weight)
-
-    def load_matrix(self, *weights: Weight) -> torch.Tensor:
-        lengths = [weight.shape[0] for weight in weights]
-        joined = torch.empty((sum(lengths), *weights[0].shape[1:]), dtype=self._dtype, device=self._device)
-        for target, weight in zip(joined.split_with_sizes(lengths), weights, strict=True):
-            self._uploader.fill(target, weight)
-        return joined
-
-    def load_gated_matrix(self, gate: Weight, up: Weight) -> torch.Tensor:
-        return self.load_matrix(gate, up)
 
     def allocate_cache(
         self, shape: AttentionShape, num_layers: int, num_blocks: int, num_swap_blocks: int = 0
@@ -51,12 +40,43 @@ class TritonKernels:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return norm.add_norm(x, residual, weight, eps)
 
-    def linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        return functional.linear(x, matrix)
+    def norm_heads(self, x: torch.Tensor, weights: torch.Tensor, eps: float) -> None:
+        norm.norm_heads(x, weights, eps)
 
-    def gated_linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        return gate.silu_gate(functional.linear(x, matrix))
+    def row_scales(self, x: torch.Tensor) -> torch.Tensor:
+        return int8.row_scales(x)
 
-    def attention(self, qkv: torch.Tensor, cache: KeysAndValues, inputs: attention.AttentionInputs) -> torch.Tensor:
-        rotary.rotate_and_store(inputs.tiling.shape, qkv, cache, inputs.slots, inputs.cos, inputs.sin)
-        return attention.attend(qkv, cache, inputs)
+    def linear(
+        self, x: torch.Tensor, matrix: _Matrix, addend: _Optional = None, scales: _Optional = None
+    ) -> torch.Tensor:
+        if isinstance(matrix, Int8Matrix):
+            return int8.linear(x, matrix, addend, scales)
+        return functional.linear(x, matrix) if addend is None else torch.addmm(addend, x, matrix.T)
+
+    def gated_linear(
+        self, x: torch.Tensor, matrix: _Matrix, addend: _Optional = None, scales: _Optional = None
+    ) -> torch.Tensor:
+        return gate.silu_gate(self.linear(x, matrix, addend, scales))
+
+    def join(self, products: Sequence[torch.Tensor], addend: _Optional, *, gated: bool) -> torch.Tensor:
+        joined = torch.cat(list(products), 1)
+        if addend is not None:
+            joined += addend
+        return gate.silu_gate(joined) if gated else joined
+
+    def shrink(self, x: torch.Tensor, stack: TorchLoraStack, tiles: torch.Tensor) -> torch.Tensor:
+        return lora.shrink(x, stack, tiles)
+
+    def expand(self, low: torch.Tensor, stack: TorchLoraStack, tiles: torch.Tensor, bias: _Optional) -> torch.Tensor:
+        return lora.expand(low, stack, tiles, bias)
+
+    def attention(
+        self,
+        qkv: torch.Tensor,
+        cache: KeysAndValues,
+        inputs: attention.AttentionInputs,
+        scales: torch.Tensor,
+        window: int = 0,
+    ) -> torch.Tensor:
+        rotary.rotate_and_store(inputs.tiling.shape, qkv, cache, scales, inputs.slots, inputs.cos, inputs.sin)
+        return attention.attend(qkv, cache, inputs, scales, window)

@@ -1,4 +1,4 @@
-"""The residual sum and the RMS norm, in one pass."""
+"""RMS norms: with the residual sum in one pass, and of attention heads."""
 
 import torch
 import triton
@@ -12,6 +12,22 @@ def add_norm(
     width = triton.next_power_of_2(size)
     _add_norm[(len(x),)](x, residual, weight, out, eps, size, width, num_warps=min(max(width // 512, 1), 16))
     return out, x if residual is None else residual
+
+
+def norm_heads(x: torch.Tensor, weights: torch.Tensor, eps: float) -> None:
+    num_heads, size = weights.shape
+    _norm_head[len(x), num_heads](x, weights, eps, x.shape[1], size, triton.next_power_of_2(size), num_warps=1)
+
+
+@triton.jit
+def _norm_head(
+    x: tl.tensor, weights: tl.tensor, EPS: tl.constexpr, STRIDE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    inside = tl.arange(0, WIDTH) < SIZE
+    columns = tl.program_id(1) * SIZE + tl.arange(0, WIDTH)
+    head = x + tl.program_id(0).to(tl.int64) * STRIDE + columns
+    values, scales = tl.load(head, inside, other=0.0).to(tl.float32), tl.load(weights + columns, inside).to(tl.float32)
+    tl.store(head, values * tl.rsqrt(tl.sum(values * values) / SIZE + EPS) * scales, inside)
 
 
 @triton.jit

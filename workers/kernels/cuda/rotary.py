@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from workers.kernels import AttentionShape
+from workers.kernels.cuda import fp8
 
 _HEADS_PER_PROGRAM = 8
 
@@ -13,6 +14,7 @@ def rotate_and_store(
     shape: AttentionShape,
     qkv: torch.Tensor,
     cache: tuple[torch.Tensor, torch.Tensor],
+    scales: torch.Tensor,
     slots: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
@@ -21,7 +23,7 @@ def rotate_and_store(
     grid = len(qkv), triton.cdiv(shape.num_heads + 2 * shape.num_kv_heads, _HEADS_PER_PROGRAM)
     half = shape.head_size // 2
     sizes = shape.num_heads, shape.num_kv_heads, half, triton.next_power_of_2(half), _HEADS_PER_PROGRAM
-    _rotate_and_store[grid](qkv, *cache, slots, cos, sin, *sizes, num_warps=2)
+    _rotate_and_store[grid](qkv, *cache, scales, slots, cos, sin, *sizes, num_warps=2)
 
 
 @triton.jit
@@ -29,6 +31,7 @@ def _rotate_and_store(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     slots: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
@@ -55,7 +58,11 @@ def _rotate_and_store(
     stored = inside & ~is_query & (slot >= 0)
     at = (slot * NUM_KV_HEADS + (heads - NUM_HEADS) % NUM_KV_HEADS) * 2 * HALF + dims
     _store_halves(source, turned_low, turned_high, inside & is_query, HALF)
-    _store_halves(keys + at, turned_low, turned_high, stored & ~is_value, HALF)
+    low, high = tl.where(is_value, low, turned_low), tl.where(is_value, high, turned_high)
+    if keys.dtype.element_ty == tl.uint8:
+        scale = tl.load(scales + heads - NUM_HEADS, ~is_query & (heads < NUM_HEADS + 2 * NUM_KV_HEADS), other=1.0)
+        low, high = fp8.encode(low, scale), fp8.encode(high, scale)
+    _store_halves(keys + at, low, high, stored & ~is_value, HALF)
     _store_halves(values + at, low, high, stored & is_value, HALF)
 
 

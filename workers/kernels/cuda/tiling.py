@@ -7,6 +7,7 @@ context among short ones is spread over the whole GPU.
 """
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,8 +41,10 @@ class Blocking:
 
 
 class Tiling:
-    def __init__(self, shape: AttentionShape, item_bytes: int, num_processors: int) -> None:
+    def __init__(self, shape: AttentionShape, item_bytes: int, num_processors: int, window: int = 0) -> None:
+        """No layer sees further back than `window`, if that is set."""
         self.shape = shape
+        self._window = window
         # The query heads from first_heads[k] up to first_heads[k + 1] read KV head k.
         self.first_heads = [bisect.bisect_left(shape.kv_head_of, head) for head in range(shape.num_kv_heads + 1)]
         self.group = max(map(shape.kv_head_of.count, range(shape.num_kv_heads)))
@@ -64,8 +67,9 @@ class Tiling:
         """It does not depend on the rows' lengths, so one graph serves them all."""
         return num_rows + self._spare_pieces
 
-    def piece_length(self, total_keys: int) -> int:
-        """For rows of one token that have this many keys among them."""
+    def piece_length(self, ends: Iterable[int]) -> int:
+        """For rows of one token that end at these positions."""
+        total_keys = sum(end - self._first_key(end) for end in ends)
         return self.piece.keys * -(-total_keys // (self._spare_pieces * self.piece.keys))
 
     def tiles_of(self, first_token: int, start: int, end: int, table_start: int) -> list[Span]:
@@ -77,4 +81,8 @@ class Tiling:
         return tiles
 
     def pieces_of(self, token: int, end: int, table_start: int, length: int) -> list[Span]:
-        return [Span(token, 1, end - 1, table_start, key, min(key + length, end)) for key in range(0, end, length)]
+        starts = range(self._first_key(end), end, length)
+        return [Span(token, 1, end - 1, table_start, key, min(key + length, end)) for key in starts]
+
+    def _first_key(self, end: int) -> int:
+        return max(0, end - self._window) if self._window else 0

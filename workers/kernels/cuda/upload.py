@@ -20,10 +20,7 @@ class Uploader:
         self._pool = ThreadPoolExecutor(self._num_threads, "upload")
 
     def fill(self, target: torch.Tensor, weight: Weight) -> None:
-        values = weight.read()
-        rows_per_round = _BUFFER_BYTES // values[0].nbytes
-        for start in range(0, len(values), rows_per_round):
-            part = values[start : start + rows_per_round]
+        for start, part in weight.pieces(_BUFFER_BYTES // target.itemsize):
             staged = self._buffer[: part.nbytes]
             shares = np.array_split(staged.numpy().view(part.dtype).reshape(part.shape), self._num_threads)
             list(self._pool.map(np.copyto, shares, np.array_split(part, self._num_threads)))

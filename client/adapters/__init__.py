@@ -1,0 +1,145 @@
+"""The LoRA adapters of an engine, by name."""
+
+import functools
+import reprlib
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import msgspec
+
+from client.adapters.store import AdapterStore
+from engine_wire.adapters import AdapterRef
+from engine_wire.config import EngineConfig
+from engine_wire.errors import InvalidRequestError, StartupError, UnknownModelError
+from engine_wire.model_spec import ModelSpec
+from engine_wire.tensor_files import TensorFileError
+
+_MAX_NAME_CHARS = 256
+_OFF = "LoRA adapters are off. They take the option --enable-lora."
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: str
+    created: int
+    ref: AdapterRef
+
+
+class _Module(msgspec.Struct):
+    name: str
+    path: str
+
+
+def named_paths(config: EngineConfig) -> dict[str, str]:
+    """--lora-modules. This checks all the LoRA options that can be checked without a file."""
+    if config.lora_modules and not config.enable_lora:
+        raise StartupError("--lora-modules needs --enable-lora.")
+    if config.enable_lora and (config.max_cpu_loras or config.max_loras) < config.max_loras:
+        raise StartupError(f"--max-cpu-loras {config.max_cpu_loras} must be at least --max-loras, {config.max_loras}.")
+    paths: dict[str, str] = {}
+    for text in config.lora_modules or ():
+        try:
+            is_json = text.lstrip().startswith("{")
+            module = msgspec.json.decode(text, type=_Module) if is_json else _Module(*text.split("=", 1))
+        except (TypeError, msgspec.DecodeError):
+            form = 'NAME=PATH or {"name": NAME, "path": PATH}'
+            raise StartupError(f"--lora-modules has {reprlib.repr(text)}, and takes {form}.") from None
+        if module.name in paths:
+            raise StartupError(f"--lora-modules has two adapters named {module.name!r}.")
+        paths[module.name] = module.path
+    return paths
+
+
+class Adapters:
+    """Any thread may call it, except `sweep` and `is_gone`, which belong to the one that talks to the engine."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.by_name: dict[str, Adapter] = {}  # replaced, never changed, so that readers need no lock
+        self._config = config
+        self._store = AdapterStore(config.max_cpu_loras or 2 * config.max_loras) if config.enable_lora else None
+        self._lock = threading.Lock()
+        self._unloaded: list[int] = []  # requests may still be using these
+        self._gone: set[int] = set()
+
+    @property
+    def fd(self) -> int:
+        return self._store.fd if self._store else -1
+
+    def load(self, name: str, path: str, spec: ModelSpec, *, replace: bool = False) -> None:
+        """Requests that run with an adapter that is replaced or unloaded go on with it."""
+        from client.adapters.peft_folder import open_adapter  # it imports NumPy, which would delay every start
+
+        if self._store is None:
+            raise InvalidRequestError(_OFF)
+        if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_CHARS and name.isprintable()):
+            raise InvalidRequestError(
+                f"An adapter's name takes 1 to {_MAX_NAME_CHARS} printable characters.", "lora_name"
+            )
+        self._check_free(name, replace)
+        try:
+            with open_adapter(path, spec, self._config.max_lora_rank) as source:
+                ref = self._store.add(source.index, source.num_bytes, source.contents())
+        except (ValueError, OverflowError, OSError, TensorFileError) as error:
+            problem = f"Cannot load the adapter {name!r} from {path[:1000]!r}: {str(error).rstrip('.')}."
+            raise InvalidRequestError(problem, "lora_path") from None
+        with self._lock:
+            try:
+                self._check_free(name, replace)
+            except InvalidRequestError:
+                self._unloaded.append(ref.offset)
+                raise
+            self._set(name, Adapter(path, int(time.time()), ref))
+
+    def unload(self, name: str) -> None:
+        with self._lock:
+            self._find(name, "lora_name")
+            self._set(name, None)
+
+    def use(self, name: str) -> AdapterRef:
+        ref = self._find(name, "adapter").ref
+        assert self._store is not None
+        self._store.use(ref.offset)
+        return ref
+
+    def describe(self) -> list[dict[str, object]]:
+        store = self._store
+        return [
+            {"name": name, "path": adapter.path, "cached": bool(store and store.is_cached(adapter.ref.offset))}
+            for name, adapter in self.by_name.items()
+        ]
+
+    def sweep(self, in_use: Callable[[], Collection[int | None]], defer: Callable[[Callable[[], None]], None]) -> None:
+        """Discard the unloaded adapters that no request uses. That may wait for the disk, so it is deferred."""
+        if not (self._unloaded and (store := self._store)):
+            return
+        with self._lock:
+            idle = set(self._unloaded).difference(in_use())
+            self._unloaded = [offset for offset in self._unloaded if offset not in idle]
+        self._gone |= idle
+        for offset in idle:
+            defer(functools.partial(store.discard, offset))
+
+    def is_gone(self, ref: AdapterRef) -> bool:
+        return ref.offset in self._gone
+
+    def close(self) -> None:
+        if self._store:
+            self._store.clear()
+
+    def _find(self, name: str, field: str) -> Adapter:
+        if adapter := self.by_name.get(name):
+            return adapter
+        known = f"Loaded: {reprlib.repr(list(self.by_name))}." if self._store else _OFF
+        raise UnknownModelError(f"There is no adapter {reprlib.repr(name)}. {known}", field)
+
+    def _check_free(self, name: str, replace: bool) -> None:
+        if name in self.by_name and not replace:
+            raise InvalidRequestError(f"An adapter named {name!r} is loaded already.", "lora_name")
+
+    def _set(self, name: str, adapter: Adapter | None) -> None:
+        if old := self.by_name.get(name):
+            self._unloaded.append(old.ref.offset)
+        others = {each: value for each, value in self.by_name.items() if each != name}
+        self.by_name = others | ({name: adapter} if adapter else {})

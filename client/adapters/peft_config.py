@@ -1,0 +1,103 @@
+"""adapter_config.json: which modules an adapter changes, with which rank and scale.
+
+An option that we do not know is refused if it is set, so that a new kind of adapter never runs as a plain one.
+"""
+
+import math
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+import regex
+from msgspec import Meta, Struct
+
+# They bear on training or bookkeeping alone, or on another option that is itself refused.
+_HARMLESS = {
+    *("auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config", "inference_mode"),
+    *("lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config"),
+    "fan_in_fan_out",  # PEFT itself turns it off for linear modules
+}
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base weights
+}
+_MATCH_TIMEOUT_S = 0.1
+_MAX_REPEATS = 1000
+
+_Rank = Annotated[int, Meta(ge=1)]
+
+
+class PeftConfig(Struct, kw_only=True):
+    target_modules: str | list[str]
+    exclude_modules: str | list[str] = []
+    layers_to_transform: int | list[int] = []
+    layers_pattern: str | list[str] = []
+    r: _Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] = {}
+    alpha_pattern: dict[str, float] = {}
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "PeftConfig":
+        """It raises ValueError for what is not supported."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        for name in sorted(given.keys() - _HARMLESS - set(cls.__struct_fields__)):
+            if given[name] not in _FIXED[name] if name in _FIXED else given[name]:
+                raise ValueError(f"it sets {name[:64]} to {reprlib.repr(given[name])}, which is not supported")
+        return msgspec.convert(given, cls)
+
+    def ranks_and_scales(self, modules: Iterable[str]) -> dict[str, tuple[int, float]]:
+        """Of those that it targets."""
+        is_target, is_excluded = _selector(self.target_modules), _selector(self.exclude_modules)
+        rank_of, alpha_of = _by_pattern(self.rank_pattern, self.r), _by_pattern(self.alpha_pattern, self.lora_alpha)
+        found = {}
+        for module in modules:
+            if is_target(module) and not is_excluded(module) and self._is_in_chosen_layer(module):
+                rank = int(rank_of(module))
+                found[module] = rank, alpha_of(module) / (math.sqrt(rank) if self.use_rslora else rank)
+        return found
+
+    def _is_in_chosen_layer(self, module: str) -> bool:
+        """The choice narrows only targets that are given by the end of their name."""
+        layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
+        if not layers or isinstance(self.target_modules, str) or module in self.target_modules:
+            return True
+        return any(module.startswith(f"model.layers.{index}.") for index in layers)
+
+
+def _selector(names: str | list[str]) -> Callable[[str], bool]:
+    if names == "all-linear":
+        return lambda module: module.startswith("model.layers.")
+    if isinstance(names, str):
+        return _matcher(names)
+    endings = tuple(f".{name}" for name in names)
+    return lambda module: f".{module}".endswith(endings)
+
+
+def _by_pattern(values: Mapping[str, float], default: float) -> Callable[[str], float]:
+    matchers = [(_matcher(rf"(.*\.)?({key})"), value) for key, value in values.items()]
+    return lambda module: next((value for matches, value in matchers if matches(module)), default)
+
+
+def _matcher(pattern: str) -> Callable[[str], bool]:
+    """With `re`, a pattern that backtracks for ever would keep the GIL from every other request."""
+    problem = f"the pattern {reprlib.repr(pattern)}"
+    if math.prod(int(count) + 1 for count in re.findall(r"\{\s*(\d+)", pattern)) > _MAX_REPEATS:
+        raise ValueError(f"{problem} repeats too often")
+    try:
+        compiled = regex.compile(pattern)
+    except (regex.error, RecursionError) as error:
+        raise ValueError(f"{problem} is not valid: {error}") from None
+
+    def matches(module: str) -> bool:
+        try:
+            return compiled.fullmatch(module, timeout=_MATCH_TIMEOUT_S, concurrent=True) is not None
+        except TimeoutError:
+            raise ValueError(f"{problem} takes too long to match") from None
+
+    return matches

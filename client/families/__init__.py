@@ -1,0 +1,11 @@
+"""The model families. Each file says what its config.json means for the one decoder that they share."""
+
+from client.families.decoder import DecoderConfig
+from client.families.llama import Llama
+from client.families.mistral import Mistral
+from client.families.qwen2 import Qwen2
+from client.families.qwen3 import Qwen3
+
+FAMILIES: dict[str, type[DecoderConfig]] = {
+    f"{family.__name__}ForCausalLM": family for family in (Llama, Mistral, Qwen2, Qwen3)
+}

@@ -1,0 +1,26 @@
+"""LoRA adapters as they pass between the processes.
+
+The client checks an adapter and appends it to one nameless file, which the ranks inherit. So all ranks see the
+same adapter, whatever becomes of its folder, and none of them can find it broken. An adapter is known by its offset
+in that file, which is never used again. There it has the length of an index, in 8 bytes, then the index.
+"""
+
+from msgspec import Struct
+
+LENGTH_BYTES = 8
+
+
+class AdapterRef(Struct, frozen=True, array_like=True):
+    offset: int
+    digest: bytes  # of its contents
+
+
+class Factors(Struct, frozen=True, array_like=True):
+    """One module's A [rank, inputs] and then its B [outputs, rank], in the model's dtype."""
+
+    rank: int
+    scale: float
+    start: int  # in bytes, from the end of the index
+
+
+AdapterIndex = dict[str, Factors]  # by the module's full name

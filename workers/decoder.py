@@ -1,0 +1,57 @@
+"""The decoder that all model families share. The spec says what each of them adds: biases, norms or windows."""
+
+from collections.abc import Sequence
+
+from engine_wire.model_spec import layer_name
+from workers.checkpoint import Checkpoint
+from workers.kernels import LayerCache, Tensor
+from workers.layers import RankContext, StepContext
+from workers.layers.attention import Attention
+from workers.layers.low_rank import LowRank
+from workers.layers.mlp import GatedMlp
+from workers.layers.norm import AddNorm
+from workers.layers.token_table import Embedding, Head
+
+
+class DecoderLayer:
+    def __init__(self, context: RankContext, checkpoint: Checkpoint, index: int) -> None:
+        name = layer_name(index)
+        self.attention_norm = AddNorm(context, checkpoint, f"{name}.input_layernorm")
+        self.attention = Attention(context, checkpoint, index)
+        self.mlp_norm = AddNorm(context, checkpoint, f"{name}.post_attention_layernorm")
+        self.mlp = GatedMlp(context, checkpoint, name)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm.forward(x, residual)
+        x, residual = self.mlp_norm.forward(self.attention.forward(x, cache, step), residual)
+        return self.mlp.forward(x, step), residual
+
+
+class Decoder:
+    def __init__(self, context: RankContext) -> None:
+        spec = context.shard.spec
+        checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.slot.count_work)
+        self._slot = context.slot
+        self.embedding = Embedding(context, checkpoint)
+        self.layers = []
+        for index in range(spec.num_layers):
+            self._slot.set_layer(index)
+            self.layers.append(DecoderLayer(context, checkpoint, index))
+        self.norm = AddNorm(context, checkpoint, "model.norm")
+        self.head = Head(context, checkpoint, self.embedding)
+        checkpoint.close()
+
+    def low_ranks(self) -> list[LowRank]:
+        """Wherever adapters can act."""
+        linears = [(each.attention.qkv, each.attention.out, each.mlp.gate_up, each.mlp.down) for each in self.layers]
+        return [linear.low_rank for four in linears for linear in four if linear.low_rank]
+
+    def forward(self, x: Tensor, caches: Sequence[LayerCache], step: StepContext) -> Tensor:
+        """From embeddings to the last hidden states, both [tokens, hidden]."""
+        residual = None
+        for index, layer in enumerate(self.layers):
+            self._slot.set_layer(index)
+            x, residual = layer.forward(x, residual, caches[index], step)
+        return self.norm.forward(x, residual)[0]

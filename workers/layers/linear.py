@@ -1,0 +1,83 @@
+"""Linear modules that read the same input, run as one product: with their bias, in int8, and under adapters."""
+
+from collections.abc import Sequence
+
+from workers.checkpoint import Checkpoint, Weight
+from workers.kernels import Tensor
+from workers.layers import Module, RankContext, StepContext
+from workers.layers.low_rank import LowRank
+
+
+class Linear:
+    """If its inputs are split over the ranks, the caller sums the results."""
+
+    def __init__(
+        self, context: RankContext, checkpoint: Checkpoint, layer: str, names: Sequence[str], *, gated: bool = False
+    ) -> None:
+        spec, kernels = context.shard.spec, context.kernels
+        shapes, parts = spec.projection_shapes(), context.shard.projections()
+        modules = [Module(f"{layer}.{name}", shapes[name], *parts[name]) for name in names]
+        self._kernels, self._gated = kernels, gated
+
+        scales = [load_input_scale(context, checkpoint, module) for module in modules]
+        are_int8 = {module.name in spec.int8 for module in modules}
+        if len(are_int8) == len({None if scale is None else scale.item() for scale in scales}) == 1:
+            self._products = [Product(context, checkpoint, modules, scales[0], gated=gated)]
+        else:  # each wants its input in another form
+            self._products = [
+                Product(context, checkpoint, [m], scale) for m, scale in zip(modules, scales, strict=True)
+            ]
+
+        self._bias = None
+        if names[0] in spec.biased and modules[0].inputs.start == 0:  # a sum over the ranks must hold it once
+            biases = [checkpoint.weight(f"{each.name}.bias", each.shape[:1], each.outputs) for each in modules]
+            self._bias = kernels.load_vector(Weight.joined(biases))[None]
+        self.low_rank = LowRank(context, modules) if context.config.enable_lora else None
+
+    def forward(self, x: Tensor, step: StepContext) -> Tensor:
+        addend = self._bias
+        if self.low_rank and step.adapter_tiles is not None:
+            addend = self.low_rank.forward(x, step.adapter_tiles, addend)
+        if len(self._products) == 1:
+            return self._products[0].forward(x, addend)
+        return self._kernels.join([product.forward(x) for product in self._products], addend, gated=self._gated)
+
+
+class Product:
+    """The weights of modules that are all float, or all int8 with one way to quantize their input."""
+
+    def __init__(
+        self,
+        context: RankContext,
+        checkpoint: Checkpoint,
+        modules: Sequence[Module],
+        input_scale: Tensor | None,
+        *,
+        gated: bool = False,
+    ) -> None:
+        kernels, int8 = context.kernels, context.shard.spec.int8
+        weights = [
+            checkpoint.int8_weight(name, shape, outputs, inputs, int8[name])
+            if name in int8
+            else checkpoint.weight(f"{name}.weight", shape, outputs, inputs)
+            for name, shape, outputs, inputs in modules
+        ]
+        self._kernels, self._collectives = kernels, context.collectives
+        self._matrix = kernels.load_gated_matrix(*weights) if gated else kernels.load_matrix(*weights)
+        self._multiply = kernels.gated_linear if gated else kernels.linear
+        self._input_scale = input_scale
+        self._shares_scales = modules[0].name in int8 and input_scale is None and modules[0].has_split_inputs
+
+    def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        scales = self._input_scale
+        if self._shares_scales:  # a token's scale comes from all of its features, so that --tp does not change it
+            scales = self._collectives.all_max(self._kernels.row_scales(x))
+        return self._multiply(x, self._matrix, addend, scales)
+
+
+def load_input_scale(context: RankContext, checkpoint: Checkpoint, module: Module) -> Tensor | None:
+    """[1, 1], if the checkpoint fixes it."""
+    scheme = context.shard.spec.int8.get(module.name)
+    if scheme is None or not scheme.is_static:
+        return None
+    return context.kernels.load_scales(checkpoint.scales(f"{module.name}.input_scale", None, range(1)))[None]

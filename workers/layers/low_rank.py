@@ -1,0 +1,46 @@
+"""What LoRA adapters add to a linear layer: scale * B(A(x)), each token with its own adapter or none.
+
+One of the two matrices is split as the layer's weight is, which needs no further collective. Fully sharded, the
+other is split too, and the ranks sum A(x) before they apply B.
+"""
+
+from collections.abc import Sequence
+
+from engine_wire.sharding import split
+from workers.adapter_store import StoredAdapter
+from workers.kernels import LoraShape, Tensor
+from workers.layers import Module, RankContext
+
+
+class LowRank:
+    def __init__(self, context: RankContext, modules: Sequence[Module]) -> None:
+        config, first = context.config, modules[0]
+        self._kernels, self._collectives = context.kernels, context.collectives
+        self._sums_first = config.fully_sharded_loras
+        self._modules = modules
+        if config.fully_sharded_loras and first.has_split_inputs:
+            self._modules = [first._replace(outputs=split(len(first.outputs), config.tp)[context.rank])]
+        elif config.fully_sharded_loras:
+            self._modules = [each._replace(inputs=split(len(each.inputs), config.tp)[context.rank]) for each in modules]
+        own = self._modules[0]
+        shape = LoraShape(
+            num_slots=config.max_loras,
+            max_rank=config.max_lora_rank,
+            inputs=range(own.inputs.start - first.inputs.start, own.inputs.stop - first.inputs.start),
+            first_output=own.outputs.start - first.outputs.start,
+            part_sizes=tuple(len(each.outputs) for each in self._modules),
+            width=sum(len(each.outputs) for each in modules),
+        )
+        self._stack = self._kernels.allocate_lora(shape)
+
+    def load(self, slot: int, adapter: StoredAdapter) -> None:
+        for part, (name, shape, outputs, inputs) in enumerate(self._modules):
+            a, b, scale = adapter.factors(name, shape)
+            self._stack.fill(slot, part, a[:, inputs.start : inputs.stop], b[outputs.start : outputs.stop], scale)
+
+    def forward(self, x: Tensor, tiles: Tensor, bias: Tensor | None) -> Tensor:
+        """The addend of the layer's product."""
+        low = self._kernels.shrink(x, self._stack, tiles)
+        if self._sums_first:
+            low = self._collectives.all_reduce(low)
+        return self._kernels.expand(low, self._stack, tiles, bias)
