@@ -31,7 +31,7 @@ class AdapterTurns:
                 yield group
 
     def begin(self, group: Group, num_arrivals: int) -> None:
-        """It starts to run."""
+        """Its adapter holds a slot from now on, for this plan at least."""
         if group.adapter is not None:
             self._last_arrivals.setdefault(group.adapter, num_arrivals)
 

@@ -88,6 +88,7 @@ class Placement:
                 yield group
             elif num_passed < _MAX_PASSED and self._is_bulky(group) and not self.cache.pool.num_pending:
                 num_passed += 1
+                self.turns.begin(group, self._num_arrivals)  # or those that pass it could take its adapter's slot
             else:
                 return
 

@@ -121,6 +121,7 @@ class Server:
         self._fairness = Fairness()
 
     def _step(self) -> None:
+        busy = {group.adapter for group in self._scheduler.groups.values() if group.place is Place.RUNNING}
         plan = self._plan()
         poisoned = [index for index, row in enumerate(plan.rows) if self._is_poisoned(row)]
         has_swaps = any(max(move.source, move.target) > self._machine.num_blocks for move in plan.moves)
@@ -140,7 +141,7 @@ class Server:
                 self.events["rows put off"] += 1
                 del samples[index]
             self._fairness.gained(self._scheduler.groups[row.request_id].rank)
-        first = self._first_in_rank()
+        first = self._first_in_rank(busy)
         outcome = self._recovery.commit(plan, samples, scores)
         is_passed_over = first in self._scheduler.groups and all(row.request_id != first for row in plan.rows)
         self._fairness.stepped(first if is_passed_over else None)
@@ -154,7 +155,7 @@ class Server:
         for output in outcome.outputs:
             self._receive(output)
 
-    def _first_in_rank(self) -> str | None:
+    def _first_in_rank(self, busy_adapters: set[int | None]) -> str | None:
         """Unless suspects go first, a step is so small that sequences take turns, or other adapters have all slots."""
         groups = self._scheduler.groups.values()
         num_seats = sum(group.num_seats for group in groups if group.place is Place.RUNNING)
@@ -164,9 +165,8 @@ class Server:
             return None
         oldest_first = list(self._journal)
         first = min(oldest_first, key=lambda each: self._scheduler.groups[each].request.params.priority)
-        others = {group.adapter for group in groups if group.place is Place.RUNNING}
         adapter = self._scheduler.groups[first].adapter
-        has_to_wait = adapter is not None and len(others - {None, adapter}) >= self._machine.config.max_loras
+        has_to_wait = adapter is not None and len(busy_adapters - {None, adapter}) >= self._machine.config.max_loras
         self.events["waits for a slot"] += has_to_wait
         return None if has_to_wait else first
 
