@@ -13,6 +13,7 @@ import random
 import statistics
 import time
 import urllib.request
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -39,22 +40,25 @@ class Measurement:
 
 
 class Target:
-    def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
+    def __init__(self, url: str, models: Sequence[str] | None = None, api_key: str | None = None) -> None:
+        """The streams take the `models` in turn."""
         self._url = url.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        if model is None:
+        if not models:
             with self._open("/v1/models") as reply:
-                model = json.load(reply)["data"][0]["id"]
-        self._model = model
+                models = [json.load(reply)["data"][0]["id"]]
+        self._models = models
 
     def measure(self, workload: Workload) -> Measurement:
         prompts = [random.choices(_TOKEN_IDS, k=workload.tokens_in) for _ in range(workload.streams)]
         start = time.perf_counter()
         with ThreadPoolExecutor(workload.streams) as pool:
-            streams = list(pool.map(self._stream, prompts, itertools.repeat(workload.tokens_out)))
+            streams = list(
+                pool.map(self._stream, itertools.cycle(self._models), prompts, itertools.repeat(workload.tokens_out))
+            )
         wall_s = time.perf_counter() - start
         gaps = [after - before for arrivals in streams for before, after in itertools.pairwise(arrivals)]
         counted = workload.tokens_out if workload.tokens_out > 1 else workload.tokens_in
@@ -64,9 +68,9 @@ class Target:
             1000 * statistics.median(gaps or [0]),
         )
 
-    def _stream(self, prompt: list[int], num_tokens: int) -> list[float]:
+    def _stream(self, model: str, prompt: list[int], num_tokens: int) -> list[float]:
         """When each chunk with a choice arrived."""
-        body = {"model": self._model, "prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
+        body = {"model": model, "prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
         with self._open("/v1/completions", body | {"stream": True, "stream_options": {"include_usage": True}}) as reply:
             events = [(time.perf_counter(), line[5:]) for line in reply if line.startswith(b"data:") and b"{" in line]
         chunks = [(arrival, json.loads(data)) for arrival, data in events]
@@ -89,7 +93,9 @@ def median_of(measurements: list[Measurement]) -> Measurement:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url")
-    parser.add_argument("--model", help="by default the first that the server lists")
+    parser.add_argument(
+        "--model", nargs="+", help="the streams take several in turn; by default the first that the server lists"
+    )
     parser.add_argument("--api-key")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(

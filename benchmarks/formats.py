@@ -1,0 +1,110 @@
+"""What W8A8, the fp8 cache and adapters cost or gain: speed through HTTP, and perplexity.
+
+    python -m benchmarks.formats [--model M] [--only speed | perplexity] [-- further launcher flags]
+
+The text is the start of Query 31 in Isaac Newton's Opticks (fourth edition, 1730), which is in the public domain.
+"""
+
+import argparse
+import contextlib
+import math
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.derived import write_adapter, write_quantized
+from benchmarks.load import WORKLOADS, Target
+from benchmarks.servers import launch
+from client import Engine, SamplingParams
+from client.model_files import ModelFiles
+from engine_wire.config import DEFAULT_MODEL
+
+_WINDOW_TOKENS, _NUM_WINDOWS = 1024, 8
+_ADAPTERS = "abcd"
+
+
+def our_perplexity(model: Path, windows: list[list[int]], **options: Any) -> float:
+    with Engine(model, **options) as engine:
+        results = engine.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    return math.exp(
+        -statistics.mean(each.logprob for result in results for each in result.prompt_logprobs or () if each)
+    )
+
+
+def their_perplexity(model: Path, windows: list[list[int]], dtype: torch.dtype) -> float:
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    with torch.no_grad():
+        losses = [loaded(ids, labels=ids).loss.item() for ids in torch.tensor(windows)[:, None]]
+    return math.exp(statistics.mean(losses))
+
+
+def report_perplexity(source: Path, quantized: Path, windows: list[list[int]]) -> None:
+    figures = {
+        "bfloat16": our_perplexity(source, windows),
+        "bfloat16, fp8 cache": our_perplexity(source, windows, kv_cache_dtype="fp8"),
+        "W8A8 checkpoint": our_perplexity(quantized, windows),
+        "W8A8 checkpoint, tp 2": our_perplexity(quantized, windows, tp=2),
+        "W8A8 checkpoint, fp8 cache": our_perplexity(quantized, windows, kv_cache_dtype="fp8"),
+        "--quantization int8": our_perplexity(source, windows, quantization="int8"),
+        "transformers in float32": their_perplexity(source, windows, torch.float32),
+        "compressed-tensors in float32": their_perplexity(quantized, windows, torch.float32),
+        "compressed-tensors in bfloat16": their_perplexity(quantized, windows, torch.bfloat16),
+    }
+    for name, perplexity in figures.items():
+        print(f"{name:<34}{perplexity:8.3f}")
+
+
+def report_speed(source: Path, quantized: Path, folder: Path, rounds: int, flags: list[str]) -> None:
+    """The setups take turns, and each ratio is the median of those within a round."""
+    modules = [f"{name}={write_adapter(source, folder / name, ord(name), 0.01, r=16)}" for name in _ADAPTERS]
+    with contextlib.ExitStack() as running:
+        plain, int8, fp8, adapted = (
+            running.enter_context(launch(["--model", str(model), *own, *flags]))
+            for model, own in [
+                (source, []),
+                (quantized, []),
+                (source, ["--kv-cache-dtype", "fp8"]),
+                (source, ["--enable-lora", "--lora-modules", *modules]),
+            ]
+        )
+        targets = {"bfloat16": plain.target, "W8A8": int8.target, "fp8 cache": fp8.target}
+        targets["four adapters"] = Target(adapted.url, list(_ADAPTERS))
+        print(f"{'tokens/s (over bfloat16)':<26}" + "".join(f"{name:>16}" for name in targets))
+        for label, workload in WORKLOADS.items():
+            rates = [[each.measure(workload).tokens_per_s for each in targets.values()] for _ in range(rounds)]
+            cells = [
+                f"{statistics.median(row[n] for row in rates):.0f} ({statistics.median(row[n] / row[0] for row in rates):.2f})"
+                for n in range(len(targets))
+            ]
+            print(f"{label:<26}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--only", choices=["speed", "perplexity"])
+    parser.add_argument("--rounds", type=int, default=7, choices=range(1, 101), metavar="N")
+    parser.add_argument("flags", nargs="*")
+    arguments = parser.parse_args()
+
+    files = ModelFiles(arguments.model)
+    files.fetch_weights()
+    text = Path(__file__).with_name("opticks.txt").read_text("utf-8")
+    token_ids = transformers.AutoTokenizer.from_pretrained(files.folder).encode(text)
+    windows = [
+        token_ids[start : start + _WINDOW_TOKENS] for start in range(0, len(token_ids) - _WINDOW_TOKENS, _WINDOW_TOKENS)
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        quantized = write_quantized(files.folder, Path(scratch, "W8A8"), token_ids[:16])
+        if arguments.only != "perplexity":
+            report_speed(files.folder, quantized, Path(scratch), arguments.rounds, arguments.flags)
+        if arguments.only != "speed":
+            report_perplexity(files.folder, quantized, windows[:_NUM_WINDOWS])
+
+
+if __name__ == "__main__":
+    main()
