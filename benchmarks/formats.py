@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -76,10 +77,8 @@ def report_speed(source: Path, quantized: Path, folder: Path, rounds: int, flags
         print(f"{'tokens/s (over bfloat16)':<26}" + "".join(f"{name:>16}" for name in targets))
         for label, workload in WORKLOADS.items():
             rates = [[each.measure(workload).tokens_per_s for each in targets.values()] for _ in range(rounds)]
-            cells = [
-                f"{statistics.median(row[n] for row in rates):.0f} ({statistics.median(row[n] / row[0] for row in rates):.2f})"
-                for n in range(len(targets))
-            ]
+            medians = np.median(rates, 0), np.median([np.divide(row, row[0]) for row in rates], 0)
+            cells = [f"{rate:.0f} ({ratio:.2f})" for rate, ratio in zip(*medians, strict=True)]
             print(f"{label:<26}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
 
 

@@ -60,11 +60,11 @@ def cache_scales(kernels, shape):
     )
 
 
-def filled_stack(kernels, dtype):
+def filled_stack(kernels, dtype, shape=LORA):
     """Slot 0 held a larger adapter before, and slot 1 leaves a part alone."""
-    stack = kernels.allocate_lora(LORA)
+    stack = kernels.allocate_lora(shape)
     for slot, ranks in [(0, (20, 20, 20)), (0, (3, 17, 16)), (1, (20, 0, 1))]:
-        for part, (rank, size) in enumerate(zip(ranks, LORA.part_sizes, strict=True)):
+        for part, (rank, size) in enumerate(zip(ranks, shape.part_sizes, strict=False)):
             a, b = weight(dtype, 20, len(LORA.inputs), seed=part).read(), weight(dtype, size, 20, seed=slot).read()
             stack.fill(slot, part, a[:rank], b[:, :rank], 0.5 + part)
     return stack

@@ -12,6 +12,7 @@ import torch
 from engine_wire.rank_messages import Row
 from tests.kernel_cases import (
     FP8_EDGES,
+    LORA,
     LORA_TILES,
     NUM_BLOCKS,
     attend,
@@ -103,14 +104,25 @@ def test_int8_products_are_exact(outputs, inputs, num_scales):
     np.testing.assert_array_equal(cpu.row_scales(x[4:]), reference.row_scales(torch.tensor(x[4:])))
 
 
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_lora(cpu, reference, dtype, has_bias):
+@pytest.mark.parametrize("shape", [LORA, dataclasses.replace(LORA, first_output=0, part_sizes=(100, 100), gated=True)])
+def test_lora_with_tiles_that_cross_blocks_of_rows(shape):
     def run(kernels, wrap):
-        stack, tiles = filled_stack(kernels, dtype), kernels.prepare_tiles(LORA_TILES)
-        low = kernels.shrink(wrap(numbers(28, 610)), stack, tiles)
-        return kernels.expand(low, stack, tiles, wrap(numbers(1, 200)) if has_bias else None)[:, :200]
+        stack, x = filled_stack(kernels, "bfloat16", shape), wrap(numbers(112, 610))
+        tiles = kernels.prepare_tiles(
+            [(slot, at + first, n) for at in range(0, 112, 28) for slot, first, n in LORA_TILES]
+        )
+        addend = kernels.expand(kernels.shrink(x, stack, tiles), stack, tiles, wrap(numbers(1, 200)))
+        parts = [weight("bfloat16", 100, 610, seed=seed) for seed in (1, 2)]
+        apart = kernels.join(
+            [kernels.linear(x, kernels.load_matrix(part)) for part in parts], addend, gated=shape.gated
+        )
+        if shape.gated:
+            return apart, kernels.gated_linear(x, kernels.load_gated_matrix(*parts), addend)
+        return apart, kernels.linear(x, kernels.load_matrix(*parts), addend)
 
-    np.testing.assert_allclose(run(cpu, np.array), run(reference, torch.tensor), atol=2e-5)
+    expected = run(ReferenceKernels("bfloat16", "cpu", lambda: None), torch.tensor)[1]
+    for found in run(cpu_kernels("bfloat16"), np.array):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_norm_heads_leaves_the_values_alone(cpu, reference, dtype):

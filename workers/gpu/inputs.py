@@ -47,7 +47,7 @@ class StepInputs:
         self._frequencies = torch.from_numpy(rotary.frequencies).to(place)
         self._amplitude = rotary.amplitude
         self._num_adapters = limits.num_adapters
-        self._first_heads = torch.tensor(tiling.first_heads, dtype=torch.int32, device=place)
+        self._first_heads = torch.tensor(tiling.shape.first_heads, dtype=torch.int32, device=place)
         capacities = {
             "token_ids": limits.num_tokens,
             "positions": limits.num_tokens,

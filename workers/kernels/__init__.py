@@ -4,6 +4,8 @@ A back end chooses its own tensor type and its own layout of weights and cache. 
 passes them on. Activations are [tokens, features].
 """
 
+import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,6 +47,16 @@ class AttentionShape:
     def num_kv_heads(self) -> int:
         return self.kv_head_of[-1] + 1
 
+    @functools.cached_property
+    def first_heads(self) -> list[int]:
+        """The query heads from first_heads[k] up to first_heads[k + 1] read KV head k."""
+        return [bisect.bisect_left(self.kv_head_of, head) for head in range(self.num_kv_heads + 1)]
+
+    @functools.cached_property
+    def group(self) -> int:
+        """The most query heads that read one KV head."""
+        return max(map(self.kv_head_of.count, range(self.num_kv_heads)))
+
 
 @dataclass(frozen=True)
 class LoraShape:
@@ -56,6 +68,7 @@ class LoraShape:
     first_output: int  # from here on the Bs write, side by side
     part_sizes: tuple[int, ...]
     width: int  # of the whole result
+    gated: bool = False  # its parts are a gate and an up projection
 
     @property
     def edges(self) -> list[int]:
@@ -118,7 +131,7 @@ class Kernels(Protocol):
         """scale * A(x) of each part, in float32. Each row of `tiles` is a slot, a first token and a count."""
 
     def expand(self, low: Tensor, stack: Any, tiles: Tensor, bias: Tensor | None) -> Tensor:
-        """B(low) + bias, as an addend."""
+        """B(low) + bias, in a form that serves only as an addend."""
 
     def attention(
         self, qkv: Tensor, cache: LayerCache, inputs: AttentionInputs, scales: Tensor, window: int = 0

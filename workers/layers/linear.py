@@ -32,7 +32,7 @@ class Linear:
         if names[0] in spec.biased and modules[0].inputs.start == 0:  # a sum over the ranks must hold it once
             biases = [checkpoint.weight(f"{each.name}.bias", each.shape[:1], each.outputs) for each in modules]
             self._bias = kernels.load_vector(Weight.joined(biases))[None]
-        self.low_rank = LowRank(context, modules) if context.config.enable_lora else None
+        self.low_rank = LowRank(context, modules, gated=gated) if context.config.enable_lora else None
 
     def forward(self, x: Tensor, step: StepContext) -> Tensor:
         addend = self._bias

@@ -13,7 +13,7 @@ from workers.layers import Module, RankContext
 
 
 class LowRank:
-    def __init__(self, context: RankContext, modules: Sequence[Module]) -> None:
+    def __init__(self, context: RankContext, modules: Sequence[Module], *, gated: bool) -> None:
         config, first = context.config, modules[0]
         self._kernels, self._collectives = context.kernels, context.collectives
         self._sums_first = config.fully_sharded_loras
@@ -30,6 +30,7 @@ class LowRank:
             first_output=own.outputs.start - first.outputs.start,
             part_sizes=tuple(len(each.outputs) for each in self._modules),
             width=sum(len(each.outputs) for each in modules),
+            gated=gated,
         )
         self._stack = self._kernels.allocate_lora(shape)
 

@@ -44,8 +44,7 @@ class Inputs(NamedTuple):
 
 
 def prepare(shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats, num_threads: int) -> Inputs:
-    first_heads = np.searchsorted(shape.kv_head_of, np.arange(shape.num_kv_heads + 1))
-    group = int(np.diff(first_heads).max())
+    first_heads, group = np.array(shape.first_heads), shape.group
     span_tokens = max(1, _SPAN_QUERIES // group)
 
     tables = np.zeros((len(batch.rows), max(len(row.block_ids) for row in batch.rows)), np.int64)
@@ -59,7 +58,8 @@ def prepare(shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats, num_t
     # An odd number of cache lines, so that rows do not compete for the same sets.
     vectors = 2 * -(-shape.head_size // LANES) + tables.shape[1] * shape.block_size // LANES + 2 | 1
     scratch = np.empty((num_threads, span_tokens * group, vectors * LANES), np.float32)
-    return Inputs(np.array(spans, np.int64), tables, first_heads, np.stack([cos, sin], 1), scratch, shape.block_size)
+    angles = np.concatenate([cos, sin], 1).reshape(len(cos), 2, -1)
+    return Inputs(np.array(spans, np.int64), tables, first_heads, angles, scratch, shape.block_size)
 
 
 @routine

@@ -32,6 +32,16 @@ class Packed(NamedTuple):
     scales: Floats | None = None  # of int8 weights, by lane
 
 
+class _Adapted(NamedTuple):
+    """An addend that the linear kernel works out itself, while its sums are in the first-level cache."""
+
+    bias: Floats | None
+    update: linear.Update | None
+
+
+Addend = Floats | _Adapted | None
+
+
 class CpuKernels:
     def __init__(self, dtype: DType, pool: Ints, weights: Arena, cache_fd: int) -> None:
         self._dtype = NUMPY_DTYPES[dtype]
@@ -102,33 +112,27 @@ class CpuKernels:
         int8.row_scales(x, out)
         return out
 
-    def linear(self, x: Floats, matrix: Packed, addend: Floats | None = None, scales: Floats | None = None) -> Floats:
+    def linear(self, x: Floats, matrix: Packed, addend: Addend = None, scales: Floats | None = None) -> Floats:
         return self._project(x, matrix, addend, scales, False)
 
-    def gated_linear(
-        self, x: Floats, matrix: Packed, addend: Floats | None = None, scales: Floats | None = None
-    ) -> Floats:
+    def gated_linear(self, x: Floats, matrix: Packed, addend: Addend = None, scales: Floats | None = None) -> Floats:
         return self._project(x, matrix, addend, scales, True)
 
-    def join(self, products: Sequence[Floats], addend: Floats | None, *, gated: bool) -> Floats:
-        joined = np.concatenate(products, 1)
-        if addend is not None:
-            joined += addend[:, : joined.shape[1]]
-        if not gated:
-            return joined
-        width = products[0].shape[1]  # a gated product of no inputs is the gate of its addend
-        nothing = Packed(np.empty(linear.packed_shape(width, 0, gated=True), self._storage), width)
-        return self.gated_linear(np.empty((len(joined), 0), _FLOAT32), nothing, joined)
+    def join(self, products: Sequence[Floats], addend: Addend, *, gated: bool) -> Floats:
+        """As a product of no inputs, to which these are added."""
+        bias, update = addend if isinstance(addend, _Adapted) else (addend, None)
+        joined = np.concatenate(products, 1) + (np.float32(0) if bias is None else bias)
+        width = joined.shape[1] // 2 if gated else joined.shape[1]
+        nothing = Packed(np.empty(linear.packed_shape(width, 0, gated=gated), self._storage), width)
+        return self._project(np.empty((len(joined), 0), _FLOAT32), nothing, _Adapted(joined, update), None, gated)
 
     def shrink(self, x: Floats, stack: lora.CpuLoraStack, tiles: Ints) -> Floats:
-        low = np.empty((len(x), stack.a.shape[1] * stack.rank_stride), _FLOAT32)
+        low = np.empty((len(x), stack.low_width), _FLOAT32)
         lora.shrink(self._pool, tiles, x, stack.shape.inputs.start, stack.a, stack.ranks, stack.scales, low)
         return low
 
-    def expand(self, low: Floats, stack: lora.CpuLoraStack, tiles: Ints, bias: Floats | None) -> Floats:
-        out = np.empty((len(low), stack.shape.width + LANES), _FLOAT32)
-        lora.expand(self._pool, tiles, low, stack.b, stack.ranks, stack.edges, _NO_ROWS if bias is None else bias, out)
-        return out
+    def expand(self, low: Floats, stack: lora.CpuLoraStack, tiles: Ints, bias: Floats | None) -> _Adapted:
+        return _Adapted(bias, (tiles, low, stack.b, stack.ranks, stack.groups))
 
     def attention(
         self, qkv: Floats, cache: Array, inputs: tuple[int, attention.Inputs], scales: Floats, window: int = 0
@@ -156,10 +160,11 @@ class CpuKernels:
                     scales[places] = weight.scales.read()
         return Packed(panels, num_outputs, scales)
 
-    def _project(self, x: Floats, matrix: Packed, addend: Floats | None, scales: Floats | None, gated: bool) -> Floats:
+    def _project(self, x: Floats, matrix: Packed, addend: Addend, scales: Floats | None, gated: bool) -> Floats:
         panels, num_outputs, w_scales = matrix
         out = np.empty((len(x), num_outputs), _FLOAT32)
-        common = self._pool, x, panels, _NO_ROWS if addend is None else addend, out, self._scratch, gated
+        bias, update = addend if isinstance(addend, _Adapted) else (addend, None)
+        common = self._pool, x, panels, _NO_ROWS if bias is None else bias, update, out, self._scratch, gated
         if w_scales is None:
             linear.linear(*common)
         else:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from filelock import FileLock
-from numba import boolean, float32, float64, from_dtype, int64
+from numba import boolean, float32, float64, from_dtype, int64, none, types
 
 from engine_wire.config import EngineConfig
 from engine_wire.model_spec import CacheDType, DType, ModelSpec
@@ -39,21 +39,22 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
         "threads": (threads.serve, (words, int64)),
         "norm": (norm.add_norm, (words, rows, rows, vector, float64)),
         "head norm": (norm.norm_heads, (words, rows, rows, float64)),
-        "linear": (linear.linear, (words, rows, stored[:, :, ::1], rows, rows, cube, boolean)),
         "attention": (attention.attention, (words, rows, cached[:, :, :, ::1], vector, int64, rows, *inputs)),
         "barrier": (exchange.meet, (table, words, words, int64, int64, int64)),
         "all-reduce": (exchange.all_reduce, (table, words, words, words, cube, rows, int64)),
     }
-    if formats.has_int8:
-        packed, codes = from_dtype(int8.PACKED)[:, :, ::1], from_dtype(int8.CODES)[:, ::1]
-        needed["int8 scales"] = (int8.row_scales, (rows, rows))
-        needed["int8"] = (
-            linear.int8_linear,
-            (words, rows, packed, rows, rows, cube, boolean, vector, rows, codes, rows),
-        )
+    updates = {"": none}
     if formats.has_adapters:
-        needed["LoRA's A"] = (lora.shrink, (words, table, rows, int64, stored[:, :, :, :, ::1], table, rows, rows))
-        needed["LoRA's B"] = (lora.expand, (words, table, rows, stored[:, :, ::1], table, words, rows, rows))
+        needed["adapters"] = (lora.shrink, (words, table, rows, int64, stored[:, :, :, :, ::1], table, rows, rows))
+        updates[" with adapters"] = types.Tuple([table, rows, stored[:, :, ::1], table, table])
+    if formats.has_int8:
+        needed["int8 scales"] = (int8.row_scales, (rows, rows))
+    packed, codes = from_dtype(int8.PACKED)[:, :, ::1], from_dtype(int8.CODES)[:, ::1]
+    for suffix, update in updates.items():
+        rest = (rows, update, rows, cube, boolean)
+        needed[f"linear{suffix}"] = (linear.linear, (words, rows, stored[:, :, ::1], *rest))
+        if formats.has_int8:
+            needed[f"int8{suffix}"] = (linear.int8_linear, (words, rows, packed, *rest, vector, rows, codes, rows))
     return needed
 
 

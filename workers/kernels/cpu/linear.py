@@ -9,7 +9,7 @@ import numpy as np
 
 from workers.kernels.cpu import int8
 from workers.kernels.cpu.jit import Array, Floats, Ints, Pointer, at, kernel, routine
-from workers.kernels.cpu.threads import THREADS, parallel
+from workers.kernels.cpu.threads import THREADS, expect_reads, parallel
 from workers.kernels.cpu.tiles import TILE_ROWS, multiply
 from workers.kernels.cpu.vectors import LANES, exp, load, store
 
@@ -19,6 +19,9 @@ _HALF = GROUP // 2
 BLOCK_ROWS = 16 * TILE_ROWS  # their inputs stay in the second-level cache while the weights stream by
 _TASKS_PER_THREAD = 2
 _MAX_TASK_GROUPS = 64
+
+# What adapters add: the tiles of tokens, their A(x), and from lora.py the Bs, their ranks and their runs of groups.
+Update = tuple[Ints, Floats, Array, Ints, Ints]
 
 
 def packed_shape(outputs: int, inputs: int, *, gated: bool) -> tuple[int, int, int]:
@@ -52,6 +55,21 @@ def _add(target: Pointer, source: Pointer, count: int) -> None:
         target[i] += source[i]
 
 
+@routine
+def _add_update(sums: Floats, top: int, rows: int, group: int, gated: bool, update: Update) -> None:
+    tiles, low, b, ranks, groups = update
+    lanes = _HALF if gated else GROUP
+    for tile in range(len(tiles)):
+        slot, first, stop = tiles[tile, 0], max(top, tiles[tile, 1]), min(top + rows, tiles[tile, 1] + tiles[tile, 2])
+        for part in range(len(groups) if first < stop else 0):
+            rank, place = ranks[slot, part], group - groups[part, 0]
+            if rank > 0 and place >= 0 and group < groups[part, 1]:
+                target = (at(sums, first - top, part * _HALF if gated else 0), GROUP)
+                source = (at(low, first, part * low.shape[1] // len(groups)), low.shape[1])
+                weights = (at(b, slot, part, place * lanes * rank), rank * LANES, LANES)
+                multiply(target, source, weights, (stop - first, rank, lanes // LANES), True)
+
+
 @parallel
 def _project(
     task: int,
@@ -60,6 +78,7 @@ def _project(
     x: Array,
     w: Array,
     addend: Floats,
+    update: Update | None,
     out: Floats,
     scratch: Floats,
     gated: bool,
@@ -76,13 +95,16 @@ def _project(
         multiply((at(sums), GROUP), (at(x, top), x.shape[1]), weights, (rows, depth, _GROUP_PANELS), False)
         left = group * width
         count = min(width, out.shape[1] - left)
-        for row in range(rows):
-            if int8_parts is not None:
-                notes, w_scales = int8_parts
+        if int8_parts is not None:
+            notes, w_scales = int8_parts
+            for row in range(rows):
                 for lane in range(0, GROUP, LANES):
                     scales = load(at(w_scales, group * GROUP + lane)) * notes[top + row, int8.SCALE]
                     exact = int8.true_sums(load(at(sums, row, lane)), notes[top + row, int8.CODE_SUM])
                     store(at(sums, row, lane), exact * scales)
+        if update is not None:
+            _add_update(sums, top, rows, group, gated, update)
+        for row in range(rows):
             if len(addend):
                 own = top + row if len(addend) > 1 else 0
                 _add(at(sums, row), at(addend, own, left), count)
@@ -98,10 +120,13 @@ def _project(
 
 
 @kernel
-def linear(pool: Ints, x: Floats, w: Array, addend: Floats, out: Floats, scratch: Floats, gated: bool) -> None:
-    """out = x @ w.T + addend, or the gate of that. addend may be empty. scratch: [threads, BLOCK_ROWS, GROUP]."""
+def linear(
+    pool: Ints, x: Floats, w: Array, addend: Floats, update: Update | None, out: Floats, scratch: Floats, gated: bool
+) -> None:
+    """out = x @ w.T + update + any addend, or the gate of that. scratch: [threads, BLOCK_ROWS, GROUP]."""
     num_tasks, spans = _split(pool, len(x), len(w))
-    _project(pool, num_tasks, spans, x, w, addend, out, scratch, gated, None)
+    expect_reads(pool, at(w, len(w)))
+    _project(pool, num_tasks, spans, x, w, addend, update, out, scratch, gated, None)
 
 
 @kernel
@@ -110,6 +135,7 @@ def int8_linear(
     x: Floats,
     w: Array,
     addend: Floats,
+    update: Update | None,
     out: Floats,
     scratch: Floats,
     gated: bool,
@@ -121,4 +147,5 @@ def int8_linear(
     """The last two are room for x once it is quantized."""
     int8.quantize(pool, x, x_scales, codes, notes)
     num_tasks, spans = _split(pool, len(x), len(w))
-    _project(pool, num_tasks, spans, codes, w, addend, out, scratch, gated, (notes, w_scales))
+    expect_reads(pool, at(w, len(w)))
+    _project(pool, num_tasks, spans, codes, w, addend, update, out, scratch, gated, (notes, w_scales))

@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from workers.kernels.cpu.jit import I64, Ints, Site, at, kernel, primitive, routine
+from workers.kernels.cpu.jit import I32, I64, Ints, Pointer, Site, at, kernel, primitive, routine
 from workers.kernels.cpu.waiting import (
     CACHE_LINE_WORDS,
     advance,
@@ -31,7 +31,9 @@ _POSTED, _UNCLAIMED, _TASKS, _FUNCTION, _ARGUMENTS, _LAST_TASK = 0, 2, 3, 4, 5, 
 _FINISHED = CACHE_LINE_WORDS
 _UNWATCHED_WORK = _FINISHED + 2
 THREADS, _WORK_ADDRESS = 2 * CACHE_LINE_WORDS, 2 * CACHE_LINE_WORDS + 1
-_WAITERS = 3 * CACHE_LINE_WORDS
+_AHEAD = 3 * CACHE_LINE_WORDS
+_WAITERS = 4 * CACHE_LINE_WORDS
+_AHEAD_BYTES, _AHEAD_STEP_BYTES = 2**21, 1024
 
 _TASK_TYPE = ir.FunctionType(ir.VoidType(), [I64, I64, I64])
 
@@ -60,6 +62,18 @@ def _word_at(site: Site, address: ir.Value) -> ir.Value:
     return site.builder.inttoptr(address, I64.as_pointer())
 
 
+@primitive(types.int64)
+def _address_of(site: Site, pointer: ir.Value) -> ir.Value:
+    return site.builder.ptrtoint(pointer, I64)
+
+
+@primitive()
+def _fetch(site: Site, address: ir.Value) -> None:
+    """A hint, so any address will do."""
+    pointer = site.builder.inttoptr(address, cgutils.voidptr_t)
+    site.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
 @routine
 def _work(pool: Ints, thread: int) -> None:
     """A job's words are read only after a claim, which keeps the job from ending under us."""
@@ -73,10 +87,22 @@ def _work(pool: Ints, thread: int) -> None:
             advance(at(pool, _FINISHED), pool[_LAST_TASK])
 
 
+@routine
+def expect_reads(pool: Ints, start: Pointer) -> None:
+    """The next job that reads much will start here. Until it comes, a helper fetches that into the cache."""
+    pool[_AHEAD] = _address_of(start)
+
+
 @kernel
 def serve(pool: Ints, thread: int) -> None:
-    seen = 0
+    seen = ahead = num_fetched = 0
     while seen >= 0:  # for ever, but Numba needs a way out
+        if pool[_AHEAD] != ahead:
+            ahead, num_fetched = pool[_AHEAD], 0
+        while thread == 1 and ahead and num_fetched < _AHEAD_BYTES and atomic_load(at(pool, _POSTED)) == seen:
+            for offset in range(num_fetched, num_fetched + _AHEAD_STEP_BYTES, 8 * CACHE_LINE_WORDS):
+                _fetch(ahead + offset)
+            num_fetched += _AHEAD_STEP_BYTES
         is_posted = wait_until(at(pool, _POSTED), seen + 1, at(pool, _WAITERS + thread))
         while not is_posted:
             is_posted = sleep_until(at(pool, _POSTED), seen + 1)

@@ -62,7 +62,7 @@ def attend(
             NUM_KV_HEADS=shape.num_kv_heads,
             HEAD_SIZE=shape.head_size,
             BLOCK_SIZE=shape.block_size,
-            GROUP=tiling.group,
+            GROUP=shape.group,
             QUERIES=blocking.queries,
             KEYS=blocking.keys,
             DIMS=tiling.dims,

@@ -6,7 +6,6 @@ pieces, whose results are merged afterwards. All of a step's pieces have about t
 context among short ones is spread over the whole GPU.
 """
 
-import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,19 +44,16 @@ class Tiling:
         """No layer sees further back than `window`, if that is set."""
         self.shape = shape
         self._window = window
-        # The query heads from first_heads[k] up to first_heads[k + 1] read KV head k.
-        self.first_heads = [bisect.bisect_left(shape.kv_head_of, head) for head in range(shape.num_kv_heads + 1)]
-        self.group = max(map(shape.kv_head_of.count, range(shape.num_kv_heads)))
         self.dims = max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.head_size))
 
-        fewest = max(_MIN_DOT_SIZE, triton.next_power_of_2(self.group))
+        fewest = max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.group))
         if item_bytes == 2 and self.dims <= 128:
             self.tile, self.piece = Blocking(max(fewest, 128), 64, 8, 2), Blocking(fewest, 64, 4, 2)
         elif item_bytes == 2:
             self.tile, self.piece = Blocking(max(fewest, 64), 32, 4, 2), Blocking(fewest, 32, 4, 2)
         else:  # float32 gets no help from the tensor cores
             self.tile = self.piece = Blocking(fewest, 16, 4, 1)
-        self._tile_tokens = self.tile.queries // self.group
+        self._tile_tokens = self.tile.queries // shape.group
         self._spare_pieces = -(-_PROGRAMS_PER_PROCESSOR * num_processors // shape.num_kv_heads)
 
     def max_tiles(self, num_rows: int, num_tokens: int) -> int:
