@@ -1,6 +1,6 @@
-"""What W8A8, the fp8 cache and adapters cost or gain: speed through HTTP, and perplexity.
+"""What W8A8, the fp8 cache and adapters cost or gain: speed through HTTP, perplexity, and memory while loading.
 
-    python -m benchmarks.formats [--model M] [--only speed | perplexity] [-- further launcher flags]
+    python -m benchmarks.formats [--model M] [--only speed | perplexity | loading] [-- further launcher flags]
 
 The text is the start of Query 31 in Isaac Newton's Opticks (fourth edition, 1730), which is in the public domain.
 """
@@ -8,6 +8,7 @@ The text is the start of Query 31 in Isaac Newton's Opticks (fourth edition, 173
 import argparse
 import contextlib
 import math
+import re
 import statistics
 import tempfile
 from pathlib import Path
@@ -82,10 +83,20 @@ def report_speed(source: Path, quantized: Path, folder: Path, rounds: int, flags
             print(f"{label:<26}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
 
 
+def report_loading(source: Path, quantized: Path) -> None:
+    """Until the first request, a rank's shared memory is its weights."""
+    setups = {"bfloat16": (source, "auto"), "W8A8 checkpoint": (quantized, "auto"), "int8 at load": (source, "int8")}
+    for name, (model, quantization) in setups.items():
+        with Engine(model, tp=2, quantization=quantization) as engine:
+            status = Path(f"/proc/{engine.status()['ranks'][0]['pid']}/status").read_text()
+        mib = {field: int(kib) // 1024 for field, kib in re.findall(r"(\w+):\s+(\d+) kB", status)}
+        print(f"{name}, a rank of two: weights {mib['RssShmem']} MiB, resident {mib['VmRSS']}, peak {mib['VmHWM']}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--only", choices=["speed", "perplexity"])
+    parser.add_argument("--only", choices=["speed", "perplexity", "loading"])
     parser.add_argument("--rounds", type=int, default=7, choices=range(1, 101), metavar="N")
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_args()
@@ -99,10 +110,12 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as scratch:
         quantized = write_quantized(files.folder, Path(scratch, "W8A8"), token_ids[:16])
-        if arguments.only != "perplexity":
+        if arguments.only in (None, "speed"):
             report_speed(files.folder, quantized, Path(scratch), arguments.rounds, arguments.flags)
-        if arguments.only != "speed":
+        if arguments.only in (None, "perplexity"):
             report_perplexity(files.folder, quantized, windows[:_NUM_WINDOWS])
+        if arguments.only in (None, "loading"):
+            report_loading(files.folder, quantized)
 
 
 if __name__ == "__main__":

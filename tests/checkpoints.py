@@ -22,9 +22,17 @@ ODD = {
     "max_position_embeddings": 65_536,
     "initializer_range": 0.2,
 }
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 
 
-def write_checkpoint(folder, family="Llama", dtype=torch.float32, max_shard_size="1GB", **settings):
+def write_checkpoint(folder, dtype=torch.float32, family="Llama", max_shard_size="1GB", **settings):
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**ODD | settings)
     model = getattr(transformers, f"{family}ForCausalLM")(config)

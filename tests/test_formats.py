@@ -10,11 +10,9 @@ import torch
 
 from benchmarks.derived import w8a8, write_adapter, write_quantized
 from client import Engine
-from tests.checkpoints import edit_tensors, edited_copy, write_checkpoint
+from tests.checkpoints import LLAMA3, edit_tensors, edited_copy, write_checkpoint
 from tests.test_parity import largest_error, outputs_of, sampled, tiny_prompt
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, "original_max_position_embeddings": 32}
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 PATTERNS = {"rank_pattern": {r"1\.self_attn.k_proj": 17, "down_proj": 2}, "alpha_pattern": {"v_proj": 3, ".*proj": 20}}
@@ -44,9 +42,11 @@ class Case:
     tolerance: float = 2e-4
 
     @property
-    def is_dynamic(self):
+    def lengths(self):
+        """Of the prompts. A token's own scale puts its largest feature on a tie, so few long ones escape a tip."""
         groups = [] if self.quantized is None else self.quantized.get("groups", [w8a8()])
-        return any(group["input_activations"].get("dynamic") for group in groups)
+        is_dynamic = any(group["input_activations"].get("dynamic") for group in groups)
+        return [*([1] * 48 if is_dynamic else [*range(6, 18)] * 2), 12, 25, 37, 90]
 
 
 CASES = {
@@ -57,10 +57,15 @@ CASES = {
     ),
     "llama 3.2 by transformers 4: tied, sharded, one wide KV head": Case(
         {"tie_word_embeddings": True, "num_key_value_heads": 1, "head_dim": 128, "max_shard_size": "200KB"},
-        {"without": ["rope_parameters", "dtype"], "rope_scaling": LLAMA3, "rope_theta": 5e4, "torch_dtype": "float32"},
+        {
+            "without": ["rope_parameters", "dtype"],
+            "rope_scaling": {name: value for name, value in LLAMA3.items() if name != "rope_theta"},
+            "rope_theta": 5e4,
+            "torch_dtype": "float32",
+        },
     ),
     "llama 3.1: bfloat16": Case(
-        {"rope_parameters": LLAMA3 | {"rope_theta": 5e4}, "vocab_size": 1001, "dtype": torch.bfloat16}, tolerance=0.2
+        {"rope_parameters": LLAMA3, "vocab_size": 1001, "dtype": torch.bfloat16}, tolerance=0.2
     ),
     "mistral: a window, YaRN": Case(
         {"family": "Mistral", "sliding_window": 5, "rope_parameters": YARN | {"truncate": False, "beta_fast": 4}}
@@ -152,10 +157,7 @@ def assert_matches(case, errors_by_adapter):
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_its_library_at_each_size_and_ignores_its_batch(tmp_path, name):
     built = Built.of(CASES[name], tmp_path)
-    # A token's own scale puts its largest feature exactly on a tie, so there only short sequences often escape a tip.
-    prompts, params = built.requests(
-        [*([1] * 48 if CASES[name].is_dynamic else [*range(6, 18)] * 2), 12, 25, 37, 90], 2
-    )
+    prompts, params = built.requests(CASES[name].lengths, 2)
 
     def run(tp):
         with Engine(

@@ -3,7 +3,6 @@
 import functools
 import random
 
-import peft
 import pytest
 import torch
 import transformers
@@ -19,7 +18,7 @@ STORY = "The lighthouse keeper climbed the stairs, lit the lamp and looked out o
 @functools.cache
 def oracle(model, adapter=None):
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    return peft.PeftModel.from_pretrained(base, adapter) if adapter else base
+    return pytest.importorskip("peft").PeftModel.from_pretrained(base, adapter) if adapter else base
 
 
 def tiny_prompt(length, seed=0):

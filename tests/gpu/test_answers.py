@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from client import LockstepError
-from tests.checkpoints import edited_copy, write_checkpoint
+from tests.checkpoints import LLAMA3, edited_copy, write_checkpoint
 from tests.support import ROOT, Server
-from tests.test_parity import LLAMA3, largest_error, sampled, tiny_prompt
+from tests.test_parity import largest_error, sampled, tiny_prompt
 from tests.test_sharing import check_copies_and_swaps, check_scores_and_samplers
 
 PROMPTS = [tiny_prompt(length) for length in (1, 16, 37, 70, 200)]
