@@ -20,7 +20,7 @@ from client.log import log
 from client.quarantine import Quarantine
 from engine_wire.client_messages import Abort, Inject, Request, Vocabulary
 from engine_wire.config import EngineConfig
-from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError, UnknownModelError
+from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError
 from engine_wire.model_spec import ModelSpec
 from engine_wire.reactor import Reactor
 
@@ -71,7 +71,7 @@ class Connection:
                     reactor = Reactor()
                     reactor.watch(self._doorbell, self._do_work)
                     reactor.every(1, self.keeper.dispatcher.end_overdue)
-                    reactor.every(1, self._sweep_adapters)
+                    reactor.every(1, lambda: self._adapters.sweep(self._incident_log.scribe.do))
                     self.keeper.run_engine(reactor, lambda: self._closing)
             except EngineFailedError as failure:
                 incident = failure.incident and self._incident_log.find(failure.incident.id)
@@ -95,7 +95,7 @@ class Connection:
             match work:
                 case (requests, sink):
                     for request in requests:
-                        self._open(request, sink)
+                        keeper.dispatcher.open(request, sink)
                 case Abort(request_id):
                     keeper.dispatcher.abort(request_id)
                 case Inject(fault):
@@ -104,17 +104,6 @@ class Connection:
                     keeper.set_vocabulary(work)
                 case Future():
                     keeper.ask_for_stacks(work)
-
-    def _open(self, request: Request, sink: Sink) -> None:
-        if request.adapter and self._adapters.is_gone(request.adapter):
-            self.keeper.dispatcher.journal.open(request, sink)
-            error = UnknownModelError(f"The adapter {request.params.adapter!r} has just been unloaded.", "adapter")
-            self.keeper.dispatcher.journal.fail(request.request_id, error)
-        else:
-            self.keeper.dispatcher.open(request, sink)
-
-    def _sweep_adapters(self) -> None:
-        self._adapters.sweep(self.keeper.dispatcher.adapters_in_use, self._incident_log.scribe.do)
 
     def _take_work(self) -> _Work | None:
         try:

@@ -7,6 +7,7 @@ suspects, or a control, and the other requests wait here.
 from collections.abc import Callable, Hashable
 
 from client.journal import Journal, Sink
+from engine_wire.adapters import AdapterRef
 from engine_wire.client_messages import Abort, FinishReason, Output, Request
 from engine_wire.errors import LockstepError
 from engine_wire.inquest import CONTROL_PREFIX, Inquest
@@ -25,14 +26,13 @@ class Dispatcher:
         self._sent: set[str] = set()
         # Sent, then taken back. Tokens count until the engine confirms, and only then may it go again.
         self._recalled: set[str] = set()
-        self._aborting: dict[str, int | None] = {}  # their adapters, which ranks may read until the engine confirms
+        self._aborting: dict[
+            str, AdapterRef | None
+        ] = {}  # kept alive, since ranks may read them until the engine confirms
 
     @property
     def num_held(self) -> int:
         return max(0, len(self.journal) - len(self._sent))
-
-    def adapters_in_use(self) -> set[int | None]:
-        return {*map(self.journal.adapter_of, self.journal), *self._aborting.values()}
 
     def attach(self, send: Callable[[Request | Abort], None]) -> None:
         self._send = send

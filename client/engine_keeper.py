@@ -97,7 +97,8 @@ class EngineKeeper:
     def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
         """The program that embeds us may have used up its descriptors for the moment."""
         predecessor = Predecessor(self.status, self.ready.result().max_model_len) if self.ready.done() else None
-        launch = EngineLaunch(self._config, self._spec, self._checkpoint_stamp, predecessor, self._adapters_fd)
+        config = msgspec.structs.replace(self._config, lora_modules=None)  # a launch may not exceed 128 KiB
+        launch = EngineLaunch(config, self._spec, self._checkpoint_stamp, predecessor, self._adapters_fd)
         start = reactor.ticks
         while True:
             try:

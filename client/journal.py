@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from engine_wire.adapters import AdapterRef
 from engine_wire.client_messages import FinishReason, Output, Request
 from engine_wire.errors import InvalidRequestError, LockstepError
 
@@ -66,9 +67,8 @@ class Journal:
         if params.deadline_s:
             self._deadlines[request.request_id] = time.monotonic() + params.deadline_s
 
-    def adapter_of(self, request_id: str) -> int | None:
-        adapter = self._entries[request_id].request.adapter
-        return adapter.offset if adapter else None
+    def adapter_of(self, request_id: str) -> AdapterRef | None:
+        return self._entries[request_id].request.adapter
 
     def overdue(self) -> list[str]:
         now = time.monotonic()

@@ -42,7 +42,7 @@ class ModelFiles:
         self.folder = local.resolve() if self._is_local else self._find_on_hub()
         for name in ("config.json", "tokenizer.json"):
             if not (self.folder / name).is_file():
-                raise StartupError(f"{model} has no {name}. Lockstep needs a model in the transformers format.")
+                raise StartupError(f"{model} has no {name}, which save_pretrained in transformers would write.")
 
     def read_json(self, name: str, kind: type[Parsed]) -> Parsed:
         try:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine_wire.config import EngineConfig
-from engine_wire.model_spec import HEAD, Int8, ModelSpec
+from engine_wire.model_spec import EMBEDDING, HEAD, Int8, ModelSpec
 
 _SUPPORTED = "Lockstep runs symmetric int8 weights, per channel or tensor, with int8 activations (W8A8)"
 _W8A8_PRESETS = ("W8A8", "INT8")
@@ -101,8 +101,8 @@ def _int8_modules(spec: ModelSpec, checkpoint: _CompressedTensors) -> dict[str, 
         is_ignored = _best_match(module, kind, checkpoint.ignore or ())
         return None if is_ignored else schemes.get(_best_match(module, kind, schemes))
 
-    if scheme_for("model.embed_tokens", "Embedding"):
-        raise ValueError("a quantized embedding (model.embed_tokens) is not supported")
+    if scheme_for(EMBEDDING, "Embedding"):
+        raise ValueError(f"a quantized embedding ({EMBEDDING}) is not supported")
     return {module: scheme for module in (*spec.linear_modules(), HEAD) if (scheme := scheme_for(module, "Linear"))}
 
 

@@ -23,6 +23,7 @@ from client.model_config import describe_model
 from client.model_files import ModelFiles
 from client.prompts import Prompt, RequestBuilder
 from client.quarantine import Quarantine
+from client.tied_head import with_stored_head
 from client.token_rules import RuleMaker
 from client.tokenizer import Tokenizer
 from engine_wire.client_messages import Abort, Inject, Request
@@ -66,10 +67,11 @@ class Session:
     def start(self) -> None:
         """Block until requests can run."""
         files = ModelFiles(self.config.model)
-        self._spec = spec = describe_model(files, self.config)
+        spec = describe_model(files, self.config)
         own_template = read_template(self.config.chat_template)
         defaults = Defaults(files.read_settings("generation_config.json"))
         files.fetch_weights()
+        self._spec = spec = with_stored_head(spec)
         with self._lock:
             if self._state != "starting" or self._connection:
                 raise StartupError("An engine can be started only once.")

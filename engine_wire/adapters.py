@@ -10,7 +10,9 @@ from msgspec import Struct
 LENGTH_BYTES = 8
 
 
-class AdapterRef(Struct, frozen=True, array_like=True):
+class AdapterRef(Struct, frozen=True, array_like=True, weakref=True):
+    """In the client there is one such object for each adapter, and the adapter is stored while that lives."""
+
     offset: int
     digest: bytes  # of its contents
 

@@ -11,7 +11,7 @@ ITEM_BYTES: dict[CacheDType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, 
 # The linear modules of a layer, by their names in a checkpoint.
 QKV, ATTENTION_OUT = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "self_attn.o_proj"
 GATE_UP, MLP_OUT = ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"
-HEAD = "lm_head"
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
 class Rope(Struct, frozen=True):
@@ -48,6 +48,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     norm_eps: float
     rope: Rope
     tied_embeddings: bool
+    embedding_name: str = EMBEDDING  # a tied one may be stored as the head
     biased: tuple[str, ...] = ()  # the linear modules of a layer that have a bias
     has_qk_norm: bool = False
     windows: tuple[int, ...] = ()  # by layer, if any has one: how many positions a token sees, its own included

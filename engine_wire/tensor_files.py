@@ -10,12 +10,12 @@ from typing import Annotated, BinaryIO, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-_MAX_HEADER_BYTES = 10**8  # the format's own limit
+_MAX_HEADER_BYTES = 2**24
 # NumPy's names, once ml_dtypes is imported, and the bytes of an item.
 _DTYPES = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4), "I8": ("int8", 1)}
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
-_Natural = Annotated[int, Meta(ge=0)]
+_Natural = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class TensorFileError(Exception):
@@ -31,7 +31,7 @@ class StoredTensor(NamedTuple):
 
 class _Entry(Struct):
     dtype: str
-    shape: tuple[_Natural, ...]
+    shape: Annotated[tuple[_Natural, ...], Meta(max_length=32)]
     data_offsets: tuple[_Natural, _Natural]
 
 

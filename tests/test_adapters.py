@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.derived import write_adapter
 from client import Engine, InvalidRequestError, SamplingParams, StartupError, UnknownModelError
+from client.streams import Stream
 from tests.checkpoints import edit_tensors, edited_copy
 from tests.streams import Story
 from tests.support import COMPLETIONS, REAL_MODEL, Server, wait_for
@@ -108,7 +109,32 @@ def test_an_adapter_outlives_its_folder_and_its_name_while_a_request_needs_it(en
         next(holder)
     holder.abort()
     assert waiter.gather(waiter)[0].outputs == expected
+    del waiter
     wait_for(lambda: stored_bytes(engine) < before)
+
+
+def test_a_request_that_is_being_prepared_keeps_the_adapter_that_is_replaced(engine, folders):
+    engine.load_adapter("changing", folders["c"])
+    requests = engine._session.prepare([[3, 4, 5]], params("changing"))
+    engine.load_adapter("changing", folders["d"], replace=True)
+    engine.generate([3], params(None, max_tokens=1000))  # several sweeps pass
+    stream = Stream(engine._session, requests)
+    assert stream.gather(stream)[0].outputs == answer(engine, "c")
+    engine.unload_adapter("changing")
+
+
+def test_thousands_of_adapters_take_no_descriptors_and_a_trainers_notes_do_no_harm(tiny, tmp_path):
+    written = write_adapter(tiny, tmp_path / "written", 0, target_modules=["model.layers.0.mlp.up_proj"])
+    folder = edited_copy(written, tmp_path / ("long" * 25), CONFIG, unsloth_load_in_4bit=True)
+    modules, before = [f"{n}={folder}" for n in range(1500)], len(os.listdir("/proc/self/fd"))
+    with Engine(tiny, enable_lora=True, lora_modules=modules, max_cpu_loras=2000) as engine:
+        assert answer(engine, "0") == answer(engine, "1499") != answer(engine, None)
+        assert len(os.listdir("/proc/self/fd")) < before + 100
+
+
+def with_a_huge_shape(folder):
+    header = json.dumps({B: {"dtype": "F32", "shape": [2**62] * 60_000, "data_offsets": [0, 0]}}).encode()
+    (folder / WEIGHTS).write_bytes(len(header).to_bytes(8, "little") + header)
 
 
 def in_config(**settings):
@@ -150,6 +176,7 @@ def in_tensor(change):
         (lambda folder: (folder / WEIGHTS).rename(folder / "adapter_model.bin"), "only from safetensors"),
         (lambda folder: (folder / CONFIG).write_text("{"), f"{CONFIG} cannot be read"),
         (lambda folder: (folder / CONFIG).unlink(), f"no {CONFIG}"),
+        (with_a_huge_shape, "damaged index"),
         (shutil.rmtree, "not a folder"),
     ],
 )

@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -16,10 +17,11 @@ from benchmarks.derived import w8a8, write_quantized
 from client import Engine, SamplingParams, StartupError
 from client.model_config import describe_model
 from client.model_files import ModelFiles
+from client.tied_head import with_stored_head
 from engine_wire.config import EngineConfig
 from engine_wire.model_spec import Int8
 from tests.checkpoints import edit_tensors, edited_copy, write_checkpoint
-from tests.test_parity import tiny_prompt
+from tests.test_parity import largest_error, sampled, tiny_prompt
 from workers.checkpoint import Checkpoint, CheckpointError
 from workers.layers.rotary import Rotary
 
@@ -71,6 +73,9 @@ def test_what_a_config_leaves_out_is_as_in_transformers(tiny, tmp_path, settings
 def test_yarn_as_qwen_documents_it(tiny, tmp_path, more):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768} | more
     settings = {"rope_scaling": scaling, "rope_theta": 1e6, "max_position_embeddings": 32_768, "head_dim": 128}
+    if "beta_slow" in more:  # as Phi's configs have it
+        settings |= {"original_max_position_embeddings": scaling.pop("original_max_position_embeddings")}
+        settings |= {"max_position_embeddings": 131_072}
     folder = edited_copy(tiny, tmp_path, without=["rope_parameters"], **settings)
     theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(
         transformers.AutoConfig.from_pretrained(folder)
@@ -162,6 +167,17 @@ def test_a_truncated_shard_names_the_tensor_that_it_ends_in(tmp_path):
     os.truncate(shard, data_start + json.loads(contents[8:data_start])[f"{K_PROJ}.weight"]["data_offsets"][1] - 10)
     with pytest.raises(StartupError, match=f"{shard.name} is truncated: it ends 10 bytes short in {K_PROJ}.weight"):
         Engine(model, tp=2)
+
+
+@pytest.mark.parametrize("stored", ["both", "both, equal", "only the head"])
+def test_a_config_that_says_tied_yields_to_the_tensors(tiny, tmp_path, stored):
+    model, name = edited_copy(tiny, tmp_path, tie_word_embeddings=True), "model.embed_tokens.weight"
+    head = safetensors.torch.load_file(tiny / "model.safetensors")["lm_head.weight"]
+    if stored != "both":
+        edit_tensors(model, lambda each, tensor: tensor if each != name else head if "equal" in stored else None)
+    assert with_stored_head(spec_of(model)).tied_embeddings == (stored != "both")
+    with Engine(model) as engine:
+        assert largest_error(model, engine.generate(tiny_prompt(5), sampled(1, 2))[0]) < 1e-4
 
 
 def test_reading_keeps_no_more_than_a_piece_of_the_file_mapped(tmp_path):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 from benchmarks.derived import write_adapter, write_quantized
 from tests.checkpoints import LLAMA3, write_checkpoint
@@ -30,7 +31,7 @@ def folder(tmp_path_factory):
     """A W8A8 Llama 3 with two adapters."""
     root = tmp_path_factory.mktemp("reports")
     sizes = {"hidden_size": 56, "num_attention_heads": 8, "num_hidden_layers": 2, "max_position_embeddings": 131_072}
-    plain = write_checkpoint(root / "plain", rope_parameters=LLAMA3, **sizes)
+    plain = write_checkpoint(root / "plain", torch.bfloat16, rope_parameters=LLAMA3, **sizes)
     write_quantized(plain, root / "model", tiny_prompt(9))
     for seed, (name, rank) in enumerate({"a": 64, "b": 16}.items()):
         write_adapter(plain, root / name, seed, r=rank, lora_alpha=rank)

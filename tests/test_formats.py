@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.derived import w8a8, write_adapter, write_quantized
-from client import Engine
+from client import Engine, RequestFailedError
 from tests.checkpoints import LLAMA3, edit_tensors, edited_copy, write_checkpoint
 from tests.test_parity import largest_error, outputs_of, sampled, tiny_prompt
 
@@ -87,6 +87,7 @@ CASES = {
         },
         options=LORA,
     ),
+    "W8A8 as it is published, in bfloat16": Case({"dtype": torch.bfloat16}, quantized={}, tolerance=0.15),
     "int8 at load, over gloo": Case(
         {"family": "Qwen3"}, quantized={}, at_load=True, options={"quantization": "int8", "collectives": "gloo"}
     ),
@@ -186,14 +187,31 @@ def test_the_reference_kernels_run_all_formats_at_once(everything):
         assert_matches(EVERYTHING, everything.errors_by_adapter(params, engine.generate(prompts, params)))
 
 
-def test_the_triton_kernels_run_all_formats_at_once_in_padded_graphs(everything):
-    """Three rows decode in a graph for four with adapters, and the last of them in one without."""
-    prompts, params = everything.requests([6, 2, 3], max_tokens=2)
-    params[0] = sampled(0, 3)
+def test_the_triton_kernels_run_all_formats_at_once_in_padded_graphs(tmp_path):
+    """Three rows decode in a graph for four with adapters, and the last of them in one without.
+
+    The interpreter is too slow for many prompts, so the scales are static, under which tips are rare.
+    """
+    case = dataclasses.replace(EVERYTHING, quantized=EVERYTHING.quantized | {"groups": [w8a8(static=True)]})
+    built = Built.of(case, tmp_path)
+    params = [sampled(0, 3), *built.requests([1] * 4, max_tokens=2)[1][2:]]
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 12, "max_model_len": 16, "num_kv_blocks": 7}
-    with Engine(everything.served, tp=2, kernels="triton", **limits, **everything.options) as engine:
-        errors = everything.errors_by_adapter(params, engine.generate(prompts, params))
-    assert_matches(EVERYTHING, [sorted(errors[1] + errors[2]), errors[0]])
+    with Engine(built.served, tp=2, kernels="triton", **limits, **built.options) as engine:
+        errors = built.errors_by_adapter(params, engine.generate(list(map(tiny_prompt, (6, 2, 3))), params))
+    assert max(map(max, filter(None, errors))) < case.tolerance
+
+
+@pytest.mark.parametrize("kernels", ["numba", "triton"])
+def test_a_nan_that_has_left_the_window_fails_its_request_however_it_is_chunked(tmp_path, kernels):
+    model = write_checkpoint(tmp_path, family="Mistral", sliding_window=2, num_hidden_layers=1)
+    edit_tensors(
+        model, lambda name, each: each.index_fill(0, torch.tensor([7]), torch.nan) if "embed" in name else each
+    )
+    with Engine(model, kernels=kernels, max_num_seqs=2, max_model_len=16, enforce_eager=True) as engine:
+        innocent = engine.stream([3, 4, 5], sampled(0, 2))
+        with pytest.raises(RequestFailedError, match="not finite"):
+            engine.generate([3, 7, 3, 4, 5, 6], sampled(0, 1))
+        assert len(list(innocent)) == 2
 
 
 def test_swap_and_cached_prefixes_change_no_bit_with_all_formats_at_once(everything):

@@ -96,9 +96,10 @@ class HostRunner:
             end, num_sampling = end + len(row.token_ids), num_sampling + row.samples
             if not self._context.has_turn_at(index):
                 continue
-            if row.samples:
-                own_logits[index] = logits[num_sampling - 1]
-            # A chunk's last token attends to all that the chunk has stored, so any NaN there shows in it.
-            elif not np.isfinite(self._kernels.to_host(hidden[end - 1 : end])).all():
+            # Under a window, a NaN that a chunk has stored need not reach its last token. Logits are checked anyway.
+            start, stop = end - len(row.token_ids), end - row.samples
+            if start < stop and not np.isfinite(self._kernels.to_host(hidden[start:stop])).all():
                 samples[index] = not_finite("hidden state", row)
+            elif row.samples:
+                own_logits[index] = logits[num_sampling - 1]
         return samples | sample_rows(rows, samplers, own_logits, self._context.slot.count_work)

@@ -1,10 +1,9 @@
 """The LoRA adapters of an engine, by name."""
 
-import functools
 import reprlib
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -53,15 +52,13 @@ def named_paths(config: EngineConfig) -> dict[str, str]:
 
 
 class Adapters:
-    """Any thread may call it, except `sweep` and `is_gone`, which belong to the one that talks to the engine."""
+    """Any thread may call it."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.by_name: dict[str, Adapter] = {}  # replaced, never changed, so that readers need no lock
         self._config = config
         self._store = AdapterStore(config.max_cpu_loras or 2 * config.max_loras) if config.enable_lora else None
         self._lock = threading.Lock()
-        self._unloaded: list[int] = []  # requests may still be using these
-        self._gone: set[int] = set()
 
     @property
     def fd(self) -> int:
@@ -85,17 +82,13 @@ class Adapters:
             problem = f"Cannot load the adapter {name!r} from {path[:1000]!r}: {str(error).rstrip('.')}."
             raise InvalidRequestError(problem, "lora_path") from None
         with self._lock:
-            try:
-                self._check_free(name, replace)
-            except InvalidRequestError:
-                self._unloaded.append(ref.offset)
-                raise
-            self._set(name, Adapter(path, int(time.time()), ref))
+            self._check_free(name, replace)
+            self.by_name = self.by_name | {name: Adapter(path, int(time.time()), ref)}
 
     def unload(self, name: str) -> None:
         with self._lock:
             self._find(name, "lora_name")
-            self._set(name, None)
+            self.by_name = {each: adapter for each, adapter in self.by_name.items() if each != name}
 
     def use(self, name: str) -> AdapterRef:
         ref = self._find(name, "adapter").ref
@@ -110,19 +103,9 @@ class Adapters:
             for name, adapter in self.by_name.items()
         ]
 
-    def sweep(self, in_use: Callable[[], Collection[int | None]], defer: Callable[[Callable[[], None]], None]) -> None:
-        """Discard the unloaded adapters that no request uses. That may wait for the disk, so it is deferred."""
-        if not (self._unloaded and (store := self._store)):
-            return
-        with self._lock:
-            idle = set(self._unloaded).difference(in_use())
-            self._unloaded = [offset for offset in self._unloaded if offset not in idle]
-        self._gone |= idle
-        for offset in idle:
-            defer(functools.partial(store.discard, offset))
-
-    def is_gone(self, ref: AdapterRef) -> bool:
-        return ref.offset in self._gone
+    def sweep(self, defer: Callable[[Callable[[], None]], None]) -> None:
+        if self._store:
+            self._store.sweep(defer)
 
     def close(self) -> None:
         if self._store:
@@ -137,9 +120,3 @@ class Adapters:
     def _check_free(self, name: str, replace: bool) -> None:
         if name in self.by_name and not replace:
             raise InvalidRequestError(f"An adapter named {name!r} is loaded already.", "lora_name")
-
-    def _set(self, name: str, adapter: Adapter | None) -> None:
-        if old := self.by_name.get(name):
-            self._unloaded.append(old.ref.offset)
-        others = {each: value for each, value in self.by_name.items() if each != name}
-        self.by_name = others | ({name: adapter} if adapter else {})

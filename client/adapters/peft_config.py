@@ -3,9 +3,11 @@
 An option that we do not know is refused if it is set, so that a new kind of adapter never runs as a plain one.
 """
 
+import contextlib
 import math
 import re
 import reprlib
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
@@ -25,7 +27,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base weights
 }
-_MATCH_TIMEOUT_S = 0.1
+_TRAINERS_NOTES = ("unsloth_", "_")
+_MATCH_TIMEOUT_S, _TOTAL_TIMEOUT_S = 0.1, 30.0
 _MAX_REPEATS = 1000
 
 _Rank = Annotated[int, Meta(ge=1)]
@@ -47,14 +50,17 @@ class PeftConfig(Struct, kw_only=True):
         """It raises ValueError for what is not supported."""
         given = {name: value for name, value in settings.items() if value is not None}
         for name in sorted(given.keys() - _HARMLESS - set(cls.__struct_fields__)):
-            if given[name] not in _FIXED[name] if name in _FIXED else given[name]:
+            is_neutral = given[name] in _FIXED[name] if name in _FIXED else not given[name]
+            if not is_neutral and not name.startswith(_TRAINERS_NOTES):
                 raise ValueError(f"it sets {name[:64]} to {reprlib.repr(given[name])}, which is not supported")
         return msgspec.convert(given, cls)
 
     def ranks_and_scales(self, modules: Iterable[str]) -> dict[str, tuple[int, float]]:
         """Of those that it targets."""
-        is_target, is_excluded = _selector(self.target_modules), _selector(self.exclude_modules)
-        rank_of, alpha_of = _by_pattern(self.rank_pattern, self.r), _by_pattern(self.alpha_pattern, self.lora_alpha)
+        deadline = time.monotonic() + _TOTAL_TIMEOUT_S
+        is_target, is_excluded = _selector(self.target_modules, deadline), _selector(self.exclude_modules, deadline)
+        rank_of = _by_pattern(self.rank_pattern, self.r, deadline)
+        alpha_of = _by_pattern(self.alpha_pattern, self.lora_alpha, deadline)
         found = {}
         for module in modules:
             if is_target(module) and not is_excluded(module) and self._is_in_chosen_layer(module):
@@ -70,21 +76,21 @@ class PeftConfig(Struct, kw_only=True):
         return any(module.startswith(f"model.layers.{index}.") for index in layers)
 
 
-def _selector(names: str | list[str]) -> Callable[[str], bool]:
+def _selector(names: str | list[str], deadline: float) -> Callable[[str], bool]:
     if names == "all-linear":
         return lambda module: module.startswith("model.layers.")
     if isinstance(names, str):
-        return _matcher(names)
+        return _matcher(names, deadline)
     endings = tuple(f".{name}" for name in names)
     return lambda module: f".{module}".endswith(endings)
 
 
-def _by_pattern(values: Mapping[str, float], default: float) -> Callable[[str], float]:
-    matchers = [(_matcher(rf"(.*\.)?({key})"), value) for key, value in values.items()]
+def _by_pattern(values: Mapping[str, float], default: float, deadline: float) -> Callable[[str], float]:
+    matchers = [(_matcher(rf"(.*\.)?({key})", deadline), value) for key, value in values.items()]
     return lambda module: next((value for matches, value in matchers if matches(module)), default)
 
 
-def _matcher(pattern: str) -> Callable[[str], bool]:
+def _matcher(pattern: str, deadline: float) -> Callable[[str], bool]:
     """With `re`, a pattern that backtracks for ever would keep the GIL from every other request."""
     problem = f"the pattern {reprlib.repr(pattern)}"
     if math.prod(int(count) + 1 for count in re.findall(r"\{\s*(\d+)", pattern)) > _MAX_REPEATS:
@@ -95,9 +101,9 @@ def _matcher(pattern: str) -> Callable[[str], bool]:
         raise ValueError(f"{problem} is not valid: {error}") from None
 
     def matches(module: str) -> bool:
-        try:
-            return compiled.fullmatch(module, timeout=_MATCH_TIMEOUT_S, concurrent=True) is not None
-        except TimeoutError:
-            raise ValueError(f"{problem} takes too long to match") from None
+        with contextlib.suppress(TimeoutError):
+            if time.monotonic() < deadline:  # to let go of the GIL for each of many matches would be far slower
+                return compiled.fullmatch(module, timeout=_MATCH_TIMEOUT_S, concurrent=False) is not None
+        raise ValueError(f"{problem} takes too long to match")
 
     return matches

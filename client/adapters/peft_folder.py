@@ -13,13 +13,13 @@ import numpy as np
 from client.adapters.peft_config import PeftConfig
 from client.model_files import find_adapter
 from engine_wire.adapters import AdapterIndex, Factors
-from engine_wire.model_spec import HEAD, ITEM_BYTES, ModelSpec
+from engine_wire.model_spec import EMBEDDING, HEAD, ITEM_BYTES, ModelSpec
 from engine_wire.tensor_files import FLOAT_DTYPES, StoredTensor, read_index
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MAX_CONFIG_BYTES = 2**20
 _MAX_SCALE = 2.0**32
-_TOKEN_TABLES = ("model.embed_tokens", HEAD)
+_TOKEN_TABLES = (EMBEDDING, HEAD)
 
 
 class PeftAdapter:

@@ -5,15 +5,17 @@ brings its adapter into memory here, in its own thread, where that stalls nobody
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import mmap
 import os
+import queue
 import tempfile
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -30,7 +32,8 @@ class AdapterStore:
         self._lock = threading.Lock()
         self._end = 0
         self._sizes: dict[int, int] = {}  # by offset
-        self._cached: OrderedDict[int, mmap.mmap] = OrderedDict()  # the least recently used first
+        self._cached: OrderedDict[int, int] = OrderedDict()  # likewise, the least recently used first
+        self._released: queue.SimpleQueue[int] = queue.SimpleQueue()  # a finalizer may take no lock
 
     def is_cached(self, offset: int) -> bool:
         return offset in self._cached
@@ -51,37 +54,29 @@ class AdapterStore:
             os.fdatasync(self.fd)  # the kernel can drop only clean pages
             self.use(offset)
         except BaseException:
-            self.discard(offset)
+            self._discard(offset)
             raise
-        return AdapterRef(offset, digest.digest())
+        ref = AdapterRef(offset, digest.digest())
+        weakref.finalize(ref, self._released.put, offset)
+        return ref
 
     def use(self, offset: int) -> None:
         """Bring it into memory, in place of the one that has gone unused the longest."""
         with self._lock:
-            if offset in self._cached:
-                self._cached.move_to_end(offset)
-                return
-            if not (size := self._sizes.get(offset)):
-                return
-        pages = mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ, offset=offset)
-        with self._lock:
-            if offset in self._sizes:
-                self._cached[offset] = pages
-            if len(self._cached) <= self._max_cached:
-                return
-            oldest, pages = self._cached.popitem(last=False)
-        size = len(pages)
-        pages.close()
-        os.posix_fadvise(self.fd, oldest, size, os.POSIX_FADV_DONTNEED)
+            was_cached, size = offset in self._cached, self._sizes.get(offset, 0)
+            self._cached[offset] = size
+            self._cached.move_to_end(offset)
+            oldest = self._cached.popitem(last=False) if len(self._cached) > self._max_cached else None
+        with contextlib.suppress(OSError, ValueError):  # then the ranks read it from the disk
+            if oldest:
+                os.posix_fadvise(self.fd, *oldest, os.POSIX_FADV_DONTNEED)
+            if not was_cached:
+                mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ, offset=offset).close()
 
-    def discard(self, offset: int) -> None:
-        """Give its space back, where the file system can. No rank may read it again."""
-        with self._lock:
-            self._cached.pop(offset, None)
-            if not (size := self._sizes.pop(offset, None)):
-                return
-        with contextlib.suppress(OSError, ValueError), mmap.mmap(self.fd, size, offset=offset) as pages:
-            pages.madvise(mmap.MADV_REMOVE)
+    def sweep(self, defer: Callable[[Callable[[], None]], None]) -> None:
+        """Discard the adapters to which nothing refers any more. That may wait for the disk, so it is deferred."""
+        while not self._released.empty():
+            defer(functools.partial(self._discard, self._released.get()))
 
     def clear(self) -> None:
         """Once the ranks have ended."""
@@ -89,6 +84,15 @@ class AdapterStore:
             self._sizes.clear()
             self._cached.clear()
             os.ftruncate(self.fd, 0)
+
+    def _discard(self, offset: int) -> None:
+        """Give its space back, where the file system can."""
+        with self._lock:
+            self._cached.pop(offset, None)
+            if not (size := self._sizes.pop(offset, None)):
+                return
+        with contextlib.suppress(OSError, ValueError), mmap.mmap(self.fd, size, offset=offset) as pages:
+            pages.madvise(mmap.MADV_REMOVE)
 
 
 def _nameless_file() -> int:

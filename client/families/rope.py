@@ -42,6 +42,7 @@ class _Settings(Struct, kw_only=True):
 
 class RopeConfig(Struct, kw_only=True):
     max_position_embeddings: Size = 2048
+    original_max_position_embeddings: Size | None = None
     rope_theta: Positive | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
@@ -51,7 +52,7 @@ class RopeConfig(Struct, kw_only=True):
     def rope_and_context_len(self) -> tuple[Rope, int]:
         settings, length = self._settings(), self.max_position_embeddings
         theta, factor = settings.rope_theta, settings.factor or 1.0
-        original_len = settings.original_max_position_embeddings or length
+        original_len = self.original_max_position_embeddings or settings.original_max_position_embeddings or length
         match settings.rope_type or settings.type:
             case "default":
                 return Rope("default", theta), length

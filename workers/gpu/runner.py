@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Sequence
 
@@ -121,7 +122,11 @@ class GpuRunner:
         model, inputs = self._model, self._inputs.for_attention(extent)
         step = StepContext(inputs, self._inputs.adapter_tiles(extent))
         hidden = model.forward(model.embedding.embed(self._inputs.token_ids(extent)), self._caches, step)
-        self._sampler.launch(model.head.logits(hidden.index_select(0, inputs.last_tokens)))
+        last = hidden.index_select(0, inputs.last_tokens)
+        if extent.num_tiles:  # under a window, a NaN that a chunk has stored need not reach its last token
+            num_bad = (~hidden.isfinite().all(1)).cumsum(0).index_select(0, inputs.last_tokens)
+            last.masked_fill_((num_bad.diff(prepend=num_bad.new_zeros(1)) > 0)[:, None], math.nan)
+        self._sampler.launch(model.head.logits(last))
         return hidden
 
     def _launch_eagerly(self, extent: Extent) -> Tensor:

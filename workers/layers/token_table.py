@@ -15,7 +15,7 @@ class Embedding:
         self._kernels, self._collectives = context.kernels, context.collectives
         self._first_token_id = part.start
         self.table = self._kernels.load_matrix(
-            checkpoint.weight("model.embed_tokens.weight", (spec.vocab_size, spec.hidden_size), part)
+            checkpoint.weight(f"{spec.embedding_name}.weight", (spec.vocab_size, spec.hidden_size), part)
         )
 
     def embed(self, token_ids: Tensor) -> Tensor:
