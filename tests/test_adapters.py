@@ -235,7 +235,7 @@ def test_adapters_are_models_that_come_and_go(server, folders):
     assert change(server, LOAD, lora_name="c", lora_path=str(folders["a"]), load_inplace=True)[0] == 200
     assert str(complete("c").choices) == answers["a"]
     assert [change(server, UNLOAD, lora_name="c")[0] for _ in range(2)] == [200, 404]
-    with pytest.raises(openai.NotFoundError, match=r"'base', 'a', 'b'"):
+    with pytest.raises(openai.NotFoundError, match="'base' or an adapter"):
         complete("c")
 
 

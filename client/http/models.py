@@ -48,7 +48,7 @@ class Models:
         if not name or not isinstance(name, str) or name == self.base_name:
             return
         if name not in (adapters := self._session.adapters.by_name):
-            names = f"one of {reprlib.repr([self.base_name, *adapters])}" if adapters else repr(self.base_name)
+            names = repr(self.base_name) + (" or an adapter that /v1/models lists" if adapters else "")
             raise UnknownModelError(f"There is no model {reprlib.repr(name)}: use {names}.", "model")
         if fields.values.setdefault("adapter", name) != name:
             raise InvalidRequestError("model and adapter name different adapters", "adapter")
