@@ -33,13 +33,13 @@ class ModelFiles:
 
     def __init__(self, model: str) -> None:
         self._model = model
-        local = Path(os.path.expanduser(model))
-        self._is_local = bool(model) and local.is_dir()
-        if not self._is_local and (local.exists() or model.startswith(("/", ".", "~"))):
+        local = _folder_at(model)
+        self._is_local = local is not None
+        if local is None and _is_path(model):
             raise StartupError(
                 f"--model {model!r} is not a folder. Give the folder that holds config.json, or a Hub id."
             )
-        self.folder = local.resolve() if self._is_local else self._find_on_hub()
+        self.folder = local.resolve() if local else self._find_on_hub()
         for name in ("config.json", "tokenizer.json"):
             if not (self.folder / name).is_file():
                 raise StartupError(f"{model} has no {name}, which save_pretrained in transformers would write.")
@@ -100,10 +100,9 @@ class ModelFiles:
 
 def find_adapter(path: str, names: list[str]) -> Path:
     """A folder, or a Hub id whose files of these names are fetched. It raises ValueError if it is neither."""
-    local = Path(os.path.expanduser(path))
-    if path and local.is_dir():
+    if local := _folder_at(path):
         return local
-    if not path or local.exists() or path.startswith(("/", ".", "~")):
+    if _is_path(path):
         raise ValueError("it is not a folder")
     import huggingface_hub
 
@@ -117,6 +116,16 @@ def hang_up_on_hub() -> None:
     """Idle connections would end in CLOSE_WAIT. They are the whole process's, so only a server may close them."""
     if hub := sys.modules.get("huggingface_hub"):
         hub.close_session()
+
+
+def _folder_at(name: str) -> Path | None:
+    path = Path(os.path.expanduser(name))
+    return path if name and path.is_dir() else None
+
+
+def _is_path(name: str) -> bool:
+    """And so no Hub id."""
+    return Path(os.path.expanduser(name)).exists() or name.startswith(("/", ".", "~"))
 
 
 def _first_line(error: Exception) -> str:

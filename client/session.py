@@ -51,7 +51,7 @@ class Session:
             self.config = convert(to_plain(renamed), EngineConfig)
         except InvalidRequestError as error:
             raise StartupError(f"Invalid option: {error}") from None
-        self._first_adapters = named_paths(self.config)
+        self.first_adapters = named_paths(self.config)
         self.adapters = Adapters(self.config)
         self.incident_log = IncidentLog(self.config.incident_dir)
         self._quarantine = Quarantine()
@@ -211,7 +211,7 @@ class Session:
 
     def _load_first_adapters(self, spec: ModelSpec) -> None:
         try:
-            for name, path in self._first_adapters.items():
+            for name, path in self.first_adapters.items():
                 self.adapters.load(name, path, spec)
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None

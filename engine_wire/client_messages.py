@@ -36,6 +36,10 @@ class Request(Struct, frozen=True, tag="request"):
     rules: TokenRules = TokenRules()
     adapter: AdapterRef | None = None
 
+    @property
+    def adapter_offset(self) -> int | None:
+        return self.adapter.offset if self.adapter else None
+
 
 class Abort(Struct, frozen=True, tag="abort"):
     """Always answered by an Output with the finish reason "abort", after which none follows."""

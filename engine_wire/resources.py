@@ -1,4 +1,4 @@
-"""The memory and cores that this process may use, under the limits of its cgroups (versions 1 and 2)."""
+"""What this process may use: memory and cores, under the limits of its cgroups (versions 1 and 2), and a cache."""
 
 import contextlib
 import math
@@ -8,6 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+
+
+def cache_folder() -> Path:
+    """Ours, in the user's cache directory. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lockstep")
 
 
 def available_memory_bytes(root: Path = _ROOT) -> int:

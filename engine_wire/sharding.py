@@ -6,6 +6,7 @@ holds every KV head that its query heads read, so a KV head on a boundary is hel
 
 from dataclasses import dataclass
 
+from engine_wire.config import EngineConfig
 from engine_wire.model_spec import ATTENTION_OUT, GATE_UP, HEAD, ITEM_BYTES, MLP_OUT, QKV, ModelSpec, layer_name
 
 
@@ -57,10 +58,11 @@ class Shard:
             sizes |= {f"{layer_name(index)}.{name}": len(outputs) * len(inputs) for index in range(spec.num_layers)}
         return sum(size * (1 if name in spec.int8 else float_bytes) for name, size in sizes.items())
 
-    def adapter_bytes(self, lora_rank: int) -> int:
-        """The most that one adapter takes."""
+    def adapter_bytes(self, config: EngineConfig) -> int:
+        """The most that its slots for adapters take."""
         widths = sum(len(outputs) + len(inputs) for outputs, inputs in self.projections().values())
-        return self.spec.num_layers * widths * lora_rank * ITEM_BYTES[self.spec.dtype]
+        slot_bytes = self.spec.num_layers * widths * config.max_lora_rank * ITEM_BYTES[self.spec.dtype]
+        return config.max_loras * slot_bytes if config.enable_lora else 0
 
     @property
     def cache_bytes_per_token(self) -> int:

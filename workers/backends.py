@@ -122,9 +122,7 @@ def _open_gpu(launch: RankLaunch, rank: int, shard: Shard) -> "Gpu":
     from workers.gpu.device import Gpu
 
     gpu = Gpu(launch.device_index(rank), _timeout_s(launch))
-    config = launch.config
-    adapter_bytes = config.max_loras * shard.adapter_bytes(config.max_lora_rank) if config.enable_lora else 0
-    gpu.require_bytes(shard.weight_bytes(ITEM_BYTES[launch.spec.dtype]) + adapter_bytes)
+    gpu.require_bytes(shard.weight_bytes(ITEM_BYTES[launch.spec.dtype]) + shard.adapter_bytes(launch.config))
     return gpu
 
 

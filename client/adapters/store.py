@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from engine_wire.adapters import LENGTH_BYTES, AdapterIndex, AdapterRef
+from engine_wire.resources import cache_folder
 
 
 class AdapterStore:
@@ -97,7 +98,7 @@ class AdapterStore:
 
 def _nameless_file() -> int:
     """The temporary folder is often in memory, so it is the second choice."""
-    folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lockstep")
+    folder = cache_folder()
     with contextlib.suppress(OSError):
         os.makedirs(folder, exist_ok=True)
     with tempfile.TemporaryFile(prefix="adapters-", dir=folder if os.access(folder, os.W_OK) else None) as file:

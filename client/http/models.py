@@ -9,7 +9,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from client.adapters import named_paths
 from client.background import in_thread
 from client.http.bodies import parse_body, read_body
 from client.http.config import ServerConfig
@@ -39,7 +38,7 @@ class Models:
         self._num_loading = 0
         if self._may_change and not session.config.enable_lora:
             raise StartupError("--allow-runtime-lora-updating needs --enable-lora.")
-        if self.base_name in named_paths(session.config):
+        if self.base_name in session.first_adapters:
             raise StartupError(f"--lora-modules names an adapter {self.base_name!r}, which is the model's own name.")
 
     def choose(self, fields: Fields) -> None:

@@ -33,7 +33,7 @@ class Group(ABC):
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
         self.request_id = request.request_id
-        self.adapter = request.adapter.offset if request.adapter else None
+        self.adapter = request.adapter_offset
         self.briefing = _briefing(request, vocabulary)
         self.sequences: list[Sequence] = []  # those that have started; empty once it has ended
         self.forks: deque[tuple[int, Sequence]] = deque()  # the others, each with where it branches off

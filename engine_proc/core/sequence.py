@@ -10,7 +10,7 @@ class Sequence:
     def __init__(self, request: Request, root_key: bytes, choice: int, output: Iterable[int] = ()) -> None:
         self.request_id = request.request_id
         self.choice = choice
-        self.adapter = request.adapter.offset if request.adapter else None
+        self.adapter = request.adapter_offset
         self.prompt = request.prompt_token_ids
         self.output = list(output)
         self.num_tokens = len(self.prompt) + len(self.output)

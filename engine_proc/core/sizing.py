@@ -46,7 +46,9 @@ def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int
         sharing = min(config.ranks_per_gpu, config.tp)
         most = default = min(free // (size * sharing) for free, size in zip(free_bytes, block_bytes, strict=True))
     else:
-        most = (free_bytes - config.tp * _WORKING_BYTES_PER_RANK - _adapter_bytes(config, spec)) // sum(block_bytes)
+        # On a CPU, adapters' slots take memory only as they are filled, which is later.
+        reserved = sum(_WORKING_BYTES_PER_RANK + shard.adapter_bytes(config) for shard in shards_of(spec, config.tp))
+        most = (free_bytes - reserved) // sum(block_bytes)
         default = min(most, max(request_blocks, int(most * _HOST_SHARE)))
 
     if config.num_kv_blocks:
@@ -70,12 +72,6 @@ def size_swap(config: EngineConfig, spec: ModelSpec, host_bytes: int) -> tuple[i
     gibibytes = SWAP_SPACE_GIB if config.swap_space is None else config.swap_space
     wanted = int(gibibytes * 1024 * _MIB) // max(block_bytes) if config.preemption_mode == "swap" else 0
     return wanted, min(wanted, max(0, int(host_bytes * _HOST_SHARE)) // sum(block_bytes))
-
-
-def _adapter_bytes(config: EngineConfig, spec: ModelSpec) -> int:
-    """On a CPU their slots take memory only as they are filled, which is after the cache is sized."""
-    per_slot = sum(shard.adapter_bytes(config.max_lora_rank) for shard in shards_of(spec, config.tp))
-    return config.max_loras * per_slot if config.enable_lora else 0
 
 
 def format_bytes(count: int) -> str:

@@ -25,9 +25,8 @@ class Rotary:
     def cos_sin(self, positions: NDArray[np.int64]) -> tuple[HostFloats, HostFloats]:
         # The product is rounded to float32, as it was when the model was trained.
         angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
-        return (self.amplitude * np.cos(angles)).astype(np.float32), (self.amplitude * np.sin(angles)).astype(
-            np.float32
-        )
+        cos, sin = self.amplitude * np.cos(angles), self.amplitude * np.sin(angles)
+        return cos.astype(np.float32), sin.astype(np.float32)
 
 
 def _yarn_ramp(rope: Rope, head_size: int) -> tuple[float, float]:

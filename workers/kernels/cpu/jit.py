@@ -21,6 +21,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numpy.typing import NDArray
 
 from engine_wire import progress
+from engine_wire.resources import cache_folder
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
@@ -52,8 +53,7 @@ def _cache_directory() -> Path | None:
     digest = hashlib.sha256(repr((_TARGET, numba.__version__, sys.version, __file__)).encode())
     for source in [*sorted(Path(__file__).parent.glob("*.py")), Path(progress.__file__)]:
         digest.update(source.read_bytes())
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = os.environ.get("NUMBA_CACHE_DIR") or f"{user_cache}/lockstep/kernels"
+    root = os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels"
     directory = Path(root, digest.hexdigest()[:16])
     with contextlib.suppress(OSError):
         directory.mkdir(parents=True, exist_ok=True)
