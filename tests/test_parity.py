@@ -67,7 +67,7 @@ def test_the_real_model_matches_transformers_and_ignores_its_batch(tp, collectiv
     ) as engine:
         [alone] = engine.generate(STORY, sampled(1, 4))
         batched = engine.generate(["One, two, three,", STORY], [sampled(2, 4), sampled(1, 4)])
-    # The cache holds bfloat16 and the oracle float32; the test below shows that this is all of the error.
+    # The cache and the inputs of products are bfloat16, the oracle's float32; the next test shows that this is all.
     assert max(largest_error(REAL_MODEL, result) for result in batched) < 0.1
     assert batched[1].outputs == alone.outputs
 

@@ -1,5 +1,6 @@
 """Choosing kernels and collectives. Each is imported only if chosen: torch takes seconds, and others may be absent."""
 
+import functools
 import importlib
 import os
 import shutil
@@ -22,6 +23,7 @@ from workers.runner import HostRunner, Runner
 
 if TYPE_CHECKING:
     from workers.gpu.device import Gpu
+    from workers.kernels.cpu.jit import Ints
 
 # The engine's watchdog ends a wait in seconds. This is the backstop, and a slow peer may still be healthy.
 _MIN_WAIT_TIMEOUT_S = 600.0
@@ -88,13 +90,20 @@ def create_runner(launch: RankLaunch, backends: Backends, rank: int, board: Boar
     """In a rank."""
     config, shards, slot = launch.config, shards_of(launch.spec, launch.config.tp), board.slots[rank]
 
-    def context_of(kernels: Kernels, slot: Slot) -> RankContext:
-        transport = _transport(launch, backends, rank, slot, board) if len(shards) > 1 else None
+    def context_of(kernels: Kernels, slot: Slot, pool: "Ints | None" = None) -> RankContext:
+        transport = _transport(launch, backends, rank, slot, board, pool) if len(shards) > 1 else None
         return RankContext(config, rank, shards, kernels, Collectives(transport), slot)
 
     if backends.kernels == "numba":
-        kernels = _cpu_kernels(launch, rank, shards[rank], slot)
-        return HostRunner(context_of(kernels, slot), kernels, launch.adapters_fd)
+        from workers.kernels.cpu.slot import TapedSlot
+        from workers.kernels.cpu.tapes import Taped
+        from workers.kernels.cpu.threads import start_pool
+
+        pool = start_pool(launch.num_threads, np.frombuffer(slot.work_counter, np.int64))
+        kernels = _cpu_kernels(launch, rank, shards[rank], pool)
+        can_tape = not config.enforce_eager and (config.tp == 1 or backends.collectives == "shm")
+        tape = functools.partial(Taped, pool) if can_tape else None
+        return HostRunner(context_of(kernels, TapedSlot(slot, pool), pool), kernels, launch.adapters_fd, tape)
 
     import torch
 
@@ -126,27 +135,36 @@ def _open_gpu(launch: RankLaunch, rank: int, shard: Shard) -> "Gpu":
     return gpu
 
 
-def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, slot: Slot) -> HostKernels:
+def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, pool: "Ints") -> HostKernels:
     from workers.kernels.cpu.arena import Arena
     from workers.kernels.cpu.backend import CpuKernels
-    from workers.kernels.cpu.threads import start_pool
 
     # Room for any padding, which costs nothing where it goes unused.
     capacity_bytes = 2 * shard.num_weights * ITEM_BYTES[launch.spec.dtype] + _PADDING_BYTES
-    pool = start_pool(launch.num_threads, np.frombuffer(slot.work_counter, np.int64))
     return CpuKernels(
         launch.spec.dtype, pool, Arena(launch.files.weights[rank], capacity_bytes), launch.files.caches[rank]
     )
 
 
-def _transport(launch: RankLaunch, backends: Backends, rank: int, slot: Slot, board: Board) -> Transport:
+def _transport(
+    launch: RankLaunch, backends: Backends, rank: int, slot: Slot, board: Board, pool: "Ints | None"
+) -> Transport:
     fd, tp = launch.files.exchange, launch.config.tp
     timeout_s = _timeout_s(launch)
     if backends.collectives == "shm":
         from workers.collectives.shared_memory import SharedMemoryTransport
+        from workers.kernels.cpu.threads import start_pool
 
+        pool = start_pool(1) if pool is None else pool
         return SharedMemoryTransport(
-            fd, rank, tp, slot, max_columns=launch.spec.vocab_size, abort_flag=board.abort_flag, timeout_s=timeout_s
+            fd,
+            rank,
+            tp,
+            slot,
+            pool,
+            max_columns=launch.spec.vocab_size,
+            abort_flag=board.abort_flag,
+            timeout_s=timeout_s,
         )
     import torch
 

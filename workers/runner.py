@@ -1,7 +1,7 @@
 """One rank's part of a step: the forward pass, then its share of the sampling."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +17,9 @@ from workers.layers import RankContext, StepContext
 from workers.layers.rotary import Rotary
 from workers.sampling import SequenceSampler, not_finite, sample_rows
 from workers.scoring import score_prompts
+
+Layers = Callable[[Tensor, StepContext], Tensor]
+_MAX_TAPED_TOKENS = 32  # beyond this, Python's share of a step is too small to matter
 
 
 class Share(NamedTuple):
@@ -41,7 +44,14 @@ class Runner(Protocol):
 class HostRunner:
     """It prepares each step and samples on the host. workers/gpu has the other runner."""
 
-    def __init__(self, context: RankContext, kernels: HostKernels, adapters_fd: int) -> None:
+    def __init__(
+        self,
+        context: RankContext,
+        kernels: HostKernels,
+        adapters_fd: int,
+        tape: Callable[[Layers], Layers] | None = None,
+    ) -> None:
+        """`tape` makes a function that repeats the kernels of another without its Python."""
         spec = context.shard.spec
         self._context = context
         self._kernels = kernels
@@ -50,6 +60,7 @@ class HostRunner:
         self._rotary = Rotary(spec.rope, spec.head_size)
         self._shape = AttentionShape.of(context.shard, context.config.block_size)
         self._caches: list[LayerCache] = []
+        self._taped_layers = tape(self._layers) if tape else self._layers
 
     def finish_loading(self) -> int | None:
         return self._kernels.finish_loading()
@@ -64,12 +75,13 @@ class HostRunner:
         context, rows, slot = self._context, plan.rows, self._context.slot
         if not rows:
             return Share({}, 0.0, {})
-        start_ns = time.monotonic_ns() - slot.waited_ns
+        start_ns, batch = time.monotonic_ns() - slot.waited_ns, Batch.of(rows)
         if faults := [planned for planned in plan.faults if planned.fault.rank == context.rank]:
             with injected(faults, self._model.layers, rows, context.collectives):
-                hidden, logits = self._forward(Batch.of(rows))
+                hidden, logits = self._forward(batch, self._layers)
         else:
-            hidden, logits = self._forward(Batch.of(rows))
+            is_small = len(batch.token_ids) <= _MAX_TAPED_TOKENS
+            hidden, logits = self._forward(batch, self._taped_layers if is_small else self._layers)
         busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
 
         slot.set_phase(Phase.SAMPLING)
@@ -77,12 +89,15 @@ class HostRunner:
         scores = score_prompts(context, self._model.head, self._kernels.to_host, hidden, rows, samplers, samples)
         return Share(samples, busy_s, scores)
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, HostFloats]:
+    def _layers(self, x: Tensor, step: StepContext) -> Tensor:
+        return self._model.forward(x, self._caches, step)
+
+    def _forward(self, batch: Batch, layers: Layers) -> tuple[Tensor, HostFloats]:
         """Fill the cache. Return the last hidden states, and logits [rows that sample, vocabulary]."""
         kernels, model = self._kernels, self._model
         inputs = kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
         tiles = kernels.prepare_tiles(self._adapters.tiles_for(batch.rows)) if has_adapters(batch.rows) else None
-        hidden = model.forward(model.embedding.embed(batch.token_ids), self._caches, StepContext(inputs, tiles))
+        hidden = layers(model.embedding.embed(batch.token_ids), StepContext(inputs, tiles))
         if not batch.sampled_tokens:
             return hidden, np.empty((0, 0), np.float32)
         return hidden, kernels.to_host(model.head.logits(hidden[batch.sampled_tokens]))

@@ -10,20 +10,25 @@ import numpy as np
 from engine_wire.progress import Collective, Slot
 from workers.kernels import HostFloats, Tensor
 from workers.kernels.cpu import exchange
+from workers.kernels.cpu.jit import Ints
 from workers.kernels.cpu.waiting import SLEEP_NS
 
 _MIN_BUFFER_FLOATS = 2**16
 _ALL_GATHER = int(Collective.ALL_GATHER)
-_PROBLEMS = {
-    exchange.ABORTED: "a peer failed",
-    exchange.TIMED_OUT: "a peer never arrived",
-    exchange.OUT_OF_STEP: "a peer is in another collective, or has another size",
-}
 
 
 class SharedMemoryTransport:
     def __init__(
-        self, fd: int, rank: int, tp: int, slot: Slot, *, max_columns: int, abort_flag: memoryview, timeout_s: float
+        self,
+        fd: int,
+        rank: int,
+        tp: int,
+        slot: Slot,
+        pool: Ints,
+        *,
+        max_columns: int,
+        abort_flag: memoryview,
+        timeout_s: float,
     ) -> None:
         """`fd` is an empty memory file that all ranks hold. A gather has at most `max_columns`."""
         control_shape = exchange.control_shape(tp)
@@ -33,6 +38,7 @@ class SharedMemoryTransport:
         os.ftruncate(fd, size)
         memory = mmap.mmap(fd, size)
         self._rank = rank
+        self._pool = pool
         self._slot = slot
         self._slot_words = np.frombuffer(slot.words, np.int64)
         self._control = np.ndarray(control_shape, np.int64, memory)
@@ -42,11 +48,17 @@ class SharedMemoryTransport:
         self._state[exchange.RANK], self._state[exchange.MAX_SLEEPS] = rank, timeout_s * 1e9 / SLEEP_NS
 
     def reduce(self, x: Tensor, kind: Collective) -> None:
-        outcome = exchange.all_reduce(
-            self._control, self._state, self._abort_flag, self._slot_words, self._buffers, np.asarray(x), int(kind)
+        exchange.all_reduce(
+            self._pool,
+            self._control,
+            self._state,
+            self._abort_flag,
+            self._slot_words,
+            self._buffers,
+            np.asarray(x),
+            int(kind),
         )
-        if outcome:
-            raise ConnectionError(_PROBLEMS[outcome])
+        exchange.check(self._pool)
 
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> HostFloats:
         own, width = columns[self._rank], columns[-1].stop
@@ -58,8 +70,8 @@ class SharedMemoryTransport:
             target = whole[start : start + rows_per_round]
             shared = sides[self._state[exchange.ROUND] % 2, : target.size].reshape(target.shape)
             shared[:, own.start : own.stop] = x[start : start + rows_per_round]
-            if outcome := exchange.meet(self._control, self._state, self._abort_flag, number, _ALL_GATHER, whole.size):
-                raise ConnectionError(_PROBLEMS[outcome])
+            exchange.meet(self._control, self._state, self._abort_flag, number, _ALL_GATHER, whole.size, self._pool)
+            exchange.check(self._pool)
             target[:] = shared
         self._slot.leave()
         return whole

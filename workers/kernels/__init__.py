@@ -115,6 +115,7 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None, scales: Tensor | None = None) -> Tensor:
         """x @ matrix.T + addend. For an int8 matrix x is quantized, with `scales` or else with its `row_scales`.
+        For a bfloat16 matrix a float32 x is rounded to bfloat16, in units that make the peak of each row exact.
 
         addend and scales have a row for each token, or one for all. A row that is not finite gives NaN.
         """

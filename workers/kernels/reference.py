@@ -120,6 +120,9 @@ class ReferenceKernels(TorchLoader):
             codes = _saturated((x.float() / scales).round(), -128, 127)
             # float64 holds these sums exactly, and unlike int32 it has a product on every device.
             out = (self._multiply(codes.double(), matrix.values).float() * (scales * matrix.scales)).to(x.dtype)
+        elif self._cache_dtype == torch.bfloat16 != x.dtype:
+            mantissas = (2 * torch.frexp(x.abs().amax(1, keepdim=True)).mantissa).clamp(min=1)
+            out = self._multiply((x / mantissas).bfloat16().float(), matrix) * mantissas
         else:
             out = self._multiply(x, matrix)
         return out if addend is None else out + addend

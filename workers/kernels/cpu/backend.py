@@ -1,6 +1,7 @@
 """The Kernels interface over the compiled CPU kernels."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +10,11 @@ from engine_wire.model_spec import CacheDType, DType
 from workers.batch import Batch
 from workers.checkpoint import NUMPY_DTYPES, Weight
 from workers.kernels import AttentionShape, LoraShape
-from workers.kernels.cpu import attention, int8, linear, lora, norm
+from workers.kernels.cpu import attention, bfloat16, int8, linear, lora, norm
 from workers.kernels.cpu.arena import Arena
 from workers.kernels.cpu.jit import Array, Floats, Ints
 from workers.kernels.cpu.threads import THREADS
-from workers.kernels.cpu.vectors import LANES
+from workers.kernels.cpu.workspace import Workspace
 
 _FLOAT32 = np.dtype(np.float32)
 # Numba has no narrow floats, so each format borrows an integer type.
@@ -26,10 +27,13 @@ STORAGE: dict[CacheDType, np.dtype[Any]] = {
 _NO_ROWS = np.empty((0, 0), _FLOAT32)
 
 
-class Packed(NamedTuple):
-    panels: Array
+@dataclass(slots=True)
+class Packed:
+    groups: Array
     num_outputs: int
+    num_inputs: int
     scales: Floats | None = None  # of int8 weights, by lane
+    next_bytes: int = 0  # of the matrix that was loaded next, and so is likely to be used next
 
 
 class _Adapted(NamedTuple):
@@ -42,15 +46,23 @@ class _Adapted(NamedTuple):
 Addend = Floats | _Adapted | None
 
 
+def packed_type(dtype: DType) -> np.dtype[Any]:
+    """What holds one step of depth of a float matrix."""
+    return bfloat16.PACKED if dtype == "bfloat16" else STORAGE[dtype]
+
+
 class CpuKernels:
     def __init__(self, dtype: DType, pool: Ints, weights: Arena, cache_fd: int) -> None:
         self._dtype = NUMPY_DTYPES[dtype]
         self._storage = STORAGE[dtype]
+        self._packed = packed_type(dtype)
         self._pool = pool
         self._weights = weights
         self._cache_fd = cache_fd
         self._cache: Array
-        self._scratch = np.empty((pool[THREADS], linear.BLOCK_ROWS, linear.GROUP), _FLOAT32)
+        self._workspace = Workspace()
+        self._scratch = self._floats(int(pool[THREADS]), linear.BLOCK_ROWS, linear.GROUP)
+        self._last_loaded: Packed | None = None
 
     def load_vector(self, weight: Weight) -> Floats:
         vector = self._weights.allocate(weight.shape, _FLOAT32)
@@ -86,30 +98,30 @@ class CpuKernels:
 
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats
-    ) -> tuple[int, attention.Inputs]:
-        return shape.num_heads * shape.head_size, attention.prepare(shape, batch, cos, sin, len(self._scratch))
+    ) -> tuple[AttentionShape, attention.Inputs]:
+        return shape, attention.prepare(shape, batch, cos, sin)
 
     def prepare_tiles(self, tiles: Sequence[tuple[int, int, int]]) -> Ints:
         return np.array(tiles, np.int64)
 
     def embed(self, table: Packed, indices: Ints) -> Floats:
         inside = np.minimum(np.maximum(indices, 0), table.num_outputs - 1)
-        rows: Floats = table.panels[inside // LANES, :, inside % LANES].view(self._dtype).astype(_FLOAT32, order="C")
+        stored = np.ascontiguousarray(table.groups[inside // linear.GROUP, :, inside % linear.GROUP])
+        rows: Floats = stored.view(self._dtype)[:, : table.num_inputs].astype(_FLOAT32, order="C")
         rows[inside != indices] = 0
         return rows
 
     def add_norm(self, x: Floats, residual: Floats | None, weight: Floats, eps: float) -> tuple[Floats, Floats]:
-        if residual is None:
-            residual = np.zeros(x.shape, _FLOAT32)
-        norm.add_norm(self._pool, x, residual, weight, eps)
-        return x, residual
+        total = self._floats(*x.shape) if residual is None else residual
+        norm.add_norm(self._pool, x, total, residual is None, weight, eps)
+        return x, total
 
     def norm_heads(self, x: Floats, weights: Floats, eps: float) -> None:
         norm.norm_heads(self._pool, x, weights, eps)
 
     def row_scales(self, x: Floats) -> Floats:
-        out = np.empty((len(x), 1), _FLOAT32)
-        int8.row_scales(x, out)
+        out = self._floats(len(x), 1)
+        int8.row_scales(self._pool, x, out)
         return out
 
     def linear(self, x: Floats, matrix: Packed, addend: Addend = None, scales: Floats | None = None) -> Floats:
@@ -121,13 +133,16 @@ class CpuKernels:
     def join(self, products: Sequence[Floats], addend: Addend, *, gated: bool) -> Floats:
         """As a product of no inputs, to which these are added."""
         bias, update = addend if isinstance(addend, _Adapted) else (addend, None)
-        joined = np.concatenate(products, 1) + (np.float32(0) if bias is None else bias)
-        width = joined.shape[1] // 2 if gated else joined.shape[1]
-        nothing = Packed(np.empty(linear.packed_shape(width, 0, gated=gated), self._storage), width)
+        joined, left = self._floats(len(products[0]), sum(each.shape[1] for each in products)), 0
+        for product in products:
+            linear.place(self._pool, product, _NO_ROWS if bias is None else bias, joined, left)
+            left += product.shape[1]
+        width = left // 2 if gated else left
+        nothing = Packed(np.empty(linear.packed_shape(width, 0, gated=gated), self._packed), width, 0)
         return self._project(np.empty((len(joined), 0), _FLOAT32), nothing, _Adapted(joined, update), None, gated)
 
     def shrink(self, x: Floats, stack: lora.CpuLoraStack, tiles: Ints) -> Floats:
-        low = np.empty((len(x), stack.low_width), _FLOAT32)
+        low = self._floats(len(x), stack.low_width)
         lora.shrink(self._pool, tiles, x, stack.shape.inputs.start, stack.a, stack.ranks, stack.scales, low)
         return low
 
@@ -135,39 +150,64 @@ class CpuKernels:
         return _Adapted(bias, (tiles, low, stack.b, stack.ranks, stack.groups))
 
     def attention(
-        self, qkv: Floats, cache: Array, inputs: tuple[int, attention.Inputs], scales: Floats, window: int = 0
+        self,
+        qkv: Floats,
+        cache: Array,
+        inputs: tuple[AttentionShape, attention.Inputs],
+        scales: Floats,
+        window: int = 0,
     ) -> Floats:
-        width, arrays = inputs
-        out = np.empty((len(qkv), width), _FLOAT32)
-        attention.attention(self._pool, qkv, cache, scales, window, out, *arrays)
+        shape, arrays = inputs
+        scratch = self._floats(len(self._scratch), *attention.scratch_shape(shape, arrays))
+        out = self._floats(len(qkv), shape.num_heads * shape.head_size)
+        attention.attention(self._pool, qkv, cache, scales, window, scratch, out, *arrays)
         return out
 
     def to_host(self, x: Floats) -> Floats:
         return x
 
+    def _floats(self, *shape: int) -> Floats:
+        return self._workspace.empty(shape, _FLOAT32)
+
     def _pack(self, weights: Sequence[Weight], num_outputs: int, *, gated: bool) -> Packed:
         is_int8, depth = weights[0].scales is not None, weights[0].shape[1]
-        shape = linear.packed_shape(num_outputs, -(-depth // int8.STEP) if is_int8 else depth, gated=gated)
-        panels = self._weights.allocate(shape, int8.PACKED if is_int8 else self._storage)
-        scales = self._weights.allocate((len(panels) * LANES,), _FLOAT32) if is_int8 else None
+        packed = int8.PACKED if is_int8 else self._packed
+        step = packed.itemsize // (1 if is_int8 else self._dtype.itemsize)
+        groups = self._weights.allocate(linear.packed_shape(num_outputs, -(-depth // step), gated=gated), packed)
+        scales = self._weights.allocate((len(groups) * linear.GROUP,), _FLOAT32) if is_int8 else None
         if not self._weights.is_filled:
             places_by_part = linear.places_of([weight.shape[0] for weight in weights], gated=gated)
             for weight, places in zip(weights, places_by_part, strict=True):
                 for start, rows in weight.pieces():
-                    stored = int8.pack_steps(rows) if is_int8 else rows.view(self._storage)
-                    linear.pack(stored, places[start : start + len(rows)], panels)
+                    stored = linear.in_steps(int8.unsigned(rows) if is_int8 else rows, packed)
+                    linear.pack(stored, places[start : start + len(rows)], groups)
                 if scales is not None and weight.scales:
                     scales[places] = weight.scales.read()
-        return Packed(panels, num_outputs, scales)
+        if self._last_loaded:
+            self._last_loaded.next_bytes = groups.nbytes
+        self._last_loaded = Packed(groups, num_outputs, depth, scales)
+        return self._last_loaded
 
     def _project(self, x: Floats, matrix: Packed, addend: Addend, scales: Floats | None, gated: bool) -> Floats:
-        panels, num_outputs, w_scales = matrix
-        out = np.empty((len(x), num_outputs), _FLOAT32)
+        w, out = matrix.groups, self._floats(len(x), matrix.num_outputs)
         bias, update = addend if isinstance(addend, _Adapted) else (addend, None)
-        common = self._pool, x, panels, _NO_ROWS if bias is None else bias, update, out, self._scratch, gated
-        if w_scales is None:
-            linear.linear(*common)
+        common = (
+            self._pool,
+            x,
+            w,
+            matrix.next_bytes,
+            _NO_ROWS if bias is None else bias,
+            update,
+            out,
+            self._scratch,
+            gated,
+        )
+        if matrix.scales is not None:
+            codes, notes = self._workspace.empty((len(x), w.shape[1] * int8.STEP), int8.CODES), self._floats(len(x), 2)
+            linear.int8_linear(*common, matrix.scales, _NO_ROWS if scales is None else scales, codes, notes)
+        elif w.dtype == bfloat16.PACKED:
+            codes = self._workspace.empty((len(x), w.shape[1] * bfloat16.STEP), bfloat16.CODES)
+            linear.bfloat16_linear(*common, codes, self._floats(len(x)))
         else:
-            codes, notes = np.empty((len(x), panels.shape[1] * int8.STEP), int8.CODES), np.empty((len(x), 2), _FLOAT32)
-            linear.int8_linear(*common, w_scales, _NO_ROWS if scales is None else scales, codes, notes)
+            linear.linear(*common)
         return out

@@ -10,8 +10,8 @@ from numba import boolean, float32, float64, from_dtype, int64, none, types
 
 from engine_wire.config import EngineConfig
 from engine_wire.model_spec import CacheDType, DType, ModelSpec
-from workers.kernels.cpu import attention, exchange, int8, jit, linear, lora, norm, threads
-from workers.kernels.cpu.backend import STORAGE
+from workers.kernels.cpu import attention, bfloat16, exchange, int8, jit, linear, lora, norm, slot, tapes, threads
+from workers.kernels.cpu.backend import STORAGE, packed_type
 
 _LOCK_TIMEOUT_S = 120.0
 _DAMAGE = (EOFError, pickle.UnpicklingError)  # a file cut short, as by a power failure
@@ -34,25 +34,32 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     stored, cached = from_dtype(STORAGE[formats.dtype]), from_dtype(STORAGE[formats.cache_dtype])
     words, table = int64[::1], int64[:, ::1]
     vector, rows, cube = float32[::1], float32[:, ::1], float32[:, :, ::1]
-    inputs = (table, table, words, cube, cube, int64)
+    inputs = (table, table, words, cube, int64)
     needed = {
         "threads": (threads.serve, (words, int64)),
-        "norm": (norm.add_norm, (words, rows, rows, vector, float64)),
+        "tapes": (tapes.replay, (words, words)),
+        "progress": (slot.set_layer, (words, words, int64)),
+        "norm": (norm.add_norm, (words, rows, rows, boolean, vector, float64)),
         "head norm": (norm.norm_heads, (words, rows, rows, float64)),
-        "attention": (attention.attention, (words, rows, cached[:, :, :, ::1], vector, int64, rows, *inputs)),
-        "barrier": (exchange.meet, (table, words, words, int64, int64, int64)),
-        "all-reduce": (exchange.all_reduce, (table, words, words, words, cube, rows, int64)),
+        "attention": (attention.attention, (words, rows, cached[:, :, :, ::1], vector, int64, cube, rows, *inputs)),
+        "barrier": (exchange.meet, (table, words, words, int64, int64, int64, words)),
+        "all-reduce": (exchange.all_reduce, (words, table, words, words, words, cube, rows, int64)),
     }
     updates = {"": none}
     if formats.has_adapters:
         needed["adapters"] = (lora.shrink, (words, table, rows, int64, stored[:, :, :, :, ::1], table, rows, rows))
         updates[" with adapters"] = types.Tuple([table, rows, stored[:, :, ::1], table, table])
     if formats.has_int8:
-        needed["int8 scales"] = (int8.row_scales, (rows, rows))
+        needed["int8 scales"] = (int8.row_scales, (words, rows, rows))
+        needed["joining"] = (linear.place, (words, rows, rows, rows, int64))
     packed, codes = from_dtype(int8.PACKED)[:, :, ::1], from_dtype(int8.CODES)[:, ::1]
     for suffix, update in updates.items():
-        rest = (rows, update, rows, cube, boolean)
-        needed[f"linear{suffix}"] = (linear.linear, (words, rows, stored[:, :, ::1], *rest))
+        rest = (int64, rows, update, rows, cube, boolean)
+        floats = (words, rows, from_dtype(packed_type(formats.dtype))[:, :, ::1], *rest)
+        if formats.dtype == "bfloat16":
+            needed[f"linear{suffix}"] = (linear.bfloat16_linear, (*floats, from_dtype(bfloat16.CODES)[:, ::1], vector))
+        else:
+            needed[f"linear{suffix}"] = (linear.linear, floats)
         if formats.has_int8:
             needed[f"int8{suffix}"] = (linear.int8_linear, (words, rows, packed, *rest, vector, rows, codes, rows))
     return needed

@@ -7,9 +7,15 @@ after all have arrived at r + 1, so by then nobody is still reading round r.
 from engine_wire.progress import Collective
 from workers.kernels.cpu import slot
 from workers.kernels.cpu.jit import Floats, Ints, at, kernel
+from workers.kernels.cpu.threads import FAULT, parallel
 from workers.kernels.cpu.waiting import CACHE_LINE_WORDS, advance, atomic_load, wait_until
 
-MET, ABORTED, TIMED_OUT, OUT_OF_STEP = range(4)
+_ABORTED, _TIMED_OUT, _OUT_OF_STEP = 1, 2, 3
+_PROBLEMS = {
+    _ABORTED: "a peer failed",
+    _TIMED_OUT: "a peer never arrived",
+    _OUT_OF_STEP: "a peer is in another collective, or has another size",
+}
 _ALL_MAX = int(Collective.ALL_MAX)
 
 # Words of a rank's private state.
@@ -22,44 +28,56 @@ def control_shape(tp: int) -> tuple[int, int]:
     return tp + 1, CACHE_LINE_WORDS
 
 
+def check(pool: Ints) -> None:
+    if fault := pool[FAULT]:
+        raise ConnectionError(_PROBLEMS[fault])
+
+
 @kernel
-def meet(control: Ints, state: Ints, abort_flag: Ints, number: int, kind: int, size: int) -> int:
-    """Finish a round. The caller has written its part to the buffers numbered state[ROUND] % 2."""
+def meet(control: Ints, state: Ints, abort_flag: Ints, number: int, kind: int, size: int, pool: Ints) -> None:
+    """Finish a round, or set the pool's fault. The caller has written to the buffers numbered state[ROUND] % 2."""
     tp = len(control) - 1
     call = (state[ROUND] % 2) * 3
     own = at(control, 1 + state[RANK], call)
     own[0], own[1], own[2] = number, kind, size
     state[ROUND] += 1
 
-    advance(at(control), state[ROUND] * tp)
+    advance(at(control), 1, state[ROUND] * tp)
     sleeps = 0
     while not wait_until(at(control), state[ROUND] * tp, at(state, _NO_YIELDS_BEFORE)):
         sleeps += 1
-        if atomic_load(at(abort_flag)):
-            return ABORTED
-        if sleeps > state[MAX_SLEEPS]:
-            return TIMED_OUT
+        is_aborted = atomic_load(at(abort_flag))
+        if is_aborted or sleeps > state[MAX_SLEEPS]:
+            pool[FAULT] = _ABORTED if is_aborted else _TIMED_OUT
+            return
     for rank in range(tp):
         peer = at(control, 1 + rank, call)
         if peer[0] != number or peer[1] != kind or peer[2] != size:
-            return OUT_OF_STEP
-    return MET
+            pool[FAULT] = _OUT_OF_STEP
 
 
-@kernel
-def all_reduce(
-    control: Ints, state: Ints, abort_flag: Ints, slot_words: Ints, buffers: Floats, x: Floats, kind: int
-) -> int:
-    """Sum x over the ranks in place, adding in rank order, or take its maximum. buffers: [2, tp, capacity]."""
+@parallel
+def _all_reduce(
+    task: int,
+    thread: int,
+    pool: Ints,
+    control: Ints,
+    state: Ints,
+    abort_flag: Ints,
+    slot_words: Ints,
+    buffers: Floats,
+    x: Floats,
+    kind: int,
+) -> None:
     number, capacity = slot.enter(slot_words, kind, x.size), buffers.shape[2]
     for start in range(0, x.size, capacity):
         count, side = min(capacity, x.size - start), state[ROUND] % 2
         chunk, own = at(x, 0, start), at(buffers, side, state[RANK])
         for i in range(count):
             own[i] = chunk[i]
-        outcome = meet(control, state, abort_flag, number, kind, x.size)
-        if outcome != MET:
-            return outcome
+        meet(control, state, abort_flag, number, kind, x.size, pool)
+        if pool[FAULT]:
+            return
         total = at(buffers, side)
         for rank in range(1, buffers.shape[1]):
             addend = at(buffers, side, rank)
@@ -67,4 +85,11 @@ def all_reduce(
                 chunk[i] = max(total[i], addend[i]) if kind == _ALL_MAX else total[i] + addend[i]
             total = chunk
     slot.leave(slot_words)
-    return MET
+
+
+@kernel
+def all_reduce(
+    pool: Ints, control: Ints, state: Ints, abort_flag: Ints, slot_words: Ints, buffers: Floats, x: Floats, kind: int
+) -> None:
+    """Sum x over the ranks in place, adding in rank order, or take its maximum. buffers: [2, tp, capacity]."""
+    _all_reduce(pool, 1, pool, control, state, abort_flag, slot_words, buffers, x, kind)

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import types
 
 from workers.checkpoint import INT8_PEAK, ZERO_ROW_SCALE
 from workers.kernels.cpu.jit import FEATURES, I32, Array, Floats, Ints, Pointer, Site, at, kernel, primitive, routine
-from workers.kernels.cpu.threads import parallel
-from workers.kernels.cpu.vectors import FLOATS, LANES, VECTOR, WORDS, spread
+from workers.kernels.cpu.threads import ROWS_IN_A_TASK, parallel, rows_of
+from workers.kernels.cpu.vectors import FLOATS, LANES, VECTOR, WORDS, Term, emit_word, peak_bits, spread
 
 _VNNI_BITS = 512 if "avx512vnni" in FEATURES else 256 if "avxvnni" in FEATURES else 0
 STEP = 4 if _VNNI_BITS else 2
@@ -25,22 +24,19 @@ SCALE, CODE_SUM = range(2)  # what is noted of each token
 _OFFSET = 128
 _ROUNDER = np.float32(1.5 * 2**23)
 _INFINITY_BITS = 0x7F800000
-_TASK_ROWS = 16
 
 
-def pack_steps(weights: Array) -> Array:
-    padded = np.zeros((len(weights), -(-weights.shape[1] // STEP) * STEP), np.uint8)
-    np.bitwise_xor(weights.view(np.uint8), _OFFSET, out=padded[:, : weights.shape[1]])
-    return padded.view(PACKED)
+def unsigned(weights: Array) -> Array:
+    return weights.view(np.uint8) ^ _OFFSET
 
 
-def emit_load(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+def _emit_weights(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     """One step of the weights of 16 outputs."""
     stored = WORDS if _VNNI_BITS else ir.VectorType(ir.IntType(8), LANES * STEP)
     return builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
 
 
-def emit_step(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+def _emit_step(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
     """`codes` is one word of a token's."""
     builder, codes = site.builder, spread(site.builder, codes)
 
@@ -60,6 +56,13 @@ def emit_step(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) ->
     return builder.add(sums, builder.add(even, odd))
 
 
+def _emit_add(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+    return site.builder.bitcast(_emit_step(site, codes, weights, site.builder.bitcast(sums, WORDS)), FLOATS)
+
+
+TERMS = [Term(emit_word, _emit_weights, _emit_add)]
+
+
 @primitive(VECTOR)
 def true_sums(site: Site, sums: ir.Value, code_sum: ir.Value) -> ir.Value:
     """From the bits that a tile has stored, to floats."""
@@ -68,24 +71,16 @@ def true_sums(site: Site, sums: ir.Value, code_sum: ir.Value) -> ir.Value:
     return builder.sitofp(builder.sub(builder.bitcast(sums, WORDS), spread(builder, excess)), FLOATS)
 
 
-@primitive(types.CPointer(types.int32))
-def _as_bits(site: Site, pointer: ir.Value) -> ir.Value:
-    return site.builder.bitcast(pointer, I32.as_pointer())
-
-
 @routine
 def _own_scale(row: Pointer, size: int) -> Any:
-    """Magnitudes are ordered as their bits are, with NaN last, and a maximum of integers is vectorised."""
-    bits, peak = _as_bits(row), np.int32(0)
-    for i in range(size):
-        peak = max(peak, np.int32(bits[i] & 0x7FFFFFFF))
+    peak = peak_bits(row, size)
     return np.int32(peak).view(np.float32) / np.float32(INT8_PEAK) if peak < _INFINITY_BITS else np.float32(np.nan)
 
 
 @parallel
 def _quantize(task: int, thread: int, x: Floats, scales: Floats, codes: Array, notes: Floats) -> None:
     size = x.shape[1]
-    for row in range(task * _TASK_ROWS, min(len(x), (task + 1) * _TASK_ROWS)):
+    for row in rows_of(task, len(x)):
         source, target = at(x, row), at(codes, row)
         scale = _own_scale(source, size)
         if len(scales) and not np.isnan(scale):
@@ -107,10 +102,15 @@ def _quantize(task: int, thread: int, x: Floats, scales: Floats, codes: Array, n
 @routine
 def quantize(pool: Ints, x: Floats, scales: Floats, codes: Array, notes: Floats) -> None:
     """With no `scales`, each row takes its own."""
-    _quantize(pool, -(-len(x) // _TASK_ROWS), x, scales, codes, notes)
+    _quantize(pool, -(-len(x) // ROWS_IN_A_TASK), x, scales, codes, notes)
+
+
+@parallel
+def _row_scales(task: int, thread: int, x: Floats, out: Floats) -> None:
+    for row in rows_of(task, len(x)):
+        out[row, 0] = _own_scale(at(x, row), x.shape[1])
 
 
 @kernel
-def row_scales(x: Floats, out: Floats) -> None:
-    for row in range(len(x)):
-        out[row, 0] = _own_scale(at(x, row), x.shape[1])
+def row_scales(pool: Ints, x: Floats, out: Floats) -> None:
+    _row_scales(pool, -(-len(x) // ROWS_IN_A_TASK), x, out)

@@ -30,6 +30,7 @@ Pointer = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
+CACHE_LINE_BYTES = 64
 
 # Numba's target rather than the host, so that NUMBA_CPU_FEATURES can name a lesser CPU.
 _TARGET = cpu_target.target_context.codegen().magic_tuple()
@@ -139,6 +140,28 @@ def at(site: Site, array: ir.Value, *indices: ir.Value) -> ir.Value:
     view = site.context.make_array(kind)(site.context, site.builder, array)
     padded = [*indices, *[I64(0)] * (kind.ndim - len(indices))]
     return cgutils.get_item_pointer(site.context, site.builder, kind, view, padded)
+
+
+@primitive(types.int64)
+def address_of(site: Site, pointer: ir.Value) -> ir.Value:
+    return site.builder.ptrtoint(pointer, I64)
+
+
+@primitive(types.CPointer(types.int64))
+def word_at(site: Site, address: ir.Value) -> ir.Value:
+    return site.builder.inttoptr(address, I64.as_pointer())
+
+
+def emit_fetch(site: Site, place: ir.Value) -> None:
+    """Start to bring a line into the cache. It is a hint, so any pointer or address will do."""
+    convert = site.builder.inttoptr if place.type == I64 else site.builder.bitcast
+    site.call("llvm.prefetch.p0", ir.VoidType(), convert(place, cgutils.voidptr_t), I32(0), I32(3), I32(1))
+
+
+@primitive()
+def fetch(site: Site, address: ir.Value, num_bytes: ir.Value) -> None:
+    with cgutils.for_range_slice(site.builder, I64(0), num_bytes, I64(CACHE_LINE_BYTES)) as (offset, _):
+        emit_fetch(site, site.builder.add(address, offset))
 
 
 @primitive(lambda pointer, _count: pointer)

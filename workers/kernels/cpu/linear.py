@@ -1,52 +1,61 @@
 """Linear layers over packed weights.
 
-A weight [outputs, inputs] is stored as panels [outputs / 16, inputs, 16], so that a product reads
-it in order. Outputs are padded with zeros to whole groups of four panels, the widest tile. A gated
-weight has two panels of the gate, then the same two of the up projection, in each group.
+A weight [outputs, inputs] is stored as [groups of 64 outputs, steps of depth, 64], so that a product reads it as one
+stream. Outputs are padded with zeros. A gated weight has 32 outputs of the gate, then the same 32 of the up projection,
+in each group.
 """
+
+from typing import Any
 
 import numpy as np
 
-from workers.kernels.cpu import int8
-from workers.kernels.cpu.jit import Array, Floats, Ints, Pointer, at, kernel, routine
-from workers.kernels.cpu.threads import THREADS, expect_reads, parallel
-from workers.kernels.cpu.tiles import TILE_ROWS, multiply
-from workers.kernels.cpu.vectors import LANES, exp, load, store
+from workers.kernels.cpu import bfloat16, int8
+from workers.kernels.cpu.jit import Array, Floats, Ints, Pointer, address_of, at, kernel, routine, shift
+from workers.kernels.cpu.threads import ROWS_IN_A_TASK, expect_reads, parallel, rows_of
+from workers.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
+from workers.kernels.cpu.vectors import LANES, exp, load, store, store_first
 
-_GROUP_PANELS = 4
-GROUP = _GROUP_PANELS * LANES
+GROUP = TILE_VECTORS * LANES
 _HALF = GROUP // 2
 BLOCK_ROWS = 16 * TILE_ROWS  # their inputs stay in the second-level cache while the weights stream by
-_TASKS_PER_THREAD = 2
-_MAX_TASK_GROUPS = 64
+_PIECE_STEPS = 16  # for each tile of rows
 
 # What adapters add: the tiles of tokens, their A(x), and from lora.py the Bs, their ranks and their runs of groups.
 Update = tuple[Ints, Floats, Array, Ints, Ints]
 
 
-def packed_shape(outputs: int, inputs: int, *, gated: bool) -> tuple[int, int, int]:
-    groups = -(-outputs // (_HALF if gated else GROUP))
-    return groups * _GROUP_PANELS, inputs, LANES
+def packed_shape(outputs: int, steps: int, *, gated: bool) -> tuple[int, int, int]:
+    return -(-outputs // (_HALF if gated else GROUP)), steps, GROUP
 
 
 def places_of(sizes: list[int], *, gated: bool) -> list[Ints]:
-    """For each output of each part, its lane, counted through all panels."""
+    """For each output of each part, its lane, counted through all groups."""
     if not gated:
         return np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1]))
     gate = np.arange(sizes[0]) // _HALF * _HALF + np.arange(sizes[0])
     return [gate, gate + _HALF]
 
 
-def pack(rows: Array, places: Ints, panels: Array) -> None:
-    panels[places // LANES, :, places % LANES] = rows
+def in_steps(rows: Array, packed: np.dtype[Any]) -> Array:
+    """With as many neighbours in each element as it holds, and zeros to fill the last."""
+    if missing := -rows.shape[1] % (packed.itemsize // rows.itemsize):
+        rows = np.concatenate([rows, np.zeros((len(rows), missing), rows.dtype)], 1)
+    return np.ascontiguousarray(rows).view(packed)
+
+
+def pack(rows: Array, places: Ints, groups: Array) -> None:
+    groups[places // groups.shape[2], :, places % groups.shape[2]] = rows
 
 
 @routine
-def _split(pool: Ints, rows: int, panels: int) -> tuple[int, int]:
-    """The number of tasks, and how many of them share one block of rows."""
-    groups = panels // _GROUP_PANELS
-    spans = min(groups, max(pool[THREADS] * _TASKS_PER_THREAD, groups // _MAX_TASK_GROUPS))
-    return spans * -(-rows // BLOCK_ROWS), spans
+def _sum_group(sums: Floats, x: Array, top: int, rows: int, w: Array, group: int) -> None:
+    """In pieces of depth, each of which fetches the next. Few rows soon need it; many have time for a whole group."""
+    depth, piece = w.shape[1], _PIECE_STEPS * -(-rows // TILE_ROWS)
+    codes_in_a_step = x.shape[1] // max(1, depth)
+    for start in range(0, max(1, depth), piece):
+        steps, weights = min(piece, depth - start), at(w, group, start)
+        source, ahead = (at(x, top, start * codes_in_a_step), x.shape[1]), shift(weights, min(piece, depth) * GROUP)
+        multiply((at(sums), GROUP), source, (weights, LANES, GROUP), (rows, steps, TILE_VECTORS), start > 0, ahead)
 
 
 @routine
@@ -67,14 +76,13 @@ def _add_update(sums: Floats, top: int, rows: int, group: int, gated: bool, upda
                 target = (at(sums, first - top, part * _HALF if gated else 0), GROUP)
                 source = (at(low, first, part * low.shape[1] // len(groups)), low.shape[1])
                 weights = (at(b, slot, part, place * lanes * rank), rank * LANES, LANES)
-                multiply(target, source, weights, (stop - first, rank, lanes // LANES), True)
+                multiply(target, source, weights, (stop - first, rank, lanes // LANES), True, weights[0])
 
 
 @parallel
 def _project(
     task: int,
     thread: int,
-    spans: int,
     x: Array,
     w: Array,
     addend: Floats,
@@ -82,51 +90,80 @@ def _project(
     out: Floats,
     scratch: Floats,
     gated: bool,
+    mantissas: Floats | None,
     int8_parts: tuple[Floats, Floats] | None,
 ) -> None:
-    block, span = divmod(task, spans)
-    groups, depth = len(w) // _GROUP_PANELS, w.shape[1]
-    top = block * BLOCK_ROWS
-    rows = min(BLOCK_ROWS, len(x) - top)
-    width = _HALF if gated else GROUP
-    sums = scratch[thread]
-    for group in range(groups * span // spans, groups * (span + 1) // spans):
-        weights = (at(w, group * _GROUP_PANELS), depth * LANES, LANES)
-        multiply((at(sums), GROUP), (at(x, top), x.shape[1]), weights, (rows, depth, _GROUP_PANELS), False)
-        left = group * width
-        count = min(width, out.shape[1] - left)
-        if int8_parts is not None:
-            notes, w_scales = int8_parts
-            for row in range(rows):
-                for lane in range(0, GROUP, LANES):
-                    scales = load(at(w_scales, group * GROUP + lane)) * notes[top + row, int8.SCALE]
-                    exact = int8.true_sums(load(at(sums, row, lane)), notes[top + row, int8.CODE_SUM])
-                    store(at(sums, row, lane), exact * scales)
-        if update is not None:
-            _add_update(sums, top, rows, group, gated, update)
+    block, group = divmod(task, len(w))
+    top, width = block * BLOCK_ROWS, _HALF if gated else GROUP
+    rows, left, sums = min(BLOCK_ROWS, len(x) - top), group * width, scratch[thread]
+    count = min(width, out.shape[1] - left)
+    _sum_group(sums, x, top, rows, w, group)
+    if mantissas is not None:
         for row in range(rows):
-            if len(addend):
-                own = top + row if len(addend) > 1 else 0
-                _add(at(sums, row), at(addend, own, left), count)
-                if gated:
-                    _add(at(sums, row, _HALF), at(addend, own, out.shape[1] + left), count)
+            for lane in range(0, GROUP, LANES):
+                store(at(sums, row, lane), load(at(sums, row, lane)) * mantissas[top + row])
+    if int8_parts is not None:
+        notes, w_scales = int8_parts
+        for row in range(rows):
+            for lane in range(0, GROUP, LANES):
+                scales = load(at(w_scales, group * GROUP + lane)) * notes[top + row, int8.SCALE]
+                exact = int8.true_sums(load(at(sums, row, lane)), notes[top + row, int8.CODE_SUM])
+                store(at(sums, row, lane), exact * scales)
+    if update is not None:
+        _add_update(sums, top, rows, group, gated, update)
+    for row in range(rows):
+        if len(addend):
+            own = top + row if len(addend) > 1 else 0
+            _add(at(sums, row), at(addend, own, left), count)
             if gated:
-                for lane in range(0, _HALF, LANES):
-                    gate, up = load(at(sums, row, lane)), load(at(sums, row, _HALF + lane))
-                    store(at(sums, row, lane), gate * up / (exp(gate * -1.0) + 1.0))
-            source, target = at(sums, row), at(out, top + row, left)
-            for column in range(count):
-                target[column] = source[column]
+                _add(at(sums, row, _HALF), at(addend, own, out.shape[1] + left), count)
+        for lane in range(0, count, LANES):
+            result = load(at(sums, row, lane))
+            if gated:
+                result = result * load(at(sums, row, _HALF + lane)) / (exp(result * -1.0) + 1.0)
+            store_first(at(out, top + row, left + lane), result, count - lane)
+
+
+@routine
+def _begin(pool: Ints, x: Floats, w: Array, next_bytes: int) -> int:
+    """Return the number of tasks. The weights that follow w in memory are used next."""
+    expect_reads(pool, 1, pool, address_of(at(w, len(w))), next_bytes)
+    return -(-len(x) // BLOCK_ROWS) * len(w)
 
 
 @kernel
 def linear(
-    pool: Ints, x: Floats, w: Array, addend: Floats, update: Update | None, out: Floats, scratch: Floats, gated: bool
+    pool: Ints,
+    x: Floats,
+    w: Array,
+    next_bytes: int,
+    addend: Floats,
+    update: Update | None,
+    out: Floats,
+    scratch: Floats,
+    gated: bool,
 ) -> None:
     """out = x @ w.T + update + any addend, or the gate of that. scratch: [threads, BLOCK_ROWS, GROUP]."""
-    num_tasks, spans = _split(pool, len(x), len(w))
-    expect_reads(pool, at(w, len(w)))
-    _project(pool, num_tasks, spans, x, w, addend, update, out, scratch, gated, None)
+    _project(pool, _begin(pool, x, w, next_bytes), x, w, addend, update, out, scratch, gated, None, None)
+
+
+@kernel
+def bfloat16_linear(
+    pool: Ints,
+    x: Floats,
+    w: Array,
+    next_bytes: int,
+    addend: Floats,
+    update: Update | None,
+    out: Floats,
+    scratch: Floats,
+    gated: bool,
+    codes: Array,
+    mantissas: Floats,
+) -> None:
+    """The last two are room for x once it is rounded."""
+    bfloat16.encode(pool, x, codes, mantissas)
+    _project(pool, _begin(pool, x, w, next_bytes), codes, w, addend, update, out, scratch, gated, mantissas, None)
 
 
 @kernel
@@ -134,6 +171,7 @@ def int8_linear(
     pool: Ints,
     x: Floats,
     w: Array,
+    next_bytes: int,
     addend: Floats,
     update: Update | None,
     out: Floats,
@@ -146,6 +184,18 @@ def int8_linear(
 ) -> None:
     """The last two are room for x once it is quantized."""
     int8.quantize(pool, x, x_scales, codes, notes)
-    num_tasks, spans = _split(pool, len(x), len(w))
-    expect_reads(pool, at(w, len(w)))
-    _project(pool, num_tasks, spans, codes, w, addend, update, out, scratch, gated, (notes, w_scales))
+    num_tasks = _begin(pool, x, w, next_bytes)
+    _project(pool, num_tasks, codes, w, addend, update, out, scratch, gated, None, (notes, w_scales))
+
+
+@parallel
+def _place(task: int, thread: int, part: Floats, bias: Floats, whole: Floats, left: int) -> None:
+    for row in rows_of(task, len(part)):
+        for i in range(part.shape[1]):
+            whole[row, left + i] = part[row, i] + bias[row % len(bias), left + i] if len(bias) else part[row, i]
+
+
+@kernel
+def place(pool: Ints, part: Floats, bias: Floats, whole: Floats, left: int) -> None:
+    """Copy a part into the columns of the whole from `left` on, and add any bias of those columns."""
+    _place(pool, -(-len(part) // ROWS_IN_A_TASK), part, bias, whole, left)

@@ -49,7 +49,9 @@ def _shrink(
     rank, depth, left = ranks[slot, part], a.shape[3], part * a.shape[2] * LANES
     if rank:
         source, weights = (at(x, first, first_input), x.shape[1]), (at(a, slot, part), depth * LANES, LANES)
-        multiply((at(low, first, left), low.shape[1]), source, weights, (count, depth, -(-rank // LANES)), False)
+        multiply(
+            (at(low, first, left), low.shape[1]), source, weights, (count, depth, -(-rank // LANES)), False, weights[0]
+        )
     for token in range(first, first + count):
         target = at(low, token, left)
         for i in range(a.shape[2] * LANES):

@@ -3,10 +3,8 @@
 import numpy as np
 
 from workers.kernels.cpu.jit import Floats, Ints, Pointer, at, kernel, routine, shift
-from workers.kernels.cpu.threads import parallel
+from workers.kernels.cpu.threads import ROWS_IN_A_TASK, parallel, rows_of
 from workers.kernels.cpu.vectors import LANES, fma, lane_sum, load, splat
-
-_TASK_ROWS = 32
 
 
 @routine
@@ -25,28 +23,29 @@ def _normalise(source: Pointer, target: Pointer, weight: Pointer, size: int, eps
 
 
 @parallel
-def _add_norm(task: int, thread: int, x: Floats, residual: Floats, weight: Floats, eps: float) -> None:
+def _add_norm(task: int, thread: int, x: Floats, residual: Floats, is_first: bool, weight: Floats, eps: float) -> None:
     size = len(weight)
-    for row in range(task * _TASK_ROWS, min(len(x), (task + 1) * _TASK_ROWS)):
+    for row in rows_of(task, len(x)):
+        total, own = at(residual, row), at(x, row)
         for i in range(size):
-            residual[row, i] += x[row, i]
-        _normalise(at(residual, row), at(x, row), at(weight), size, eps)
+            total[i] = own[i] if is_first else total[i] + own[i]
+        _normalise(total, own, at(weight), size, eps)
 
 
 @kernel
-def add_norm(pool: Ints, x: Floats, residual: Floats, weight: Floats, eps: float) -> None:
-    """residual += x; x = norm(residual) * weight"""
-    _add_norm(pool, -(-len(x) // _TASK_ROWS), x, residual, weight, eps)
+def add_norm(pool: Ints, x: Floats, residual: Floats, is_first: bool, weight: Floats, eps: float) -> None:
+    """residual += x, or the first time = x. Then x = norm(residual) * weight"""
+    _add_norm(pool, -(-len(x) // ROWS_IN_A_TASK), x, residual, is_first, weight, eps)
 
 
 @parallel
 def _norm_heads(task: int, thread: int, x: Floats, weights: Floats, eps: float) -> None:
     size = weights.shape[1]
-    for row in range(task * _TASK_ROWS, min(len(x), (task + 1) * _TASK_ROWS)):
+    for row in rows_of(task, len(x)):
         for head in range(len(weights)):
             _normalise(at(x, row, head * size), at(x, row, head * size), at(weights, head), size, eps)
 
 
 @kernel
 def norm_heads(pool: Ints, x: Floats, weights: Floats, eps: float) -> None:
-    _norm_heads(pool, -(-len(x) // _TASK_ROWS), x, weights, eps)
+    _norm_heads(pool, -(-len(x) // ROWS_IN_A_TASK), x, weights, eps)

@@ -1,4 +1,6 @@
-"""Slot.enter and Slot.leave for kernels. In Python they would cost more than a small all-reduce does."""
+"""Writing the progress slot from kernels, so that it is written when they run from a tape too."""
+
+import numpy as np
 
 from engine_wire.progress import (
     AT_LAYER,
@@ -13,9 +15,30 @@ from engine_wire.progress import (
     RING_LENGTH,
     SIZE,
     WAITED_NS,
+    Slot,
 )
-from workers.kernels.cpu.jit import Ints, at, routine
+from workers.kernels.cpu.jit import Ints, at, kernel, routine
+from workers.kernels.cpu.threads import parallel
 from workers.kernels.cpu.waiting import atomic_add, now_ns
+
+
+class TapedSlot(Slot):
+    def __init__(self, slot: Slot, pool: Ints) -> None:
+        super().__init__(slot.words)
+        self._pool, self._array = pool, np.frombuffer(slot.words, np.int64)
+
+    def set_layer(self, layer: int) -> None:
+        set_layer(self._pool, self._array, layer)
+
+
+@parallel
+def _set_layer(task: int, thread: int, words: Ints, layer: int) -> None:
+    words[LAYER] = layer
+
+
+@kernel
+def set_layer(pool: Ints, words: Ints, layer: int) -> None:
+    _set_layer(pool, 1, words, layer)
 
 
 @routine

@@ -3,8 +3,9 @@
 Numba's own parallel loops start OpenMP, which does not survive a fork. These kernels are serial
 code to Numba, so the fork server can load them once for every rank.
 
-The caller posts a job, a function with a count of tasks, and works on it too. Threads claim tasks
-one by one, so a thread that has lost its core holds up at most the task it is in.
+The caller posts a job, a function with a count of tasks, and works on it too. Each thread has a share of the tasks,
+which it takes in order, so that it reads memory in one stream. Then it takes from the ends of the others' shares, so a
+thread that has lost its core holds up at most the task it is in.
 """
 
 import threading
@@ -15,26 +16,30 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from workers.kernels.cpu.jit import I32, I64, Ints, Pointer, Site, at, kernel, primitive, routine
+from workers.kernels.cpu.jit import I64, Ints, Site, at, fetch, kernel, primitive, routine, word_at
 from workers.kernels.cpu.waiting import (
     CACHE_LINE_WORDS,
     advance,
-    atomic_add,
     atomic_load,
+    atomic_store,
     compare_and_swap,
     sleep_until,
     wait_until,
 )
 
-# Words of a pool. _POSTED and _FINISHED are counters, of jobs and of tasks, and never go back.
-_POSTED, _UNCLAIMED, _TASKS, _FUNCTION, _ARGUMENTS, _LAST_TASK = 0, 2, 3, 4, 5, 6
-_FINISHED = CACHE_LINE_WORDS
-_UNWATCHED_WORK = _FINISHED + 2
-THREADS, _WORK_ADDRESS = 2 * CACHE_LINE_WORDS, 2 * CACHE_LINE_WORDS + 1
-_AHEAD = 3 * CACHE_LINE_WORDS
-_WAITERS = 4 * CACHE_LINE_WORDS
-_AHEAD_BYTES, _AHEAD_STEP_BYTES = 2**21, 1024
+ROWS_IN_A_TASK = 24  # of operations that treat each token by itself
 
+# Words of a pool. _POSTED and _FINISHED are counters, of jobs and of tasks, and never go back.
+_POSTED, _FUNCTION, _ARGUMENTS, _LAST_TASK, _AHEAD, _AHEAD_BYTES = 0, 2, 3, 4, 5, 6
+_FINISHED = CACHE_LINE_WORDS
+THREADS, _WORK_ADDRESS, TAPE, FAULT = range(2 * CACHE_LINE_WORDS, 2 * CACHE_LINE_WORDS + 4)
+_UNWATCHED_WORK = 3 * CACHE_LINE_WORDS
+# Then each thread has a cache line. _SHARE holds the first of its unclaimed tasks, and above that their end.
+_LINES = 4 * CACHE_LINE_WORDS
+_SHARE, _NO_YIELDS_BEFORE, _FETCHING, _FETCHED = range(4)
+_END = 2**32
+
+_MAX_FETCH_BYTES, _FETCH_STEP_BYTES = 2**19, 1024  # half of a second-level cache
 _TASK_TYPE = ir.FunctionType(ir.VoidType(), [I64, I64, I64])
 
 
@@ -44,7 +49,8 @@ def start_pool(num_threads: int, work_counter: Ints | None = None) -> Ints:
     `work_counter` rises with every task, so that one long kernel is seen to make progress. The pool
     keeps only its address.
     """
-    pool = np.zeros(_WAITERS + num_threads, np.int64)
+    room = np.zeros(_LINES + (num_threads + 1) * CACHE_LINE_WORDS, np.int64)
+    pool = room[-room.ctypes.data // 8 % CACHE_LINE_WORDS :]
     pool[THREADS] = num_threads
     pool[_WORK_ADDRESS] = (pool[_UNWATCHED_WORK:] if work_counter is None else work_counter).ctypes.data
     for thread in range(1, num_threads):
@@ -52,58 +58,59 @@ def start_pool(num_threads: int, work_counter: Ints | None = None) -> Ints:
     return pool
 
 
+@routine
+def rows_of(task: int, num_rows: int) -> range:
+    return range(task * ROWS_IN_A_TASK, min(num_rows, (task + 1) * ROWS_IN_A_TASK))
+
+
 @primitive()
 def _call(site: Site, function: ir.Value, *arguments: ir.Value) -> None:
     site.builder.call(site.builder.inttoptr(function, _TASK_TYPE.as_pointer()), arguments)
 
 
-@primitive(types.CPointer(types.int64))
-def _word_at(site: Site, address: ir.Value) -> ir.Value:
-    return site.builder.inttoptr(address, I64.as_pointer())
-
-
-@primitive(types.int64)
-def _address_of(site: Site, pointer: ir.Value) -> ir.Value:
-    return site.builder.ptrtoint(pointer, I64)
-
-
-@primitive()
-def _fetch(site: Site, address: ir.Value) -> None:
-    """A hint, so any address will do."""
-    pointer = site.builder.inttoptr(address, cgutils.voidptr_t)
-    site.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
-
-
 @routine
 def _work(pool: Ints, thread: int) -> None:
     """A job's words are read only after a claim, which keeps the job from ending under us."""
-    while True:
-        unclaimed = atomic_load(at(pool, _UNCLAIMED))
-        if unclaimed == 0:
-            return
-        if compare_and_swap(at(pool, _UNCLAIMED), unclaimed, unclaimed - 1):
-            _call(pool[_FUNCTION], pool[_TASKS] - unclaimed, thread, pool[_ARGUMENTS])
-            _word_at(pool[_WORK_ADDRESS])[0] += 1
-            advance(at(pool, _FINISHED), pool[_LAST_TASK])
+    num_done = 0
+    for turn in range(pool[THREADS]):
+        word = at(pool, _LINES + (thread + turn) % pool[THREADS] * CACHE_LINE_WORDS + _SHARE)
+        share = atomic_load(word)
+        while share % _END < share // _END:
+            task, rest = (share // _END - 1, share - _END) if turn else (share % _END, share + 1)
+            if compare_and_swap(word, share, rest):
+                _call(pool[_FUNCTION], task, thread, pool[_ARGUMENTS])
+                word_at(pool[_WORK_ADDRESS])[0] += 1
+                num_done += 1
+            share = atomic_load(word)
+    if num_done:
+        advance(at(pool, _FINISHED), num_done, pool[_LAST_TASK])
 
 
 @routine
-def expect_reads(pool: Ints, start: Pointer) -> None:
-    """The next job that reads much will start here. Until it comes, a helper fetches that into the cache."""
-    pool[_AHEAD] = _address_of(start)
+def fetch_ahead(pool: Ints, thread: int) -> bool:
+    """For a thread with nothing to do: fetch a little of its share of the next weights, or say that it has enough."""
+    own, share_bytes = at(pool, _LINES + thread * CACHE_LINE_WORDS), pool[_AHEAD_BYTES] // pool[THREADS]
+    if own[_FETCHING] != pool[_AHEAD]:
+        own[_FETCHING], own[_FETCHED] = pool[_AHEAD], 0
+    if own[_FETCHED] >= min(share_bytes, _MAX_FETCH_BYTES):
+        return False
+    fetch(own[_FETCHING] + thread * share_bytes + own[_FETCHED], _FETCH_STEP_BYTES)
+    own[_FETCHED] += _FETCH_STEP_BYTES
+    return True
+
+
+@routine
+def _wait(pool: Ints, thread: int, counter: int, awaited: int) -> bool:
+    while atomic_load(at(pool, counter)) < awaited and fetch_ahead(pool, thread):
+        pass
+    return wait_until(at(pool, counter), awaited, at(pool, _LINES + thread * CACHE_LINE_WORDS + _NO_YIELDS_BEFORE))
 
 
 @kernel
 def serve(pool: Ints, thread: int) -> None:
-    seen = ahead = num_fetched = 0
+    seen = 0
     while seen >= 0:  # for ever, but Numba needs a way out
-        if pool[_AHEAD] != ahead:
-            ahead, num_fetched = pool[_AHEAD], 0
-        while thread == 1 and ahead and num_fetched < _AHEAD_BYTES and atomic_load(at(pool, _POSTED)) == seen:
-            for offset in range(num_fetched, num_fetched + _AHEAD_STEP_BYTES, 8 * CACHE_LINE_WORDS):
-                _fetch(ahead + offset)
-            num_fetched += _AHEAD_STEP_BYTES
-        is_posted = wait_until(at(pool, _POSTED), seen + 1, at(pool, _WAITERS + thread))
+        is_posted = _wait(pool, thread, _POSTED, seen + 1)
         while not is_posted:
             is_posted = sleep_until(at(pool, _POSTED), seen + 1)
         seen = atomic_load(at(pool, _POSTED))
@@ -111,16 +118,39 @@ def serve(pool: Ints, thread: int) -> None:
 
 
 @routine
-def _run(pool: Ints, num_tasks: int, function: int, arguments: int) -> None:
-    pool[_TASKS], pool[_FUNCTION], pool[_ARGUMENTS] = num_tasks, function, arguments
+def run_job(pool: Ints, num_tasks: int, function: int, arguments: int) -> None:
+    if num_tasks == 1:
+        _call(function, 0, 0, arguments)
+        word_at(pool[_WORK_ADDRESS])[0] += 1
+        return
+    pool[_FUNCTION], pool[_ARGUMENTS] = function, arguments
     pool[_LAST_TASK] += num_tasks
-    atomic_add(at(pool, _UNCLAIMED), num_tasks)
-    if num_tasks > 1:
-        advance(at(pool, _POSTED), pool[_POSTED] + 1)
+    for thread in range(pool[THREADS]):
+        first, end = num_tasks * thread // pool[THREADS], num_tasks * (thread + 1) // pool[THREADS]
+        atomic_store(at(pool, _LINES + thread * CACHE_LINE_WORDS + _SHARE), first + end * _END)
+    advance(at(pool, _POSTED), 1, pool[_POSTED] + 1)
     _work(pool, 0)
-    # Helpers still read this stack frame, so only the watchdog may end this wait.
-    while not wait_until(at(pool, _FINISHED), pool[_LAST_TASK], at(pool, _WAITERS)):
+    # Helpers still read the arguments, so only the watchdog may end this wait.
+    while not _wait(pool, 0, _FINISHED, pool[_LAST_TASK]):
         pass
+
+
+# A tape is its length and its capacity in words, and then its jobs: each these three words, and its arguments.
+TAPE_LENGTH, TAPE_CAPACITY, FIRST_JOB = range(3)
+JOB_TASKS, JOB_FUNCTION, JOB_LENGTH, JOB_ARGUMENTS = range(4)
+
+
+@routine
+def _note_and_run(pool: Ints, num_tasks: int, function: int, arguments: int, num_bytes: int) -> None:
+    if pool[TAPE]:
+        tape, length = word_at(pool[TAPE]), JOB_ARGUMENTS + -(-num_bytes // 8)
+        job = word_at(pool[TAPE] + 8 * tape[TAPE_LENGTH])
+        tape[TAPE_LENGTH] += length
+        if tape[TAPE_LENGTH] <= tape[TAPE_CAPACITY]:
+            job[JOB_TASKS], job[JOB_FUNCTION], job[JOB_LENGTH] = num_tasks, function, length
+            for i in range(length - JOB_ARGUMENTS):
+                job[JOB_ARGUMENTS + i] = word_at(arguments)[i]
+    run_job(pool, num_tasks, function, arguments)
 
 
 def _call_routine(site: Site, function: Any, kinds: tuple[Any, ...], values: list[ir.Value]) -> Any:
@@ -148,7 +178,14 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
         _call_routine(Site(site.context, inner, kinds), compiled_task, kinds, [index, thread, *unpacked])
         inner.ret_void()
 
-        job = [pool, num_tasks, builder.ptrtoint(entry, I64), builder.ptrtoint(frame, I64)]
-        _call_routine(site, _run, (site.types[0], *[types.int64] * 3), job)
+        addresses = [builder.ptrtoint(each, I64) for each in (entry, frame)]
+        job = [pool, num_tasks, *addresses, I64(site.context.get_abi_sizeof(frame.type.pointee))]
+        _call_routine(site, _note_and_run, (site.types[0], *[types.int64] * 4), job)
 
     return run
+
+
+@parallel
+def expect_reads(task: int, thread: int, pool: Ints, address: int, num_bytes: int) -> None:
+    """A job of one task. It names the next weights, which threads fetch whenever they have to wait."""
+    pool[_AHEAD], pool[_AHEAD_BYTES] = address, num_bytes

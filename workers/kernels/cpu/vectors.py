@@ -9,15 +9,16 @@ NumPy arrays reach kernels as float32, uint16 (holding bfloat16), int16 (holding
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from workers.kernels import FP8_MAX
-from workers.kernels.cpu.jit import I32, I64, Site, define, primitive, routine
+from workers.kernels.cpu.jit import I32, I64, Pointer, Site, define, primitive, routine
 
 LANES = 16
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
@@ -30,6 +31,26 @@ class VectorType(types.Type):  # type: ignore[misc]
 
 VECTOR = VectorType("float32x16")
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+class Term(NamedTuple):
+    """How a product adds one term to 16 sums."""
+
+    left: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]  # from a row and a step of depth, a scalar
+    right: Callable[[ir.IRBuilder, ir.Value], ir.Value]  # from a pointer, a vector
+    add: Callable[[Site, ir.Value, ir.Value, ir.Value], ir.Value]  # from those two and the sums, new sums
+
+
+def emit_element(builder: ir.IRBuilder, row: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.load(builder.gep(row, [index]))
+
+
+def emit_word(builder: ir.IRBuilder, row: ir.Value, index: ir.Value) -> ir.Value:
+    return emit_element(builder, builder.bitcast(row, I32.as_pointer()), index)
+
+
+def emit_words(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return builder.load(builder.bitcast(pointer, WORDS.as_pointer()), align=1)
 
 
 def spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
@@ -81,6 +102,14 @@ def _emit_to_fp8(site: Site, value: ir.Value) -> ir.Value:
     return builder.trunc(builder.select(is_finite, builder.or_(code, sign), I32(0x7F)), ir.IntType(8))
 
 
+def emit_to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    bits = builder.bitcast(value, I32)
+    odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, I32(0x7FFF))), I32(16))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.trunc(builder.select(is_nan, I32(0x7FC0), rounded), ir.IntType(16))
+
+
 def emit_store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
     builder.store(vector, builder.bitcast(pointer, FLOATS.as_pointer()), align=1)
 
@@ -105,6 +134,17 @@ def store(site: Site, pointer: ir.Value, vector: ir.Value) -> None:
 
 
 @primitive()
+def store_first(site: Site, pointer: ir.Value, vector: ir.Value, count: ir.Value) -> None:
+    """At most `count` lanes."""
+    builder = site.builder
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            emit_store(builder, pointer, vector)
+        with part, cgutils.for_range(builder, count) as lane:
+            builder.store(builder.extract_element(vector, lane.index), builder.gep(pointer, [lane.index]))
+
+
+@primitive()
 def store_rounded(site: Site, pointer: ir.Value, value: ir.Value) -> None:
     """Store one float32 in the pointer's format, rounding to nearest, ties to even."""
     builder, element = site.builder, site.types[0].dtype
@@ -113,11 +153,7 @@ def store_rounded(site: Site, pointer: ir.Value, value: ir.Value) -> None:
     elif element == types.int16:
         value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
     elif element == types.uint16:
-        bits = builder.bitcast(value, I32)
-        odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
-        rounded = builder.lshr(builder.add(bits, builder.add(odd, I32(0x7FFF))), I32(16))
-        is_nan = builder.fcmp_unordered("uno", value, value)
-        value = builder.trunc(builder.select(is_nan, I32(0x7FC0), rounded), ir.IntType(16))
+        value = emit_to_bfloat16(builder, value)
     builder.store(value, pointer)
 
 
@@ -167,6 +203,20 @@ def lane_max(site: Site, vector: ir.Value) -> ir.Value:
 def _low_bits_as_exponent(site: Site, vector: ir.Value) -> ir.Value:
     builder = site.builder
     return builder.bitcast(builder.shl(builder.bitcast(vector, WORDS), WORDS([23] * LANES)), FLOATS)
+
+
+@primitive(types.CPointer(types.int32))
+def _as_bits(site: Site, pointer: ir.Value) -> ir.Value:
+    return site.builder.bitcast(pointer, I32.as_pointer())
+
+
+@routine
+def peak_bits(row: Pointer, size: int) -> np.int32:
+    """Of the largest magnitude. Magnitudes are ordered as their bits are, NaN last, and LLVM vectorises this."""
+    bits, peak = _as_bits(row), np.int32(0)
+    for i in range(size):
+        peak = max(peak, np.int32(bits[i] & 0x7FFFFFFF))
+    return peak
 
 
 def _define_operator(key: Any, instruction: str) -> None:

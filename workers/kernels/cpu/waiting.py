@@ -8,9 +8,9 @@ So after one slow yield a waiter goes straight to sleep for a while.
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from workers.kernels.cpu.jit import I32, I64, MACHINE, Pointer, Site, primitive, routine, shift
+from workers.kernels.cpu.jit import CACHE_LINE_BYTES, I32, I64, MACHINE, Pointer, Site, primitive, routine, shift
 
-CACHE_LINE_WORDS = 8
+CACHE_LINE_WORDS = CACHE_LINE_BYTES // 8
 SLEEP_NS = 100_000_000
 _SPINS = 32
 _YIELD_FOR_NS = 1_000_000
@@ -26,6 +26,11 @@ _TIMESPEC = ir.LiteralStructType([I64, I64])
 @primitive(types.int64)
 def atomic_load(site: Site, word: ir.Value) -> ir.Value:
     return site.builder.load_atomic(word, "seq_cst", 8)
+
+
+@primitive()
+def atomic_store(site: Site, word: ir.Value, value: ir.Value) -> None:
+    site.builder.store_atomic(value, word, "release", 8)
 
 
 @primitive(types.int64)
@@ -67,12 +72,12 @@ def _futex(site: Site, word: ir.Value, operation: ir.Value, value: ir.Value) -> 
 
 
 @routine
-def advance(counter: Pointer, awaited: int) -> None:
-    """Add one to a counter, and wake its sleepers if that makes it `awaited`.
+def advance(counter: Pointer, amount: int, awaited: int) -> None:
+    """Add to a counter, and wake its sleepers if that makes it `awaited`.
 
     A counter is two words: its value, and how many sleep on it.
     """
-    if atomic_add(counter, 1) + 1 == awaited and atomic_load(shift(counter, 1)) > 0:
+    if atomic_add(counter, amount) + amount == awaited and atomic_load(shift(counter, 1)) > 0:
         _futex(counter, _FUTEX_WAKE, 2**31 - 1)
 
 

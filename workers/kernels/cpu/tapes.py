@@ -1,0 +1,95 @@
+"""Running a function's kernels again without its Python, as CUDA graphs do on a GPU.
+
+While the function runs, the pool notes each job on a tape: its code, its count of tasks and its arguments, which hold
+arrays by address. Replaying is running those jobs in order. So such a function must do all its work in jobs, on its
+inputs and on arrays that last or come from the workspace. Which jobs it runs may depend on shapes, but not on contents.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from workers.kernels.cpu import exchange
+from workers.kernels.cpu.jit import Array, Ints, address_of, at, fetch, kernel
+from workers.kernels.cpu.threads import (
+    FAULT,
+    FIRST_JOB,
+    JOB_ARGUMENTS,
+    JOB_FUNCTION,
+    JOB_LENGTH,
+    JOB_TASKS,
+    TAPE,
+    TAPE_CAPACITY,
+    TAPE_LENGTH,
+    run_job,
+)
+
+_MAX_TAPES = 32
+_MAX_WORDS = 2**21  # a layer takes about a thousand
+_LEAD_BYTES = 1024
+
+
+class _Tape(NamedTuple):
+    words: Ints
+    inputs: Sequence[Array]
+    output: Array
+
+
+class Taped:
+    """A function, with a tape for each of the shapes that its arguments have had lately.
+
+    All that differs between calls must be in arrays among the arguments, which may be nested in tuples. A call may
+    overwrite those arrays, and any from the workspace.
+    """
+
+    def __init__(self, pool: Ints, function: Callable[..., Array]) -> None:
+        self._pool = pool
+        self._function = function
+        self._tapes: OrderedDict[tuple[tuple[int, ...], ...], _Tape] = OrderedDict()
+
+    def __call__(self, *arguments: object) -> Array:
+        inputs = list(_arrays_in(arguments))
+        shapes = tuple(each.shape for each in inputs)
+        if (tape := self._tapes.get(shapes)) is None:
+            words, output = self._record(arguments)
+            if words is not None:
+                self._tapes[shapes] = _Tape(words, inputs, output)
+            if len(self._tapes) > _MAX_TAPES:
+                self._tapes.popitem(last=False)
+            return output
+        self._tapes.move_to_end(shapes)
+        for recorded, new in zip(tape.inputs, inputs, strict=True):
+            recorded[:] = new
+        replay(self._pool, tape.words)
+        exchange.check(self._pool)
+        return tape.output
+
+    def _record(self, arguments: tuple[object, ...]) -> tuple[Ints | None, Array]:
+        words = np.empty(_MAX_WORDS, np.int64)
+        words[TAPE_LENGTH], words[TAPE_CAPACITY] = FIRST_JOB, len(words)
+        self._pool[TAPE] = words.ctypes.data
+        try:
+            output = self._function(*arguments)
+        finally:
+            self._pool[TAPE] = 0
+        return words[: words[TAPE_LENGTH]].copy() if words[TAPE_LENGTH] <= len(words) else None, output
+
+
+def _arrays_in(values: tuple[object, ...]) -> Iterator[Array]:
+    for value in values:
+        if isinstance(value, np.ndarray):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _arrays_in(value)
+
+
+@kernel
+def replay(pool: Ints, words: Ints) -> None:
+    start = FIRST_JOB
+    while start < len(words) and not pool[FAULT]:
+        job = at(words, start)
+        fetch(address_of(job) + _LEAD_BYTES, 8 * job[JOB_LENGTH])
+        run_job(pool, job[JOB_TASKS], job[JOB_FUNCTION], address_of(job) + 8 * JOB_ARGUMENTS)
+        start += job[JOB_LENGTH]
