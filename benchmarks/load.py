@@ -3,7 +3,8 @@
     python -m benchmarks.load http://127.0.0.1:8000
 
 Prompts are random token ids, so no two share a prefix. Rates are tokens over the whole wall time,
-prefill and this client included, and the token counts are checked against the server's usage.
+prefill and this client included, but that of the long context is timed from the first token.
+The token counts are checked against the server's usage.
 """
 
 import argparse
@@ -27,16 +28,31 @@ class Workload:
     streams: int
     tokens_in: int
     tokens_out: int
+    times_prefill: bool = True
+
+    @property
+    def counted_tokens(self) -> int:
+        """Those of the output, or of the prompt where only one token is generated."""
+        if not self.times_prefill:
+            return self.streams * (self.tokens_out - 1)
+        return self.streams * (self.tokens_out if self.tokens_out > 1 else self.tokens_in)
 
 
-WORKLOADS = {"single": Workload(1, 32, 128), "batch": Workload(16, 128, 128), "prefill": Workload(1, 1024, 1)}
+WORKLOADS = {
+    "single": Workload(1, 32, 128),
+    "batch": Workload(16, 128, 128),
+    "prefill": Workload(1, 1024, 1),
+    "long": Workload(1, 4000, 128, times_prefill=False),
+}
 
 
 @dataclass(frozen=True)
 class Measurement:
-    tokens_per_s: float  # of output, or of the prompt where only one token is generated
-    first_token_ms: float
-    between_tokens_ms: float  # the median
+    tokens_per_s: float
+    first_token_ms: float  # the median
+    first_token_p99_ms: float
+    between_tokens_ms: float
+    between_tokens_p99_ms: float
 
 
 class Target:
@@ -59,14 +75,10 @@ class Target:
             streams = list(
                 pool.map(self._stream, itertools.cycle(self._models), prompts, itertools.repeat(workload.tokens_out))
             )
-        wall_s = time.perf_counter() - start
+        end, firsts = time.perf_counter(), [arrivals[0] - start for arrivals in streams]
         gaps = [after - before for arrivals in streams for before, after in itertools.pairwise(arrivals)]
-        counted = workload.tokens_out if workload.tokens_out > 1 else workload.tokens_in
-        return Measurement(
-            workload.streams * counted / wall_s,
-            1000 * statistics.median(arrivals[0] - start for arrivals in streams),
-            1000 * statistics.median(gaps or [0]),
-        )
+        wall_s = end - start - (0 if workload.times_prefill else min(firsts))
+        return Measurement(workload.counted_tokens / wall_s, *_percentiles_ms(firsts), *_percentiles_ms(gaps or [0]))
 
     def _stream(self, model: str, prompt: list[int], num_tokens: int) -> list[float]:
         """When each chunk with a choice arrived."""
@@ -84,6 +96,10 @@ class Target:
     def _open(self, path: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
         return self._opener.open(urllib.request.Request(self._url + path, data, self._headers), timeout=_TIMEOUT_S)
+
+
+def _percentiles_ms(seconds: list[float]) -> tuple[float, float]:
+    return 1000 * statistics.median(seconds), 1000 * sorted(seconds)[len(seconds) * 99 // 100]
 
 
 def median_of(measurements: list[Measurement]) -> Measurement:

@@ -1,95 +1,134 @@
-"""Start Lockstep at several sizes and measure it, beside the bare matrix products of one token.
+"""Measure Lockstep and its peers in turn through HTTP, beside the limits of this machine.
 
-    python -m benchmarks.serve [--tp 1 2 4] [-- further launcher flags]
+    python -m benchmarks.serve [--peer NAME=URL ...] [--int8-peer NAME=URL ...] [--plot FILE] [-- launcher flags]
 
-The servers take turns within each round, so that a noisy machine slows them alike.
+It starts Lockstep at each --tp, and once more in int8. Peers must be running already, on the same model and cores.
+All take turns within each round, so that a noisy machine slows them alike.
 """
 
 import argparse
 import contextlib
-import os
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-import numpy as np
-
-from benchmarks.load import WORKLOADS, Measurement, median_of
+from benchmarks.limits import Gauge, Machine
+from benchmarks.load import WORKLOADS, Measurement, Target, Workload, median_of
+from benchmarks.plot import Bar, draw
 from benchmarks.servers import launch
 from client.model_config import describe_model
 from client.model_files import ModelFiles
 from engine_wire.config import DEFAULT_MODEL, EngineConfig
-from engine_wire.model_spec import ITEM_BYTES
 from engine_wire.resources import usable_cores
-from engine_wire.sharding import shards_of
-from workers.checkpoint import NUMPY_DTYPES, Weight
-from workers.kernels.cpu.arena import Arena
-from workers.kernels.cpu.backend import CpuKernels
+from workers.kernels.cpu.jit import instruction_set
 from workers.kernels.cpu.threads import start_pool
 
-_IDLE_S = 10
+_HEADINGS = ["tokens/s", "over peer", "of limit", "first token", "p99, ms", "between", "p99, ms"]
 
 
-def bare_products(model: str) -> Callable[[], float]:
-    """A function that gives the milliseconds of one token's matrix products, on all cores."""
-    spec = describe_model(ModelFiles(model), EngineConfig(model=model))
-    q_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-    hidden, mlp = spec.hidden_size, spec.mlp_size
-    layer = [(q_size + 2 * kv_size, hidden), (hidden, q_size), (2 * mlp, hidden), (hidden, mlp)]
-    shapes = [*layer * spec.num_layers, (spec.vocab_size, hidden)]
-    arena = Arena(os.memfd_create("weights"), 2 * shards_of(spec, 1)[0].num_weights * ITEM_BYTES[spec.dtype])
-    kernels = CpuKernels(spec.dtype, start_pool(usable_cores()), arena, os.memfd_create("cache"))
+@dataclass
+class Entrant:
+    name: str
+    target: Target
+    is_ours: bool
+    is_int8: bool
+    rounds: dict[str, list[Measurement]] = field(default_factory=dict)  # by workload
 
-    def ones(shape: tuple[int, int]) -> Weight:
-        return Weight.of(np.ones(shape, NUMPY_DTYPES[spec.dtype]))
-
-    calls = [(np.ones((1, shape[1]), np.float32), kernels.load_matrix(ones(shape))) for shape in shapes]
-    kernels.finish_loading()
-
-    def run_once() -> float:
-        start = time.perf_counter()
-        for x, matrix in calls:
-            kernels.linear(x, matrix)
-        return 1000 * (time.perf_counter() - start)
-
-    return lambda: statistics.median(run_once() for _ in range(64))
+    def rates(self, workload: str) -> list[float]:
+        return [each.tokens_per_s for each in self.rounds[workload]]
 
 
-def main() -> None:
+def named_url(text: str) -> tuple[str, str]:
+    name, _, url = text.partition("=")
+    if not url.startswith("http"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like vLLM=http://127.0.0.1:8000")
+    return name, url
+
+
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
+
+
+def report(workload: str, entrants: list[Entrant], limits: dict[bool, list[float]]) -> list[Bar]:
+    """`limits` are those of each round, without int8 and with it."""
+    print(f"\n{workload:<22}" + "".join(f"{heading:>13}" for heading in _HEADINGS))
+    bars = []
+    for entrant in entrants:
+        rates, result = entrant.rates(workload), median_of(entrant.rounds[workload])
+        peers = [each.rates(workload) for each in entrants if not each.is_ours and each.is_int8 == entrant.is_int8]
+        cells = [
+            f"{result.tokens_per_s:.0f}",
+            f"{median_ratio(rates, max(peers, key=statistics.median)):.2f}" if peers and entrant.is_ours else "",
+            f"{median_ratio(rates, limits[entrant.is_int8]):.0%}",
+            f"{result.first_token_ms:.0f}",
+            f"{result.first_token_p99_ms:.0f}",
+            f"{result.between_tokens_ms:.1f}",
+            f"{result.between_tokens_p99_ms:.1f}",
+        ]
+        print(f"{entrant.name:<22}" + "".join(f"{cell:>13}" for cell in cells))
+        bars.append(Bar(entrant.name, rates, statistics.median(limits[entrant.is_int8]), entrant.is_ours))
+    for is_int8, each in limits.items():
+        print(f"{'limit in int8' if is_int8 else 'limit':<22}{statistics.median(each):>13.0f}")
+    return bars
+
+
+def describe(machines: list[Machine]) -> str:
+    def median_giga(name: str) -> str:
+        return f"{statistics.median(getattr(machine, name) for machine in machines) / 1e9:.0f}"
+
+    return (
+        f"{usable_cores()} cores, {instruction_set()}: {median_giga('bytes_per_s')} GB/s; {median_giga('bfloat16_per_s')} "
+        f"billion multiply-adds a second in bfloat16, and {median_giga('int8_per_s')} in int8"
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--tp", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--peer", type=named_url, action="append", default=[], metavar="NAME=URL")
+    parser.add_argument("--int8-peer", type=named_url, action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 101), metavar="N")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--plot", type=Path, default=Path("speed.png"))
     parser.add_argument("flags", nargs="*")
-    arguments = parser.parse_args()
+    return parser.parse_args()
 
+
+def main() -> None:
+    arguments = parse_arguments()
+    model, gauge, machines = arguments.model, Gauge(start_pool(usable_cores())), []
+    peers = [Entrant(name, Target(url), False, False) for name, url in arguments.peer]
+    peers += [Entrant(name, Target(url), False, True) for name, url in arguments.int8_peer]
     with contextlib.ExitStack() as running:
-        flags = ["--model", arguments.model, *arguments.flags]
-        servers = {tp: running.enter_context(launch([*flags, "--tp", str(tp)])) for tp in arguments.tp}
-        time_products, bare_ms = bare_products(arguments.model), []
-        results: dict[str, dict[int, list[Measurement]]] = {name: {} for name in arguments.workloads}
-        for _ in range(arguments.rounds):
-            bare_ms.append(time_products())
-            for name, by_tp in results.items():
-                for tp, server in servers.items():
-                    by_tp.setdefault(tp, []).append(server.target.measure(WORKLOADS[name]))
-        busy_s = [server.cpu_s() for server in servers.values()]
-        time.sleep(_IDLE_S)
-        idle = [(server.cpu_s() - before) / _IDLE_S for server, before in zip(servers.values(), busy_s, strict=True)]
-        memory = [sum(each.memory_full_info().pss for each in server.processes) for server in servers.values()]
 
-    rates = {name: [median_of(each).tokens_per_s for each in by_tp.values()] for name, by_tp in results.items()}
-    table = {"": [f"tp {tp}" for tp in servers]}
-    table |= {f"{name}, tokens/s": [f"{rate:.0f}" for rate in rates[name]] for name in rates}
-    if "single" in rates:
-        bare = statistics.median(bare_ms)
-        table[f"single, over bare products ({bare:.1f} ms)"] = [f"{1000 / rate / bare:.2f}" for rate in rates["single"]]
-    table["launch to first answer, s"] = [f"{server.first_answer_s:.1f}" for server in servers.values()]
-    table["idle, % of a core"] = [f"{100 * share:.1f}" for share in idle]
-    table["memory (PSS), MiB"] = [f"{size / 2**20:.0f}" for size in memory]
-    for label, cells in table.items():
-        print(f"{label:<42}" + "".join(f"{cell:>8}" for cell in cells))
+        def start(name: str, *flags: str) -> Entrant:
+            server = running.enter_context(launch(["--model", model, *flags, *arguments.flags]))
+            return Entrant(name, server.target, True, "int8" in flags)
+
+        ours = [start(f"Lockstep --tp {tp}", "--tp", str(tp)) for tp in arguments.tp]
+        ours.append(start("Lockstep int8", "--tp", str(arguments.tp[0]), "--quantization", "int8"))
+        entrants = sorted(ours + peers, key=lambda each: each.is_int8)
+        for entrant in entrants:
+            entrant.target.measure(Workload(16, 32, 8))  # a warm-up
+        for _ in range(arguments.rounds):
+            for workload in arguments.workloads:
+                machines.append(gauge.read())
+                for entrant in entrants:
+                    entrant.rounds.setdefault(workload, []).append(entrant.target.measure(WORKLOADS[workload]))
+
+    print(f"{model} on {describe(machines)}")
+    specs = {
+        False: describe_model(ModelFiles(model), EngineConfig(model=model)),
+        True: describe_model(ModelFiles(model), EngineConfig(model=model, quantization="int8")),
+    }
+    panels = {}
+    for turn, workload in enumerate(arguments.workloads):
+        own = machines[turn :: len(arguments.workloads)]
+        limits = {key: [machine.limit(spec, WORKLOADS[workload]) for machine in own] for key, spec in specs.items()}
+        panels[WORKLOADS[workload]] = report(workload, entrants, limits)
+    draw(panels, f"{model}, {usable_cores()} cores, {instruction_set()}", arguments.plot)
 
 
 if __name__ == "__main__":
