@@ -69,7 +69,8 @@ def _code(site: Site, value: ir.Value) -> ir.Value:
 
 
 @routine
-def _encode_row(source: Pointer, target: Pointer, size: int) -> np.float32:
+def encode_row(source: Pointer, target: Pointer, size: int) -> np.float32:
+    """Return the mantissa."""
     mantissa = np.int32(peak_bits(source, size) & _MANTISSA_BITS | _BITS_OF_ONE).view(np.float32)
     for i in range(size):
         target[i] = _code(source[i] / mantissa)
@@ -81,7 +82,7 @@ def _encode_row(source: Pointer, target: Pointer, size: int) -> np.float32:
 @parallel
 def _encode(task: int, thread: int, x: Floats, codes: Array, mantissas: Floats) -> None:
     for row in rows_of(task, len(x)):
-        mantissas[row] = _encode_row(at(x, row), at(codes, row), x.shape[1])
+        mantissas[row] = encode_row(at(x, row), at(codes, row), x.shape[1])
 
 
 @routine

@@ -12,13 +12,13 @@ import numpy as np
 from workers.kernels.cpu import bfloat16, int8
 from workers.kernels.cpu.jit import Array, Floats, Ints, Pointer, address_of, at, kernel, routine, shift
 from workers.kernels.cpu.threads import ROWS_IN_A_TASK, expect_reads, parallel, rows_of
-from workers.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
+from workers.kernels.cpu.tiles import ROWS_IN_ONE_PASS, TILE_ROWS, TILE_VECTORS, multiply
 from workers.kernels.cpu.vectors import LANES, exp, load, store, store_first
 
 GROUP = TILE_VECTORS * LANES
 _HALF = GROUP // 2
 BLOCK_ROWS = 16 * TILE_ROWS  # their inputs stay in the second-level cache while the weights stream by
-_PIECE_STEPS = 16  # for each tile of rows
+_LEAD_STEPS = 16  # for each tile of rows
 
 # What adapters add: the tiles of tokens, their A(x), and from lora.py the Bs, their ranks and their runs of groups.
 Update = tuple[Ints, Floats, Array, Ints, Ints]
@@ -49,12 +49,14 @@ def pack(rows: Array, places: Ints, groups: Array) -> None:
 
 @routine
 def _sum_group(sums: Floats, x: Array, top: int, rows: int, w: Array, group: int) -> None:
-    """In pieces of depth, each of which fetches the next. Few rows soon need it; many have time for a whole group."""
-    depth, piece = w.shape[1], _PIECE_STEPS * -(-rows // TILE_ROWS)
+    """One tile reads the weights as they come, and fetches a little ahead. Several share pieces of depth, each of which
+    fetches the next: few rows soon need that, and many have time for a whole group."""
+    depth, lead = w.shape[1], _LEAD_STEPS * -(-rows // TILE_ROWS)
+    piece = max(1, depth) if rows <= ROWS_IN_ONE_PASS else lead
     codes_in_a_step = x.shape[1] // max(1, depth)
     for start in range(0, max(1, depth), piece):
         steps, weights = min(piece, depth - start), at(w, group, start)
-        source, ahead = (at(x, top, start * codes_in_a_step), x.shape[1]), shift(weights, min(piece, depth) * GROUP)
+        source, ahead = (at(x, top, start * codes_in_a_step), x.shape[1]), shift(weights, min(lead, depth) * GROUP)
         multiply((at(sums), GROUP), source, (weights, LANES, GROUP), (rows, steps, TILE_VECTORS), start > 0, ahead)
 
 

@@ -19,7 +19,9 @@ from workers.kernels.cpu.jit import FEATURES, I64, Pointer, Site, address_of, em
 from workers.kernels.cpu.vectors import FLOATS, LANES, Term, emit_element, emit_fma, emit_load, emit_store
 
 TILE_ROWS, TILE_VECTORS = 6, 4
-_MAX_SUMS = 24 if "avx512f" in FEATURES else 6  # vectors that fit in three quarters of the registers
+# By its number of rows, how many vectors a tile has. Its sums and a step of its right operand fit in the registers.
+_WIDTHS = dict(enumerate((4, 4, 4, 4, 4, 4) if "avx512f" in FEATURES else (4, 2, 1, 1, 1, 1), 1))
+ROWS_IN_ONE_PASS = max(rows for rows, width in _WIDTHS.items() if width == TILE_VECTORS)
 
 
 def _terms(a: Any, b: Any) -> Sequence[Term]:
@@ -83,9 +85,8 @@ def _strip(site: Site, *arguments: ir.Value) -> None:
     """Up to TILE_ROWS rows across all vectors, in the widest tiles that the registers hold."""
     builder = site.builder
     *operands, rows, vectors = arguments
-    for height in range(1, TILE_ROWS + 1):
+    for height, widest in _WIDTHS.items():
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
-            widest = max(width for width in (1, 2, TILE_VECTORS) if height * width <= _MAX_SUMS)
             done = I64(0)
             for width in sorted({widest, 1}, reverse=True):
                 end = builder.sub(vectors, builder.srem(vectors, I64(width)))

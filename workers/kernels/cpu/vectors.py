@@ -236,20 +236,23 @@ _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = float(np.float16(math.log(2)))  # so few bits that its product with n is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
+# Within it, results and their products are far from subnormal numbers, which many CPUs handle a hundred times slower.
+_EXP_RANGE = 60.0
 
 
 @routine
 def exp(x: Vector) -> Vector:
-    """e**x as 2**n * e**r, with |r| <= ln(2) / 2.
+    return exp_of_small(at_most(x, _EXP_RANGE))
 
-    x is clamped to +-60, where results and their products are still far from subnormal numbers,
-    which many CPUs handle a hundred times slower.
-    """
-    x = at_most(at_least(x, -60.0), 60.0)
+
+@routine
+def exp_of_small(x: Vector) -> Vector:
+    """e**x as 2**n * e**r, with |r| <= ln(2) / 2. x must not be above _EXP_RANGE."""
+    x = at_least(x, -_EXP_RANGE)
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    series = splat(0.0)
-    for coefficient in _TAYLOR:
+    series = splat(_TAYLOR[0])
+    for coefficient in _TAYLOR[1:]:
         series = fma(series, r, coefficient)
     return series * _low_bits_as_exponent(shifted)
