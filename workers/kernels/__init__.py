@@ -140,7 +140,7 @@ class Kernels(Protocol):
         """Rotate queries and keys, store keys and values, then attend causally to what the cache holds.
 
         The cache holds keys and values divided by `scales`: one for each head of the keys, then of the values.
-        With a `window`, a token sees only that many positions, its own included.
+        With a `window`, a token sees only that many positions, its own included. Queries are rounded as in `linear`.
         """
 
 

@@ -120,11 +120,8 @@ class ReferenceKernels(TorchLoader):
             codes = _saturated((x.float() / scales).round(), -128, 127)
             # float64 holds these sums exactly, and unlike int32 it has a product on every device.
             out = (self._multiply(codes.double(), matrix.values).float() * (scales * matrix.scales)).to(x.dtype)
-        elif self._cache_dtype == torch.bfloat16 != x.dtype:
-            mantissas = (2 * torch.frexp(x.abs().amax(1, keepdim=True)).mantissa).clamp(min=1)
-            out = self._multiply((x / mantissas).bfloat16().float(), matrix) * mantissas
         else:
-            out = self._multiply(x, matrix)
+            out = self._multiply(_rounded_for(self._cache_dtype, x), matrix)
         return out if addend is None else out + addend
 
     def gated_linear(
@@ -167,7 +164,7 @@ class ReferenceKernels(TorchLoader):
         shape = inputs.shape
         counts = [shape.num_heads, shape.num_kv_heads, shape.num_kv_heads]
         queries, keys, values = qkv.view(len(qkv), -1, shape.head_size).split_with_sizes(counts, dim=1)
-        queries = _rotate(queries, inputs.cos, inputs.sin)
+        queries = _rounded_for(cache.dtype, _rotate(queries, inputs.cos, inputs.sin))
         scales = scales.view(2, -1)
         new = torch.stack([_rotate(keys, inputs.cos, inputs.sin), values]) / scales[:, None, :, None]
         cache[:, inputs.new_slots] = _to_fp8(new) if shape.is_fp8 else new.to(cache.dtype)
@@ -204,6 +201,14 @@ class ReferenceKernels(TorchLoader):
 def _fill(target: torch.Tensor, weight: Weight) -> None:
     for start, piece in weight.pieces():
         target[start : start + len(piece)] = as_tensor(piece)
+
+
+def _rounded_for(stored: torch.dtype, x: torch.Tensor) -> torch.Tensor:
+    """As the left operand of a product. For bfloat16 it is rounded too, in units that keep each row's peak exact."""
+    if stored != torch.bfloat16 or x.dtype == stored:
+        return x
+    mantissas = (2 * torch.frexp(x.abs().amax(-1, keepdim=True)).mantissa).clamp(min=1)
+    return (x / mantissas).bfloat16() * mantissas
 
 
 def _saturated(x: torch.Tensor, low: float, high: float) -> torch.Tensor:

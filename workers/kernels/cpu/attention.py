@@ -2,7 +2,7 @@
 
 A layer's cache is [2, kv_heads, blocks, block_size * head_size]. A block of keys is stored as
 [head_size, block_size] and a block of values as [block_size, head_size], which makes each the right
-operand of a product.
+operand of a product. Keys in bfloat16 are paired along the head, as weights are, and queries are rounded for them.
 
 Sizes that are no multiple of 16 are read in whole vectors. The surplus lanes, and lanes past a
 sequence's end, may hold anything, NaN included: they are replaced or left behind, never weighted.
@@ -15,6 +15,7 @@ import numpy as np
 
 from workers.batch import Batch
 from workers.kernels import AttentionShape
+from workers.kernels.cpu import bfloat16
 from workers.kernels.cpu.jit import Array, Floats, Ints, Pointer, address_of, at, fetch, kernel, routine, shift
 from workers.kernels.cpu.threads import parallel
 from workers.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply, multiply_paged
@@ -22,18 +23,23 @@ from workers.kernels.cpu.vectors import (
     LANES,
     at_least,
     between,
-    exp,
+    exp_of_small,
     lane_max,
     lane_sum,
     load,
+    load_first,
     splat,
     store,
+    store_first,
     store_rounded,
 )
 
-_SPAN_QUERIES = 4 * TILE_ROWS  # queries that share one pass over the keys and values
+_SPAN_QUERIES = 8 * TILE_ROWS  # queries that share one pass over the keys and values
 _MIN_TABLE_WIDTH = 64
 _VALUES_LEAD = 3  # blocks
+_SCALE, _TOTAL, _SUMS = 0, 1, LANES  # columns of a query's scratch. Its scores follow its sums.
+
+Place = tuple[int, int, int]  # a KV head, a block and a slot
 
 
 class Inputs(NamedTuple):
@@ -59,11 +65,12 @@ def prepare(shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats) -> In
     return Inputs(np.array(spans, np.int64), tables, np.array(shape.first_heads), angles, shape.block_size)
 
 
-def scratch_shape(shape: AttentionShape, inputs: Inputs) -> tuple[int, int]:
-    """What a thread needs: for each query of a span, room for itself, its result and its scores."""
+def scratch_shapes(shape: AttentionShape, inputs: Inputs) -> tuple[tuple[int, int], tuple[int, int]]:
+    """What a thread needs for each query of a span: room for itself, and for notes, its result and its scores."""
     # An odd number of cache lines, so that rows do not compete for the same sets.
-    vectors = 2 * -(-shape.head_size // LANES) + inputs.tables.shape[1] * shape.block_size // LANES + 2 | 1
-    return _span_tokens(shape) * shape.group, vectors * LANES
+    vectors = -(-shape.head_size // LANES) + inputs.tables.shape[1] * shape.block_size // LANES + 3 | 1
+    num_queries = _span_tokens(shape) * shape.group
+    return (num_queries, shape.head_size), (num_queries, vectors * LANES)
 
 
 def _span_tokens(shape: AttentionShape) -> int:
@@ -71,31 +78,14 @@ def _span_tokens(shape: AttentionShape) -> int:
 
 
 @routine
-def _rotate(source: Pointer, target: Pointer, angles: Floats, scale: float) -> None:
-    half = angles.shape[1]
-    for i in range(half):
-        low, high = source[i], source[half + i]
-        target[i] = (low * angles[0, i] - high * angles[1, i]) * np.float32(scale)
-        target[half + i] = (high * angles[0, i] + low * angles[1, i]) * np.float32(scale)
-
-
-@routine
-def _store_span(
-    span: int, kv_head: int, rotated: Pointer, qkv: Floats, cache: Array, scales: Floats, inputs: Inputs
-) -> None:
-    row, first_token, first_position, num_tokens = inputs.spans[span]
-    head_size, block_size = 2 * inputs.angles.shape[2], inputs.block_size
-    key_head = inputs.first_heads[-1] + kv_head
-    key_scale, value_scale = scales[kv_head], scales[cache.shape[1] + kv_head]
-    for token in range(first_token, first_token + num_tokens):
-        index, slot = divmod(first_position + token - first_token, block_size)
-        block = inputs.tables[row, index]
-        _rotate(at(qkv, token, key_head * head_size), rotated, inputs.angles[token], 1.0)
-        value = at(qkv, token, (key_head + cache.shape[1]) * head_size)
-        for i in range(head_size):
-            store_rounded(at(cache, 0, kv_head, block, i * block_size + slot), rotated[i] / key_scale)
-        for i in range(head_size):
-            store_rounded(at(cache, 1, kv_head, block, slot * head_size + i), value[i] / value_scale)
+def _rotate(source: Pointer, target: Pointer, angles: Floats, token: int) -> None:
+    half = angles.shape[2]
+    for i in range(0, half, LANES):
+        count = half - i
+        low, high = load_first(shift(source, i), count), load_first(shift(source, half + i), count)
+        cos, sin = load_first(at(angles, token, 0, i), count), load_first(at(angles, token, 1, i), count)
+        store_first(shift(target, i), low * cos - high * sin, count)
+        store_first(shift(target, half + i), high * cos + low * sin, count)
 
 
 @routine
@@ -103,25 +93,51 @@ def _fetch_block(cache: Array, kind: int, kv_head: int, block: int) -> None:
     fetch(address_of(at(cache, kind, kv_head, block)), cache.strides[2])
 
 
+@routine
+def _store_token(
+    key: Pointer, value: Pointer, cache: Array, step: int, place: Place, scales: Floats, size: int
+) -> None:
+    kv_head, block, slot = place
+    block_size, key_scale, value_scale = cache.shape[3] // size, scales[kv_head], scales[cache.shape[1] + kv_head]
+    keys, values = at(cache, 0, kv_head, block, slot * step), at(cache, 1, kv_head, block, slot * size)
+    for i in range(size):
+        within = i & step - 1
+        store_rounded(shift(keys, (i - within) * block_size + within), key[i] / key_scale)
+    for i in range(size):
+        store_rounded(shift(values, i), value[i] / value_scale)
+
+
 @parallel
-def _store(span: int, thread: int, qkv: Floats, cache: Array, scales: Floats, inputs: Inputs, scratch: Floats) -> None:
-    first_block = inputs.tables[inputs.spans[span, 0], inputs.spans[span, 2] // inputs.block_size]
-    for kv_head in range(cache.shape[1]):
-        _fetch_block(cache, 0, kv_head, first_block)
-    for kv_head in range(cache.shape[1]):
-        _store_span(span, kv_head, at(scratch, thread), qkv, cache, scales, inputs)
+def _store(
+    task: int, thread: int, qkv: Floats, cache: Array, step: int, scales: Floats, inputs: Inputs, scratch: Floats
+) -> None:
+    row, first_token, first_position, num_tokens = inputs.spans[len(inputs.spans) - 1 - task]
+    head_size, num_kv_heads, rotated = 2 * inputs.angles.shape[2], cache.shape[1], at(scratch, thread)
+    for kv_head in range(num_kv_heads):
+        _fetch_block(cache, 0, kv_head, inputs.tables[row, first_position // inputs.block_size])
+    for token in range(first_token, first_token + num_tokens):
+        index, slot = divmod(first_position + token - first_token, inputs.block_size)
+        for kv_head in range(num_kv_heads):
+            key = at(qkv, token, (inputs.first_heads[-1] + kv_head) * head_size)
+            _rotate(key, rotated, inputs.angles, token)
+            place = (kv_head, inputs.tables[row, index], slot)
+            _store_token(rotated, shift(key, num_kv_heads * head_size), cache, step, place, scales, head_size)
 
 
 @routine
-def _exponentiate(scores: Pointer, visible: tuple[int, int], padded: tuple[int, int]) -> float:
+def _exponentiate(scores: Pointer, scale: float, visible: tuple[int, int], padded: tuple[int, int]) -> float:
     """Turn the visible scores into softmax numerators, and the padding around them into zeros. Return the sum."""
     start, stop = visible
-    top = splat(-math.inf)
-    for i in range(start - start % LANES, stop, LANES):
-        top = at_least(top, between(start - i, stop - i, load(shift(scores, i)), -math.inf))
+    first, last = start - start % LANES, stop - 1 - (stop - 1) % LANES  # only these two vectors are partly visible
+    top = between(start - last, stop - last, load(shift(scores, last)), -math.inf)
+    top = at_least(top, between(start - first, stop - first, load(shift(scores, first)), -math.inf))
+    for i in range(first + LANES, last, LANES):
+        top = at_least(top, load(shift(scores, i)))
     peak, total = lane_max(top), splat(0.0)
     for i in range(padded[0] - padded[0] % LANES, padded[1], LANES):
-        weights = between(start - i, stop - i, exp(load(shift(scores, i)) - peak), 0.0)
+        weights = exp_of_small((load(shift(scores, i)) - peak) * scale)
+        if i <= first or i >= last:
+            weights = between(start - i, stop - i, weights, 0.0)
         store(shift(scores, i), weights)
         total = total + weights
     result: float = lane_sum(total)
@@ -134,57 +150,74 @@ def _attend(
     thread: int,
     qkv: Floats,
     cache: Array,
+    keys: Array,
     scales: Floats,
     window: int,
     inputs: Inputs,
+    queries: Array,
     scratches: Floats,
     out: Floats,
 ) -> None:
     # The last spans see the longest contexts, so they start first.
     span, kv_head = divmod(len(inputs.spans) * cache.shape[1] - 1 - task, cache.shape[1])
     row, first_token, first_position, num_tokens = inputs.spans[span]
-    head_size, block_size = 2 * inputs.angles.shape[2], inputs.block_size
+    head_size, block_size, step = queries.shape[2], inputs.block_size, keys.itemsize // cache.itemsize
     head_vectors, block_vectors = -(-head_size // LANES), -(-block_size // LANES)
     first_head = inputs.first_heads[kv_head]
     group = inputs.first_heads[kv_head + 1] - first_head
     num_queries, length = num_tokens * group, first_position + num_tokens
     reach = window or length
     earliest = max(0, first_position + 1 - reach) // block_size * block_size
-    query_scale, value_scale = head_size**-0.5 * scales[kv_head], scales[cache.shape[1] + kv_head]
+    score_scale, value_scale = head_size**-0.5 * scales[kv_head], scales[cache.shape[1] + kv_head]
 
     table, num_blocks = at(inputs.tables, row, earliest // block_size), -(-(length - earliest) // block_size)
     for index in range(min(TILE_VECTORS, num_blocks)):  # the products fetch the rest
         _fetch_block(cache, 0, kv_head, table[index])
 
     scratch, stride = scratches[thread], scratches.shape[2]
-    sums, scores = head_vectors * LANES, 2 * head_vectors * LANES  # columns of scratch; queries are at 0
+    scores = _SUMS + head_vectors * LANES
     for query in range(num_queries):
-        token, head = first_token + query // group, first_head + query % group
-        _rotate(at(qkv, token, head * head_size), at(scratch, query), inputs.angles[token], query_scale)
+        token, head = divmod(query, group)
+        source, rotated = at(qkv, first_token + token, (first_head + head) * head_size), at(scratch, query, _SUMS)
+        _rotate(source, rotated, inputs.angles, first_token + token)
+        scratch[query, _SCALE] = score_scale * _encode(rotated, at(queries, thread, query), head_size, step)
 
     for lane in range((block_vectors - 1) * LANES, -1, -LANES):  # backwards, so that surplus lanes are overwritten
-        keys = (at(cache, 0, kv_head, 0, lane), cache.shape[3], block_size)
         products = (at(scratch, 0, scores + earliest + lane), stride, block_size)
-        multiply_paged(products, (at(scratch), stride), keys, table, (num_queries, head_size, num_blocks))
+        operands = (at(queries, thread), head_size), (at(keys, 0, kv_head, 0, lane), keys.shape[3], block_size)
+        multiply_paged(products, operands[0], operands[1], table, (num_queries, head_size // step, num_blocks))
 
     for index in range(min(_VALUES_LEAD, num_blocks)):
         _fetch_block(cache, 1, kv_head, table[index])
-    for query in range(num_queries):  # each query's total takes the place of the query
-        end = first_position + query // group + 1
-        scratch[query, 0] = _exponentiate(at(scratch, query, scores), (max(0, end - reach), end), (earliest, length))
+    for query in range(num_queries):
+        end, own = first_position + query // group + 1, at(scratch, query)
+        own[_TOTAL] = _exponentiate(shift(own, scores), own[_SCALE], (max(0, end - reach), end), (earliest, length))
 
     for index, start in enumerate(range(earliest, length, block_size)):
         values = (at(cache, 1, kv_head, table[index]), LANES, head_size)
         later = at(cache, 1, kv_head, table[index + _VALUES_LEAD])
         shape = (num_queries, min(block_size, length - start), head_vectors)
         weights = (at(scratch, 0, scores + start), stride)
-        multiply((at(scratch, 0, sums), stride), weights, values, shape, index > 0, later)
+        multiply((at(scratch, 0, _SUMS), stride), weights, values, shape, index > 0, later)
 
     for query in range(num_queries):
-        target = at(out, first_token + query // group, (first_head + query % group) * head_size)
-        source, total = at(scratch, query, sums), scratch[query, 0] / value_scale
-        for i in range(head_size):
-            target[i] = source[i] / total
+        token, head = divmod(query, group)
+        target, factor = (
+            at(out, first_token + token, (first_head + head) * head_size),
+            value_scale / scratch[query, _TOTAL],
+        )
+        for i in range(0, head_size, LANES):
+            store_first(shift(target, i), load(at(scratch, query, _SUMS + i)) * factor, head_size - i)
+
+
+@routine
+def _encode(query: Pointer, codes: Pointer, size: int, step: int) -> np.float32:
+    """Make it the left operand for keys of this step. Return what its products must be multiplied by."""
+    if step == bfloat16.STEP:
+        return bfloat16.encode_row(query, codes, size)
+    for i in range(size):
+        codes[i] = query[i]
+    return np.float32(1)
 
 
 @kernel
@@ -192,8 +225,10 @@ def attention(
     pool: Ints,
     qkv: Floats,
     cache: Array,
+    keys: Array,
     scales: Floats,
     window: int,
+    queries: Array,
     scratch: Floats,
     out: Floats,
     spans: Ints,
@@ -202,7 +237,10 @@ def attention(
     angles: Floats,
     block_size: int,
 ) -> None:
-    """The fields of Inputs arrive one by one, because Numba is slow to inspect a tuple."""
+    """`keys` is the cache again, with a step of a product's depth in each element.
+
+    The fields of Inputs arrive one by one, because Numba is slow to inspect a tuple.
+    """
     inputs = Inputs(spans, tables, first_heads, angles, block_size)
-    _store(pool, len(spans), qkv, cache, scales, inputs, scratch)
-    _attend(pool, len(spans) * cache.shape[1], qkv, cache, scales, window, inputs, scratch, out)
+    _store(pool, len(spans), qkv, cache, keys.itemsize // cache.itemsize, scales, inputs, scratch)
+    _attend(pool, len(spans) * cache.shape[1], qkv, cache, keys, scales, window, inputs, queries, scratch, out)

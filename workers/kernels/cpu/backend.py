@@ -46,16 +46,16 @@ class _Adapted(NamedTuple):
 Addend = Floats | _Adapted | None
 
 
-def packed_type(dtype: DType) -> np.dtype[Any]:
-    """What holds one step of depth of a float matrix."""
-    return bfloat16.PACKED if dtype == "bfloat16" else STORAGE[dtype]
+def operand_types(storage: np.dtype[Any]) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """What holds one step of depth of a product's right operand, and what its left operand is made of."""
+    return (bfloat16.PACKED, bfloat16.CODES) if storage == STORAGE["bfloat16"] else (storage, _FLOAT32)
 
 
 class CpuKernels:
     def __init__(self, dtype: DType, pool: Ints, weights: Arena, cache_fd: int) -> None:
         self._dtype = NUMPY_DTYPES[dtype]
         self._storage = STORAGE[dtype]
-        self._packed = packed_type(dtype)
+        self._packed = operand_types(self._storage)[0]
         self._pool = pool
         self._weights = weights
         self._cache_fd = cache_fd
@@ -158,9 +158,12 @@ class CpuKernels:
         window: int = 0,
     ) -> Floats:
         shape, arrays = inputs
-        scratch = self._floats(len(self._scratch), *attention.scratch_shape(shape, arrays))
+        packed, codes = operand_types(cache.dtype)
+        queries_shape, scratch_shape = attention.scratch_shapes(shape, arrays)
+        queries = self._workspace.empty((len(self._scratch), *queries_shape), codes)
+        scratch = self._floats(len(self._scratch), *scratch_shape)
         out = self._floats(len(qkv), shape.num_heads * shape.head_size)
-        attention.attention(self._pool, qkv, cache, scales, window, scratch, out, *arrays)
+        attention.attention(self._pool, qkv, cache, cache.view(packed), scales, window, queries, scratch, out, *arrays)
         return out
 
     def to_host(self, x: Floats) -> Floats:

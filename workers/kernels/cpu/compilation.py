@@ -11,7 +11,7 @@ from numba import boolean, float32, float64, from_dtype, int64, none, types
 from engine_wire.config import EngineConfig
 from engine_wire.model_spec import CacheDType, DType, ModelSpec
 from workers.kernels.cpu import attention, bfloat16, exchange, int8, jit, linear, lora, norm, slot, tapes, threads
-from workers.kernels.cpu.backend import STORAGE, packed_type
+from workers.kernels.cpu.backend import STORAGE, operand_types
 
 _LOCK_TIMEOUT_S = 120.0
 _DAMAGE = (EOFError, pickle.UnpicklingError)  # a file cut short, as by a power failure
@@ -34,6 +34,8 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     stored, cached = from_dtype(STORAGE[formats.dtype]), from_dtype(STORAGE[formats.cache_dtype])
     words, table = int64[::1], int64[:, ::1]
     vector, rows, cube = float32[::1], float32[:, ::1], float32[:, :, ::1]
+    keys, queries = map(from_dtype, operand_types(STORAGE[formats.cache_dtype]))
+    cache = (cached[:, :, :, ::1], keys[:, :, :, ::1], vector, int64)
     inputs = (table, table, words, cube, int64)
     needed = {
         "threads": (threads.serve, (words, int64)),
@@ -41,7 +43,7 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
         "progress": (slot.set_layer, (words, words, int64)),
         "norm": (norm.add_norm, (words, rows, rows, boolean, vector, float64)),
         "head norm": (norm.norm_heads, (words, rows, rows, float64)),
-        "attention": (attention.attention, (words, rows, cached[:, :, :, ::1], vector, int64, cube, rows, *inputs)),
+        "attention": (attention.attention, (words, rows, *cache, queries[:, :, ::1], cube, rows, *inputs)),
         "barrier": (exchange.meet, (table, words, words, int64, int64, int64, words)),
         "all-reduce": (exchange.all_reduce, (words, table, words, words, words, cube, rows, int64)),
     }
@@ -55,7 +57,7 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     packed, codes = from_dtype(int8.PACKED)[:, :, ::1], from_dtype(int8.CODES)[:, ::1]
     for suffix, update in updates.items():
         rest = (int64, rows, update, rows, cube, boolean)
-        floats = (words, rows, from_dtype(packed_type(formats.dtype))[:, :, ::1], *rest)
+        floats = (words, rows, from_dtype(operand_types(STORAGE[formats.dtype])[0])[:, :, ::1], *rest)
         if formats.dtype == "bfloat16":
             needed[f"linear{suffix}"] = (linear.bfloat16_linear, (*floats, from_dtype(bfloat16.CODES)[:, ::1], vector))
         else:

@@ -128,6 +128,20 @@ def load(site: Site, pointer: ir.Value) -> ir.Value:
     return emit_load(site.builder, pointer, site.types[0].dtype)
 
 
+@primitive(VECTOR)
+def load_first(site: Site, pointer: ir.Value, count: ir.Value) -> ir.Value:
+    """At most `count` floats, and then zeros."""
+    builder = site.builder
+    vector = cgutils.alloca_once_value(builder, FLOATS(None))
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            builder.store(emit_load(builder, pointer, types.float32), vector)
+        with part, cgutils.for_range(builder, count) as lane:
+            element = emit_element(builder, pointer, lane.index)
+            builder.store(builder.insert_element(builder.load(vector), element, lane.index), vector)
+    return builder.load(vector)
+
+
 @primitive()
 def store(site: Site, pointer: ir.Value, vector: ir.Value) -> None:
     emit_store(site.builder, pointer, vector)
