@@ -1,11 +1,12 @@
 """The deltas of one call, for a thread or for a task to read."""
 
 import asyncio
-import contextlib
+import functools
 import queue
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
 from client.choices import ChoiceReader
+from client.inbox import Inbox
 from client.journal import Event, Sink
 from client.results import Delta, RequestOutput, join
 from client.session import Session
@@ -93,15 +94,9 @@ class Stream(_Call, Iterator[Delta]):
 
 class AsyncStream(_Call, AsyncIterator[Delta]):
     def __init__(self, session: Session, requests: Sequence[Request]) -> None:
-        loop = asyncio.get_running_loop()
         self._num_read = 0
-        self._events = events = asyncio.Queue[Event]()
-
-        def sink(event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is reading
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        super().__init__(session, requests, sink)
+        self._events = asyncio.Queue[Event]()
+        super().__init__(session, requests, functools.partial(Inbox.of_running_loop().post, self._events.put_nowait))
 
     async def __anext__(self) -> Delta:
         self._num_read += 1

@@ -126,7 +126,7 @@ class Deployment:
 def _idle_options(config: EngineConfig, device: str) -> Iterator[str]:
     lora_options = ("max_lora_rank", "max_loras", "max_cpu_loras", "fully_sharded_loras")
     for names, is_idle, reason in [
-        (["gpu_memory_utilization", "enforce_eager"], device == "cpu" and config.kernels != "triton", " on CPU"),
+        (["gpu_memory_utilization"], device == "cpu" and config.kernels != "triton", " on CPU"),
         (["swap_space"], config.preemption_mode != "swap" and config.swap_space, " without --preemption-mode swap"),
         (["max_seq_len_to_capture"], True, ": CUDA graphs, where there are any, serve every length"),
         (lora_options, not config.enable_lora, " without --enable-lora"),

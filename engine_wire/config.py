@@ -87,7 +87,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[float, Meta(gt=0, le=1)],
         about("Share of each GPU's memory to fill. The KV cache gets what is left of it."),
     ] = 0.9
-    enforce_eager: Annotated[bool, about("On GPUs, decode without CUDA graphs: slower, but quicker to start.")] = False
+    enforce_eager: Annotated[bool, about("Run Python in every layer: no CUDA graphs, or tapes on CPU. Slower.")] = False
     max_seq_len_to_capture: Annotated[
         Count | None, about("No effect: CUDA graphs serve every length. Other servers' command lines have it.")
     ] = None

@@ -113,5 +113,5 @@ def test_without_numba_it_falls_back_and_says_so(tiny, tmp_path, monkeypatch, ca
 def test_collectives_larger_than_the_shared_buffers(tmp_path):
     model = write_checkpoint(tmp_path, vocab_size=50_001, hidden_size=300, initializer_range=0.05)
     with Engine(model, tp=3) as engine:
-        results = engine.generate([tiny_prompt(400), *map(tiny_prompt, range(1, 10))], sampled(1, 3))
+        results = engine.generate([tiny_prompt(400), *map(tiny_prompt, range(1, 40))], sampled(1, 3))
     assert max(largest_error(model, result) for result in results) < 1e-4

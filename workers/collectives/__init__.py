@@ -33,5 +33,8 @@ class Collectives:
         return x
 
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
-        """Join the ranks' tensors side by side. Rank r holds columns[r] of the result."""
+        """Join the ranks' tensors side by side. Rank r holds columns[r] of the result.
+
+        That may be shared with the other ranks, so it is only to be read, and only until the next collective.
+        """
         return self._transport.all_gather(x, columns) if self._transport else x

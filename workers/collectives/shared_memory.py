@@ -13,7 +13,7 @@ from workers.kernels.cpu import exchange
 from workers.kernels.cpu.jit import Ints
 from workers.kernels.cpu.waiting import SLEEP_NS
 
-_MIN_BUFFER_FLOATS = 2**16
+_ROWS_IN_A_ROUND = 32  # of a gather. Only the pages that are used take memory.
 _ALL_GATHER = int(Collective.ALL_GATHER)
 
 
@@ -32,7 +32,7 @@ class SharedMemoryTransport:
     ) -> None:
         """`fd` is an empty memory file that all ranks hold. A gather has at most `max_columns`."""
         control_shape = exchange.control_shape(tp)
-        buffers_shape = (2, tp, max(_MIN_BUFFER_FLOATS, -(-max_columns // tp)))
+        buffers_shape = (2, tp, max(exchange.ROUND_FLOATS, -(-_ROWS_IN_A_ROUND * max_columns // tp)))
         control_bytes = 8 * math.prod(control_shape)
         size = control_bytes + 4 * math.prod(buffers_shape)
         os.ftruncate(fd, size)
@@ -62,16 +62,22 @@ class SharedMemoryTransport:
 
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> HostFloats:
         own, width = columns[self._rank], columns[-1].stop
-        number = self._slot.enter(Collective.ALL_GATHER, len(x) * width)
-        whole = np.empty((len(x), width), np.float32)
-        sides = self._buffers.reshape(2, -1)
-        rows_per_round = sides.shape[1] // width
-        for start in range(0, len(x), rows_per_round):
-            target = whole[start : start + rows_per_round]
-            shared = sides[self._state[exchange.ROUND] % 2, : target.size].reshape(target.shape)
-            shared[:, own.start : own.stop] = x[start : start + rows_per_round]
-            exchange.meet(self._control, self._state, self._abort_flag, number, _ALL_GATHER, whole.size, self._pool)
+        size = len(x) * width
+        number = self._slot.enter(Collective.ALL_GATHER, size)
+
+        def gather(rows: Tensor) -> HostFloats:
+            side = self._buffers[self._state[exchange.ROUND] % 2].reshape(-1)
+            shared: HostFloats = side[: len(rows) * width].reshape(-1, width)
+            shared[:, own.start : own.stop] = rows
+            exchange.meet(self._control, self._state, self._abort_flag, number, _ALL_GATHER, size, self._pool)
             exchange.check(self._pool)
-            target[:] = shared
+            return shared
+
+        if len(x) <= _ROWS_IN_A_ROUND:
+            whole = gather(x)
+        else:
+            whole = np.empty((len(x), width), np.float32)
+            for start in range(0, len(x), _ROWS_IN_A_ROUND):
+                whole[start : start + _ROWS_IN_A_ROUND] = gather(x[start : start + _ROWS_IN_A_ROUND])
         self._slot.leave()
         return whole

@@ -7,7 +7,7 @@ after all have arrived at r + 1, so by then nobody is still reading round r.
 from engine_wire.progress import Collective
 from workers.kernels.cpu import slot
 from workers.kernels.cpu.jit import Floats, Ints, at, kernel
-from workers.kernels.cpu.threads import FAULT, parallel
+from workers.kernels.cpu.threads import FAULT, fetch_ahead, parallel
 from workers.kernels.cpu.waiting import CACHE_LINE_WORDS, advance, atomic_load, wait_until
 
 _ABORTED, _TIMED_OUT, _OUT_OF_STEP = 1, 2, 3
@@ -17,6 +17,7 @@ _PROBLEMS = {
     _OUT_OF_STEP: "a peer is in another collective, or has another size",
 }
 _ALL_MAX = int(Collective.ALL_MAX)
+ROUND_FLOATS = 2**16  # of a sum, so that they stay in the second-level cache
 
 # Words of a rank's private state.
 RANK, MAX_SLEEPS, ROUND, _NO_YIELDS_BEFORE = range(4)
@@ -43,6 +44,8 @@ def meet(control: Ints, state: Ints, abort_flag: Ints, number: int, kind: int, s
     state[ROUND] += 1
 
     advance(at(control), 1, state[ROUND] * tp)
+    while atomic_load(at(control)) < state[ROUND] * tp and fetch_ahead(pool, 0):
+        pass
     sleeps = 0
     while not wait_until(at(control), state[ROUND] * tp, at(state, _NO_YIELDS_BEFORE)):
         sleeps += 1
@@ -69,9 +72,9 @@ def _all_reduce(
     x: Floats,
     kind: int,
 ) -> None:
-    number, capacity = slot.enter(slot_words, kind, x.size), buffers.shape[2]
-    for start in range(0, x.size, capacity):
-        count, side = min(capacity, x.size - start), state[ROUND] % 2
+    number = slot.enter(slot_words, kind, x.size)
+    for start in range(0, x.size, ROUND_FLOATS):
+        count, side = min(ROUND_FLOATS, x.size - start), state[ROUND] % 2
         chunk, own = at(x, 0, start), at(buffers, side, state[RANK])
         for i in range(count):
             own[i] = chunk[i]
