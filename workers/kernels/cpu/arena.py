@@ -19,10 +19,10 @@ _ALIGNMENT = 64
 class Arena:
     def __init__(self, fd: int, capacity_bytes: int) -> None:
         """Each array takes up to 64 bytes more than its size. A vector may be read past the last one's end."""
-        size = capacity_bytes + 2 * _ALIGNMENT
+        size = mmap.PAGESIZE + capacity_bytes + _ALIGNMENT
         os.ftruncate(fd, size)
         self._bytes = np.frombuffer(mmap.mmap(fd, size), np.uint8)
-        self._used = _ALIGNMENT  # the first byte says whether the contents are complete
+        self._used = mmap.PAGESIZE  # the first byte says whether the contents are complete
 
     @property
     def is_filled(self) -> bool:

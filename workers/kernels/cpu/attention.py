@@ -1,6 +1,7 @@
 """Rotary embedding and causal attention over the paged cache.
 
-A layer's cache is [2, kv_heads, blocks, block_size * head_size]. A block of keys is stored as
+A layer's cache is [kv_heads, blocks, 2, block_size * head_size], so that keys share a page with their values.
+ A block of keys is stored as
 [head_size, block_size] and a block of values as [block_size, head_size], which makes each the right
 operand of a product. Keys in bfloat16 are paired along the head, as weights are, and queries are rounded for them.
 
@@ -90,7 +91,7 @@ def _rotate(source: Pointer, target: Pointer, angles: Floats, token: int) -> Non
 
 @routine
 def _fetch_block(cache: Array, kind: int, kv_head: int, block: int) -> None:
-    fetch(address_of(at(cache, kind, kv_head, block)), cache.strides[2])
+    fetch(address_of(at(cache, kv_head, block, kind)), cache.strides[2])
 
 
 @routine
@@ -98,8 +99,8 @@ def _store_token(
     key: Pointer, value: Pointer, cache: Array, step: int, place: Place, scales: Floats, size: int
 ) -> None:
     kv_head, block, slot = place
-    block_size, key_scale, value_scale = cache.shape[3] // size, scales[kv_head], scales[cache.shape[1] + kv_head]
-    keys, values = at(cache, 0, kv_head, block, slot * step), at(cache, 1, kv_head, block, slot * size)
+    block_size, key_scale, value_scale = cache.shape[3] // size, scales[kv_head], scales[len(cache) + kv_head]
+    keys, values = at(cache, kv_head, block, 0, slot * step), at(cache, kv_head, block, 1, slot * size)
     for i in range(size):
         within = i & step - 1
         store_rounded(shift(keys, (i - within) * block_size + within), key[i] / key_scale)
@@ -112,7 +113,7 @@ def _store(
     task: int, thread: int, qkv: Floats, cache: Array, step: int, scales: Floats, inputs: Inputs, scratch: Floats
 ) -> None:
     row, first_token, first_position, num_tokens = inputs.spans[len(inputs.spans) - 1 - task]
-    head_size, num_kv_heads, rotated = 2 * inputs.angles.shape[2], cache.shape[1], at(scratch, thread)
+    head_size, num_kv_heads, rotated = 2 * inputs.angles.shape[2], len(cache), at(scratch, thread)
     for kv_head in range(num_kv_heads):
         _fetch_block(cache, 0, kv_head, inputs.tables[row, first_position // inputs.block_size])
     for token in range(first_token, first_token + num_tokens):
@@ -159,7 +160,7 @@ def _attend(
     out: Floats,
 ) -> None:
     # The last spans see the longest contexts, so they start first.
-    span, kv_head = divmod(len(inputs.spans) * cache.shape[1] - 1 - task, cache.shape[1])
+    span, kv_head = divmod(len(inputs.spans) * len(cache) - 1 - task, len(cache))
     row, first_token, first_position, num_tokens = inputs.spans[span]
     head_size, block_size, step = queries.shape[2], inputs.block_size, keys.itemsize // cache.itemsize
     head_vectors, block_vectors = -(-head_size // LANES), -(-block_size // LANES)
@@ -168,7 +169,7 @@ def _attend(
     num_queries, length = num_tokens * group, first_position + num_tokens
     reach = window or length
     earliest = max(0, first_position + 1 - reach) // block_size * block_size
-    score_scale, value_scale = head_size**-0.5 * scales[kv_head], scales[cache.shape[1] + kv_head]
+    score_scale, value_scale = head_size**-0.5 * scales[kv_head], scales[len(cache) + kv_head]
 
     table, num_blocks = at(inputs.tables, row, earliest // block_size), -(-(length - earliest) // block_size)
     for index in range(min(TILE_VECTORS, num_blocks)):  # the products fetch the rest
@@ -184,7 +185,7 @@ def _attend(
 
     for lane in range((block_vectors - 1) * LANES, -1, -LANES):  # backwards, so that surplus lanes are overwritten
         products = (at(scratch, 0, scores + earliest + lane), stride, block_size)
-        operands = (at(queries, thread), head_size), (at(keys, 0, kv_head, 0, lane), keys.shape[3], block_size)
+        operands = (at(queries, thread), head_size), (at(keys, kv_head, 0, 0, lane), 2 * keys.shape[3], block_size)
         multiply_paged(products, operands[0], operands[1], table, (num_queries, head_size // step, num_blocks))
 
     for index in range(min(_VALUES_LEAD, num_blocks)):
@@ -194,8 +195,8 @@ def _attend(
         own[_TOTAL] = _exponentiate(shift(own, scores), own[_SCALE], (max(0, end - reach), end), (earliest, length))
 
     for index, start in enumerate(range(earliest, length, block_size)):
-        values = (at(cache, 1, kv_head, table[index]), LANES, head_size)
-        later = at(cache, 1, kv_head, table[index + _VALUES_LEAD])
+        values = (at(cache, kv_head, table[index], 1), LANES, head_size)
+        later = at(cache, kv_head, table[index + _VALUES_LEAD], 1)
         shape = (num_queries, min(block_size, length - start), head_vectors)
         weights = (at(scratch, 0, scores + start), stride)
         multiply((at(scratch, 0, _SUMS), stride), weights, values, shape, index > 0, later)
@@ -243,4 +244,4 @@ def attention(
     """
     inputs = Inputs(spans, tables, first_heads, angles, block_size)
     _store(pool, len(spans), qkv, cache, keys.itemsize // cache.itemsize, scales, inputs, scratch)
-    _attend(pool, len(spans) * cache.shape[1], qkv, cache, keys, scales, window, inputs, queries, scratch, out)
+    _attend(pool, len(spans) * len(cache), qkv, cache, keys, scales, window, inputs, queries, scratch, out)

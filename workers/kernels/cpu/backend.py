@@ -88,13 +88,13 @@ class CpuKernels:
     def allocate_cache(
         self, shape: AttentionShape, num_layers: int, num_blocks: int, num_swap_blocks: int = 0
     ) -> list[Array]:
-        size = (num_layers, 2, shape.num_kv_heads, num_blocks + num_swap_blocks, shape.block_size * shape.head_size)
+        size = (num_layers, shape.num_kv_heads, num_blocks + num_swap_blocks, 2, shape.block_size * shape.head_size)
         storage = STORAGE["float8_e4m3fn"] if shape.is_fp8 else self._storage
         self._cache = Arena(self._cache_fd, int(np.prod(size)) * storage.itemsize).allocate(size, storage)
         return list(self._cache)
 
     def move_block(self, source: int, target: int) -> None:
-        self._cache[..., target, :] = self._cache[..., source, :]
+        self._cache[:, :, target] = self._cache[:, :, source]
 
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats
