@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.limits import Gauge, Machine
 from benchmarks.load import WORKLOADS, Measurement, Target, Workload, median_of
 from benchmarks.plot import Bar, draw
-from benchmarks.servers import launch
+from benchmarks.servers import launch, wait_for_quiet
 from client.model_config import describe_model
 from client.model_files import ModelFiles
 from engine_wire.config import DEFAULT_MODEL, EngineConfig
@@ -114,8 +114,10 @@ def main() -> None:
             entrant.target.measure(Workload(16, 32, 8))  # a warm-up
         for _ in range(arguments.rounds):
             for workload in arguments.workloads:
+                wait_for_quiet()
                 machines.append(gauge.read())
                 for entrant in entrants:
+                    wait_for_quiet()
                     entrant.rounds.setdefault(workload, []).append(entrant.target.measure(WORKLOADS[workload]))
 
     print(f"{model} on {describe(machines)}")

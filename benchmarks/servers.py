@@ -19,6 +19,7 @@ from benchmarks.load import Target, Workload
 Value = TypeVar("Value")
 
 _TIMEOUT_S = 600
+_QUIET_S, _QUIET_PERCENT = 0.1, 25  # of one core
 
 
 @dataclass
@@ -59,6 +60,11 @@ def wait_for(condition: Callable[[], Value], what: str, every_s: float = 0.02) -
             raise SystemExit(f"Waited {_TIMEOUT_S} s for {what}.")
         time.sleep(every_s)
     return value
+
+
+def wait_for_quiet() -> None:
+    """Some servers spin for a second after a request, which would be charged to whoever is measured next."""
+    wait_for(lambda: psutil.cpu_percent(_QUIET_S) * psutil.cpu_count() < _QUIET_PERCENT, "an idle machine", 0)
 
 
 @contextlib.contextmanager
