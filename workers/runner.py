@@ -19,7 +19,6 @@ from workers.sampling import SequenceSampler, not_finite, sample_rows
 from workers.scoring import score_prompts
 
 Layers = Callable[[Tensor, StepContext], Tensor]
-_MAX_TAPED_TOKENS = 32  # beyond this, Python's share of a step is too small to matter
 
 
 class Share(NamedTuple):
@@ -80,8 +79,7 @@ class HostRunner:
             with injected(faults, self._model.layers, rows, context.collectives):
                 hidden, logits = self._forward(batch, self._layers)
         else:
-            is_small = len(batch.token_ids) <= _MAX_TAPED_TOKENS
-            hidden, logits = self._forward(batch, self._taped_layers if is_small else self._layers)
+            hidden, logits = self._forward(batch, self._taped_layers)
         busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
 
         slot.set_phase(Phase.SAMPLING)

@@ -26,15 +26,21 @@ from workers.kernels.cpu.threads import (
     run_job,
 )
 
-_MAX_TAPES = 32
+_MAX_KEPT_BYTES = 2**25  # by all of a function's tapes
 _MAX_WORDS = 2**21  # a layer takes about a thousand
 _LEAD_BYTES = 1024
+
+_Shapes = tuple[tuple[int, ...], ...]
 
 
 class _Tape(NamedTuple):
     words: Ints
     inputs: Sequence[Array]
     output: Array
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(array.nbytes for array in (self.words, *self.inputs, self.output))
 
 
 class Taped:
@@ -47,7 +53,8 @@ class Taped:
     def __init__(self, pool: Ints, function: Callable[..., Array]) -> None:
         self._pool = pool
         self._function = function
-        self._tapes: OrderedDict[tuple[tuple[int, ...], ...], _Tape] = OrderedDict()
+        self._tapes: OrderedDict[_Shapes, _Tape] = OrderedDict()
+        self._kept_bytes = 0
 
     def __call__(self, *arguments: object) -> Array:
         inputs = list(_arrays_in(arguments))
@@ -55,9 +62,7 @@ class Taped:
         if (tape := self._tapes.get(shapes)) is None:
             words, output = self._record(arguments)
             if words is not None:
-                self._tapes[shapes] = _Tape(words, inputs, output)
-            if len(self._tapes) > _MAX_TAPES:
-                self._tapes.popitem(last=False)
+                self._keep(shapes, _Tape(words, inputs, output))
             return output
         self._tapes.move_to_end(shapes)
         for recorded, new in zip(tape.inputs, inputs, strict=True):
@@ -65,6 +70,13 @@ class Taped:
         replay(self._pool, tape.words)
         exchange.check(self._pool)
         return tape.output
+
+    def _keep(self, shapes: _Shapes, tape: _Tape) -> None:
+        if tape.num_bytes <= _MAX_KEPT_BYTES // 4:  # a larger step has little to gain, and would push out the rest
+            self._tapes[shapes] = tape
+            self._kept_bytes += tape.num_bytes
+        while self._kept_bytes > _MAX_KEPT_BYTES:
+            self._kept_bytes -= self._tapes.popitem(last=False)[1].num_bytes
 
     def _record(self, arguments: tuple[object, ...]) -> tuple[Ints | None, Array]:
         words = np.empty(_MAX_WORDS, np.int64)
