@@ -26,7 +26,7 @@ from tests.kernel_cases import (
 )
 from tests.support import ROOT, Launched
 from workers.batch import Batch
-from workers.checkpoint import Weight
+from workers.checkpoint import NUMPY_DTYPES, Weight
 from workers.kernels import AttentionShape
 from workers.kernels.cpu.backend import CpuKernels
 from workers.kernels.cpu.compilation import Formats, compile_kernels
@@ -64,6 +64,23 @@ def test_linear(cpu, reference, dtype, outputs, inputs):
     parts, x = [weight(dtype, outputs, inputs), weight(dtype, 3, inputs)], numbers(201, inputs)
     expected = reference.linear(torch.tensor(x), reference.load_matrix(*parts))
     np.testing.assert_allclose(cpu.linear(x, cpu.load_matrix(*parts)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), SIZES)
+def test_exact_linear_rounds_no_input(cpu, reference, dtype, outputs, inputs):
+    matrix, x = weight(dtype, outputs, inputs), numbers(20, inputs)
+    x[1, 0] = np.nan
+    expected = x.astype(np.float64) @ matrix.read().astype(np.float64).T
+    np.testing.assert_allclose(cpu.exact_linear(x, cpu.load_matrix(matrix)), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        reference.exact_linear(torch.tensor(x), reference.load_matrix(matrix)), expected, atol=1e-5
+    )
+
+
+def test_rounding_to_bfloat16_spares_the_outlier_of_each_row():
+    cpu, x = cpu_kernels("bfloat16"), numbers(30, 30) + np.diag(1000 * numbers(30) ** 2 + 10)
+    errors = np.abs(cpu.linear(x, cpu.load_matrix(Weight.of(np.eye(30, dtype=NUMPY_DTYPES["bfloat16"])))) / x - 1)
+    assert errors.diagonal().max() < 2**-22 < 2**-10 < errors.max() <= 2**-8
 
 
 @pytest.mark.parametrize("scale", [1, 100])
@@ -232,7 +249,7 @@ def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(tmp_path)
 def test_kernels_compile_to_full_width_code_for_avx512(tmp_path):
     script = """
 from workers.kernels.cpu.compilation import Formats, signatures
-kernel, signature = signatures(Formats("bfloat16", "bfloat16"))["linear"]
+kernel, signature = signatures(Formats("bfloat16", "bfloat16"))["bfloat16"]
 kernel.compile(signature)
 print(kernel.inspect_asm(signature))
 """

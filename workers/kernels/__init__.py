@@ -120,6 +120,9 @@ class Kernels(Protocol):
         addend and scales have a row for each token, or one for all. A row that is not finite gives NaN.
         """
 
+    def exact_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """With a float matrix, and without rounding x. It is for logits, whose errors no later layer averages out."""
+
     def gated_linear(
         self, x: Tensor, matrix: Matrix, addend: Tensor | None = None, scales: Tensor | None = None
     ) -> Tensor:

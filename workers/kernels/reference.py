@@ -124,6 +124,9 @@ class ReferenceKernels(TorchLoader):
             out = self._multiply(_rounded_for(self._cache_dtype, x), matrix)
         return out if addend is None else out + addend
 
+    def exact_linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        return self._multiply(x, matrix)
+
     def gated_linear(
         self, x: torch.Tensor, matrix: _Matrix, addend: _Optional = None, scales: _Optional = None
     ) -> torch.Tensor:

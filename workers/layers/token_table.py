@@ -4,19 +4,21 @@ from collections.abc import Callable
 
 from engine_wire.model_spec import HEAD
 from workers.checkpoint import Checkpoint
-from workers.kernels import Tensor
+from workers.kernels import Matrix, Tensor
 from workers.layers import Module, RankContext
 from workers.layers.linear import Product, load_input_scale
 
 
+def _load_table(context: RankContext, checkpoint: Checkpoint, name: str) -> Matrix:
+    shape = (context.shard.spec.vocab_size, context.shard.spec.hidden_size)
+    return context.kernels.load_matrix(checkpoint.weight(f"{name}.weight", shape, context.shard.vocab))
+
+
 class Embedding:
     def __init__(self, context: RankContext, checkpoint: Checkpoint) -> None:
-        part, spec = context.shard.vocab, context.shard.spec
         self._kernels, self._collectives = context.kernels, context.collectives
-        self._first_token_id = part.start
-        self.table = self._kernels.load_matrix(
-            checkpoint.weight(f"{spec.embedding_name}.weight", (spec.vocab_size, spec.hidden_size), part)
-        )
+        self._first_token_id = context.shard.vocab.start
+        self.table = _load_table(context, checkpoint, context.shard.spec.embedding_name)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._collectives.all_reduce(self._kernels.embed(self.table, token_ids - self._first_token_id))
@@ -28,13 +30,13 @@ class Head:
         self._collectives = context.collectives
         self._parts = [shard.vocab for shard in context.shards]
         self._project: Callable[[Tensor], Tensor]
-        if spec.tied_embeddings:
-            self._project = lambda x: context.kernels.linear(x, embedding.table)
-        else:
+        if HEAD in spec.int8 and not spec.tied_embeddings:
             module = Module(HEAD, (spec.vocab_size, spec.hidden_size), context.shard.vocab, range(spec.hidden_size))
-            self._project = Product(
-                context, checkpoint, [module], load_input_scale(context, checkpoint, module)
-            ).forward
+            input_scale = load_input_scale(context, checkpoint, module)
+            self._project = Product(context, checkpoint, [module], input_scale).forward
+        else:
+            table = embedding.table if spec.tied_embeddings else _load_table(context, checkpoint, HEAD)
+            self._project = lambda x: context.kernels.exact_linear(x, table)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._collectives.all_gather(self._project(x), self._parts)

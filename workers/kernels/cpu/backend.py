@@ -127,6 +127,13 @@ class CpuKernels:
     def linear(self, x: Floats, matrix: Packed, addend: Addend = None, scales: Floats | None = None) -> Floats:
         return self._project(x, matrix, addend, scales, False)
 
+    def exact_linear(self, x: Floats, matrix: Packed) -> Floats:
+        w, out = matrix.groups, self._floats(len(x), matrix.num_outputs)
+        if w.dtype == bfloat16.PACKED and x.shape[1] % bfloat16.STEP:
+            x = np.pad(x, [(0, 0), (0, 1)])  # outside any job, but so is the gather of logits: neither is taped
+        linear.linear(self._pool, x, w, matrix.next_bytes, _NO_ROWS, None, out, self._scratch, False)
+        return out
+
     def gated_linear(self, x: Floats, matrix: Packed, addend: Addend = None, scales: Floats | None = None) -> Floats:
         return self._project(x, matrix, addend, scales, True)
 

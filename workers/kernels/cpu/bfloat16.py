@@ -59,7 +59,11 @@ def _half_of_a_pair(index: int) -> Term:
     return Term(left, right, emit_fma)
 
 
-TERMS = [Term(emit_word, emit_words, _emit_dot)] if HAS_DOT else [_half_of_a_pair(1), _half_of_a_pair(0)]
+def terms_for(left: types.Type) -> list[Term]:
+    """The left operand is made of codes, or of any float32 numbers."""
+    if left == types.float32:
+        return [_half_of_a_pair(1), _half_of_a_pair(0)]
+    return [Term(emit_word, emit_words, _emit_dot)]
 
 
 @primitive(types.uint16 if HAS_DOT else types.float32)

@@ -58,10 +58,11 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     for suffix, update in updates.items():
         rest = (int64, rows, update, rows, cube, boolean)
         floats = (words, rows, from_dtype(operand_types(STORAGE[formats.dtype])[0])[:, :, ::1], *rest)
-        if formats.dtype == "bfloat16":
-            needed[f"linear{suffix}"] = (linear.bfloat16_linear, (*floats, from_dtype(bfloat16.CODES)[:, ::1], vector))
-        else:
+        if formats.dtype != "bfloat16" or update is none:
             needed[f"linear{suffix}"] = (linear.linear, floats)
+        if formats.dtype == "bfloat16":
+            rounded = (from_dtype(bfloat16.CODES)[:, ::1], vector)
+            needed[f"bfloat16{suffix}"] = (linear.bfloat16_linear, (*floats, *rounded))
         if formats.has_int8:
             needed[f"int8{suffix}"] = (linear.int8_linear, (words, rows, packed, *rest, vector, rows, codes, rows))
     return needed

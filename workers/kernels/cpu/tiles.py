@@ -27,7 +27,7 @@ ROWS_IN_ONE_PASS = max(rows for rows, width in _WIDTHS.items() if width == TILE_
 def _terms(a: Any, b: Any) -> Sequence[Term]:
     """What one step of depth adds to a sum, by the types of the operands' elements."""
     if b == bfloat16.PAIR:
-        return bfloat16.TERMS
+        return bfloat16.terms_for(a)
     if a != types.float32:
         return int8.TERMS
     return [Term(emit_element, lambda builder, pointer: emit_load(builder, pointer, b), emit_fma)]

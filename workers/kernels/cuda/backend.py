@@ -53,6 +53,9 @@ class TritonKernels(TorchLoader):
             return int8.linear(x, matrix, addend, scales)
         return functional.linear(x, matrix) if addend is None else torch.addmm(addend, x, matrix.T)
 
+    def exact_linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        return functional.linear(x, matrix)
+
     def gated_linear(
         self, x: torch.Tensor, matrix: _Matrix, addend: _Optional = None, scales: _Optional = None
     ) -> torch.Tensor:
