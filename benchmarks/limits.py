@@ -31,9 +31,10 @@ class Machine:
     int8_per_s: float
 
     def limit(self, spec: ModelSpec, workload: Workload) -> float:
-        """In tokens a second. One step takes all prompts, and each step the longer of its reading and its arithmetic."""
+        """In tokens a second. All prompts share one step. A step takes the longer of its reading and its arithmetic."""
         whole, head = shards_of(spec, 1)[0], spec.vocab_size * spec.hidden_size
-        weight_bytes = whole.weight_bytes(ITEM_BYTES[spec.dtype]) - (not spec.tied_embeddings) * head * 2
+        unread = 0 if spec.tied_embeddings else head * ITEM_BYTES[spec.dtype]  # an embedding of its own
+        weight_bytes = whole.weight_bytes(ITEM_BYTES[spec.dtype]) - unread
         token_s = sum(
             outputs * inputs / (self.int8_per_s if name in spec.int8 else self.bfloat16_per_s)
             for name, (outputs, inputs) in spec.linear_modules().items()

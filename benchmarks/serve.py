@@ -10,7 +10,7 @@ import argparse
 import contextlib
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 from benchmarks.limits import Gauge, Machine
@@ -74,12 +74,13 @@ def report(workload: str, entrants: list[Entrant], limits: dict[bool, list[float
 
 
 def describe(machines: list[Machine]) -> str:
-    def median_giga(name: str) -> str:
-        return f"{statistics.median(getattr(machine, name) for machine in machines) / 1e9:.0f}"
-
+    memory, bfloat16, int8 = (
+        f"{statistics.median(figures) / 1e9:.0f} ({min(figures) / 1e9:.0f} to {max(figures) / 1e9:.0f})"
+        for figures in zip(*map(astuple, machines), strict=True)
+    )
     return (
-        f"{usable_cores()} cores, {instruction_set()}: {median_giga('bytes_per_s')} GB/s; {median_giga('bfloat16_per_s')} "
-        f"billion multiply-adds a second in bfloat16, and {median_giga('int8_per_s')} in int8"
+        f"{usable_cores()} cores, {instruction_set()}: {memory} GB/s; billions of multiply-adds a second: "
+        f"{bfloat16} in bfloat16, {int8} in int8"
     )
 
 

@@ -92,6 +92,7 @@ def digest():
     kernels, dtype = cpu_kernels("bfloat16"), "bfloat16"
     matrix = kernels.load_gated_matrix(weight(dtype, 100, 70), weight(dtype, 100, 70, seed=2))
     outputs = [kernels.gated_linear(numbers(rows, 70), matrix) for rows in range(1, 9)]
+    outputs.append(kernels.exact_linear(numbers(7, 70), matrix))
     matrix = kernels.load_matrix(weight("int8", 100, 70))
     outputs += [kernels.linear(numbers(rows, 70), matrix) for rows in range(1, 9)]
     outputs += kernels.add_norm(numbers(3, 70), None, numbers(70), 1e-5)

@@ -261,12 +261,17 @@ print(kernel.inspect_asm(signature))
 
 @x86_only
 @pytest.mark.parametrize(
-    ("cpu", "more", "instruction"), [("haswell", "", "vpmaddwd"), ("alderlake", ",+avxvnni", "vpdpbusd")]
+    ("name", "cpu", "more", "instruction"),
+    [
+        ("int8", "haswell", "", "vpmaddwd"),
+        ("int8", "alderlake", ",+avxvnni", "vpdpbusd"),
+        ("bfloat16", "znver4", ",+avx512f,+avx512bf16,+sse4a", "vdpbf16ps"),
+    ],
 )
-def test_int8_takes_the_best_instruction_of_its_cpu(tmp_path, cpu, more, instruction):
-    script = """
+def test_a_product_takes_the_best_instruction_of_its_cpu(tmp_path, name, cpu, more, instruction):
+    script = f"""
 from workers.kernels.cpu.compilation import Formats, signatures
-kernel, signature = signatures(Formats("float32", "float32", True))["int8"]
+kernel, signature = signatures(Formats("bfloat16", "bfloat16", True))["{name}"]
 kernel.compile(signature)
 print(kernel.inspect_asm(signature))
 """

@@ -1,0 +1,79 @@
+"""What a server takes from its machine, and what it keeps of its speed on a busy one.
+
+python -m benchmarks.footprint [--tp 1 2 4] [-- further launcher flags]
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.load import WORKLOADS, Workload
+from benchmarks.servers import Server, launch
+from engine_wire.resources import usable_cores
+
+_IDLE_S, _ROUNDS = 10, 3
+_WORKLOADS = ("single", "batch", "prefill")
+
+
+@contextlib.contextmanager
+def busy_neighbours() -> Iterator[None]:
+    """One for each core."""
+    processes = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(usable_cores())]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def speed_kept(server: Server, workload: Workload) -> float:
+    alone = server.target.measure(workload).tokens_per_s
+    with busy_neighbours():
+        return server.target.measure(workload).tokens_per_s / alone
+
+
+def memory_mib(server: Server) -> tuple[float, float]:
+    """Of all its processes: apart from the KV cache, and of that."""
+    mappings = [each for process in server.processes for each in process.memory_maps()]
+    cache = sum(each.pss for each in mappings if each.path.startswith("/memfd:") and "cache" in Path(each.path).name)
+    return (sum(each.pss for each in mappings) - cache) / 2**20, cache / 2**20
+
+
+def measure(flags: list[str]) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as kernels, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=kernels):
+        with launch(flags) as server:
+            figures = {"first answer, compiling the kernels: s": f"{server.first_answer_s:.1f}"}
+        with launch(flags) as server:
+            figures["first answer, with them cached: s"] = f"{server.first_answer_s:.1f}"
+            figures["KV cache resident by then: MiB"] = f"{memory_mib(server)[1]:.0f}"
+            for name in _WORKLOADS:
+                kept = statistics.median(speed_kept(server, WORKLOADS[name]) for _ in range(_ROUNDS))
+                figures[f"speed kept beside busy processes, {name}"] = f"{kept:.0%}"
+            figures["memory after that, but for the KV cache: MiB"] = f"{memory_mib(server)[0]:.0f}"
+            before_s = server.cpu_s()
+            time.sleep(_IDLE_S)
+            figures["idle: share of a core"] = f"{(server.cpu_s() - before_s) / _IDLE_S:.1%}"
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tp", nargs="+", default=["1", "2", "4"])
+    parser.add_argument("flags", nargs="*")
+    arguments = parser.parse_args()
+    columns = [{"": f"tp {tp}"} | measure(["--tp", tp, *arguments.flags]) for tp in arguments.tp]
+    for label in columns[0]:
+        print(f"{label:<48}" + "".join(f"{column[label]:>8}" for column in columns))
+
+
+if __name__ == "__main__":
+    main()

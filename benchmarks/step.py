@@ -1,0 +1,145 @@
+"""Where a step's time goes.
+
+    python -m benchmarks.step [--model M] [--quantization int8]
+
+The kernels are timed in this process, job by job from a tape. The whole step, and the CPU time of the other processes,
+come from a server that takes turns with it. Each figure is the median of the rounds.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections import Counter
+from typing import Any
+
+import numba
+import numpy as np
+import psutil
+
+from benchmarks.load import WORKLOADS, Workload
+from benchmarks.servers import Server, launch, wait_for_quiet
+from client.model_config import describe_model
+from client.model_files import ModelFiles
+from engine_wire.config import DEFAULT_MODEL, EngineConfig
+from engine_wire.progress import Board
+from engine_wire.rank_messages import Row
+from engine_wire.resources import usable_cores
+from engine_wire.sharding import shards_of
+from workers.batch import Batch
+from workers.collectives import Collectives
+from workers.decoder import Decoder
+from workers.kernels import AttentionShape
+from workers.kernels.cpu import threads
+from workers.kernels.cpu.arena import Arena
+from workers.kernels.cpu.backend import CpuKernels
+from workers.kernels.cpu.jit import Ints, address_of, at
+from workers.kernels.cpu.waiting import now_ns
+from workers.layers import RankContext, StepContext
+from workers.layers.rotary import Rotary
+
+_PARTS = {
+    "linear": "linear layers",
+    "gated_linear": "linear layers",
+    "exact_linear": "output head",
+    "attention": "attention",
+    "add_norm": "norms",
+    "norm_heads": "norms",
+}
+_TAPE_WORDS, _NUM_BLOCKS = 2**21, 512
+_REPLAYED_TOKENS = 64  # in a round, if a step has fewer
+
+
+@numba.njit(nogil=True)  # type: ignore[untyped-decorator]
+def _replay(pool: Ints, tape: Ints, spent_ns: Ints) -> None:
+    """Add each job's time at the place where it is on the tape."""
+    start = threads.FIRST_JOB
+    while start < tape[threads.TAPE_LENGTH]:
+        job, before_ns = at(tape, start), now_ns()
+        arguments = address_of(job) + 8 * threads.JOB_ARGUMENTS
+        threads.run_job(pool, job[threads.JOB_TASKS], job[threads.JOB_FUNCTION], arguments)
+        spent_ns[start] += now_ns() - before_ns
+        start += job[threads.JOB_LENGTH]
+
+
+class Stopwatch:
+    """It stands before a model's kernels, and notes which stretch of the tape each call has filled."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        spec = describe_model(ModelFiles(config.model), config)
+        shards, slot = shards_of(spec, 1), Board(os.memfd_create("board"), 1).slots[0]
+        self._pool, self._tape = threads.start_pool(usable_cores()), np.zeros(_TAPE_WORDS, np.int64)
+        self._stretches: list[tuple[str, int, int]] = []
+        weights = Arena(os.memfd_create("weights"), 8 * shards[0].num_weights)
+        self._kernels = CpuKernels(spec.dtype, self._pool, weights, os.memfd_create("cache"))
+        stand_in: Any = self
+        self._model = Decoder(RankContext(config, 0, shards, stand_in, Collectives(None), slot))
+        self._shape, self._rotary = AttentionShape.of(shards[0], config.block_size), Rotary(spec.rope, spec.head_size)
+        self._caches = self._kernels.allocate_cache(self._shape, spec.num_layers, _NUM_BLOCKS)
+
+    def __getattr__(self, name: str) -> Any:
+        def noted(*arguments: Any) -> Any:
+            start = self._tape[threads.TAPE_LENGTH]
+            result = getattr(self._kernels, name)(*arguments)
+            self._stretches.append((_PARTS[name], start, self._tape[threads.TAPE_LENGTH]))
+            return result
+
+        return noted if name in _PARTS else getattr(self._kernels, name)
+
+    def kernel_ms(self, workload: Workload) -> Counter[str]:
+        """Of the step in the middle of its decoding, or of its whole prompt."""
+        end = workload.tokens_in + workload.tokens_out // 2
+        start, num_blocks = end - 1 if workload.tokens_out > 1 else 0, -(-end // self._shape.block_size)
+        tables = np.arange(workload.streams * num_blocks).reshape(-1, num_blocks).tolist()
+        batch = Batch.of([Row("", start, tuple(range(start, end)), tuple(table), True) for table in tables])
+        inputs = self._kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
+        x = self._model.embedding.embed(batch.token_ids)
+
+        self._stretches, self._pool[threads.TAPE] = [], self._tape.ctypes.data
+        self._tape[[threads.TAPE_LENGTH, threads.TAPE_CAPACITY]] = threads.FIRST_JOB, _TAPE_WORDS
+        last = self._model.forward(x, self._caches, StepContext(inputs, None))[batch.sampled_tokens]
+        self._model.head.logits(last)
+        self._pool[threads.TAPE] = 0
+
+        spent_ns, num_replays = np.zeros_like(self._tape), -(-_REPLAYED_TOKENS // (end - start))
+        for _ in range(num_replays):
+            _replay(self._pool, self._tape, spent_ns)
+        spent_ms: Counter[str] = Counter()
+        for part, first, stop in self._stretches:
+            spent_ms[part] += spent_ns[first:stop].sum() / num_replays / 1e6
+        return spent_ms
+
+
+def _cpu_ms(process: psutil.Process) -> float:
+    """Of all its threads, and finer than the ticks that psutil counts."""
+    return 1000 * time.clock_gettime(~process.pid << 3 | 2)  # the id that clock_getcpuclockid gives
+
+
+def measure(stopwatch: Stopwatch, server: Server, workload: Workload) -> dict[str, float]:
+    others = {"engine": server.launcher.children()[0], "client and HTTP": server.launcher, "load": psutil.Process()}
+    parts = stopwatch.kernel_ms(workload)
+    wait_for_quiet()
+    before_ms = {name: _cpu_ms(process) for name, process in others.items()}
+    result = server.target.measure(workload)
+    whole_ms = result.between_tokens_ms or result.first_token_ms
+    cpu_ms = {f"CPU: {name}": (_cpu_ms(others[name]) - before_ms[name]) / workload.tokens_out for name in others}
+    return {**parts, "outside kernels": whole_ms - sum(parts.values()), "whole step": whole_ms, **cpu_ms}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--quantization", choices=["auto", "int8"], default="auto")
+    parser.add_argument("--rounds", type=int, default=9, choices=range(1, 101), metavar="N")
+    arguments = parser.parse_args()
+
+    with launch(["--model", arguments.model, "--quantization", arguments.quantization]) as server:
+        stopwatch = Stopwatch(EngineConfig(model=arguments.model, quantization=arguments.quantization))
+        columns = [[measure(stopwatch, server, each) for _ in range(arguments.rounds)] for each in WORKLOADS.values()]
+    print(f"{'ms':<24}" + "".join(f"{name:>10}" for name in WORKLOADS))
+    for part in columns[0][0]:
+        print(f"{part:<24}" + "".join(f"{statistics.median(each[part] for each in own):>10.2f}" for own in columns))
+
+
+if __name__ == "__main__":
+    main()
