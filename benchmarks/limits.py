@@ -1,4 +1,8 @@
-"""The speed that no engine could pass on this machine, from its memory bandwidth and its peak arithmetic."""
+"""The speed that a machine's memory bandwidth and peak arithmetic allow.
+
+The peak is that of Lockstep's own tile on operands in the first-level cache. So it leaves out instructions that the
+kernels do not use, such as AMX, with which a peer may pass the limit.
+"""
 
 import mmap
 import time
@@ -63,11 +67,9 @@ class Gauge:
     def read(self) -> Machine:
         """Each figure is the best of several trials on all cores."""
         read_s = _best_s(lambda: _read(self._pool, self._stream, self._sums))
-        return Machine(
-            self._stream.nbytes / read_s,
-            self._peak(bfloat16.CODES, bfloat16.PACKED, bfloat16.STEP),
-            self._peak(int8.CODES, int8.PACKED, int8.STEP),
-        )
+        floats = np.dtype(np.float32)  # faster than bfloat16 where widening competes with multiplying
+        float_per_s = max(self._peak(floats, floats, 1), self._peak(bfloat16.CODES, bfloat16.PACKED, bfloat16.STEP))
+        return Machine(self._stream.nbytes / read_s, float_per_s, self._peak(int8.CODES, int8.PACKED, int8.STEP))
 
     def _peak(self, codes: np.dtype[np.generic], packed: np.dtype[np.generic], step: int) -> float:
         x, w = _aligned((TILE_ROWS, _DEPTH * step), codes), _aligned((_DEPTH, _WIDTH), packed)

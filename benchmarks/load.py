@@ -4,6 +4,7 @@
 
 Prompts are random token ids, so no two share a prefix. Rates are tokens over the whole wall time,
 prefill and this client included, but that of the long context is timed from the first token.
+That workload needs a context of 4,128 tokens.
 The token counts are checked against the server's usage.
 """
 
@@ -49,10 +50,25 @@ WORKLOADS = {
 @dataclass(frozen=True)
 class Measurement:
     tokens_per_s: float
-    first_token_ms: float  # the median
-    first_token_p99_ms: float
-    between_tokens_ms: float
-    between_tokens_p99_ms: float
+    first_tokens_s: Sequence[float]  # of each stream
+    gaps_s: Sequence[float]  # between two tokens of a stream
+
+    @classmethod
+    def pooled(cls, rounds: Sequence["Measurement"]) -> "Measurement":
+        """The median rate, and the latencies of all rounds, so that a slow one shows in the tail."""
+        return cls(
+            statistics.median(each.tokens_per_s for each in rounds),
+            [first for each in rounds for first in each.first_tokens_s],
+            [gap for each in rounds for gap in each.gaps_s],
+        )
+
+    def latencies_ms(self) -> dict[str, float]:
+        """The 99th percentile of a hundred samples or fewer is the largest."""
+        figures = {}
+        for name, seconds in (("first_token", self.first_tokens_s), ("between_tokens", self.gaps_s or [0])):
+            figures[f"{name}_ms"] = 1000 * statistics.median(seconds)
+            figures[f"{name}_p99_ms"] = 1000 * sorted(seconds)[len(seconds) * 99 // 100]
+        return figures
 
 
 class Target:
@@ -78,7 +94,7 @@ class Target:
         end, firsts = time.perf_counter(), [arrivals[0] - start for arrivals in streams]
         gaps = [after - before for arrivals in streams for before, after in itertools.pairwise(arrivals)]
         wall_s = end - start - (0 if workload.times_prefill else min(firsts))
-        return Measurement(workload.counted_tokens / wall_s, *_percentiles_ms(firsts), *_percentiles_ms(gaps or [0]))
+        return Measurement(workload.counted_tokens / wall_s, firsts, gaps)
 
     def _stream(self, model: str, prompt: list[int], num_tokens: int) -> list[float]:
         """When each chunk with a choice arrived."""
@@ -98,14 +114,6 @@ class Target:
         return self._opener.open(urllib.request.Request(self._url + path, data, self._headers), timeout=_TIMEOUT_S)
 
 
-def _percentiles_ms(seconds: list[float]) -> tuple[float, float]:
-    return 1000 * statistics.median(seconds), 1000 * sorted(seconds)[len(seconds) * 99 // 100]
-
-
-def median_of(measurements: list[Measurement]) -> Measurement:
-    return Measurement(*map(statistics.median, zip(*(asdict(each).values() for each in measurements), strict=True)))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url")
@@ -122,8 +130,9 @@ def main() -> None:
     target = Target(arguments.url, arguments.model, arguments.api_key)
     target.measure(Workload(1, 8, 8))
     for name in arguments.workloads:
-        result = median_of([target.measure(WORKLOADS[name]) for _ in range(arguments.repeat)])
-        figures = {key: round(value, 1) for key, value in asdict(result).items()}
+        result = Measurement.pooled([target.measure(WORKLOADS[name]) for _ in range(arguments.repeat)])
+        exact = {"tokens_per_s": result.tokens_per_s} | result.latencies_ms()
+        figures = {key: round(value, 1) for key, value in exact.items()}
         print(json.dumps({"workload": name} | asdict(WORKLOADS[name]) | figures), flush=True)
 
 

@@ -14,13 +14,15 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 from benchmarks.limits import Gauge, Machine
-from benchmarks.load import WORKLOADS, Measurement, Target, Workload, median_of
+from benchmarks.load import WORKLOADS, Measurement, Target, Workload
 from benchmarks.plot import Bar, draw
 from benchmarks.servers import launch, wait_for_quiet
 from client.model_config import describe_model
 from client.model_files import ModelFiles
 from engine_wire.config import DEFAULT_MODEL, EngineConfig
+from engine_wire.model_spec import ModelSpec
 from engine_wire.resources import usable_cores
+from launcher.flags import add_flags, read_flags
 from workers.kernels.cpu.jit import instruction_set
 from workers.kernels.cpu.threads import start_pool
 
@@ -55,16 +57,13 @@ def report(workload: str, entrants: list[Entrant], limits: dict[bool, list[float
     print(f"\n{workload:<22}" + "".join(f"{heading:>13}" for heading in _HEADINGS))
     bars = []
     for entrant in entrants:
-        rates, result = entrant.rates(workload), median_of(entrant.rounds[workload])
+        rates, result = entrant.rates(workload), Measurement.pooled(entrant.rounds[workload])
         peers = [each.rates(workload) for each in entrants if not each.is_ours and each.is_int8 == entrant.is_int8]
         cells = [
             f"{result.tokens_per_s:.0f}",
             f"{median_ratio(rates, max(peers, key=statistics.median)):.2f}" if peers and entrant.is_ours else "",
             f"{median_ratio(rates, limits[entrant.is_int8]):.0%}",
-            f"{result.first_token_ms:.0f}",
-            f"{result.first_token_p99_ms:.0f}",
-            f"{result.between_tokens_ms:.1f}",
-            f"{result.between_tokens_p99_ms:.1f}",
+            *(f"{ms:.1f}" for ms in result.latencies_ms().values()),
         ]
         print(f"{entrant.name:<22}" + "".join(f"{cell:>13}" for cell in cells))
         bars.append(Bar(entrant.name, rates, statistics.median(limits[entrant.is_int8]), entrant.is_ours))
@@ -84,6 +83,13 @@ def describe(machines: list[Machine]) -> str:
     )
 
 
+def spec_of(flags: list[str]) -> ModelSpec:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add_flags(parser, "engine", EngineConfig())
+    config = read_flags(parser.parse_known_args(flags)[0], EngineConfig)
+    return describe_model(ModelFiles(config.model), config)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -100,12 +106,16 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     model, gauge, machines = arguments.model, Gauge(start_pool(usable_cores())), []
+    common = ["--model", model, *arguments.flags]
+    specs = {False: spec_of(common), True: spec_of([*common, "--quantization", "int8"])}
+    if specs[False].int8:
+        raise SystemExit("Give a float model and no --quantization: int8 is measured beside it.")
     peers = [Entrant(name, Target(url), False, False) for name, url in arguments.peer]
     peers += [Entrant(name, Target(url), False, True) for name, url in arguments.int8_peer]
     with contextlib.ExitStack() as running:
 
         def start(name: str, *flags: str) -> Entrant:
-            server = running.enter_context(launch(["--model", model, *flags, *arguments.flags]))
+            server = running.enter_context(launch([*common, *flags]))
             return Entrant(name, server.target, True, "int8" in flags)
 
         ours = [start(f"Lockstep --tp {tp}", "--tp", str(tp)) for tp in arguments.tp]
@@ -122,10 +132,6 @@ def main() -> None:
                     entrant.rounds.setdefault(workload, []).append(entrant.target.measure(WORKLOADS[workload]))
 
     print(f"{model} on {describe(machines)}")
-    specs = {
-        False: describe_model(ModelFiles(model), EngineConfig(model=model)),
-        True: describe_model(ModelFiles(model), EngineConfig(model=model, quantization="int8")),
-    }
     panels = {}
     for turn, workload in enumerate(arguments.workloads):
         own = machines[turn :: len(arguments.workloads)]

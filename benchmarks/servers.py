@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from benchmarks.load import Target, Workload
 Value = TypeVar("Value")
 
 _TIMEOUT_S = 600
-_QUIET_S, _QUIET_PERCENT = 0.1, 25  # of one core
+_QUIET_TRIES, _QUIET_S, _QUIET_PERCENT = 100, 0.1, 25  # of one core
 
 
 @dataclass
@@ -64,7 +65,11 @@ def wait_for(condition: Callable[[], Value], what: str, every_s: float = 0.02) -
 
 def wait_for_quiet() -> None:
     """Some servers spin for a second after a request, which would be charged to whoever is measured next."""
-    wait_for(lambda: psutil.cpu_percent(_QUIET_S) * psutil.cpu_count() < _QUIET_PERCENT, "an idle machine", 0)
+    for _ in range(_QUIET_TRIES):
+        percents = psutil.cpu_percent(_QUIET_S, percpu=True)
+        if sum(percents[core] for core in os.sched_getaffinity(0)) < _QUIET_PERCENT:
+            return
+    print("Something else is using these cores, so the next figure may be too low.", file=sys.stderr)
 
 
 @contextlib.contextmanager

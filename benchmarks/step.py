@@ -7,6 +7,7 @@ come from a server that takes turns with it. Each figure is the median of the ro
 """
 
 import argparse
+import math
 import os
 import statistics
 import time
@@ -47,6 +48,7 @@ _PARTS = {
     "norm_heads": "norms",
 }
 _TAPE_WORDS, _NUM_BLOCKS = 2**21, 512
+_CHUNK_TOKENS = 512
 _REPLAYED_TOKENS = 64  # in a round, if a step has fewer
 
 
@@ -87,10 +89,16 @@ class Stopwatch:
         return noted if name in _PARTS else getattr(self._kernels, name)
 
     def kernel_ms(self, workload: Workload) -> Counter[str]:
-        """Of the step in the middle of its decoding, or of its whole prompt."""
+        """Of the step in the middle of its decoding, or of the steps of its prompt."""
         end = workload.tokens_in + workload.tokens_out // 2
-        start, num_blocks = end - 1 if workload.tokens_out > 1 else 0, -(-end // self._shape.block_size)
-        tables = np.arange(workload.streams * num_blocks).reshape(-1, num_blocks).tolist()
+        if workload.tokens_out > 1:
+            return self._step_ms(workload.streams, end - 1, end)
+        starts = range(0, end, _CHUNK_TOKENS)
+        return sum((self._step_ms(1, start, min(end, start + _CHUNK_TOKENS)) for start in starts), Counter())
+
+    def _step_ms(self, num_rows: int, start: int, end: int) -> Counter[str]:
+        num_blocks = -(-end // self._shape.block_size)
+        tables = np.arange(num_rows * num_blocks).reshape(-1, num_blocks).tolist()
         batch = Batch.of([Row("", start, tuple(range(start, end)), tuple(table), True) for table in tables])
         inputs = self._kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
         x = self._model.embedding.embed(batch.token_ids)
@@ -121,8 +129,9 @@ def measure(stopwatch: Stopwatch, server: Server, workload: Workload) -> dict[st
     wait_for_quiet()
     before_ms = {name: _cpu_ms(process) for name, process in others.items()}
     result = server.target.measure(workload)
-    whole_ms = result.between_tokens_ms or result.first_token_ms
-    cpu_ms = {f"CPU: {name}": (_cpu_ms(others[name]) - before_ms[name]) / workload.tokens_out for name in others}
+    whole_ms = 1000 * statistics.median(result.gaps_s or result.first_tokens_s)
+    num_steps = workload.tokens_out if workload.times_prefill else math.nan  # CPU time always includes the prefill
+    cpu_ms = {f"CPU: {name}": (_cpu_ms(others[name]) - before_ms[name]) / num_steps for name in others}
     return {**parts, "outside kernels": whole_ms - sum(parts.values()), "whole step": whole_ms, **cpu_ms}
 
 
@@ -133,7 +142,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, choices=range(1, 101), metavar="N")
     arguments = parser.parse_args()
 
-    with launch(["--model", arguments.model, "--quantization", arguments.quantization]) as server:
+    flags = ["--model", arguments.model, "--quantization", arguments.quantization]
+    with launch([*flags, "--max-num-batched-tokens", str(_CHUNK_TOKENS)]) as server:
         stopwatch = Stopwatch(EngineConfig(model=arguments.model, quantization=arguments.quantization))
         columns = [[measure(stopwatch, server, each) for _ in range(arguments.rounds)] for each in WORKLOADS.values()]
     print(f"{'ms':<24}" + "".join(f"{name:>10}" for name in WORKLOADS))

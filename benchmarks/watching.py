@@ -69,7 +69,7 @@ def write_one_step(slot: Slot, words: Ints, num_layers: int, tp: int) -> None:
 
 
 def measure(server: Server, tp: int, num_layers: int) -> str:
-    step_s = server.target.measure(WORKLOADS["single"]).between_tokens_ms / 1000
+    step_s = statistics.median(server.target.measure(WORKLOADS["single"]).gaps_s)
     slots = Board(os.memfd_create("board"), tp).slots
     pids = [rank["pid"] for rank in server.json("/status")["ranks"]]
     watchdog, stragglers = Watchdog(HANG_TIMEOUT_S["cpu"], TICK_S), Stragglers([1] * tp)
