@@ -1,16 +1,12 @@
-"""Calls from other threads into an event loop, which is woken once for all that arrive together."""
+"""Filling an event loop's queues from other threads, with one wake-up for all that arrives together."""
 
 import asyncio
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
-
-# An inbox keeps its loop alive, so the loop's id cannot pass to another while it is here.
-_INBOXES: weakref.WeakValueDictionary[int, "Inbox"] = weakref.WeakValueDictionary()
 
 
 class Inbox:
@@ -18,23 +14,31 @@ class Inbox:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._letters: deque[tuple[Callable[[Any], None], Any]] = deque()
+        self._letters: deque[tuple[asyncio.Queue[Any], Any]] = deque()
         self._is_due = False
 
-    @classmethod
-    def of_running_loop(cls) -> "Inbox":
-        loop = asyncio.get_running_loop()
-        return _INBOXES.setdefault(id(loop), cls(loop))
-
-    def post(self, receive: Callable[[Value], None], value: Value) -> None:
-        self._letters.append((receive, value))
+    def post(self, queue: asyncio.Queue[Value], value: Value) -> None:
+        """The queue must have no limit. Once the loop has closed, nobody is reading, and the value is dropped."""
+        if self._loop.is_closed():
+            return
+        self._letters.append((queue, value))
         if not self._is_due:
             self._is_due = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is reading
+            with contextlib.suppress(RuntimeError):  # it has closed just now
                 self._loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
         self._is_due = False  # first, so that a letter is either counted below or rings again
         for _ in range(len(self._letters)):
-            receive, value = self._letters.popleft()
-            receive(value)
+            queue, value = self._letters.popleft()
+            queue.put_nowait(value)
+
+
+class Inboxes:
+    def __init__(self) -> None:
+        # An inbox keeps its loop alive, so the loop's id cannot pass to another while it is here.
+        self._by_loop: weakref.WeakValueDictionary[int, Inbox] = weakref.WeakValueDictionary()
+
+    def of_running_loop(self) -> Inbox:
+        loop = asyncio.get_running_loop()
+        return self._by_loop.setdefault(id(loop), Inbox(loop))

@@ -16,6 +16,7 @@ from client.chat import Chat, ChatTemplate, read_template
 from client.connection import Connection
 from client.defaults import Defaults
 from client.grammar_link import GrammarLink
+from client.inbox import Inboxes
 from client.incident_log import IncidentLog
 from client.injection import checked_fault
 from client.journal import Sink
@@ -54,6 +55,7 @@ class Session:
         self.first_adapters = named_paths(self.config)
         self.adapters = Adapters(self.config)
         self.incident_log = IncidentLog(self.config.incident_dir)
+        self.inboxes = Inboxes()
         self._quarantine = Quarantine()
         self._pid = os.getpid()
         self._lock = threading.Lock()  # between `start` and `close`

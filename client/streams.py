@@ -6,7 +6,6 @@ import queue
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
 from client.choices import ChoiceReader
-from client.inbox import Inbox
 from client.journal import Event, Sink
 from client.results import Delta, RequestOutput, join
 from client.session import Session
@@ -96,7 +95,7 @@ class AsyncStream(_Call, AsyncIterator[Delta]):
     def __init__(self, session: Session, requests: Sequence[Request]) -> None:
         self._num_read = 0
         self._events = asyncio.Queue[Event]()
-        super().__init__(session, requests, functools.partial(Inbox.of_running_loop().post, self._events.put_nowait))
+        super().__init__(session, requests, functools.partial(session.inboxes.of_running_loop().post, self._events))
 
     async def __anext__(self) -> Delta:
         self._num_read += 1

@@ -5,6 +5,7 @@ import pytest
 
 from client import Engine
 from tests.kernel_cases import cpu_kernels, numbers, pool, weight
+from tests.test_formats import EVERYTHING, Built
 from tests.test_parity import outputs_of, sampled, tiny_prompt
 from workers.kernels.cpu import tapes
 from workers.kernels.cpu.tapes import Taped
@@ -42,7 +43,7 @@ def test_python_runs_once_for_each_shape():
 
 
 def test_the_tape_that_was_used_least_lately_makes_room(monkeypatch):
-    monkeypatch.setattr(tapes, "_MAX_KEPT_BYTES", 4 * 2**16)  # for four tapes of about a hundred rows
+    monkeypatch.setattr(tapes, "_MAX_KEPT_BYTES", 4 * 35_000)  # for four tapes of about a hundred rows
     taped = Taped(pool(2), model := Model())
     check(taped, [100, 101, 102, 103, 100, 104, 100, 102])
     assert model.num_calls == 5
@@ -80,6 +81,19 @@ def test_the_workspace_gives_memory_out_again_only_when_its_last_view_is_gone():
     assert empty().ctypes.data == address
 
 
+def test_tapes_share_their_workspace():
+    taped = Taped(pool(2), model := Model())
+    check(taped, [100, 101])
+    before = sum(map(len, model.kernels._workspace._free.values()))
+    check(taped, [*range(102, 110)] * 2)
+    assert sum(map(len, model.kernels._workspace._free.values())) == before
+
+
+def test_a_workspace_without_room_says_that_it_is_out_of_memory():
+    with pytest.raises(MemoryError):
+        Workspace().empty((2**60,), np.dtype(np.uint8))
+
+
 @pytest.mark.parametrize(("tp", "quantization"), [(1, "auto"), (3, "int8")])
 def test_tapes_change_no_bit(tiny, tp, quantization):
     """Streams end one by one, and the longest outgrows the width of its table."""
@@ -88,4 +102,15 @@ def test_tapes_change_no_bit(tiny, tp, quantization):
     for enforce_eager in (False, True):
         with Engine(tiny, enforce_eager=enforce_eager, **options) as engine:
             answers.append(outputs_of(engine.generate(prompts, [sampled(seed, 5 + 12 * seed) for seed in range(4)])))
+    assert answers[0] == answers[1]
+
+
+def test_tapes_change_no_bit_with_all_formats_at_once(tmp_path):
+    """One after the other, requests with different adapters replay the same tapes."""
+    built, answers = Built.of(EVERYTHING, tmp_path), []
+    prompts, params = built.requests([9] * 8, max_tokens=8)
+    for enforce_eager in (False, True):
+        with Engine(built.served, tp=2, enforce_eager=enforce_eager, **built.options) as engine:
+            alone = [engine.generate(*each)[0] for each in zip(prompts, params, strict=True)]
+            answers.append(outputs_of(alone + engine.generate(prompts, params)))
     assert answers[0] == answers[1]

@@ -49,7 +49,11 @@ class Decoder:
         return [linear.low_rank for four in linears for linear in four if linear.low_rank]
 
     def forward(self, x: Tensor, caches: Sequence[LayerCache], step: StepContext) -> Tensor:
-        """From embeddings to the last hidden states, both [tokens, hidden]."""
+        """From embeddings to the last hidden states, both [tokens, hidden].
+
+        This is replayed from CUDA graphs and CPU tapes, which repeat only kernels, collectives and writes to the slot.
+        So layers do no other work on tensors, and never branch on their contents.
+        """
         residual = None
         for index, layer in enumerate(self.layers):
             self._slot.set_layer(index)

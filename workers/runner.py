@@ -59,13 +59,16 @@ class HostRunner:
         self._rotary = Rotary(spec.rope, spec.head_size)
         self._shape = AttentionShape.of(context.shard, context.config.block_size)
         self._caches: list[LayerCache] = []
-        self._taped_layers = tape(self._layers) if tape else self._layers
+        self._tape = tape
+        self._taped_layers: Layers = self._layers
 
     def finish_loading(self) -> int | None:
         return self._kernels.finish_loading()
 
     def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
         self._caches = self._kernels.allocate_cache(self._shape, len(self._model.layers), num_blocks, num_swap_blocks)
+        if self._tape:  # only now, since tapes hold the caches by address
+            self._taped_layers = self._tape(self._layers)
 
     def move_block(self, move: Move) -> None:
         self._kernels.move_block(move.source, move.target)

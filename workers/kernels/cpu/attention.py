@@ -1,9 +1,8 @@
 """Rotary embedding and causal attention over the paged cache.
 
-A layer's cache is [kv_heads, blocks, 2, block_size * head_size], so that keys share a page with their values.
- A block of keys is stored as
-[head_size, block_size] and a block of values as [block_size, head_size], which makes each the right
-operand of a product. Keys in bfloat16 are paired along the head, as weights are, and queries are rounded for them.
+A layer's cache is [kv_heads, blocks, 2, block_size * head_size], so that keys share a page with their values. A block
+of keys is stored as [head_size, block_size] and a block of values as [block_size, head_size], which makes each the
+right operand of a product. Keys in bfloat16 are paired along the head, as weights are, and queries rounded for them.
 
 Sizes that are no multiple of 16 are read in whole vectors. The surplus lanes, and lanes past a
 sequence's end, may hold anything, NaN included: they are replaced or left behind, never weighted.
@@ -68,8 +67,9 @@ def prepare(shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats) -> In
 
 def scratch_shapes(shape: AttentionShape, inputs: Inputs) -> tuple[tuple[int, int], tuple[int, int]]:
     """What a thread needs for each query of a span: room for itself, and for notes, its result and its scores."""
-    # An odd number of cache lines, so that rows do not compete for the same sets.
-    vectors = -(-shape.head_size // LANES) + inputs.tables.shape[1] * shape.block_size // LANES + 3 | 1
+    num_floats = _SUMS + shape.head_size + inputs.tables.shape[1] * shape.block_size
+    vectors = num_floats // LANES + 3  # for rounding up the result and the scores, and for surplus lanes
+    vectors |= 1  # so that rows do not compete for the same sets of the cache
     num_queries = _span_tokens(shape) * shape.group
     return (num_queries, shape.head_size), (num_queries, vectors * LANES)
 

@@ -5,9 +5,10 @@ arrays by address. Replaying is running those jobs in order. So such a function 
 inputs and on arrays that last or come from the workspace. Which jobs it runs may depend on shapes, but not on contents.
 """
 
+import ctypes
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,21 +34,34 @@ _LEAD_BYTES = 1024
 _Shapes = tuple[tuple[int, ...], ...]
 
 
+class _Place(NamedTuple):
+    """Where an array was. It does not keep the workspace from lending that memory, so all tapes share the same."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def read(self) -> Array:
+        copy = np.empty(self.shape, self.dtype)
+        ctypes.memmove(copy.ctypes.data, self.address, copy.nbytes)
+        return copy
+
+
 class _Tape(NamedTuple):
     words: Ints
     inputs: Sequence[Array]
-    output: Array
+    output: _Place
 
     @property
     def num_bytes(self) -> int:
-        return sum(array.nbytes for array in (self.words, *self.inputs, self.output))
+        return sum(array.nbytes for array in (self.words, *self.inputs))
 
 
 class Taped:
     """A function, with a tape for each of the shapes that its arguments have had lately.
 
     All that differs between calls must be in arrays among the arguments, which may be nested in tuples. A call may
-    overwrite those arrays, and any from the workspace.
+    overwrite those arrays, and any from the workspace. The result is one of these, and contiguous.
     """
 
     def __init__(self, pool: Ints, function: Callable[..., Array]) -> None:
@@ -62,14 +76,14 @@ class Taped:
         if (tape := self._tapes.get(shapes)) is None:
             words, output = self._record(arguments)
             if words is not None:
-                self._keep(shapes, _Tape(words, inputs, output))
+                self._keep(shapes, _Tape(words, inputs, _Place(output.ctypes.data, output.shape, output.dtype)))
             return output
         self._tapes.move_to_end(shapes)
         for recorded, new in zip(tape.inputs, inputs, strict=True):
             recorded[:] = new
         replay(self._pool, tape.words)
         exchange.check(self._pool)
-        return tape.output
+        return tape.output.read()
 
     def _keep(self, shapes: _Shapes, tape: _Tape) -> None:
         if tape.num_bytes <= _MAX_KEPT_BYTES // 4:  # a larger step has little to gain, and would push out the rest

@@ -6,6 +6,9 @@ code to Numba, so the fork server can load them once for every rank.
 The caller posts a job, a function with a count of tasks, and works on it too. Each thread has a share of the tasks,
 which it takes in order, so that it reads memory in one stream. Then it takes from the ends of the others' shares, so a
 thread that has lost its core holds up at most the task it is in.
+
+The pool also carries what outlasts one job: the weights to fetch while waiting, the tape being recorded (tapes.py), and
+the fault of a collective, which ends a replay (exchange.py).
 """
 
 import threading

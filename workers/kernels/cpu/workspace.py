@@ -1,5 +1,6 @@
 """Memory for the results of kernels: aligned, likely to be in the cache, and never unmapped, which tapes rely on."""
 
+import errno
 import math
 import mmap
 import weakref
@@ -10,7 +11,7 @@ import numpy as np
 
 from workers.kernels.cpu.jit import Array
 
-_MAX_KEPT_BYTES = 2**24  # a larger buffer keeps its address when it is free, but not its pages
+_MAX_KEPT_BYTES = 2**24  # a larger buffer keeps its address when it is released, but not its pages
 
 
 class Workspace:
@@ -20,7 +21,7 @@ class Workspace:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Its memory is given out again once the array and all views of it are gone."""
         size = max(mmap.PAGESIZE, 1 << (math.prod(shape) * dtype.itemsize - 1).bit_length())
-        buffer = free.pop() if (free := self._free[size]) else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        buffer = free.pop() if (free := self._free[size]) else _map(size)
         array: Array = np.ndarray(shape, dtype, buffer)
         weakref.finalize(array, self._release, buffer).atexit = False
         return array
@@ -29,3 +30,12 @@ class Workspace:
         if len(buffer) > _MAX_KEPT_BYTES:
             buffer.madvise(mmap.MADV_DONTNEED)
         self._free[len(buffer)].append(buffer)
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+        raise MemoryError(f"Unable to allocate {size:,} bytes") from None  # so that a smaller step is tried
