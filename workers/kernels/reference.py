@@ -211,7 +211,7 @@ def _rounded_for(stored: torch.dtype, x: torch.Tensor) -> torch.Tensor:
     if stored != torch.bfloat16 or x.dtype == stored:
         return x
     mantissas = (2 * torch.frexp(x.abs().amax(-1, keepdim=True)).mantissa).clamp(min=1)
-    return (x / mantissas).bfloat16() * mantissas
+    return (x * mantissas.reciprocal()).bfloat16() * mantissas
 
 
 def _saturated(x: torch.Tensor, low: float, high: float) -> torch.Tensor:

@@ -76,8 +76,9 @@ def _code(site: Site, value: ir.Value) -> ir.Value:
 def encode_row(source: Pointer, target: Pointer, size: int) -> np.float32:
     """Return the mantissa."""
     mantissa = np.int32(peak_bits(source, size) & _MANTISSA_BITS | _BITS_OF_ONE).view(np.float32)
+    inverse = np.float32(1) / mantissa
     for i in range(size):
-        target[i] = _code(source[i] / mantissa)
+        target[i] = _code(source[i] * inverse)
     if size % STEP:
         target[size] = 0
     return mantissa
