@@ -8,7 +8,8 @@ import functools
 import os
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher
@@ -22,6 +23,8 @@ from workers.sampling.logprobs import logprobs_of, rank_of
 
 _QUICK_S = 0.005  # for one row
 _SLOW_ROWS_BUDGET_S = 0.1  # in one step
+
+T = TypeVar("T")
 
 
 class RequestSampler:
@@ -62,10 +65,13 @@ class SequenceSampler:
     def sample(self, row: Row, logits: HostFloats, count_work: Callable[[], None] = lambda: None) -> Sample | str:
         if not np.isfinite(logits).all():
             return not_finite("output", row)
+        return self.take_turn(row, functools.partial(self.request.chain.sample, logits), count_work)
+
+    def take_turn(self, row: Row, use: Callable[[Turn], T], count_work: Callable[[], None]) -> T | Sample | str:
+        """What `use` makes of the row's turn, or why the row can have no token."""
         try:
             allowed = self._allowed(count_work)
-            turn = Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed)
-            return self.request.chain.sample(logits, turn)
+            return use(Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed))
         except DeadEndError as error:
             return Sample(0, dead_end=str(error))
         except Exception as error:
@@ -117,22 +123,29 @@ def sample_rows(
     logits: Mapping[int, HostFloats],
     count_work: Callable[[], None],
 ) -> dict[int, Sample | str]:
-    """Those rows that have logits. Every stream waits for this, so slow constraints share a budget.
+    """Those rows that have logits."""
+    samples = {}
+    for index in within_budget(samplers, logits):
+        samples[index] = samplers[index].sample(rows[index], logits[index], count_work)
+        count_work()
+    return samples
+
+
+def within_budget(samplers: Sequence[SequenceSampler], indices: Iterable[int]) -> Iterator[int]:
+    """Every stream waits for a loop over these rows, so those with slow constraints share a budget of its time.
 
     A row that finds it spent is put off: it gets no sample, and draws the same token in a later step. Those that
     have waited longest go first.
     """
-    samples, spent_s = {}, 0.0
-    for index in sorted(logits, key=lambda each: -samplers[each].num_waits):
+    spent_s = 0.0
+    for index in sorted(indices, key=lambda each: -samplers[each].num_waits):
         sampler, start = samplers[index], time.perf_counter()
         if (may_be_slow := sampler.may_be_slow) and spent_s > _SLOW_ROWS_BUDGET_S:
             sampler.num_waits += 1
             continue
         sampler.num_waits = 0
-        samples[index] = sampler.sample(rows[index], logits[index], count_work)
+        yield index
         spent_s += may_be_slow * (time.perf_counter() - start)
-        count_work()
-    return samples
 
 
 def not_finite(what: str, row: Row) -> str:

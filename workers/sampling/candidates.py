@@ -10,6 +10,7 @@ from workers.kernels import HostFloats
 
 TokenIds = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+Amounts = NDArray[np.floating]
 
 MAX_SCORE = 1e30  # scores are clipped to it, so that no difference overflows and infinity never meets infinity
 
@@ -54,6 +55,10 @@ class Candidates:
         places = np.flatnonzero(kept) if kept.dtype == bool else kept
         return Candidates(self.token_ids[places], self.scores[places]) if 0 < len(places) < len(self) else self
 
+    def only(self, token_ids: TokenIds) -> "Candidates":
+        """`token_ids` is rising."""
+        return self.keep(self.find(token_ids)[0])
+
     def without(self, token_ids: TokenIds) -> "Candidates":
         if not len(token_ids):
             return self
@@ -61,12 +66,12 @@ class Candidates:
         kept[self.find(token_ids)[0]] = False
         return self.keep(kept)
 
-    def minus(self, token_ids: TokenIds, amounts: NDArray[np.floating]) -> "Candidates":
+    def minus(self, token_ids: TokenIds, amounts: Amounts) -> "Candidates":
         """`token_ids` has no duplicates."""
         places, found = self.find(token_ids)
-        return self.with_scores_at(places, self.scores[places] - amounts[found])
+        return self.with_scores_at(places, self.scores[places] - amounts[found]) if len(places) else self
 
-    def with_scores_at(self, places: TokenIds, values: NDArray[np.floating]) -> "Candidates":
+    def with_scores_at(self, places: TokenIds, values: Amounts) -> "Candidates":
         scores = self.scores.copy()
         scores[places] = values.clip(-MAX_SCORE, MAX_SCORE)
         return Candidates(self.token_ids, scores)

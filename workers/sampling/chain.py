@@ -2,6 +2,8 @@
 
 Randomness is a pure function of the request's seed, the choice and the token's position, so a step can be
 run again. Rows are sampled one at a time, so nothing in a result can depend on the batch.
+
+Stages do not see the logits. Each says what is to be done to them, so that either the host or a GPU can do it.
 """
 
 import functools
@@ -9,9 +11,9 @@ import hashlib
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,7 +48,12 @@ class Turn:
         return np.concatenate([self.prompt, self.output])
 
 
-Stage = Callable[[Candidates, Turn], Candidates]
+class Operation(NamedTuple):
+    function: Callable[..., Candidates]
+    arguments: tuple[Any, ...]  # after the candidates
+
+
+Stage = Callable[[Turn], Iterable[Operation]]
 
 
 def uniform(seed: int, choice: int, position: int, *, purpose: bytes = b"") -> float:
@@ -72,6 +79,11 @@ class Chain:
         in_order = [name for name in _PLAIN_STAGES if name in self._stages]
         return not (has_more or params.has_dynatemp) and list(self._stages) == in_order
 
+    @property
+    def needs_sorting(self) -> bool:
+        """It looks at all tokens in order of probability."""
+        return "tfs" in self._stages or bool(self._params.skew and not self._params.is_greedy)
+
     def sample(self, logits: HostFloats, turn: Turn) -> Sample:
         """`logits` must be finite. Among equals, the lowest token id counts as the likeliest."""
         token_id, state = (
@@ -82,33 +94,44 @@ class Chain:
         return Sample(token_id, *logprobs_of(logits, token_id, num_likeliest), state)
 
     def narrow(self, logits: HostFloats, turn: Turn) -> Candidates:
-        """What is left to draw from. The grammar comes first, so that nothing can overrule it."""
+        """What is left to draw from."""
         candidates = Candidates.of(logits)
-        if turn.allowed_by_grammar is not None:
-            candidates = candidates.keep(candidates.find(turn.allowed_by_grammar)[0])
         with np.errstate(over="ignore"):  # what overflows is clipped
-            for stage in (*self._limits, *self._stages.values()):
-                candidates = stage(candidates, turn)
+            for function, arguments in self.operations(turn):
+                candidates = function(candidates, *arguments)
         return candidates
+
+    def operations(self, turn: Turn) -> Iterator[Operation]:
+        """All that comes before the draw. The grammar is first, so that nothing can overrule it."""
+        if turn.allowed_by_grammar is not None:
+            yield Operation(Candidates.only, (turn.allowed_by_grammar,))
+        for stage in (*self._limits, *self._stages.values()):
+            yield from stage(turn)
+        if (bound := self._surprise_bound(turn.sampler_state)) is not None:
+            yield Operation(filters.within_surprise, (bound,))
+
+    def state_after(self, state: float | None, surprise_bits: float) -> float | None:
+        """The sampler's next state, once a token has been drawn with this surprise."""
+        params, bound = self._params, self._surprise_bound(state)
+        return None if bound is None else bound - params.mirostat_eta * (surprise_bits - params.mirostat_tau)
 
     @functools.cached_property
     def _is_argmax(self) -> bool:
         return self._params.is_greedy and self.is_plain
 
+    def _surprise_bound(self, state: float | None) -> float | None:
+        if self._params.is_greedy or not self._params.mirostat_mode:
+            return None
+        return 2 * self._params.mirostat_tau if state is None else state
+
     def _draw(self, candidates: Candidates, turn: Turn) -> tuple[int, float | None]:
         """The token, and the sampler's next state."""
-        params = self._params
-        if params.is_greedy:
+        if self._params.is_greedy:
             return int(candidates.token_ids[candidates.scores.argmax()]), None
-        bound = None
-        if params.mirostat_mode:
-            bound = 2 * params.mirostat_tau if turn.sampler_state is None else turn.sampler_state
-            candidates = filters.within_surprise(candidates, bound)
-        place = self._pick(candidates.weights, self._uniform(turn))
-        if bound is not None:
-            surprise = math.log2(candidates.total / float(candidates.weights[place]))
-            bound -= params.mirostat_eta * (surprise - params.mirostat_tau)
-        return int(candidates.token_ids[place]), bound
+        place, state = self._pick(candidates.weights, self._uniform(turn)), None
+        if self._params.mirostat_mode:
+            state = self.state_after(turn.sampler_state, math.log2(candidates.total / float(candidates.weights[place])))
+        return int(candidates.token_ids[place]), state
 
     def _pick(self, weights: HostFloats, point: float) -> int:
         """A token whose weight is 0 is never picked."""
@@ -128,8 +151,7 @@ class Chain:
         params, briefing = self._params, self._briefing
         limits: list[Stage] = []
         if params.allowed_token_ids:
-            allowed = _distinct(params.allowed_token_ids)
-            limits.append(lambda candidates, _: candidates.keep(candidates.find(allowed)[0]))
+            limits.append(_simply(Candidates.only, _distinct(params.allowed_token_ids)))
         if params.custom_token_bans:
             limits.append(_simply(Candidates.without, _distinct(params.custom_token_bans)))
         if briefing.rules.banned_sequences:
@@ -138,7 +160,9 @@ class Chain:
             limits.append(_simply(Candidates.without, _distinct(briefing.eos_token_ids)))
         if min_tokens := params.min_tokens:
             ends = _distinct([*briefing.eos_token_ids, *(params.stop_token_ids or ())])
-            limits.append(lambda each, turn: each.without(ends) if len(turn.output) < min_tokens else each)
+            limits.append(
+                lambda turn: [Operation(Candidates.without, (ends,))] if len(turn.output) < min_tokens else []
+            )
         if params.logit_bias:
             biases = np.fromiter(params.logit_bias.values(), np.float64).clip(-MAX_BIAS, MAX_BIAS)
             limits.append(_simply(Candidates.minus, np.fromiter(params.logit_bias, np.intp), -biases))
@@ -179,28 +203,26 @@ class Chain:
     def _breakers(self) -> TokenIds:
         return _distinct(self._briefing.rules.dry_breaker_ids)
 
-    def _dry(self, candidates: Candidates, turn: Turn) -> Candidates:
+    def _dry(self, turn: Turn) -> Iterator[Operation]:
         params, history = self._params, _last(turn.history, self._params.dry_range)
         tuning = params.dry_multiplier, params.dry_base, params.dry_allowed_length
-        return repetition.dry(candidates, history, self._breakers, *tuning)
+        yield Operation(Candidates.minus, repetition.dry_penalties(history, self._breakers, *tuning))
 
-    def _penalties(self, candidates: Candidates, turn: Turn) -> Candidates:
+    def _penalties(self, turn: Turn) -> Iterator[Operation]:
         params, window = self._params, self._params.repetition_penalty_range
         if params.repetition_penalty not in (None, 1):
-            candidates = repetition.repetition_penalty(
-                candidates, _last(turn.history, window), params.repetition_penalty
-            )
-        presence, frequency = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
-        if presence or frequency:
-            candidates = repetition.count_penalties(candidates, _last(turn.output, window), presence, frequency)
-        return candidates
+            yield Operation(repetition.repetition_penalty, (_last(turn.history, window), params.repetition_penalty))
+        amounts = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
+        if any(amounts):
+            yield Operation(Candidates.minus, repetition.count_penalties(_last(turn.output, window), *amounts))
 
-    def _no_repeat_ngram(self, candidates: Candidates, turn: Turn) -> Candidates:
-        return repetition.no_repeat_ngram(candidates, turn.history, self._params.no_repeat_ngram_size or 0)
+    def _no_repeat_ngram(self, turn: Turn) -> Iterator[Operation]:
+        size = self._params.no_repeat_ngram_size or 0
+        yield Operation(Candidates.without, (repetition.repeating_ngram(turn.history, size),))
 
-    def _xtc(self, candidates: Candidates, turn: Turn) -> Candidates:
-        is_due = self._uniform(turn, b"xtc") < self._params.xtc_probability
-        return filters.exclude_top_choices(candidates, self._params.xtc_threshold) if is_due else candidates
+    def _xtc(self, turn: Turn) -> Iterator[Operation]:
+        if self._uniform(turn, b"xtc") < self._params.xtc_probability:
+            yield Operation(filters.exclude_top_choices, (self._params.xtc_threshold,))
 
 
 class _BannedSequences:
@@ -210,14 +232,15 @@ class _BannedSequences:
             self._last_after[tuple(start)].append(last)
         self._lengths = {len(start) for start in self._last_after}
 
-    def __call__(self, candidates: Candidates, turn: Turn) -> Candidates:
+    def __call__(self, turn: Turn) -> Iterator[Operation]:
         end = tuple(turn.history[-max(self._lengths) - 1 :].tolist())
         starts = (end[len(end) - length :] for length in self._lengths if length <= len(end))
-        return candidates.without(_distinct(each for start in starts for each in self._last_after.get(start, ())))
+        banned = _distinct(each for start in starts for each in self._last_after.get(start, ()))
+        yield Operation(Candidates.without, (banned,))
 
 
 def _simply(function: Callable[..., Candidates], *settings: Any) -> Stage:
-    return lambda candidates, _: function(candidates, *settings)
+    return lambda _: [Operation(function, settings)]
 
 
 def _distinct(token_ids: Iterable[int]) -> TokenIds:

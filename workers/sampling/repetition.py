@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workers.sampling.candidates import Candidates, TokenIds
+from workers.sampling.candidates import Amounts, Candidates, Mask, TokenIds
 
 MAX_DRY_RUN = 50  # as in DRY's first implementation: longer runs count as this long
 
@@ -13,31 +13,30 @@ def repetition_penalty(candidates: Candidates, seen: TokenIds, penalty: float) -
     return candidates.with_scores_at(places, np.where(scores > 0, scores / penalty, scores * penalty))
 
 
-def count_penalties(candidates: Candidates, output: TokenIds, presence: float, frequency: float) -> Candidates:
+def count_penalties(output: TokenIds, presence: float, frequency: float) -> tuple[TokenIds, Amounts]:
     token_ids, counts = np.unique(output, return_counts=True)
-    return candidates.minus(token_ids, presence + frequency * counts.astype(np.float64))
+    return token_ids, presence + frequency * counts.astype(np.float64)
 
 
-def no_repeat_ngram(candidates: Candidates, history: TokenIds, size: int) -> Candidates:
-    if size == 1:
-        return candidates.without(history)
-    return candidates.without(history[_run_lengths(history, size - 1) == size - 1])
+def repeating_ngram(history: TokenIds, size: int) -> TokenIds:
+    """The tokens that would complete a run of `size` for the second time."""
+    return history if size == 1 else history[_run_lengths(history, size - 1) == size - 1]
 
 
-def dry(
-    candidates: Candidates, history: TokenIds, breakers: TokenIds, multiplier: float, base: float, allowed: int
-) -> Candidates:
+def dry_penalties(
+    history: TokenIds, breakers: TokenIds, multiplier: float, base: float, allowed: int
+) -> tuple[TokenIds, Amounts]:
     """`breakers` is sorted. A run has at least one token, even where none is allowed."""
     breaks = np.flatnonzero(_is_among(history[::-1][:MAX_DRY_RUN], breakers))
     lengths = _run_lengths(history, int(breaks[0]) if len(breaks) else MAX_DRY_RUN)
     places = np.flatnonzero(lengths >= max(allowed, 1))
     places = places[~_is_among(history[places], breakers)]
     if not len(places):
-        return candidates
+        return places, np.empty(0)
     token_ids, owners = np.unique(history[places], return_inverse=True)
     longest = np.zeros(len(token_ids), np.intp)
     np.maximum.at(longest, owners, lengths[places])
-    return candidates.minus(token_ids, multiplier * np.float64(base) ** (longest - allowed))
+    return token_ids, multiplier * np.float64(base) ** (longest - allowed)
 
 
 def _run_lengths(history: TokenIds, most: int) -> TokenIds:
@@ -57,5 +56,5 @@ def _run_lengths(history: TokenIds, most: int) -> TokenIds:
     return lengths
 
 
-def _is_among(token_ids: TokenIds, members: TokenIds) -> np.typing.NDArray[np.bool_]:
+def _is_among(token_ids: TokenIds, members: TokenIds) -> Mask:
     return np.searchsorted(members, token_ids, side="right") > np.searchsorted(members, token_ids)
