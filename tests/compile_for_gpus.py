@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from engine_wire.model_spec import ITEM_BYTES, Rope
 from engine_wire.progress import Board, Collective
-from engine_wire.rank_messages import Row
+from engine_wire.rank_messages import Move, Row
 from workers.gpu.device import Interpreter
 from workers.gpu.inputs import Limits, StepInputs
 from workers.gpu.progress import StreamSlot
@@ -52,6 +52,7 @@ def call_attention(dtype, head_size, is_fp8=False, window=0):
     extent = inputs.stage([Row("", 0, (0, 0), (0,)), Row("", 0, (0,), (1,))])
     qkv = torch.zeros(3, 48 * head_size, dtype=getattr(torch, dtype))
     kernels.attention(qkv, kernels.allocate_cache(shape, 1, 2)[0], inputs.for_attention(extent), torch.ones(16), window)
+    kernels.move_blocks([Move(0, 1)])
 
 
 def call_all():
@@ -67,7 +68,9 @@ def call_all():
     kernels.linear(x.repeat(100, 1), matrix)
     stack, tiles = kernels.allocate_lora(LoraShape(1, 64, range(4096), 0, (2048, 1024, 1024), 4096)), x.int()[:, :3]
     kernels.expand(kernels.shrink(x, stack, tiles), stack, tiles, x)
-    DeviceSampler(1, 128_256, 0, 1, HOST).launch(x.new_zeros(1, 128_256))
+    sampler = DeviceSampler(1, 128_256, 0, 1, HOST)
+    sampler.launch(x.new_zeros(1, 128_256))
+    sampler.warm_up()
     slot = StreamSlot(Board(os.memfd_create("board"), 1).slots[0], Interpreter())
     slot.set_layer(0)
     slot.enter(Collective.ALL_REDUCE, 1)

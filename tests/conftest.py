@@ -8,7 +8,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="use the GPU, for tests/gpu and tests/test_triton_kernels.py")
+    parser.addoption("--gpu", action="store_true", help="use the GPU, for tests/gpu and tests/test_triton_*.py")
 
 
 def pytest_configure(config):

@@ -8,20 +8,17 @@ import pytest
 import torch
 
 from engine_wire.model_spec import ITEM_BYTES, Rope
-from engine_wire.rank_messages import Briefing, Row, StepPlan
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.rank_messages import Move, Row
 from tests.kernel_cases import FP8_EDGES, LORA_TILES, cache_scales, filled_stack, numbers, rounded_to_fp8, weight
 from workers.batch import Batch
 from workers.checkpoint import Weight
 from workers.gpu.inputs import Limits, StepInputs
-from workers.gpu.sampler import DeviceSampler
 from workers.kernels import AttentionShape
 from workers.kernels.cuda import attention, upload
 from workers.kernels.cuda.backend import TritonKernels
 from workers.kernels.cuda.tiling import Tiling
 from workers.kernels.reference import ReferenceKernels
 from workers.layers.rotary import Rotary
-from workers.sampling import Samplers, kernel
 
 ON_GPU = torch.cuda.is_available()
 PLACE = torch.device("cuda" if ON_GPU else "cpu")
@@ -196,71 +193,15 @@ def test_attention_over_long_contexts(group, head_size):
     check_attention("bfloat16", shape, [(5000, 1, 700), (1, 300, 1), (1, 1, 1)], num_processors=132)
 
 
-SETTINGS = [
-    {"temperature": 0},
-    {"temperature": 0, "logprobs": 20},
-    {"temperature": 1.3, "logprobs": 0},
-    {"temperature": 1e-6},
-    {"temperature": 1e6, "top_k": 7},
-    {"top_k": 1},
-    {"top_k": 2**63 - 1, "top_p": 0.6, "logprobs": 2},
-    {"top_p": 0},
-    {"temperature": 0, "use_beam_search": True, "n": 12},
-    {"best_of": 2},
-    {"min_p": 0.1, "logit_bias": {99: 3}, "logprobs": 2},  # these three are handed to the host
-    {"mirostat_mode": 2},
-    {"temperature": 3, "top_p": 0.5, "temperature_last": True},
-    {"temperature": 3, "top_k": 30, "top_p": 0.5},
-]
-
-
-def sample_both_ways(logits, host_logits, each_params):
-    """A row without params is a chunk of a prompt."""
-    rows = tuple(Row(str(n), 5, (0,), (), params is not None, n % 3) for n, params in enumerate(each_params))
-    briefings = {str(n): Briefing(params or SamplingParams()) for n, params in enumerate(each_params)}
-    samplers = Samplers().follow(StepPlan(0, 0, rows, briefings=briefings))
-    sampler = DeviceSampler(len(rows), logits.shape[1], 0, 1, PLACE)
-    sampler.stage(rows, samplers)
-    sampler.launch(logits)
-    sampler.download(rows)
-    if ON_GPU:
-        torch.cuda.synchronize()
-    on_host = {n: samplers[n].sample(row, host_logits[n].numpy()) for n, row in enumerate(rows) if row.samples}
-    return sampler.collect(rows, samplers, lambda: None), on_host
-
-
-def check_sampler(dtype, values, settings):
-    each_params = [SamplingParams(seed=seed, **each) for seed, each in enumerate(settings)]
-    samples, on_host = sample_both_ways(*pair(dtype, values), each_params)
-    for index, expected in on_host.items():
-        found = samples[index]
-        assert (found.token_id, found.sampler_state) == (expected.token_id, expected.sampler_state), settings[index]
-        assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
-        np.testing.assert_allclose(found.top_logprobs, expected.top_logprobs, rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_sampler_draws_what_the_host_draws(dtype, monkeypatch):
-    monkeypatch.setattr(kernel, "_MAX_WIDTH", 64)
-    check_sampler(dtype, 2 * numbers(len(SETTINGS), 100) - 4, SETTINGS)
-
-
-def test_the_sampler_treats_ties_as_the_host_does():
-    settings = [{"top_k": 3, "logprobs": 5}, {"top_p": 0.2}, {"top_k": 12, "top_p": 0.7}] * 3
-    check_sampler("float16", (numbers(len(settings), 40) / 3).round(), settings)
-
-
-@needs_gpu
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_sampler_on_a_large_vocabulary(dtype):
-    check_sampler(dtype, 4 * numbers(8 * len(SETTINGS), 128_257), 8 * SETTINGS)
-
-
-def test_a_row_that_is_not_finite_fails_alone():
-    logits = pair("float32", numbers(5, 19))[0]
-    logits[0, 18], logits[1, 0], logits[2, 3] = math.nan, math.inf, -math.inf
-    plain, for_the_host = SamplingParams(seed=1, top_p=0.5), SamplingParams(seed=1, min_p=0.5)
-    samples, on_host = sample_both_ways(logits, logits.cpu(), [plain, for_the_host, None, plain, None])
-    assert ["not finite" in samples[index] for index in range(3)] == [True] * 3
-    assert samples[3] == on_host[3]
-    assert 4 not in samples
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_moves_keep_their_order_within_the_cache_and_through_swap_space(is_fp8):
+    """Blocks are larger than one program's part. Ids from 6 up are swap space."""
+    shape = AttentionShape(range(3), 150, 5, is_fp8)
+    moves = [Move(*each) for each in [(0, 1), (1, 2), (3, 1), (1, 7), (4, 1), (7, 4), (4, 5)]]
+    kernels = both("float16")[0]
+    parts = [part for layer in kernels.allocate_cache(shape, 2, 6, 2) for part in layer]
+    for seed, part in enumerate(parts):
+        part.copy_(torch.tensor(np.abs(30 * numbers(*part.shape, seed=seed))))
+    expected = torch.stack(parts).view(4, 6, -1)[:, [0, 4, 0, 3, 3, 3]]
+    kernels.move_blocks(iter(moves))
+    assert torch.equal(torch.stack(parts).view(4, 6, -1), expected)

@@ -3,6 +3,7 @@
 import threading
 import time
 import traceback
+from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from engine_wire.block_tables import BlockTables
@@ -14,6 +15,7 @@ from engine_wire.rank_messages import (
     CacheAllocated,
     FromRank,
     Loaded,
+    Move,
     RankFailed,
     StepDone,
     StepPlan,
@@ -92,10 +94,14 @@ class Rank:
             self._channel.send(answer)
 
     def _step(self, runner: Runner, plan: StepPlan) -> StepDone:
-        for move in plan.moves:
-            runner.move_block(move)
-            self._slot.count_work()
+        if plan.moves:
+            runner.move_blocks(self._as_progress(plan.moves))
         return StepDone(self._epoch, self._rank, *runner.run(self._tables.complete(plan), self._samplers.follow(plan)))
+
+    def _as_progress(self, moves: Iterable[Move]) -> Iterator[Move]:
+        for move in moves:
+            yield move
+            self._slot.count_work()
 
     def _beat(self) -> None:
         before = saved = None

@@ -1,7 +1,7 @@
 """One rank's part of a step: the forward pass, then its share of the sampling."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -35,7 +35,7 @@ class Runner(Protocol):
 
     def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None: ...
 
-    def move_block(self, move: Move) -> None: ...
+    def move_blocks(self, moves: Iterable[Move]) -> None: ...
 
     def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share: ...
 
@@ -70,8 +70,8 @@ class HostRunner:
         if self._tape:  # only now, since tapes hold the caches by address
             self._taped_layers = self._tape(self._layers)
 
-    def move_block(self, move: Move) -> None:
-        self._kernels.move_block(move.source, move.target)
+    def move_blocks(self, moves: Iterable[Move]) -> None:
+        self._kernels.move_blocks(moves)
 
     def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
         context, rows, slot = self._context, plan.rows, self._context.slot

@@ -3,9 +3,9 @@
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import globaltimer
 
 from engine_wire import progress
+from workers.gpu.progress import _clock_ns
 from workers.layers.mlp import GatedMlp
 
 STEP, LAYER = 5, 1
@@ -17,9 +17,9 @@ _LONGEST_HANG_NS = 60 * 10**9  # the GPU gets free even if nobody kills the rank
 def _trap(epoch, step, is_armed, STEP: tl.constexpr, HANG_NS: tl.constexpr):
     springs = (is_armed != 0) & (tl.load(epoch) == 0) & (tl.load(step) == STEP)
     if HANG_NS:
-        end_ns = globaltimer() + HANG_NS
+        end_ns = _clock_ns() + HANG_NS
         while springs:
-            springs = globaltimer() < end_ns
+            springs = _clock_ns() < end_ns
     else:
         tl.device_assert(~springs, "planted")
 
@@ -30,17 +30,17 @@ def plant(name):
     def build_badly(self, context, checkpoint, path):
         build(self, context, checkpoint, path)
         self.slot = context.slot
-        self.is_trapped = context.rank == len(context.shards) - 1 and f".{LAYER}." in path
+        self.is_trapped = context.rank == len(context.shards) - 1 and path.endswith(f".{LAYER}")
 
-    def forward_badly(self, x):
+    def forward_badly(self, x, step):
         if self.is_trapped and name == "out_of_memory":
             if len(x) > MAX_TOKENS_THAT_FIT and self.slot.read().phase == "forward":
                 x.new_empty(2**40)
         elif self.is_trapped:
-            # It is armed only inside graphs, so a test that sees it spring has seen a graph run.
-            is_armed, words = int(torch.cuda.is_current_stream_capturing()), self.slot._shared
+            # On a GPU it is armed only inside graphs, so a test that sees it spring has seen a graph run.
+            is_armed, words = int(not x.is_cuda or torch.cuda.is_current_stream_capturing()), self.slot._shared
             hang_ns = _LONGEST_HANG_NS if name == "hang" else 0
             _trap[(1,)](words[progress.EPOCH :], words[progress.STEP :], is_armed, STEP, hang_ns, num_warps=1)
-        return forward(self, x)
+        return forward(self, x, step)
 
     GatedMlp.__init__, GatedMlp.forward = build_badly, forward_badly

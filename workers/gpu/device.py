@@ -1,7 +1,8 @@
 """What a rank asks of CUDA itself, and the same on a CPU for Triton's interpreter."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import torch
@@ -24,6 +25,12 @@ class Device(Protocol):
     def wait(self) -> None:
         """Until the queued work is done. It raises what the device has to report."""
 
+    def timing(self) -> contextlib.AbstractContextManager[None]:
+        """Time what is queued inside it, by the device's clock."""
+
+    def timed_s(self) -> float:
+        """After a wait."""
+
     def capture(self, work: Work) -> Work:
         """Return a function that queues what `work` queues, on the same addresses."""
 
@@ -42,6 +49,7 @@ class Gpu:
         self.num_processors: int = torch.cuda.get_device_properties(self.place).multi_processor_count
         self._timeout_s = timeout_s
         self._done = torch.cuda.Event()
+        self._started, self._stopped = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self._graph_memory = torch.cuda.graph_pool_handle()  # one graph runs at a time, so all can share it
 
     def require_bytes(self, weight_bytes: int) -> None:
@@ -68,6 +76,15 @@ class Gpu:
             if waited_s > _SPIN_S:
                 time.sleep(_SLEEP_S)
 
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        self._started.record()
+        yield
+        self._stopped.record()
+
+    def timed_s(self) -> float:
+        return float(self._started.elapsed_time(self._stopped)) / 1000
+
     def capture(self, work: Work) -> Work:
         # torch.cuda.graph would also empty the allocator's cache, and so give up what the profiling run reserved.
         graph = torch.cuda.CUDAGraph()
@@ -91,12 +108,22 @@ class Interpreter:
 
     place = torch.device("cpu")
     num_processors = 2
+    _timed_s = 0.0
 
     def share(self, words: memoryview) -> torch.Tensor:
         return torch.frombuffer(words, dtype=torch.int64)
 
     def wait(self) -> None:
         pass
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._timed_s = time.monotonic() - start
+
+    def timed_s(self) -> float:
+        return self._timed_s
 
     def capture(self, work: Work) -> Work:
         return work

@@ -11,8 +11,8 @@ class Mirror:
         self.host = self._pinned.numpy()
         self.device = torch.zeros(shape, dtype=dtype, device=place)
 
-    def upload(self, length: int) -> None:
-        self.device[:length].copy_(self._pinned[:length], non_blocking=True)
+    def upload(self, end: int) -> None:
+        self.device[:end].copy_(self._pinned[:end], non_blocking=True)
 
-    def download(self, length: int) -> None:
-        self._pinned[:length].copy_(self.device[:length], non_blocking=True)
+    def download(self, end: int, start: int = 0) -> None:
+        self._pinned[start:end].copy_(self.device[start:end], non_blocking=True)

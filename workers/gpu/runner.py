@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import triton
 
@@ -57,6 +56,7 @@ class GpuRunner:
         """Run the largest steps on a cache of one block, and see what they leave. torch keeps the memory they took."""
         limits, num_layers = self._limits, len(self._model.layers)
         self._caches = self._context.kernels.allocate_cache(self._shape, num_layers, 1)
+        self._sampler.warm_up()
         for mode in self._adapter_modes:
             self._rehearse([len(run) for run in split(limits.num_tokens, limits.num_rows)], mode)
         decode_bytes = self._device.peak_bytes(lambda: self._rehearse([1] * limits.num_rows, self._adapter_modes[0]))
@@ -71,6 +71,7 @@ class GpuRunner:
         """Then compile and capture all that a step can need, for the addresses of this cache."""
         num_layers = len(self._model.layers)
         self._caches = self._context.kernels.allocate_cache(self._shape, num_layers, num_blocks, num_swap_blocks)
+        self.move_blocks([Move(0, 0)])
         for mode in self._adapter_modes:
             self._rehearse([min(2, self._limits.num_tokens)], mode)
             for size in reversed(self._graph_sizes or [1]):  # the smaller ones fit in the memory of the largest
@@ -78,32 +79,36 @@ class GpuRunner:
                 if self._graph_sizes:
                     self._graphs[size, mode] = self._device.capture(functools.partial(self._launch, extent))
 
-    def move_block(self, move: Move) -> None:
-        """It is queued on the stream, ahead of the step."""
-        self._context.kernels.move_block(move.source, move.target)
+    def move_blocks(self, moves: Iterable[Move]) -> None:
+        """They are queued on the stream, ahead of the step."""
+        self._context.kernels.move_blocks(moves)
 
     def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
         context, rows, slot = self._context, plan.rows, self._context.slot
         if not rows:
             self._device.wait()
             return Share({}, 0.0, {})
-        start_ns = time.monotonic_ns() - slot.waited_ns
-        # A graph keeps no hidden states, and runs no Python that a fault could strike. If one rank skips it, all must.
-        hidden, needs_python = None, plan.faults or any(row.scored for row in rows)
-        with_adapters = has_adapters(rows)
-        if not needs_python and (size := size_for(rows, self._graph_sizes)):
-            self._stage(rows, samplers, with_adapters, size - len(rows))
-            self._graphs[size, with_adapters]()
-        else:
-            faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
-            with injected(faults, self._model.layers, rows, context.collectives):
-                hidden = self._launch_eagerly(self._stage(rows, samplers, with_adapters))
-        self._sampler.download(rows)
+        waited_ns = slot.waited_ns
+        with self._device.timing():  # the host's clock would count its work on the samplers
+            hidden = self._queue_model(plan, samplers)
+        self._sampler.finish(rows, samplers, slot.count_work)
         self._device.wait()
-        busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
+        busy_s = self._device.timed_s() - (slot.waited_ns - waited_ns) / 1e9
         samples = self._sampler.collect(rows, samplers, slot.count_work)
         scores = score_prompts(context, self._model.head, self._to_host, hidden, rows, samplers, samples)
         return Share(samples, busy_s, scores)
+
+    def _queue_model(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Tensor | None:
+        context, rows = self._context, plan.rows
+        # A graph keeps no hidden states, and runs no Python that a fault could strike. If one rank skips it, all must.
+        needs_python, with_adapters = plan.faults or any(row.scored for row in rows), has_adapters(rows)
+        if not needs_python and (size := size_for(rows, self._graph_sizes)):
+            self._stage(rows, samplers, with_adapters, size - len(rows))
+            self._graphs[size, with_adapters]()
+            return None
+        faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
+        with injected(faults, self._model.layers, rows, context.collectives):
+            return self._launch_eagerly(self._stage(rows, samplers, with_adapters))
 
     def _to_host(self, x: Tensor) -> HostFloats:
         self._device.wait()  # the copy would wait too, but with no deadline

@@ -1,8 +1,11 @@
-"""The host's side of sampling on the GPU: orders go up before the step, and tokens come back after it.
+"""The host's side of sampling on the GPU.
 
-The device draws for plain chains. For any other, the row's logits come back with the tokens, and the host draws.
+Orders for plain chains go up before the step. The other chains are written out while the GPU runs the model, and
+queued behind it. A row whose chain needs sorting, or finds no room, comes back as logits, and the host draws.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,11 +13,14 @@ import torch
 from engine_wire.rank_messages import Row, Sample
 from engine_wire.sampling_params import SamplingParams
 from workers.gpu.mirror import Mirror
-from workers.sampling import SequenceSampler, kernel, not_finite, sample_rows
-from workers.sampling.chain import uniform
+from workers.sampling import RequestSampler, SequenceSampler, not_finite, sample_rows, within_budget
+from workers.sampling.chain import Turn, uniform
+from workers.sampling.cuda import chains, plain
+from workers.sampling.cuda.programs import Programs
 
 _NO_LOGPROBS = -1
 _CHECK_ONLY = (0, 0, 0, 0, _NO_LOGPROBS)
+_PROGRAM_WORDS = 2**21  # for all rows of a step: a thousand sets of tokens, from a vocabulary of 128,000
 
 
 class DeviceSampler:
@@ -23,61 +29,109 @@ class DeviceSampler:
     def __init__(self, max_rows: int, vocab_size: int, rank: int, tp: int, place: torch.device) -> None:
         self._vocab_size = vocab_size
         self._rank, self._tp = rank, tp
-        self._orders = Mirror((max_rows, kernel.ORDER_WORDS), torch.float64, place)
-        self._results = Mirror((max_rows, kernel.RESULT_WORDS), torch.float64, place)
-        self._handed = Mirror((-(-max_rows // tp), vocab_size), torch.float32, place)
-        self._handed_rows: dict[int, int] = {}  # by row of the step
+        max_own = -(-max_rows // tp)
+        self._orders = Mirror((max_rows, plain.ORDER_WORDS), torch.float64, place)
+        self._results = Mirror((max_rows, plain.RESULT_WORDS), torch.float64, place)
+        self._aside = Mirror((max_own, vocab_size), torch.float32, place)
+        self._scratch = torch.empty_like(self._aside.device)
+        self._words = Mirror((max_own * chains.HEAD_WORDS + _PROGRAM_WORDS,), torch.float64, place)
+        self._programs = Programs(self._words.host, max_own, vocab_size)
+        # By row of the step. A row that has been put off is in none of them.
+        self._places_aside: dict[int, int] = {}
+        self._drawn: list[int] = []
+        self._for_host: list[int] = []
+        self._refused: dict[int, Sample | str] = {}
+
+    def warm_up(self) -> None:
+        """Compile the kernel that no graph holds."""
+        self._programs.clear()
+        self._programs.add(0, 0, (), chains.GREEDY, _NO_LOGPROBS)
+        self._run_programs()
 
     def stage(self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], num_padding: int = 0) -> None:
-        orders, self._handed_rows = self._orders.host, {}
-        orders[: len(rows) + num_padding, 0] = kernel.SKIP
+        orders = self._orders.host
+        self._places_aside, self._drawn, self._for_host, self._refused = {}, [], [], {}
+        orders[: len(rows) + num_padding, 0] = plain.SKIP
         for index in range(self._rank, len(rows), self._tp):
             if not rows[index].samples:
                 orders[index] = _CHECK_ONLY
             elif (request := samplers[index].request).chain.is_plain:
                 orders[index] = self._order(rows[index], request.briefing.params)
+                self._drawn.append(index)
             else:
-                orders[index, :2] = kernel.HAND_OVER, self._handed_rows.setdefault(index, len(self._handed_rows))
+                place = self._places_aside[index] = len(self._places_aside)
+                orders[index] = plain.SET_ASIDE, place, 0, 0, _NO_LOGPROBS
+                if request.chain.needs_sorting:
+                    self._for_host.append(index)
         self._orders.upload(len(rows) + num_padding)
 
     def launch(self, logits: torch.Tensor) -> None:
-        """`logits` has a row for each row of the step, whether it samples or not."""
-        kernel.sample_rows(logits, self._orders.device, self._results.device, self._handed.device)
+        """`logits` has a row for each row of the step, whether it samples or not. A graph may capture this."""
+        plain.sample_rows(logits, self._orders.device, self._results.device, self._aside.device)
 
-    def download(self, rows: Sequence[Row]) -> None:
+    def finish(self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], count_work: Callable[[], None]) -> None:
+        """Queue the chains of the rows that were set aside, and the copies back to the host."""
+        self._programs.clear()
+        for_device = [index for index in self._places_aside if index not in self._for_host]
+        for index in within_budget(samplers, for_device):
+            add = functools.partial(self._add_program, index, samplers[index].request)
+            if isinstance(outcome := samplers[index].take_turn(rows[index], add, count_work), bool):
+                (self._drawn if outcome else self._for_host).append(index)
+            else:
+                self._refused[index] = outcome
+            count_work()
+        if self._programs.count:
+            self._run_programs()
+        for index in self._for_host:
+            self._aside.download(self._places_aside[index] + 1, start=self._places_aside[index])
         self._results.download(len(rows))
-        if self._handed_rows:
-            self._handed.download(len(self._handed_rows))
 
     def collect(
         self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], count_work: Callable[[], None]
     ) -> dict[int, Sample | str]:
         """After the wait. NaN anywhere in a chunk reaches its last token's logits, so they are its check too."""
-        handed = {index: self._handed.host[place] for index, place in self._handed_rows.items()}
-        samples = sample_rows(rows, samplers, handed, count_work)
-        for index in range(self._rank, len(rows), self._tp):
-            row, result = rows[index], self._results.host[index]
-            if index in handed:
-                continue
-            if (token_id := int(result[0])) == kernel.NOT_FINITE:
-                samples[index] = not_finite("output" if row.samples else "hidden state", row)
-            elif not row.samples:
-                continue
-            elif (count := self._num_likeliest(samplers[index].request.briefing.params)) == _NO_LOGPROBS:
-                samples[index] = Sample(token_id)
-            else:
-                pairs = result[2:].reshape(-1, 2)[:count].tolist()
-                samples[index] = Sample(token_id, float(result[1]), tuple((int(each), value) for each, value in pairs))
-        return samples
+        failed = {
+            index: not_finite("output" if rows[index].samples else "hidden state", rows[index])
+            for index in range(self._rank, len(rows), self._tp)
+            if self._results.host[index, 0] == plain.NOT_FINITE
+        }
+        logits = {index: self._aside.host[self._places_aside[index]] for index in self._for_host if index not in failed}
+        samples = sample_rows(rows, samplers, logits, count_work)
+        for index in self._drawn:
+            if index not in failed:
+                samples[index] = self._read_result(index, rows[index], samplers[index].request)
+        return samples | self._refused | failed
 
     def _order(self, row: Row, params: SamplingParams) -> tuple[float, ...]:
         if params.is_greedy:
             return 0, 0, 0, 0, self._num_likeliest(params)
-        assert params.seed is not None
         top_k = params.top_k if params.top_k and params.top_k > 0 else self._vocab_size
         top_p = 1 if params.top_p is None else params.top_p
-        point = uniform(params.seed, row.choice, row.end)
+        point = _point(params, row.choice, row.end)
         return 1 / (params.temperature or 1), top_k, top_p, point, self._num_likeliest(params)
+
+    def _add_program(self, index: int, request: RequestSampler, turn: Turn) -> bool:
+        params, operations = request.briefing.params, request.chain.operations(turn)
+        point = chains.GREEDY if params.is_greedy else _point(params, turn.choice, turn.position)
+        return self._programs.add(index, self._places_aside[index], operations, point, self._num_likeliest(params))
+
+    def _run_programs(self) -> None:
+        self._words.upload(self._programs.num_words)
+        buffers = self._words.device, self._aside.device, self._scratch, self._results.device
+        chains.run_programs(self._programs.count, *buffers)
+
+    def _read_result(self, index: int, row: Row, request: RequestSampler) -> Sample:
+        result = self._results.host[index]
+        token_id, state = int(result[0]), request.chain.state_after(row.sampler_state, float(result[-1]) / math.log(2))
+        if (count := self._num_likeliest(request.briefing.params)) == _NO_LOGPROBS:
+            return Sample(token_id, sampler_state=state)
+        pairs = result[2 : 2 + 2 * count].reshape(-1, 2).tolist()
+        return Sample(token_id, float(result[1]), tuple((int(each), value) for each, value in pairs), state)
 
     def _num_likeliest(self, params: SamplingParams) -> int:
         return _NO_LOGPROBS if params.num_likeliest is None else min(params.num_likeliest, self._vocab_size)
+
+
+def _point(params: SamplingParams, choice: int, position: int) -> float:
+    assert params.seed is not None
+    return uniform(params.seed, choice, position)

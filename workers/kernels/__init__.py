@@ -7,13 +7,14 @@ passes them on. Activations are [tokens, features].
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine_wire.rank_messages import Move
 from engine_wire.sharding import Shard
 from workers.batch import Batch
 from workers.checkpoint import Weight
@@ -98,8 +99,8 @@ class Kernels(Protocol):
     ) -> list[LayerCache]:
         """Swap space is on the host, and takes memory only as it is used. Its ids start at `num_blocks`."""
 
-    def move_block(self, source: int, target: int) -> None:
-        """Copy a block of every layer, in the cache that was allocated last."""
+    def move_blocks(self, moves: Iterable[Move]) -> None:
+        """In order, each a block of every layer, in the cache that was allocated last."""
 
     def embed(self, table: Matrix, indices: Tensor) -> Tensor:
         """Rows of the table, and zeros for indices outside it."""

@@ -2,6 +2,7 @@
 
 import torch
 
+from engine_wire.rank_messages import Move
 from workers.kernels import AttentionShape
 
 # A power of two, to which torch would round up pinned memory anyway.
@@ -13,14 +14,19 @@ class BlockStore:
         self, shape: AttentionShape, num_layers: int, num_blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         size = (num_layers, 2, num_blocks, shape.block_size, shape.num_kv_heads, shape.head_size)
-        self._blocks = torch.empty(size, dtype=torch.uint8 if shape.is_fp8 else dtype, device=device).movedim(2, 0)
-        self.slots = self._blocks.movedim(0, 2).flatten(2, 3)  # [layers, 2, slots, KV heads, head_size]
+        cache = torch.empty(size, dtype=torch.uint8 if shape.is_fp8 else dtype, device=device)
+        self.slots = cache.flatten(2, 3)  # [layers, 2, slots, KV heads, head_size]
+        self.planes = cache.view(2 * num_layers, num_blocks, -1)
+        self._blocks = cache.movedim(2, 0)
         self._blocks_per_slab = max(1, _SLAB_BYTES // self._blocks[0].nbytes)
         self._slabs: dict[int, torch.Tensor] = {}
 
-    def move(self, source: int, target: int) -> None:
+    def is_within_cache(self, move: Move) -> bool:
+        return max(move.source, move.target) < len(self._blocks)
+
+    def move(self, move: Move) -> None:
         """On a GPU it is queued on the stream. The host never reads swap space, so it need not wait."""
-        self._block(target).copy_(self._block(source), non_blocking=True)
+        self._block(move.target).copy_(self._block(move.source), non_blocking=True)
 
     def _block(self, block_id: int) -> torch.Tensor:
         blocks = self._blocks

@@ -1,6 +1,6 @@
 """Plain PyTorch: the definition of each operation, and the path where Numba or Triton cannot run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from engine_wire.model_spec import DType
+from engine_wire.rank_messages import Move
 from workers.batch import Batch
 from workers.checkpoint import INT8_PEAK, ZERO_ROW_SCALE, Weight
 from workers.kernels import FP8_MAX, AttentionShape, HostFloats
@@ -69,8 +70,9 @@ class ReferenceKernels(TorchLoader):
         self._store = BlockStore(shape, num_layers, num_blocks, self._cache_dtype, self._device)
         return list(self._store.slots)
 
-    def move_block(self, source: int, target: int) -> None:
-        self._store.move(source, target)
+    def move_blocks(self, moves: Iterable[Move]) -> None:
+        for move in moves:
+            self._store.move(move)
 
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: HostFloats, sin: HostFloats

@@ -1,12 +1,13 @@
 """The Kernels interface over the compiled CPU kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from engine_wire.model_spec import CacheDType, DType
+from engine_wire.rank_messages import Move
 from workers.batch import Batch
 from workers.checkpoint import NUMPY_DTYPES, Weight
 from workers.kernels import AttentionShape, LoraShape
@@ -93,8 +94,9 @@ class CpuKernels:
         self._cache = Arena(self._cache_fd, int(np.prod(size)) * storage.itemsize).allocate(size, storage)
         return list(self._cache)
 
-    def move_block(self, source: int, target: int) -> None:
-        self._cache[:, :, target] = self._cache[:, :, source]
+    def move_blocks(self, moves: Iterable[Move]) -> None:
+        for move in moves:
+            self._cache[:, :, move.target] = self._cache[:, :, move.source]
 
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats

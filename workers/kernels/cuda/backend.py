@@ -1,14 +1,16 @@
 """The Kernels interface over the Triton kernels."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.nn import functional
 
 from engine_wire.model_spec import DType
+from engine_wire.rank_messages import Move
 from workers.kernels import AttentionShape
 from workers.kernels.block_store import BlockStore
-from workers.kernels.cuda import attention, gate, int8, lora, norm, rotary
+from workers.kernels.cuda import attention, blocks, gate, int8, lora, norm, rotary
 from workers.kernels.cuda.upload import Uploader
 from workers.kernels.torch_weights import Int8Matrix, TorchLoader, TorchLoraStack
 
@@ -28,8 +30,13 @@ class TritonKernels(TorchLoader):
         self._store = BlockStore(shape, num_layers, num_blocks, self._dtype, self._device)
         return [(keys, values) for keys, values in self._store.slots]
 
-    def move_block(self, source: int, target: int) -> None:
-        self._store.move(source, target)
+    def move_blocks(self, moves: Iterable[Move]) -> None:
+        for is_within_cache, run in itertools.groupby(moves, self._store.is_within_cache):
+            if is_within_cache:
+                blocks.copy_blocks(self._store.planes, list(run))
+            else:
+                for move in run:
+                    self._store.move(move)
 
     def embed(self, table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         inside = indices.clamp(0, len(table) - 1)
