@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -29,3 +30,14 @@ def tiny(tmp_path_factory):
     from tests.checkpoints import write_checkpoint  # transformers imports Triton, which must wait for the above
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Plant one of the traps of tests/gpu in the ranks that start from now on."""
+
+    def plant(name):
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "gpu/sabotage"), prepend=os.pathsep)
+        monkeypatch.setenv("TRAP", name)
+
+    return plant

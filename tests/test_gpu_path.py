@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from client import Engine, StartupError
+from client import Engine, SamplingParams, StartupError
 from engine_proc import device
 from engine_wire.config import EngineConfig
 from engine_wire.progress import Board, Collective
@@ -17,7 +17,10 @@ from engine_wire.rank_messages import Row
 from engine_wire.reactor import Reactor
 from launcher.flags import add_flags, read_flags
 from tests.checkpoints import write_checkpoint
+from tests.gpu import traps
+from tests.gpu.test_faults import HANG_TIMEOUT_S, check_trapped_hang
 from tests.support import ROOT, Launched
+from tests.test_formats import EVERYTHING, Built
 from tests.test_parity import largest_error, sampled, tiny_prompt
 from workers.gpu.device import Interpreter
 from workers.gpu.graphs import graph_sizes, size_for
@@ -54,6 +57,35 @@ def test_a_tiny_model_matches_transformers_through_the_triton_kernels_and_padded
         assert engine.status()["backends"] == {"device": "cpu", "kernels": "triton", "collectives": "gloo"}
         results = engine.generate(list(map(tiny_prompt, (1, 5, 9))), [sampled(n, n) for n in (4, 3, 2)])
     assert max(largest_error(model, result) for result in results) < 1e-4
+
+
+def test_a_kernel_that_never_ends_is_named_with_its_rank_and_layer(tmp_path, plant):
+    plant("hang")
+    model = write_checkpoint(tmp_path, num_hidden_layers=2)
+    options = {"max_num_seqs": 1, "max_model_len": 8, "num_kv_blocks": 1, "hang_timeout": HANG_TIMEOUT_S}
+    with Engine(model, tp=2, kernels="triton", **options) as engine:
+        [result] = engine.generate([7], sampled(1, traps.STEP + 1))
+        [incident] = engine.incidents()
+    check_trapped_hang(incident, 2)
+    assert largest_error(model, result) < 1e-4
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_step_waits_once_compiles_nothing_and_keeps_to_its_device(tmp_path, plant, tp):
+    """With all formats at once, through graphs and eager steps, copies, swaps, scoring and each way of sampling."""
+    plant("dry_run")
+    built = Built.of(EVERYTHING, tmp_path)
+    prompts, params = built.requests([1, 15, 16, 17, 33, 70])
+    kinds = [{}, {"n": 17}, {"top_p": 0.5}, {"repetition_penalty": 2}, {"tfs": 0.5}, {"prompt_logprobs": 1}]
+    params = [
+        SamplingParams(max_tokens=20, ignore_eos=True, adapter=each.adapter, **fields)
+        for each, fields in zip(params, kinds, strict=True)
+    ]
+    limits = {"max_num_seqs": 20, "max_num_batched_tokens": 80, "num_kv_blocks": 52, "preemption_mode": "swap"}
+    with Engine(built.served, tp=tp, kernels="triton", **limits, **built.options) as engine:
+        engine.generate(prompts, params)
+        assert [incident["summary"] for incident in engine.incidents()] == []
+        assert engine.status()["requests"]["swaps"] > 0
 
 
 def test_kernels_write_a_slot_as_the_host_does():

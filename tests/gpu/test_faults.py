@@ -7,21 +7,11 @@ import pytest
 
 from client import SamplingParams
 from tests.gpu import traps
-from tests.support import ROOT
 from tests.test_parity import tiny_prompt
 
 PROMPT = tiny_prompt(40)
 PARAMS = SamplingParams(temperature=1.5, seed=1, max_tokens=20, ignore_eos=True)
 HANG_TIMEOUT_S = 3
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    def plant(name):
-        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/gpu/sabotage"), prepend=os.pathsep)
-        monkeypatch.setenv("TRAP", name)
-
-    return plant
 
 
 @pytest.fixture
@@ -48,17 +38,21 @@ def progress_of(incident):
     return [progress for _, progress in sorted(incident["progress"].items())]
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_a_gpu_that_hangs_inside_a_graph(start, tiny, plant, survive, tp):
-    plant("hang")
-    with start(tiny, tp, hang_timeout=HANG_TIMEOUT_S) as engine:
-        incident = survive(engine)
+def check_trapped_hang(incident, tp):
     assert blame(incident) == ("rank_hung", [tp - 1])
     *peers, culprit = progress_of(incident)
     assert (culprit["step"], culprit["layer"], culprit["entered"]) == (traps.STEP, traps.LAYER, culprit["left"])
     for peer in peers:
         assert (peer["entered"], peer["left"]) == (culprit["entered"] + 1, culprit["left"])
     assert incident["detected_after_s"] < HANG_TIMEOUT_S + 1
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_gpu_that_hangs_inside_a_graph(start, tiny, plant, survive, tp):
+    plant("hang")
+    with start(tiny, tp, hang_timeout=HANG_TIMEOUT_S) as engine:
+        incident = survive(engine)
+    check_trapped_hang(incident, tp)
 
 
 @pytest.mark.parametrize("tp", [1, 2])

@@ -4,6 +4,12 @@ import os
 import sys
 
 if sys.orig_argv[-1] == "workers":
-    from tests.gpu.traps import plant
+    if os.environ["TRAP"] == "dry_run":
+        os.environ["TRITON_INTERPRET"] = "0"  # only the engine had to believe in the interpreter
+        from tests.gpu import dry_run
 
-    plant(os.environ["TRAP"])
+        dry_run.plant()
+    else:
+        from tests.gpu import traps
+
+        traps.plant(os.environ["TRAP"])
