@@ -77,8 +77,9 @@ def _calibrate(model: Any, token_ids: Sequence[int]) -> tuple[dict[str, torch.Te
         peaks[names[module]] = inputs[0].abs().max()
 
     hooks = [module.register_forward_pre_hook(note) for module in names]
+    cache = transformers.DynamicCache()
     with torch.no_grad():
-        model(torch.tensor([token_ids]), cache=(cache := transformers.DynamicCache()))
+        model(torch.tensor([token_ids]), None, None, cache)  # by position: transformers has renamed the keyword
     for hook in hooks:
         hook.remove()
     return peaks, cache

@@ -144,16 +144,16 @@ def test_the_torch_back_ends_copy_and_swap_blocks_and_score_prompts(tmp_path, ke
 
 
 def check_scores_and_samplers(engine, model):
-    """A prompt that takes two steps, and samplers that a GPU leaves to the host."""
+    """A prompt that takes two steps, and two chains: a GPU runs the first, and leaves the second to the host."""
     params = SamplingParams(
         max_tokens=3, prompt_logprobs=0, no_repeat_ngram_size=1, guided_regex="[abc]+", min_tokens=3
     )
-    [result] = engine.generate([7] * 9 + [8], params)
+    result, with_sorting = engine.generate([[7] * 9 + [8]] * 2, [params, replace(params, tfs=0.9)])
     with torch.no_grad():
         logits = transformers.LlamaForCausalLM.from_pretrained(model)(torch.tensor([[7] * 9])).logits[0]
     expected = logits.log_softmax(-1)[range(9), [7] * 8 + [8]].tolist()
     assert [entry.logprob for entry in result.prompt_logprobs[1:]] == pytest.approx(expected, abs=1e-4)
-    assert len(set(result.outputs[0].token_ids) & {4, 5, 6, 9}) == 3
+    assert [len(set(each.outputs[0].token_ids) & {4, 5, 6, 9}) for each in (result, with_sorting)] == [3, 3]
 
 
 def check_copies_and_swaps(engine, model):

@@ -95,6 +95,8 @@ def _latencies(engine: Engine) -> dict[str, str]:
     gaps_s = {
         "greedy": _gaps_s(engine, 32, temperature=0),
         "with top-k 50 and top-p 0.9": _gaps_s(engine, 32, top_k=50, top_p=0.9),
+        "with min-p and penalties": _gaps_s(engine, 32, min_p=0.05, repetition_penalty=1.1, frequency_penalty=0.2),
+        "with tail-free sampling, which is done on the host": _gaps_s(engine, 32, tfs=0.95),
         f"greedy, after {_LONG_CONTEXT:,} tokens": long_gaps_s,
     }
     facts = {f"Between tokens, {name}": f"{1000 * statistics.median(each):.2f} ms" for name, each in gaps_s.items()}

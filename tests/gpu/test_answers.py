@@ -64,7 +64,7 @@ def test_blocks_are_copied_and_swapped_through_pinned_memory(start, tiny, tp):
 
 
 @pytest.mark.parametrize("tp", [1, 2])
-def test_prompts_are_scored_and_logits_reach_the_hosts_samplers(start, tiny, tp):
+def test_prompts_are_scored_and_chains_run_on_both_sides(start, tiny, tp):
     with start(tiny, tp, max_num_batched_tokens=8, num_kv_blocks=400) as engine:
         check_scores_and_samplers(engine, tiny)
 
@@ -74,7 +74,12 @@ def test_the_launcher_serves_and_no_step_compiles(tiny, tmp_path):
     with Server(tiny, *flags, env={"TRITON_CACHE_DIR": str(tmp_path)}, cwd=ROOT) as server:
         assert server.ready().status()["backends"]["kernels"] == "triton"
         compiled = set(tmp_path.rglob("*.cubin"))
-        for count, fields in [(1, {"temperature": 0}), (3, {"top_p": 0.5, "logprobs": 5}), (17, {"top_k": 4})]:
+        for count, fields in [
+            (1, {"temperature": 0}),
+            (3, {"top_p": 0.5, "logprobs": 5}),
+            (17, {"top_k": 4}),
+            (2, {"min_p": 0.1, "repetition_penalty": 1.2}),
+        ]:
             prompts = [tiny_prompt(1 + 15 * index) for index in range(count)]
             body = {"model": server.model, "prompt": prompts, "max_tokens": 20, "ignore_eos": True} | fields
             status, answer = server.request("POST", "/v1/completions", body)
