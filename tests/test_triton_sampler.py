@@ -162,6 +162,28 @@ def test_a_constraint_is_obeyed_and_its_dead_end_or_error_stays_in_its_row(monke
     assert "ValueError('broken')" in samples[2]
 
 
+def test_slow_constraints_share_one_budget_wherever_their_rows_are_drawn(monkeypatch):
+    masks = []
+
+    def allowed_after(output, count_work):
+        masks.append(np.array([3, 4]))
+        return masks[-1]
+
+    monkeypatch.setattr(sampling, "Follower", lambda *_: SimpleNamespace(allowed_after=allowed_after))
+    monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=lambda: 0.04 * len(masks)))
+    monkeypatch.setattr(device_sampling, "_PROGRAM_WORDS", 30)
+    large = {"logit_bias": dict.fromkeys(range(15), 2)}
+    step = Step(on_device(numbers(6, 30)), 2 * [{"min_p": 0.1}, large, {"tfs": 0.9}], grammar="any")
+    assert (sorted(step.on_device()), len(masks)) == ([0, 1, 2], 3)
+    assert all(sampler.may_be_slow for sampler in step.samplers)
+    assert (sorted(step.on_device()), len(masks)) == ([3, 4, 5], 6)
+
+
+def test_extreme_settings_mean_the_same_on_both_sides():
+    each_fields = [{"temperature": 1e6, "top_a": 1e6}, {"temperature": 0, "repetition_penalty": 1e-300}]
+    Step(on_device(numbers(8, 40) / 100 - 5), 4 * each_fields).check()
+
+
 def test_a_row_that_is_not_finite_fails_alone():
     logits = on_device(numbers(7, 19))
     logits[0, 18], logits[1, 0], logits[2, 3], logits[3, 9] = math.nan, math.inf, -math.inf, math.nan

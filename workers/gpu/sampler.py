@@ -13,7 +13,7 @@ import torch
 from engine_wire.rank_messages import Row, Sample
 from engine_wire.sampling_params import SamplingParams
 from workers.gpu.mirror import Mirror
-from workers.sampling import RequestSampler, SequenceSampler, not_finite, sample_rows, within_budget
+from workers.sampling import RequestSampler, SequenceSampler, contained, not_finite, within_budget
 from workers.sampling.chain import Turn, uniform
 from workers.sampling.cuda import chains, plain
 from workers.sampling.cuda.programs import Programs
@@ -39,7 +39,7 @@ class DeviceSampler:
         # By row of the step. A row that has been put off is in none of them.
         self._places_aside: dict[int, int] = {}
         self._drawn: list[int] = []
-        self._for_host: list[int] = []
+        self._for_host: dict[int, Turn] = {}
         self._refused: dict[int, Sample | str] = {}
 
     def warm_up(self) -> None:
@@ -50,7 +50,7 @@ class DeviceSampler:
 
     def stage(self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], num_padding: int = 0) -> None:
         orders = self._orders.host
-        self._places_aside, self._drawn, self._for_host, self._refused = {}, [], [], {}
+        self._places_aside, self._drawn, self._for_host, self._refused = {}, [], {}, {}
         orders[: len(rows) + num_padding, 0] = plain.SKIP
         for index in range(self._rank, len(rows), self._tp):
             if not rows[index].samples:
@@ -61,8 +61,6 @@ class DeviceSampler:
             else:
                 place = self._places_aside[index] = len(self._places_aside)
                 orders[index] = plain.SET_ASIDE, place, 0, 0, _NO_LOGPROBS
-                if request.chain.needs_sorting:
-                    self._for_host.append(index)
         self._orders.upload(len(rows) + num_padding)
 
     def launch(self, logits: torch.Tensor) -> None:
@@ -72,13 +70,10 @@ class DeviceSampler:
     def finish(self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], count_work: Callable[[], None]) -> None:
         """Queue the chains of the rows that were set aside, and the copies back to the host."""
         self._programs.clear()
-        for_device = [index for index in self._places_aside if index not in self._for_host]
-        for index in within_budget(samplers, for_device):
-            add = functools.partial(self._add_program, index, samplers[index].request)
-            if isinstance(outcome := samplers[index].take_turn(rows[index], add, count_work), bool):
-                (self._drawn if outcome else self._for_host).append(index)
-            else:
-                self._refused[index] = outcome
+        for index in within_budget(samplers, self._places_aside):
+            assign = functools.partial(self._assign, index, samplers[index].request)
+            if (refusal := samplers[index].take_turn(rows[index], assign, count_work)) is not None:
+                self._refused[index] = refusal
             count_work()
         if self._programs.count:
             self._run_programs()
@@ -95,8 +90,12 @@ class DeviceSampler:
             for index in range(self._rank, len(rows), self._tp)
             if self._results.host[index, 0] == plain.NOT_FINITE
         }
-        logits = {index: self._aside.host[self._places_aside[index]] for index in self._for_host if index not in failed}
-        samples = sample_rows(rows, samplers, logits, count_work)
+        samples: dict[int, Sample | str] = {}
+        for index, turn in self._for_host.items():
+            if index not in failed:
+                logits = self._aside.host[self._places_aside[index]]
+                samples[index] = contained(functools.partial(samplers[index].request.chain.sample, logits, turn))
+                count_work()
         for index in self._drawn:
             if index not in failed:
                 samples[index] = self._read_result(index, rows[index], samplers[index].request)
@@ -109,6 +108,13 @@ class DeviceSampler:
         top_p = 1 if params.top_p is None else params.top_p
         point = _point(params, row.choice, row.end)
         return 1 / (params.temperature or 1), top_k, top_p, point, self._num_likeliest(params)
+
+    def _assign(self, index: int, request: RequestSampler, turn: Turn) -> None:
+        """The host keeps the turn, so that a constraint's mask is computed, and charged for, once."""
+        if not request.chain.needs_sorting and self._add_program(index, request, turn):
+            self._drawn.append(index)
+        else:
+            self._for_host[index] = turn
 
     def _add_program(self, index: int, request: RequestSampler, turn: Turn) -> bool:
         params, operations = request.briefing.params, request.chain.operations(turn)

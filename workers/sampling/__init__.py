@@ -69,14 +69,12 @@ class SequenceSampler:
 
     def take_turn(self, row: Row, use: Callable[[Turn], T], count_work: Callable[[], None]) -> T | Sample | str:
         """What `use` makes of the row's turn, or why the row can have no token."""
-        try:
+
+        def work() -> T:
             allowed = self._allowed(count_work)
             return use(Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed))
-        except DeadEndError as error:
-            return Sample(0, dead_end=str(error))
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            return f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}."
+
+        return contained(work)
 
     def score(self, position: int, logits: HostFloats) -> Score:
         """The prompt's token after `position`, by that position's logits."""
@@ -146,6 +144,17 @@ def within_budget(samplers: Sequence[SequenceSampler], indices: Iterable[int]) -
         sampler.num_waits = 0
         yield index
         spent_s += may_be_slow * (time.perf_counter() - start)
+
+
+def contained(work: Callable[[], T]) -> T | Sample | str:
+    """Whatever goes wrong in one row's sampling is that row's result."""
+    try:
+        return work()
+    except DeadEndError as error:
+        return Sample(0, dead_end=str(error))
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}."
 
 
 def not_finite(what: str, row: Row) -> str:

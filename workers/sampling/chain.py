@@ -211,7 +211,8 @@ class Chain:
     def _penalties(self, turn: Turn) -> Iterator[Operation]:
         params, window = self._params, self._params.repetition_penalty_range
         if params.repetition_penalty not in (None, 1):
-            yield Operation(repetition.repetition_penalty, (_last(turn.history, window), params.repetition_penalty))
+            penalty = max(params.repetition_penalty or 0, repetition.MIN_PENALTY)
+            yield Operation(repetition.repetition_penalty, (_last(turn.history, window), penalty))
         amounts = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
         if any(amounts):
             yield Operation(Candidates.minus, repetition.count_penalties(_last(turn.output, window), *amounts))

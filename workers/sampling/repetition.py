@@ -5,11 +5,12 @@ import numpy as np
 from workers.sampling.candidates import Amounts, Candidates, Mask, TokenIds
 
 MAX_DRY_RUN = 50  # as in DRY's first implementation: longer runs count as this long
+MIN_PENALTY = 1e-30  # so that a score times this is still a float32, on a GPU too
 
 
 def repetition_penalty(candidates: Candidates, seen: TokenIds, penalty: float) -> Candidates:
     places, _ = candidates.find(seen)
-    scores = candidates.scores[places].astype(np.float64)  # a tiny penalty would be 0 in float32
+    scores = candidates.scores[places].astype(np.float64)  # a tiny penalty would overflow float32
     return candidates.with_scores_at(places, np.where(scores > 0, scores / penalty, scores * penalty))
 
 

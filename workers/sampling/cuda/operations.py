@@ -63,8 +63,7 @@ def apply(
         if _sum(row, _is_member, members, tl.float32, VOCAB, WIDTH) > 0:
             _rewrite(row, _if_member, members, VOCAB, WIDTH)
     elif code == _PENALIZE:
-        penalty = tl.maximum(second.to(tl.float32), _TINY)
-        _rewrite(row, _penalized, (octets + first.to(tl.int32), VOCAB, penalty), VOCAB, WIDTH)
+        _rewrite(row, _penalized, (octets + first.to(tl.int32), VOCAB, second.to(tl.float32)), VOCAB, WIDTH)
     elif code == _MINUS:
         _subtract(row, words + first.to(tl.int32), second.to(tl.int32), WIDTH)
     elif code == _TEMPERATURE:
@@ -97,7 +96,7 @@ def _apply_by_probability(
         share = first.to(tl.float32)
         share = tl.where(code == _ETA, tl.minimum(share, tl.sqrt(share) * tl.exp(-entropy)), share)
         share = tl.where(code == _MIN_P, share, tl.where(code == _TOP_A, share / total, share * total))
-        _rewrite(row, _if_heavy, (best, share), VOCAB, WIDTH)
+        _rewrite(row, _if_heavy, (best, tl.minimum(share, 1.0)), VOCAB, WIDTH)
     elif code == _NSIGMA:
         average = _sum(row, _shifted, (best,), tl.float64, VOCAB, WIDTH) / count
         variance = _sum(row, _squared_distance, (best, average), tl.float64, VOCAB, WIDTH) / count
@@ -244,7 +243,7 @@ def _weighs_at_least(ids: tl.tensor, scores: tl.tensor, given: tl.tuple) -> tl.t
 
 @triton.jit
 def _if_heavy(ids: tl.tensor, scores: tl.tensor, given: tl.tuple) -> tl.tensor:
-    return tl.where(_weighs_at_least(ids, scores, given) | (scores == given[0]), scores, -INFINITY)
+    return tl.where(_weighs_at_least(ids, scores, given), scores, -INFINITY)
 
 
 @triton.jit
