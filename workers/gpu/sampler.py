@@ -71,8 +71,8 @@ class DeviceSampler:
         """Queue the chains of the rows that were set aside, and the copies back to the host."""
         self._programs.clear()
         for index in within_budget(samplers, self._places_aside):
-            assign = functools.partial(self._assign, index, samplers[index].request)
-            if (refusal := samplers[index].take_turn(rows[index], assign, count_work)) is not None:
+            assign = functools.partial(self._assign, index, rows[index], samplers[index], count_work)
+            if (refusal := contained(assign)) is not None:
                 self._refused[index] = refusal
             count_work()
         if self._programs.count:
@@ -109,8 +109,9 @@ class DeviceSampler:
         point = _point(params, row.choice, row.end)
         return 1 / (params.temperature or 1), top_k, top_p, point, self._num_likeliest(params)
 
-    def _assign(self, index: int, request: RequestSampler, turn: Turn) -> None:
+    def _assign(self, index: int, row: Row, sampler: SequenceSampler, count_work: Callable[[], None]) -> None:
         """The host keeps the turn, so that a constraint's mask is computed, and charged for, once."""
+        request, turn = sampler.request, sampler.turn(row, count_work)
         if not request.chain.needs_sorting and self._add_program(index, request, turn):
             self._drawn.append(index)
         else:

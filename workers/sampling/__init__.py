@@ -65,16 +65,12 @@ class SequenceSampler:
     def sample(self, row: Row, logits: HostFloats, count_work: Callable[[], None] = lambda: None) -> Sample | str:
         if not np.isfinite(logits).all():
             return not_finite("output", row)
-        return self.take_turn(row, functools.partial(self.request.chain.sample, logits), count_work)
+        return contained(lambda: self.request.chain.sample(logits, self.turn(row, count_work)))
 
-    def take_turn(self, row: Row, use: Callable[[Turn], T], count_work: Callable[[], None]) -> T | Sample | str:
-        """What `use` makes of the row's turn, or why the row can have no token."""
-
-        def work() -> T:
-            allowed = self._allowed(count_work)
-            return use(Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed))
-
-        return contained(work)
+    def turn(self, row: Row, count_work: Callable[[], None]) -> Turn:
+        """A constraint may be slow here, or raise."""
+        allowed = self._allowed(count_work)
+        return Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed)
 
     def score(self, position: int, logits: HostFloats) -> Score:
         """The prompt's token after `position`, by that position's logits."""
