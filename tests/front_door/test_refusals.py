@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import urllib.error
 
 import pytest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from client.http import bodies
+from launcher.drill.endpoint import Endpoint
 from tests.support import CHAT, COMPLETIONS
 
 QUESTION = [{"role": "user", "content": "Hi"}]
@@ -146,6 +148,14 @@ def test_a_body_over_a_limit_is_refused(server, byte, limit):
     assert status == 413
     assert f"{limit + 1} " in reply["error"]["message"]
     assert f"limit of {limit}" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(("path", "status"), [(COMPLETIONS, 413), ("/nowhere", 404)])
+def test_a_refusal_reaches_a_caller_that_is_still_sending_and_has_asked_to_close(server, path, status):
+    with pytest.raises(urllib.error.HTTPError) as refusal:  # as urllib always does
+        Endpoint(f"http://127.0.0.1:{server.port}", 60).open(path, b" " * 2**25)
+    assert refusal.value.code == status
+    assert json.load(refusal.value)["error"]["message"]
 
 
 def test_a_body_that_never_arrives_is_given_up(monkeypatch):
