@@ -14,6 +14,7 @@ from client.report import as_plain_text, incident_report
 from engine_wire.incidents import Incident
 
 _PACKAGES = ("lockstep-engine", "torch", "triton", "numba", "numpy", "transformers", "pyzmq", "msgspec")
+MAX_RECORDED_TOKENS = 2**21  # with --record-prompts, one incident may hold every context
 
 
 class IncidentLog:
@@ -23,6 +24,7 @@ class IncidentLog:
         self.scribe = Scribe()  # a slow or full disk, or a log that nobody reads, must not hold up a recovery
         self._folder = IncidentFolder(directory)
         self._incidents: dict[str, Incident] = {}
+        self._num_tokens = 0
         self.scribe.do(_versions)  # it takes a moment, better spent now
 
     def all(self) -> list[Incident]:
@@ -36,8 +38,9 @@ class IncidentLog:
         """Add or update an incident, and return it complete. The log gets its report unless it `is_quiet`."""
         before = self._incidents.get(incident.id)
         self._incidents[incident.id] = incident = msgspec.structs.replace(incident, versions=_versions())
-        if len(self._incidents) > MAX_FILES:
-            del self._incidents[next(iter(self._incidents))]
+        self._num_tokens += _count_tokens(incident) - (_count_tokens(before) if before else 0)
+        while len(self._incidents) > (1 if self._num_tokens > MAX_RECORDED_TOKENS else MAX_FILES):
+            self._num_tokens -= _count_tokens(self._incidents.pop(next(iter(self._incidents))))
         self.scribe.do(lambda: self._write(incident, before, is_quiet))
         return incident
 
@@ -56,6 +59,10 @@ class IncidentLog:
             log.warning("%s", as_plain_text(incident_report(incident)), extra=about)
         elif ending := incident.summary.removeprefix(before.summary):
             log.warning("Incident %s:%s", incident.id, ending, extra=about)
+
+
+def _count_tokens(incident: Incident) -> int:
+    return sum(len(request.token_ids or ()) for request in incident.requests)
 
 
 @functools.cache

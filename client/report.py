@@ -102,7 +102,8 @@ def _requests(incident: Incident) -> Table:
         work = f"{max(request.end, 0) - max(request.start, 0):,}"
         if request.num_images:
             work += f" and {request.num_images} image{'s' * (request.num_images > 1)}"
-        requests.add_row(*map(text, [request.request_id, f"{max(request.start, 0):,}", work]))
+        name = request.request_id + (f", choice {request.choice}" if request.choice else "")
+        requests.add_row(*map(text, [name, f"{max(request.start, 0):,}", work]))
     if len(incident.requests) > _MAX_REQUESTS:
-        requests.add_row(f"and {len(incident.requests) - _MAX_REQUESTS:,} older ones")
+        requests.add_row(f"and {len(incident.requests) - _MAX_REQUESTS:,} more")
     return requests

@@ -11,9 +11,10 @@ import pytest
 
 from client import incident_files
 from client.incident_files import IncidentFolder, read_incident
+from client.incident_log import MAX_RECORDED_TOKENS, IncidentLog
 from client.report import as_plain_text, grouped_stacks, incident_report
 from engine_wire.errors import LockstepError
-from engine_wire.incidents import Incident
+from engine_wire.incidents import Incident, RequestRecord
 from engine_wire.resources import OomWitness
 from tests.support import ROOT, Launched, Server, wait_for
 
@@ -161,3 +162,21 @@ def test_only_a_sigkill_just_after_the_oom_count_rose_is_put_down_to_it(tmp_path
     assert (witness.explains(-signal.SIGKILL), witness.explains(-signal.SIGSEGV)) == (True, False)
     witness.look()
     assert not witness.explains(-signal.SIGKILL)
+
+
+def test_a_report_tells_the_choices_of_a_request_apart():
+    rows = tuple(RequestRecord("abc", 7, 8, choice=choice) for choice in (0, 2))
+    lines = [" ".join(line.split()) for line in as_plain_text(incident_report(incident(1, requests=rows))).splitlines()]
+    assert [line for line in lines if line.startswith("abc")] == ["abc 7 1", "abc, choice 2 7 1"]
+
+
+def test_incidents_with_recorded_prompts_do_not_fill_the_memory(tmp_path):
+    log = IncidentLog(str(tmp_path))
+
+    def kept_after(number, share):
+        request = RequestRecord("abc", 0, 1, token_ids=(0,) * int(share * MAX_RECORDED_TOKENS))
+        log.record(incident(number, step=number, requests=(request,)), is_quiet=True)
+        return [each.step for each in log.all()]
+
+    kept = [kept_after(*each) for each in [(1, 0.4), (2, 0.4), (2, 0.4), (3, 0.4), (4, 2), (5, 0), (6, 0)]]
+    assert kept == [[1], [1, 2], [1, 2], [2, 3], [4], [5], [5, 6]]
