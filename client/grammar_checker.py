@@ -4,6 +4,7 @@ Compiling runs native code on a caller's input: a long enough chain of rules ove
 made in a child of its own, with limits on time and memory. Questions and answers are lines of JSON on stdin.
 """
 
+import contextlib
 import json
 import os
 import resource
@@ -25,16 +26,17 @@ _MAX_EXTRA_BYTES = 2**30
 def main() -> None:
     spec = become_child("lockstep-guides", ModelSpec)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    link = socket.socket(fileno=0).makefile("rwb")
     tokenizer: LLTokenizer | Verdict
     try:
         tokenizer = load_tokenizer(spec)
     except (ValueError, OSError) as error:
         tokenizer = Verdict(problem=f"llguidance cannot use this model's tokenizer: {error}"[:MAX_PROBLEM_CHARS])
-    for line in link:
-        verdict = tokenizer if isinstance(tokenizer, Verdict) else _ask_a_child(tokenizer, line)
-        link.write(msgspec.json.encode(verdict) + b"\n")
-        link.flush()
+    # A dying client hangs up a moment before the kernel kills us.
+    with contextlib.suppress(ConnectionError), socket.socket(fileno=0).makefile("rwb") as link:
+        for line in link:
+            verdict = tokenizer if isinstance(tokenizer, Verdict) else _ask_a_child(tokenizer, line)
+            link.write(msgspec.json.encode(verdict) + b"\n")
+            link.flush()
 
 
 def _ask_a_child(tokenizer: LLTokenizer, question: bytes) -> Verdict:

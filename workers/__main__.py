@@ -1,5 +1,6 @@
 """The fork server. Its standard input is its socket to the engine."""
 
+import contextlib
 import os
 import socket
 
@@ -12,4 +13,5 @@ os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 from workers.fork_server import serve  # noqa: E402 (slow, so first make sure that we die with the engine)
 
-serve(launch, engine)
+with contextlib.suppress(ConnectionError):  # a dying engine hangs up a moment before the kernel kills us
+    serve(launch, engine)
