@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import site
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TypeVar
@@ -57,6 +58,21 @@ def _child_finds_us(python_path: str | None) -> bool:
     folders += [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     specs = (PathFinder.find_spec(name, folders + site.getsitepackages()) for name in _PACKAGES)
     return all(spec and spec.origin and Path(spec.origin).resolve().parent == _ROOT / spec.name for spec in specs)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For the start of a process that is ours. Imports make little garbage, so it is seldom looked for meanwhile.
+
+    What they create is never scanned afterwards: that would hold up every thread, and make forks copy its pages.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
 
 
 def become_child(name: str, launch_type: type[Launch]) -> Launch:

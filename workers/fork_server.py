@@ -1,6 +1,5 @@
 """A process that has done the imports and compiled the kernels, from which ranks fork in milliseconds."""
 
-import gc
 import os
 import socket
 import time
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 from engine_wire.client_messages import Failure, Notice
 from engine_wire.errors import StartupError
 from engine_wire.launch import MAX_PACKET_BYTES, Fork, Forked, FromForkServer, Prepared, RankLaunch
-from engine_wire.processes import die_with, keep_shared_memory_out_of_core_dumps
+from engine_wire.processes import die_with, importing, keep_shared_memory_out_of_core_dumps
 from engine_wire.progress import Board, Slot
 from engine_wire.stacks import offer_stack
 from engine_wire.status import Backends
@@ -33,7 +32,8 @@ def serve(launch: RankLaunch, engine: socket.socket) -> None:
         send(replace(notice, process="fork-server"))
 
     try:
-        backends, grammars = prepare_backends(launch, notify), Grammars(launch.spec)
+        with importing():
+            backends, grammars = prepare_backends(launch, notify), Grammars(launch.spec)
         if (num_threads := len(os.listdir("/proc/self/task"))) > 1:
             raise StartupError(
                 f"Ranks cannot be forked safely: an imported library left {num_threads} threads running."
@@ -41,7 +41,6 @@ def serve(launch: RankLaunch, engine: socket.socket) -> None:
     except StartupError as error:
         send(Failure(str(error)))
     else:
-        gc.freeze()  # ranks neither scan nor copy what the imports created
         send(Prepared(backends))
     while True:
         packet, fds, _, _ = socket.recv_fds(engine, MAX_PACKET_BYTES, 1)

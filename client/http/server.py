@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import os
 import resource
 import signal
@@ -21,6 +20,7 @@ from client.http.connections import WatchedConnection
 from client.log import log
 from client.model_files import hang_up_on_hub
 from engine_wire.errors import StartupError
+from engine_wire.processes import importing
 
 _BACKLOG = 2048
 _RESERVED_DESCRIPTORS = 64
@@ -64,11 +64,11 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     serving = asyncio.create_task(server.serve([listener]))
     try:
         signalled, started = asyncio.create_task(signals.acquire()), asyncio.create_task(engine.start())
-        await asyncio.wait([signalled, started], return_when=asyncio.FIRST_COMPLETED)
+        with importing():
+            await asyncio.wait([signalled, started], return_when=asyncio.FIRST_COMPLETED)
         if not started.cancel():
             started.result()
             hang_up_on_hub()
-            gc.freeze()  # or each full collection would walk through all that was imported, and nothing could run
             log.info("Serving %s at %s/v1", config.served_model_name or engine.session.config.model, url)
             failed = asyncio.wrap_future(engine.session.ended)
             either: list[asyncio.Future[Any]] = [signalled, failed]

@@ -17,6 +17,7 @@ from llvmlite import ir
 from numba.core import caching, cgutils, types
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numpy.typing import NDArray
 
@@ -71,6 +72,13 @@ class _Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
         return ""
 
 
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that it can compile, which takes longer than the loading, at each new engine."""
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+
 # Without Numba's runtime a kernel cannot allocate, and threads share no reference counts.
 # Without fastmath, additions happen in the order written.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -80,7 +88,10 @@ def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and keep its code on disk."""
     numba.config.CACHE_DIR = str(CACHE_DIRECTORY or "")
     numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.{_Locator.__name__}"
-    return cast(Function, numba.njit(cache=CACHE_DIRECTORY is not None, **_OPTIONS)(function))
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    if CACHE_DIRECTORY:
+        dispatcher._cache = _Cache(function)
+    return cast(Function, dispatcher)
 
 
 def routine(function: Function) -> Function:
