@@ -7,9 +7,9 @@ from engine_wire.errors import StartupError
 from engine_wire.launch import GpuProbe
 from engine_wire.processes import spawn
 from engine_wire.reactor import Reactor
+from engine_wire.resources import has_gpu_driver
 from engine_wire.status import Device
 
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 _PROBE_TIMEOUT_S = 120.0
 
 
@@ -35,7 +35,7 @@ def choose_device(config: EngineConfig, reactor: Reactor, num_cluster_gpus: int 
 
 
 def _count_gpus(reactor: Reactor) -> int:
-    if not any(map(os.path.exists, _DRIVER_FILES)):
+    if not has_gpu_driver():
         return 0
     with open(os.memfd_create("gpus"), "rb") as answer:
         probe = spawn("workers.count_gpus", GpuProbe(answer.fileno()), fds=[answer.fileno()])

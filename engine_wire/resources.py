@@ -1,4 +1,4 @@
-"""What this process may use: memory and cores, under the limits of its cgroups (versions 1 and 2), and a cache."""
+"""What this process may use: memory and cores, within its cgroups (versions 1 and 2), a cache, and any GPU."""
 
 import contextlib
 import math
@@ -8,11 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
 def cache_folder() -> Path:
     """Ours, in the user's cache directory. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lockstep")
+
+
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, _DRIVER_FILES))
 
 
 def available_memory_bytes(root: Path = _ROOT) -> int:

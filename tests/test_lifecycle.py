@@ -172,5 +172,5 @@ def test_generate_streams_one_turn_from_a_folder_of_shadowing_names(tmp_path):
 
 
 def test_a_driver_without_usable_gpus_leaves_the_cpu(monkeypatch):
-    monkeypatch.setattr(device, "_DRIVER_FILES", ["/dev/null"])
+    monkeypatch.setattr(device, "has_gpu_driver", lambda: True)
     assert device.choose_device(EngineConfig(), Reactor()) == "cpu"

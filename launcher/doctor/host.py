@@ -14,7 +14,7 @@ import engine_wire
 from client.incident_files import IncidentFolder
 from engine_wire.checkup import Check
 from engine_wire.config import EngineConfig
-from engine_wire.resources import cache_folder, usable_cores
+from engine_wire.resources import cache_folder, has_gpu_driver, usable_cores
 
 _FEATURES = {
     "avx2": "AVX2",
@@ -53,7 +53,7 @@ def check_shared_memory(config: EngineConfig) -> Check:
     except OSError as error:
         remedy = "Allow memfd_create in the seccomp profile, or the unit's SystemCallFilter."
         return Check("shared memory", "failed", f"A memory file cannot be made: {error}", remedy)
-    if config.tp > 1 and config.device != "cpu" and os.path.exists("/dev/nvidiactl"):
+    if config.tp > 1 and config.device != "cpu" and has_gpu_driver():
         free_bytes = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
         if free_bytes < _NCCL_SHM_BYTES:
             found = f"/dev/shm has {free_bytes / 2**20:,.0f} MiB free, and NCCL may need more."
