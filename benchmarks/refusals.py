@@ -1,0 +1,97 @@
+"""Go past each stated limit, on a server whose HTTP process may take only 512 MiB more than it has when idle.
+
+    python -m benchmarks.refusals
+
+It exits with 1 unless each gets a 4xx that names its limit, and the server answers afterwards.
+"""
+
+import argparse
+import base64
+import io
+import json
+import re
+import sys
+import tempfile
+import time
+import urllib.error
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+from PIL import Image
+
+from benchmarks.servers import Server, launch
+from tests.vision.checkpoints import asking, write_vision_checkpoint
+
+_HEADROOM_BYTES = 2**29
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+def _blank(width: int, height: int) -> str:
+    Image.new("1", (width, height)).save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _cases() -> Iterator[tuple[str, str, dict[str, Any] | bytes]]:
+    one, turn = {"prompt": [5], "max_tokens": 1}, {"role": "user", "content": "a"}
+    tool = {"type": "function", "function": {"name": "f"}}
+    yield "body", _COMPLETIONS, one | {"prompt": "a" * 2**24}
+    yield "commas", _COMPLETIONS, one | {"prompt": [5] * 2**22}
+    yield "brackets", _COMPLETIONS, one | {"prompt": [[]] * 2**19}
+    yield "nesting", _COMPLETIONS, b'{"prompt": ' + b"[" * 10**5 + b"]" * 10**5 + b"}"
+    yield "context, as ids", _COMPLETIONS, one | {"prompt": [5] * 10**6}
+    yield "context, as text", _COMPLETIONS, one | {"prompt": "a " * 2**22}
+    yield "prompts", _COMPLETIONS, one | {"prompt": [[5]] * 10**5}
+    yield "sequences", _COMPLETIONS, one | {"prompt": [[5]] * 1000, "n": 100}
+    yield "choices", _COMPLETIONS, one | {"n": 10**6}
+    yield "beams", _COMPLETIONS, one | {"use_beam_search": True, "best_of": 1000}
+    yield "size of the answer", _COMPLETIONS, one | {"n": 100, "max_tokens": 10**4, "logprobs": 20}
+    yield "size of the echo", _COMPLETIONS, {"prompt": [5] * 10**4, "n": 100, "logprobs": 20, "echo": True}
+    yield "copies of the fields", _COMPLETIONS, one | {"prompt": [[5]] * 1000, "custom_token_bans": [5] * 10**5}
+    yield "text to tokenize", "/tokenize", {"prompt": "a " * 2**22}
+    yield "stop strings", _COMPLETIONS, one | {"stop": ["a" * 10**4] * 250}
+    yield "stop tokens", _COMPLETIONS, one | {"stop_token_ids": [5] * 10**6}
+    yield "bad words", _COMPLETIONS, one | {"bad_words": ["a"] * 10**6}
+    yield "breakers", _COMPLETIONS, one | {"dry_multiplier": 1, "dry_sequence_breakers": ["a"] * 10**6}
+    yield "size of a constraint", _COMPLETIONS, one | {"guided_regex": "a" * 2**23}
+    yield "messages", _CHAT, {"messages": [turn] * 10**5}
+    yield "tools", _CHAT, {"messages": [turn], "tools": [tool] * 10**4}
+    yield "template variables", _CHAT, {"messages": [turn], "chat_template_kwargs": {"a": "a" * 2**23}}
+    yield "images", _CHAT, {"messages": asking("a", *[_blank(1, 1)] * 5000)}
+    yield "pixels", _CHAT, {"messages": asking("a", _blank(30_000, 30_000))}
+    yield "edge of an image", _CHAT, {"messages": asking("a", _blank(10**7, 1))}
+
+
+def _refusal(server: Server, path: str, body: bytes) -> tuple[int, str]:
+    try:
+        with server.open(path, body) as reply:
+            return reply.status, "It was taken."
+    except urllib.error.HTTPError as refusal:
+        return refusal.code, json.load(refusal)["error"]["message"]
+
+
+def _kib(server: Server, name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{server.launcher.pid}/status").read_text())[0])
+
+
+def main() -> int:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    are_right = []
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        model = write_vision_checkpoint(Path(folder), "idefics3")
+        with launch(["--model", str(model)], log) as server:
+            idle_kib, cap = _kib(server, "VmRSS"), 1024 * _kib(server, "VmData") + _HEADROOM_BYTES
+            server.launcher.rlimit(psutil.RLIMIT_DATA, (cap, cap))
+            for name, path, body in _cases():
+                data, start = body if isinstance(body, bytes) else json.dumps(body).encode(), time.perf_counter()
+                status, message = _refusal(server, path, data)
+                print(f"{name:<22}{status} {time.perf_counter() - start:5.2f} s  {message[:110]}", flush=True)
+                are_right.append(400 <= status < 500 and bool(re.search(r"\d", message)))
+            server.json(_COMPLETIONS, {"prompt": [5], "max_tokens": 1})
+            print(f"Its resident memory rose by at most {(_kib(server, 'VmHWM') - idle_kib) // 1024} MiB.")
+    return not all(are_right)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""All features at once, under faults at random moments."""
