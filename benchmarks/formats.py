@@ -1,6 +1,6 @@
-"""What W8A8, the fp8 cache and adapters cost or gain: speed through HTTP, perplexity, and memory while loading.
+"""What W8A8, the fp8 cache and adapters cost or gain: speed through HTTP, accuracy, and memory while loading.
 
-    python -m benchmarks.formats [--model M] [--only speed | perplexity | loading] [-- further launcher flags]
+    python -m benchmarks.formats [--model M] [--only speed | accuracy | loading] [-- further launcher flags]
 
 The text is the start of Query 31 in Isaac Newton's Opticks (fourth edition, 1730), which is in the public domain.
 """
@@ -37,8 +37,8 @@ def our_perplexity(model: Path, windows: list[list[int]], **options: Any) -> flo
     )
 
 
-def their_perplexity(model: Path, windows: list[list[int]], dtype: torch.dtype) -> float:
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+def their_perplexity(model: Path, windows: list[list[int]]) -> float:
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
         losses = [loaded(ids, labels=ids).loss.item() for ids in torch.tensor(windows)[:, None]]
     return math.exp(statistics.mean(losses))
@@ -52,12 +52,24 @@ def report_perplexity(source: Path, quantized: Path, windows: list[list[int]]) -
         "W8A8 checkpoint, tp 2": our_perplexity(quantized, windows, tp=2),
         "W8A8 checkpoint, fp8 cache": our_perplexity(quantized, windows, kv_cache_dtype="fp8"),
         "--quantization int8": our_perplexity(source, windows, quantization="int8"),
-        "transformers in float32": their_perplexity(source, windows, torch.float32),
-        "compressed-tensors in float32": their_perplexity(quantized, windows, torch.float32),
-        "compressed-tensors in bfloat16": their_perplexity(quantized, windows, torch.bfloat16),
+        "transformers in float32": their_perplexity(source, windows),
+        "compressed-tensors in float32": their_perplexity(quantized, windows),
     }
     for name, perplexity in figures.items():
         print(f"{name:<34}{perplexity:8.3f}")
+
+
+def report_rounding(source: Path, window: list[int]) -> None:
+    with torch.no_grad():
+        oracle = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        expected = oracle(torch.tensor([window])).logits[0].log_softmax(-1).numpy()
+    for dtype in ("bfloat16", "float32"):
+        with Engine(source, dtype=dtype) as engine:
+            [result] = engine.generate(window, SamplingParams(max_tokens=0, prompt_logprobs=20))
+        entries = filter(None, result.prompt_logprobs or ())
+        errors = np.abs([top.logprob - expected[n, top.token_id] for n, each in enumerate(entries) for top in each.top])
+        rms = np.sqrt(np.mean(errors**2))
+        print(f"{dtype}: error of the 20 likeliest logprobs: root mean square {rms:.2g}, largest {errors.max():.2g}")
 
 
 def report_speed(source: Path, quantized: Path, folder: Path, rounds: int, flags: list[str]) -> None:
@@ -96,7 +108,7 @@ def report_loading(source: Path, quantized: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--only", choices=["speed", "perplexity", "loading"])
+    parser.add_argument("--only", choices=["speed", "accuracy", "loading"])
     parser.add_argument("--rounds", type=int, default=7, choices=range(1, 101), metavar="N")
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_args()
@@ -112,8 +124,9 @@ def main() -> None:
         quantized = write_quantized(files.folder, Path(scratch, "W8A8"), token_ids[:16])
         if arguments.only in (None, "speed"):
             report_speed(files.folder, quantized, Path(scratch), arguments.rounds, arguments.flags)
-        if arguments.only in (None, "perplexity"):
+        if arguments.only in (None, "accuracy"):
             report_perplexity(files.folder, quantized, windows[:_NUM_WINDOWS])
+            report_rounding(files.folder, windows[0])
         if arguments.only in (None, "loading"):
             report_loading(files.folder, quantized)
 

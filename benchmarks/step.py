@@ -48,7 +48,7 @@ _PARTS = {
     "norm_heads": "norms",
 }
 _TAPE_WORDS, _NUM_BLOCKS = 2**21, 512
-_CHUNK_TOKENS = 512
+_CHUNK_TOKENS = EngineConfig().max_num_batched_tokens
 _REPLAYED_TOKENS = 64  # in a round, if a step has fewer
 
 
@@ -143,7 +143,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     flags = ["--model", arguments.model, "--quantization", arguments.quantization]
-    with launch([*flags, "--max-num-batched-tokens", str(_CHUNK_TOKENS)]) as server:
+    with launch(flags) as server:
         stopwatch = Stopwatch(EngineConfig(model=arguments.model, quantization=arguments.quantization))
         columns = [[measure(stopwatch, server, each) for _ in range(arguments.rounds)] for each in WORKLOADS.values()]
     print(f"{'ms':<24}" + "".join(f"{name:>10}" for name in WORKLOADS))
