@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,8 +16,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Before any kernel is defined, which is when Triton chooses between its compiler and its interpreter."""
     os.environ.pop("LOCKSTEP_API_KEY", None)
+    os.environ["OMP_NUM_THREADS"] = "1"  # the oracles' threads would spin for cores that other tests hold
     if not config.getoption("gpu"):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

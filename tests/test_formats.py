@@ -187,6 +187,7 @@ def test_the_reference_kernels_run_all_formats_at_once(everything):
         assert_matches(EVERYTHING, everything.errors_by_adapter(params, engine.generate(prompts, params)))
 
 
+@pytest.mark.emulated
 def test_the_triton_kernels_run_all_formats_at_once_in_padded_graphs(tmp_path):
     """Three rows decode in a graph for four with adapters, and the last of them in one without.
 
@@ -201,7 +202,7 @@ def test_the_triton_kernels_run_all_formats_at_once_in_padded_graphs(tmp_path):
     assert max(map(max, filter(None, errors))) < case.tolerance
 
 
-@pytest.mark.parametrize("kernels", ["numba", "triton"])
+@pytest.mark.parametrize("kernels", ["numba", pytest.param("triton", marks=pytest.mark.emulated)])
 def test_a_nan_that_has_left_the_window_fails_its_request_however_it_is_chunked(tmp_path, kernels):
     model = write_checkpoint(tmp_path, family="Mistral", sliding_window=2, num_hidden_layers=1)
     edit_tensors(

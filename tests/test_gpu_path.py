@@ -43,6 +43,7 @@ KERNELS |= {
 MARKERS = {"_set_layer", "_enter", "_leave", "_read_clock"}
 
 
+@pytest.mark.emulated
 def test_every_kernel_compiles_for_ampere_and_hopper_within_their_shared_memory():
     with contextlib.ExitStack() as running:
         compilers = [
@@ -58,6 +59,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper_within_their_shared_memory(
         assert 0 < max(needs[str(capability)].values()) <= 1024 * limit_kib
 
 
+@pytest.mark.emulated
 def test_a_tiny_model_matches_transformers_through_the_triton_kernels_and_padded_graphs(tmp_path):
     """Three rows decode in the graph for four, then two in theirs, then one. Each rank has uneven groups."""
     model = write_checkpoint(tmp_path, num_hidden_layers=2, num_key_value_heads=3)
@@ -68,6 +70,7 @@ def test_a_tiny_model_matches_transformers_through_the_triton_kernels_and_padded
     assert max(largest_error(model, result) for result in results) < 1e-4
 
 
+@pytest.mark.emulated
 def test_a_kernel_that_never_ends_is_named_with_its_rank_and_layer(tmp_path, plant):
     plant("hang")
     model = write_checkpoint(tmp_path, num_hidden_layers=2)
@@ -80,6 +83,7 @@ def test_a_kernel_that_never_ends_is_named_with_its_rank_and_layer(tmp_path, pla
 
 
 @pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.emulated
 def test_a_step_waits_once_compiles_nothing_and_keeps_to_its_device(tmp_path, plant, tp):
     """With all formats at once, through graphs and eager steps, copies, swaps, scoring and each way of sampling."""
     plant("dry_run")

@@ -237,15 +237,18 @@ def run_script(script, tmp_path, **env):
 
 
 @x86_only
-def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(tmp_path):
+@pytest.mark.emulated
+def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(cache):
     """One run names a lesser CPU. The other has LLVM fit the wide tiles into whatever registers the host has."""
     show = "from tests.kernel_cases import digest; print(digest())"
     widen = "from workers.kernels.cpu import jit; jit.FEATURES |= {'avx512f'}; "
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    assert run_script(show, tmp_path / "avx2", **haswell) == run_script(widen + show, tmp_path / "wide") == digest()
+    narrow, wide = map(cache.mkdir, ["avx2-kernels", "wide-kernels"])  # compiled again only when their source changes
+    assert run_script(show, narrow, **haswell) == run_script(widen + show, wide) == digest()
 
 
 @x86_only
+@pytest.mark.emulated
 def test_kernels_compile_to_full_width_code_for_avx512(tmp_path):
     script = """
 from workers.kernels.cpu.compilation import Formats, signatures
@@ -268,6 +271,7 @@ print(kernel.inspect_asm(signature))
         ("bfloat16", "znver4", ",+avx512f,+avx512bf16,+sse4a", "vdpbf16ps"),
     ],
 )
+@pytest.mark.emulated
 def test_a_product_takes_the_best_instruction_of_its_cpu(tmp_path, name, cpu, more, instruction):
     script = f"""
 from workers.kernels.cpu.compilation import Formats, signatures

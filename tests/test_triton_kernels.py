@@ -26,7 +26,8 @@ TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="the interpreter is too slow for it, or wrong in bfloat16")
 DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=needs_gpu)]
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about lanes that are masked
+# The warnings are the interpreter's, about lanes that are masked.
+pytestmark = [pytest.mark.emulated, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def pair(dtype, values):

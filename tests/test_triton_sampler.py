@@ -28,7 +28,8 @@ from workers.gpu import sampler as device_sampling
 from workers.sampling.cuda import passes
 from workers.sampling.grammar import DeadEndError
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about lanes that are masked
+# The warnings are the interpreter's, about lanes that are masked.
+pytestmark = [pytest.mark.emulated, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 PLAIN = [
     {"temperature": 0},

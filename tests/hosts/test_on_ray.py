@@ -15,6 +15,7 @@ from tests.streams import Story, unharmed_streams, verdicts
 from tests.support import COMPLETIONS, Server, is_alive, wait_for
 from tests.test_parity import largest_error, oracle, outputs_of, tiny_prompt
 
+pytestmark = pytest.mark.emulated
 ON_RAY = {"distributed_executor_backend": "ray"}
 
 

@@ -41,6 +41,7 @@ def test_the_reference_kernels_match_transformers(models, family):
         assert largest_error(models[family], prompts, engine.generate(prompts, PARAMS)) < 1e-4
 
 
+@pytest.mark.emulated
 def test_the_triton_kernels_match_transformers_in_padded_graphs(tmp_path, family):
     layers = {"num_hidden_layers": 3, "cross_attention_layers": [1]} if family == "mllama" else {"num_hidden_layers": 1}
     model = write_vision_checkpoint(tmp_path, family, num_attention_heads=2, num_key_value_heads=1, **layers)
@@ -107,6 +108,7 @@ def test_the_tokens_of_an_earlier_prompt_may_be_sent_again_with_its_images(engin
 
 
 @pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.emulated
 def test_on_a_gpu_a_step_waits_once_compiles_nothing_and_keeps_to_its_device(models, plant, family, tp):
     plant("dry_run")
     with Engine(models[family], tp=tp, kernels="triton", max_num_seqs=8, max_num_batched_tokens=50) as engine:
