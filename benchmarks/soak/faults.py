@@ -11,7 +11,7 @@ import psutil
 from benchmarks.servers import Server
 from engine_wire.incidents import Brief
 from launcher.drill.stories import Story
-from launcher.drill.strikes import NAMES, Name, Strike, aim, status_of
+from launcher.drill.strikes import NAMES, Name, Strike, aim, incidents_of, status_of
 
 _POISONS: tuple[Name, ...] = ("raise", "crash", "nan", "hang", "engine_raise")
 _RECOVERED_FROM = [name for name in NAMES if name not in ("nan", "slow", "poison")]
@@ -28,7 +28,7 @@ class Striker:
         self._rng = rng
         self._poison_token = poison_token
         self._misses = misses
-        self._seen = {each.id for each in self._all_incidents()}
+        self._seen = {each.id for each in incidents_of(server)}
         self._turns: list[str] = []
 
     def strike(self) -> None:
@@ -119,8 +119,5 @@ class Striker:
         return incidents
 
     def _incidents(self) -> list[Brief]:
-        """The new ones. A busy host may earn a report of a straggler at any time."""
-        return [each for each in self._all_incidents() if each.id not in self._seen and each.kind != "straggler"]
-
-    def _all_incidents(self) -> list[Brief]:
-        return msgspec.convert(self._server.json("/incidents"), list[Brief])
+        """The new ones."""
+        return [each for each in incidents_of(self._server) if each.id not in self._seen]

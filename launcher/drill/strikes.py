@@ -94,6 +94,11 @@ def status_of(server: Endpoint) -> Status:
     return msgspec.convert(server.json("/status"), Status)
 
 
+def incidents_of(server: Endpoint) -> list[Brief]:
+    """Without reports of stragglers, which a busy host may earn at any time."""
+    return [each for each in msgspec.convert(server.json("/incidents"), list[Brief]) if each.kind != "straggler"]
+
+
 def _aim_signal(name: Name, status: Status, rng: random.Random) -> Strike | None:
     """A pid means nothing on another host, and is signalled only if it bears the name that it should."""
     if name.endswith("_engine"):

@@ -16,7 +16,7 @@ from engine_wire.errors import LockstepError
 from engine_wire.incidents import Brief
 from launcher.drill.endpoint import Endpoint, NoAnswerError
 from launcher.drill.stories import Answer, Story
-from launcher.drill.strikes import Name, NotApplicableError, Strike, aim, status_of
+from launcher.drill.strikes import Name, NotApplicableError, Strike, aim, incidents_of, status_of
 
 _MIN_STORY_S = 0.4  # so that a fault finds them running
 _MAX_WAIT_S = 0.1  # before a strike, which may then come at any moment of a step and of the watchdog's tick
@@ -109,14 +109,8 @@ class Drill:
         before, self._tokens_out = self._tokens_out, min(2 * self._tokens_out, self._max_tokens_out)
         return self._tokens_out > before
 
-    def _incidents(self) -> list[Brief]:
-        """A busy host may earn a report of a straggler at any time."""
-        return [
-            each for each in msgspec.convert(self._server.json("/incidents"), list[Brief]) if each.kind != "straggler"
-        ]
-
     def strike(self, strike: Strike) -> Trial:
-        server, num_seen, stories = self._server, len(self._incidents()), self._begin()
+        server, num_seen, stories = self._server, len(incidents_of(self._server)), self._begin()
         server.wait_for(
             # In a small cache, some have to wait for others to end.
             lambda: all(each.has_reached(2) for each in stories) or any(each.has_reached(8) for each in stories),
@@ -132,7 +126,7 @@ class Drill:
             raise NoAnswerError(errors[0])
         server.wait_for(server.is_healthy, "/health to turn 200")
         server.json("/faults", method="DELETE")
-        incidents = self._incidents()[num_seen:]
+        incidents = incidents_of(server)[num_seen:]
 
         verdict, reasons = strike.verdict_of(incidents), [f"An innocent request failed: {each}" for each in errors]
         if verdict != strike.expected:
