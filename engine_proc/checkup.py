@@ -66,6 +66,7 @@ def _devices(config: EngineConfig, backends: Backends) -> Check:
     if backends.kernels == "reference" and config.kernels == "auto":
         remedy = "They are far slower. The line above that begins with Numba or Triton says what is missing."
         return Check("devices", "failed", found, remedy)
+    # Not has_gpu_driver(): WSL has its file whoever made the GPU.
     if backends.device == "cpu" and config.device == "auto" and os.path.exists("/dev/nvidiactl"):
         remedy = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch."
         return Check("devices", "warning", f"{found} There is an NVIDIA driver, but torch sees no GPU.", remedy)
