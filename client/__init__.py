@@ -4,6 +4,7 @@ from client.async_engine import AsyncEngine
 from client.engine import Engine
 from client.results import CompletionOutput, Delta, RequestOutput, TokenLogprob
 from engine_wire.errors import (
+    ContextLengthError,
     EngineFailedError,
     InvalidRequestError,
     LockstepError,
@@ -19,6 +20,7 @@ from engine_wire.sampling_params import SamplingParams
 __all__ = [
     "AsyncEngine",
     "CompletionOutput",
+    "ContextLengthError",
     "Delta",
     "Engine",
     "EngineFailedError",

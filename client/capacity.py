@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass
 
-from engine_wire.errors import InvalidRequestError
+from engine_wire.errors import ContextLengthError, InvalidRequestError
 from engine_wire.sampling_params import SamplingParams
 
 MAX_ANSWER_ENTRIES = 2**21  # tokens and their alternatives, in an answer with several choices
@@ -27,9 +27,10 @@ class Capacity:
         length_field = "min_tokens" if params.max_tokens is None and params.min_tokens else "max_tokens"
         if room < wanted:
             asked = f"at least {wanted}" if params.max_tokens is None else wanted
-            raise InvalidRequestError(
-                f"The context holds {self.max_model_len} tokens, but the prompt has {prompt_len} and {length_field} "
-                f"asks for {asked} more. Shorten one of them.",
+            raise ContextLengthError.of(
+                prompt_len + wanted,
+                self.max_model_len,
+                f"The prompt has {prompt_len} tokens, and {length_field} asks for {asked} more. Shorten one of them.",
                 prompt_field if room < 1 else length_field,
             )
         width_field, num_slots = params.width_field, image_slots + prompt_len

@@ -159,7 +159,7 @@ class Session:
         """Those that are unfinished, and those on their way to the journal."""
         return self._num_submitted - self._connection.keeper.dispatcher.journal.num_left if self._connection else 0
 
-    def prepare(self, prompts: Sequence[Input], params: Params) -> list[Request]:
+    def prepare(self, prompts: Sequence[Input], params: Params, tenant: bytes = b"") -> list[Request]:
         """Tokenize and check every prompt, so that a call runs whole or not at all."""
         builder = self.builder
         self._check_queue()  # already here, so that an overloaded server does not tokenize what it will refuse
@@ -169,6 +169,7 @@ class Session:
             requests = [builder.build([prompt], own)[0] for prompt, own in zip(prompts, params, strict=True)]
         else:
             raise InvalidRequestError(f"Got {len(params)} params for {len(prompts)} prompts.", "params")
+        requests = [msgspec.structs.replace(request, tenant=tenant) for request in requests]
         for request in requests:
             self._quarantine.check(request)
         return requests

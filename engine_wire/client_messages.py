@@ -41,6 +41,7 @@ class Request(Struct, frozen=True, tag="request"):
     adapter: AdapterRef | None = None
     images: tuple[Image, ...] = ()  # in order of position
     num_image_slots: int = 0  # that they take before position 0, if they are read by cross-attention
+    tenant: bytes = b""  # who sent it. Tenants share no cached prefix and no quarantine.
 
     @property
     def adapter_offset(self) -> int | None:

@@ -23,6 +23,21 @@ class InvalidRequestError(LockstepError, ValueError):
         self.param = param
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt with its output, does not fit the context.
+
+    Agents and routers recognise this error by its wording, and read the two counts from it.
+    """
+
+    @classmethod
+    def of(cls, num_tokens: int, limit: int, details: str, param: str) -> "ContextLengthError":
+        return cls(
+            f"This model's maximum context length is {limit} tokens. However, you requested {num_tokens} tokens, so "
+            f"the prompt is too long: {num_tokens} tokens > {limit} maximum. {details}",
+            param,
+        )
+
+
 class UnknownModelError(InvalidRequestError):
     """No model or adapter has that name."""
 

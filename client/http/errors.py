@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from engine_wire.errors import (
+    ContextLengthError,
     InvalidRequestError,
     LockstepError,
     QueueFullError,
@@ -29,6 +30,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, message = error.status_code, error.detail
         case UnknownModelError():
             status, code = 404, "model_not_found"
+        case ContextLengthError():
+            status, code = 400, "context_length_exceeded"
         case InvalidRequestError():
             status = 400
         case QueueFullError():

@@ -14,7 +14,7 @@ from engine_wire.client_messages import Request
 
 
 def root_key(request: Request) -> bytes:
-    return _hash("root", request.params.cache_salt, request.adapter and request.adapter.digest)
+    return _hash("root", request.tenant, request.params.cache_salt, request.adapter and request.adapter.digest)
 
 
 def block_key(previous: bytes, token_ids: Sequence[int], images: Sequence[tuple[int, bytes]]) -> bytes:
