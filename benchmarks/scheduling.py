@@ -28,7 +28,7 @@ class _Load:
     def __init__(self, context: int, num_waiting: int = 0, beams: int = 1) -> None:
         config = EngineConfig(max_num_seqs=_NUM_SEQUENCES, max_num_batched_tokens=2**30)
         scheduler, self._rng = Scheduler(config, 2**24), random.Random(0)
-        self._recovery = Recovery(scheduler, len(_VOCABULARY.token_bytes))
+        self._recovery = Recovery(scheduler)
         self._params = SamplingParams(seed=0, max_tokens=10**6, n=beams, use_beam_search=beams > 1)
         for number in range(_NUM_SEQUENCES // beams + num_waiting):
             prompt = (number, *range(context + number % config.block_size - 1))

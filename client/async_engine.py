@@ -57,7 +57,8 @@ class AsyncEngine:
     async def submit(self, prompts: Sequence[Input], params: Params = None) -> AsyncStream:
         """Check and queue several prompts now, and return their deltas as one stream."""
         await self.start()
-        return AsyncStream(self.session, await in_thread(lambda: self.session.prepare(prompts, params)))
+        with self.session.admission():
+            return AsyncStream(self.session, await in_thread(lambda: self.session.prepare(prompts, params)))
 
     async def abort(self, request_id: str) -> None:
         self.session.abort(request_id)
@@ -90,10 +91,8 @@ class AsyncEngine:
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end."""
         self.session.stop_admitting()
-        while True:
-            await asyncio.sleep(_DRAIN_POLL_S)  # first, so that a request on its way to the journal gets there
-            if not self.session.num_unfinished:
-                return
+        while not self.session.is_drained:  # noqa: ASYNC110 (other threads change it)
+            await asyncio.sleep(_DRAIN_POLL_S)
 
     async def close(self) -> None:
         await in_thread(self.session.close)

@@ -1,7 +1,6 @@
 """Blocking work, kept off the event loop and off the I/O thread."""
 
 import asyncio
-import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from client.log import log
 
 Result = TypeVar("Result")
 
-_MAX_CHORES = 1000
+MAX_QUEUED_MESSAGES = 1000
 _FLUSH_TIMEOUT_S = 2.0
 
 
@@ -35,27 +34,56 @@ async def in_thread(work: Callable[[], Result]) -> Result:
     return await asyncio.wrap_future(start_thread(work))
 
 
-class Scribe:
-    """While its `with` block lasts, a thread does chores in order. If it is far behind, new ones are dropped."""
+class Worker:
+    """A thread that runs jobs in order while its `with` block lasts. It drops none."""
 
-    def __init__(self) -> None:
-        self._chores: queue.Queue[Callable[[], object] | None] = queue.Queue(_MAX_CHORES)
-        self._thread = threading.Thread(target=self._run, name="lockstep-scribe", daemon=True)
+    def __init__(self, name: str, on_error: Callable[[Exception], None]) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._on_error = on_error
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
-    def do(self, chore: Callable[[], object] | None) -> None:
-        with contextlib.suppress(queue.Full):
-            self._chores.put_nowait(chore)
+    def do(self, job: Callable[[], object]) -> None:
+        self._jobs.put(job)
 
     def __enter__(self) -> None:
         self._thread.start()
 
     def __exit__(self, *_: object) -> None:
-        self.do(None)
+        self._jobs.put(None)
         self._thread.join(_FLUSH_TIMEOUT_S)
 
     def _run(self) -> None:
-        while chore := self._chores.get():
+        while job := self._jobs.get():
             try:
-                chore()
-            except Exception:
-                log.exception("Writing a report failed")
+                job()
+            except Exception as error:
+                self._on_error(error)
+
+
+class Scribe(Worker):
+    """The worker that writes to the log, which blocks when nobody reads it. Give it nothing else to do.
+
+    When it is far behind it drops new messages, and says how many once the log moves again.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("lockstep-log", self.report)
+        self._num_dropped = 0
+        self._lock = threading.Lock()
+
+    def do(self, job: Callable[[], object]) -> None:
+        with self._lock:
+            if self._jobs.qsize() < MAX_QUEUED_MESSAGES:
+                super().do(job)
+                return
+            self._num_dropped += 1
+            if self._num_dropped == 1:
+                super().do(self._report_dropped)
+
+    def report(self, error: Exception) -> None:
+        self.do(lambda: log.error("A background job failed", exc_info=error))
+
+    def _report_dropped(self) -> None:
+        with self._lock:
+            count, self._num_dropped = self._num_dropped, 0
+        log.warning("The log was blocked, and %d messages were dropped. Incident files are not affected.", count)

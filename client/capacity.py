@@ -10,11 +10,11 @@ MAX_ANSWER_ENTRIES = 2**21  # tokens and their alternatives, in an answer with s
 MAX_TABLE_ENTRIES = 2**21  # the engine handles each when a request forks, and others wait meanwhile
 
 
-@dataclass(frozen=True)
+@dataclass
 class Capacity:
     max_model_len: int
     max_num_seqs: int
-    num_blocks: int
+    num_blocks: int  # it changes when a new engine, or another number of ranks, sizes the cache anew
     block_size: int
 
     def grant(self, prompt_len: int, params: SamplingParams, prompt_field: str = "prompt", image_slots: int = 0) -> int:

@@ -5,6 +5,7 @@ However the thread ends, every unfinished request gets an error.
 """
 
 import copy
+import functools
 import os
 import queue
 import threading
@@ -17,14 +18,14 @@ from client.engine_keeper import EngineKeeper
 from client.incident_log import IncidentLog
 from client.journal import Sink
 from client.log import log
-from engine_wire.client_messages import Abort, Inject, Replay, Request, Vocabulary
+from engine_wire.client_messages import Abort, Inject, Replay, Request, Setup
 from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError
 from engine_wire.reactor import Reactor
 
 _JOIN_TIMEOUT_S = 10.0
 
 _Stacks = Future[dict[int, str]]
-_Work = tuple[Sequence[Request], Sink] | Abort | Inject | Replay | Vocabulary | _Stacks
+_Work = tuple[Sequence[Request], Sink] | Abort | Inject | Replay | Setup | _Stacks
 
 
 class Connection:
@@ -56,20 +57,21 @@ class Connection:
 
     def _run(self) -> None:
         error: LockstepError = UnavailableError("The engine was closed.")
-        with self._incident_log.scribe:
+        with self._incident_log.scribe, self._incident_log.disk:
             try:
                 while not self._closing:
                     reactor = Reactor()
                     reactor.watch(self._doorbell, self._do_work)
                     reactor.every(1, self.keeper.dispatcher.end_overdue)
-                    reactor.every(1, lambda: self._adapters.sweep(self._incident_log.scribe.do))
+                    reactor.every(1, lambda: self._adapters.sweep(self._incident_log.disk.do))
                     self.keeper.run_engine(reactor, lambda: self._closing)
             except EngineFailedError as failure:
                 incident = failure.incident and self._incident_log.find(failure.incident.id)
                 suffix = f" (incident {incident.id})" if incident else ""
                 error = EngineFailedError(f"{failure}{suffix}", incident=incident)
             except Exception as failure:
-                log.exception("The connection to the engine failed")
+                say = functools.partial(log.error, "The connection to the engine failed", exc_info=failure)
+                self._incident_log.scribe.do(say)
                 error = EngineFailedError(f"The connection to the engine failed: {failure!r}")
             self.error = error
             self.keeper.dispatcher.journal.fail_all(error)
@@ -93,8 +95,8 @@ class Connection:
                     keeper.inject(fault)
                 case Replay():
                     keeper.replay(work)
-                case Vocabulary():
-                    keeper.set_vocabulary(work)
+                case Setup():
+                    keeper.set_up(work)
                 case Future():
                     keeper.ask_for_stacks(work)
 

@@ -4,24 +4,27 @@ A new engine gets the whole journal. If that kills it too, the next ones get onl
 suspects, or a control, and the other requests wait here.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from client.journal import Journal, Sink, Witness
 from engine_wire.adapters import AdapterRef
 from engine_wire.client_messages import Abort, FinishReason, Output, Request
 from engine_wire.errors import LockstepError
-from engine_wire.inquest import CONTROL_PREFIX, Inquest
-from engine_wire.sampling_params import SamplingParams
-
-_CONTROL = Request(f"{CONTROL_PREFIX}engine", (0,), SamplingParams(temperature=0, max_tokens=1, seed=0))
+from engine_wire.inquest import Inquest
 
 
 class Dispatcher:
-    def __init__(self, on_guilty: Callable[[str], None], witness: Witness | None = None) -> None:
+    def __init__(
+        self,
+        on_guilty: Callable[[str], None],
+        on_server_fault: Callable[[], None] = lambda: None,
+        witness: Witness | None = None,
+    ) -> None:
         """`on_guilty` must `fail` the request."""
         self.journal = Journal(witness)
-        self.inquest = Inquest(newest_first=False)
+        self.inquest = Inquest(newest_first=False, on_server_fault=on_server_fault)
         self._on_guilty = on_guilty
+        self._control: Request | None = None  # the one to use with this engine
         self._send: Callable[[Request | Abort], None] | None = None  # while an engine is ready
         self._sent: set[str] = set()
         # Sent, then taken back. Tokens count until the engine confirms, and only then may it go again.
@@ -33,8 +36,8 @@ class Dispatcher:
     def num_held(self) -> int:
         return max(0, len(self.journal) - len(self._sent))
 
-    def attach(self, send: Callable[[Request | Abort], None]) -> None:
-        self._send = send
+    def attach(self, send: Callable[[Request | Abort], None], controls: Sequence[Request]) -> None:
+        self._send, self._control = send, controls[self.inquest.num_failed_controls % len(controls)]
         self._reconcile()
 
     def detach(self, symptom: Hashable, *, is_weak: bool) -> list[Request]:
@@ -42,7 +45,7 @@ class Dispatcher:
         running = [request_id for request_id in self.journal if request_id in self._sent]
         for request_id in running:
             self.journal.mark(request_id)
-        control = [_CONTROL.request_id] if _CONTROL.request_id in self._sent else []
+        control = list(filter(self._is_control, self._sent))
         self.inquest.fail(control or running, symptom, is_weak=is_weak)
         self._send, self._sent, self._recalled, self._aborting = None, set(), set(), {}
         return [self.journal.resumed(request_id) for request_id in running]
@@ -72,6 +75,8 @@ class Dispatcher:
         self._settle(request_id, has_left=True)
 
     def record(self, output: Output) -> None:
+        if self._is_control(output.request_id) and not output.finish_reason:
+            return
         if output.finish_reason != "abort":
             self.inquest.pass_step()
             if self.journal.record(output):
@@ -83,12 +88,15 @@ class Dispatcher:
             self._sent.discard(output.request_id)
             self._reconcile()
 
+    def _is_control(self, request_id: str) -> bool:
+        return self._control is not None and request_id == self._control.request_id
+
     def _settle(self, request_id: str, *, has_left: bool) -> None:
         """A request has got past where an engine was lost, or has ended."""
         if has_left:
             self._sent.discard(request_id)
         was_probing = self.inquest.is_probing
-        if request_id == _CONTROL.request_id:
+        if self._is_control(request_id):
             for guilty in self.inquest.pass_control():
                 self._on_guilty(guilty)
         elif self.inquest.is_open:
@@ -97,11 +105,11 @@ class Dispatcher:
             self._reconcile()
 
     def _reconcile(self) -> None:
-        if self._send is None:
+        if self._send is None or self._control is None:
             return
-        inquest = self.inquest
+        inquest, control = self.inquest, self._control
         wanted = (
-            [_CONTROL.request_id] if inquest.needs_control else inquest.suspects if inquest.is_probing else self.journal
+            [control.request_id] if inquest.needs_control else inquest.suspects if inquest.is_probing else self.journal
         )
         for request_id in self._sent.difference(wanted, self._recalled):
             self._recalled.add(request_id)
@@ -111,4 +119,4 @@ class Dispatcher:
         for request_id in wanted:
             if request_id not in self._sent:
                 self._sent.add(request_id)
-                self._send(_CONTROL if request_id == _CONTROL.request_id else self.journal.resumed(request_id))
+                self._send(control if request_id == control.request_id else self.journal.resumed(request_id))

@@ -9,6 +9,7 @@ import msgspec
 import zmq
 
 from client.adapters import Adapters
+from client.capacity import Capacity
 from client.dispatcher import Dispatcher
 from client.engine_process import EngineProcess, Loss
 from client.incident_log import IncidentLog
@@ -26,16 +27,18 @@ from engine_wire.client_messages import (
     Replayed,
     Report,
     Request,
+    ServerFault,
+    Setup,
     Stacks,
     StacksWanted,
-    Vocabulary,
+    WeightsId,
 )
 from engine_wire.config import EngineConfig
 from engine_wire.errors import EngineFailedError, RequestFailedError
 from engine_wire.faults import Fault
 from engine_wire.incidents import Incident, RequestRecord
 from engine_wire.inquest import MAX_FRUITLESS_RECOVERIES
-from engine_wire.launch import EngineLaunch, Predecessor, stamp_of
+from engine_wire.launch import EngineLaunch, Predecessor
 from engine_wire.model_spec import ModelSpec
 from engine_wire.reactor import Reactor
 from engine_wire.status import CacheUse, EngineStatus, Status
@@ -59,7 +62,8 @@ class EngineKeeper:
         self.ready: Future[Ready] = Future()  # of the first engine
         self.replayed: Future[Replayed] = Future()
         self.status = Status()
-        self.dispatcher = Dispatcher(lambda request_id: self.casebook.convict(request_id), telemetry)
+        self.capacity = Capacity(0, config.max_num_seqs, 0, config.block_size)  # known once `ready` is done
+        self.dispatcher = Dispatcher(lambda each: self.casebook.convict(each), self._lift_convictions, telemetry)
         self.casebook = Casebook(self._take_incident)
         self._config = config
         self._spec = spec
@@ -69,10 +73,10 @@ class EngineKeeper:
         self._telemetry = telemetry
         self._engine: EngineProcess | None = None
         self._is_ready = False
-        self._vocabulary: Vocabulary | None = None
+        self._setup: Setup | None = None
         self._faults: list[Fault] = []  # rules, and single faults that no engine has been told of
         self._unfinished: dict[str, Incident] = {}  # the engine's own incidents, while it recovers
-        self._checkpoint_stamp = stamp_of(spec.weight_files)
+        self._weights = WeightsId()
         self._stack_waiters: list[Future[dict[int, str]]] = []
 
     def run_engine(self, reactor: Reactor, is_closing: Callable[[], bool]) -> None:
@@ -89,8 +93,8 @@ class EngineKeeper:
             if loss:
                 self._write_up(loss)
 
-    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def set_up(self, setup: Setup) -> None:
+        self._setup = setup
         self._brief_engine()
 
     def inject(self, fault: Fault | None) -> None:
@@ -120,9 +124,11 @@ class EngineKeeper:
 
     def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
         """The program that embeds us may have used up its descriptors for the moment."""
-        predecessor = Predecessor(self.status, self.ready.result().max_model_len) if self.ready.done() else None
+        predecessor = (
+            Predecessor(self.status, self.capacity.max_model_len, self._weights) if self.ready.done() else None
+        )
         config = msgspec.structs.replace(self._config, lora_modules=None)  # a launch may not exceed 128 KiB
-        launch = EngineLaunch(config, self._spec, self._checkpoint_stamp, predecessor, self._adapters.fd)
+        launch = EngineLaunch(config, self._spec, predecessor, self._adapters.fd)
         start = reactor.ticks
         while True:
             try:
@@ -140,6 +146,7 @@ class EngineKeeper:
                 if status.step > self.status.step:
                     self.dispatcher.inquest.pass_step()
                 self.status = status
+                self.capacity.num_blocks = status.kv.total_blocks or self.capacity.num_blocks
                 for output in outputs:
                     self.dispatcher.record(output)
                 self._close_casebook()
@@ -153,7 +160,8 @@ class EngineKeeper:
             case Replayed():
                 self.replayed.set_result(message)
             case Ready():
-                self._is_ready = True
+                self._is_ready, self._weights = True, message.weights
+                self.capacity.max_model_len, self.capacity.num_blocks = message.max_model_len, message.num_blocks
                 if not self.ready.done():
                     self.ready.set_result(message)
                 self._brief_engine()
@@ -162,17 +170,19 @@ class EngineKeeper:
                 if incident.recovered_after_s is None and incident.kind != "straggler":
                     self._unfinished[incident.id] = incident
                 self._take_incident(incident)
+            case ServerFault():
+                self._lift_convictions()
             case Stacks(by_rank):
                 self._give_stacks(by_rank)
 
     def _brief_engine(self) -> None:
-        if self._engine and self._is_ready and self._vocabulary:
-            self._engine.send(self._vocabulary)
+        if self._engine and self._is_ready and self._setup:
+            self._engine.send(self._setup)
             for fault in self._faults:
                 self._engine.send(Inject(fault))
             self._faults = [fault for fault in self._faults if fault.token is not None]
             self.casebook.note("The new engine is ready.")
-            self.dispatcher.attach(self._engine.send)
+            self.dispatcher.attach(self._engine.send, self._setup.controls)
 
     def _forget_engine(self) -> None:
         self._engine, self._is_ready = None, False
@@ -243,6 +253,11 @@ class EngineKeeper:
                 self._quarantine.add(self.dispatcher.journal.resumed(request_id), incident)
             message = f"{incident.summary} (incident {incident.id})"
             self.dispatcher.fail(request_id, RequestFailedError(message, incident=incident))
+
+    def _lift_convictions(self) -> None:
+        if count := self._quarantine.clear():
+            text = "The server itself is at fault, so requests that were convicted are accepted again: %d of them"
+            self._incident_log.scribe.do(lambda: log.warning(text, count))
 
     def _give_stacks(self, by_rank: dict[int, str]) -> None:
         while self._stack_waiters:

@@ -61,7 +61,9 @@ class EngineProcess:
         self._close_stack_file = weakref.finalize(self, os.close, self._stack_file)
         self._close_stack_file.atexit = False
         launch = replace(launch, client_address=self._channel.address, stack_file=self._stack_file)
-        self._process = spawn("engine_proc", launch, fds=[self._stack_file, launch.adapters_fd])
+        self._process = spawn(
+            "engine_proc", launch, fds=[self._stack_file, launch.adapters_fd, launch.spec.tokenizer_fd]
+        )
         self._peer: bytes | None = None
         self._heard_at = reactor.ticks
         self._when_suspected: ProcessState | None = None

@@ -90,7 +90,9 @@ class GrammarLink:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                process = spawn("client.grammar_checker", self._spec, stdin=theirs.fileno())
+                process = spawn(
+                    "client.grammar_checker", self._spec, stdin=theirs.fileno(), fds=[self._spec.tokenizer_fd]
+                )
             ours.settimeout(_ANSWER_TIMEOUT_S)
             link = ours.makefile("rwb")
             try:

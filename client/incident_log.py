@@ -7,7 +7,7 @@ import platform
 
 import msgspec
 
-from client.background import Scribe
+from client.background import Scribe, Worker
 from client.incident_files import MAX_FILES, IncidentFolder
 from client.log import log, origin
 from client.report import as_plain_text, incident_report
@@ -21,11 +21,14 @@ class IncidentLog:
     """One thread records, and any may read."""
 
     def __init__(self, directory: str | None) -> None:
-        self.scribe = Scribe()  # a slow or full disk, or a log that nobody reads, must not hold up a recovery
+        # A stuck disk and a log that nobody reads must hold up neither a recovery nor each other.
+        self.scribe = Scribe()
+        self.disk = Worker("lockstep-disk", self.scribe.report)
+        self._unwritten: dict[str, Incident] = {}  # the latest version of each
         self._folder = IncidentFolder(directory)
         self._incidents: dict[str, Incident] = {}
         self._num_tokens = 0
-        self.scribe.do(_versions)  # it takes a moment, better spent now
+        self.disk.do(_versions)  # it takes a moment, better spent now
 
     def all(self) -> list[Incident]:
         """Oldest first."""
@@ -41,24 +44,34 @@ class IncidentLog:
         self._num_tokens += _count_tokens(incident) - (_count_tokens(before) if before else 0)
         while len(self._incidents) > (1 if self._num_tokens > MAX_RECORDED_TOKENS else MAX_FILES):
             self._num_tokens -= _count_tokens(self._incidents.pop(next(iter(self._incidents))))
-        self.scribe.do(lambda: self._write(incident, before, is_quiet))
+        if not is_quiet:
+            self.scribe.do(lambda: _log_report(incident, before))
+        self._unwritten[incident.id] = incident
+        for oldest in list(self._unwritten)[:-MAX_FILES]:  # behind a stuck disk; the folder would not keep it either
+            self._unwritten.pop(oldest, None)
+        self.disk.do(functools.partial(self._write, incident.id, is_new=before is None))
         return incident
 
-    def _write(self, incident: Incident, before: Incident | None, is_quiet: bool) -> None:
+    def _write(self, incident_id: str, *, is_new: bool) -> None:
+        if (incident := self._unwritten.pop(incident_id, None)) is None:
+            return
         about = origin(ranks=incident.ranks, incident=incident.id)
         try:
             path = self._folder.write(incident)
         except OSError as error:
-            log.warning("Cannot write incident %s to %s: %s", incident.id, self._folder.path, error, extra=about)
+            text = f"Cannot write incident {incident.id} to {self._folder.path}: {error}"
+            self.scribe.do(lambda: log.warning("%s", text, extra=about))
         else:
-            if before is None:
-                log.info("Incident %s is in %s", incident.id, path, extra=about)
-        if is_quiet:
-            return
-        if before is None:
-            log.warning("%s", as_plain_text(incident_report(incident)), extra=about)
-        elif ending := incident.summary.removeprefix(before.summary):
-            log.warning("Incident %s:%s", incident.id, ending, extra=about)
+            if is_new:
+                self.scribe.do(lambda: log.info("Incident %s is in %s", incident.id, path, extra=about))
+
+
+def _log_report(incident: Incident, before: Incident | None) -> None:
+    about = origin(ranks=incident.ranks, incident=incident.id)
+    if before is None:
+        log.warning("%s", as_plain_text(incident_report(incident)), extra=about)
+    elif ending := incident.summary.removeprefix(before.summary):
+        log.warning("Incident %s:%s", incident.id, ending, extra=about)
 
 
 def _count_tokens(incident: Incident) -> int:

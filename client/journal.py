@@ -30,6 +30,15 @@ def pixel_bytes_of(request: Request) -> int:
     return sum(len(image.pixels) for image in request.images)
 
 
+def _outgrown_error(request: Request, num_blocks: int) -> InvalidRequestError:
+    field = request.params.width_field if request.params.width > 1 else "max_tokens"
+    return InvalidRequestError(
+        f"The request no longer fits: in a recovery, the KV cache shrank from {request.num_cache_blocks} blocks to "
+        f"{num_blocks}. Send it again with a lower {field}, or a shorter prompt.",
+        field,
+    )
+
+
 @dataclass
 class _Search:
     """A beam search starts over in each engine, so that it moves proves little. If it is what kills engines, it does
@@ -115,6 +124,9 @@ class Journal:
         if output.dead_end:
             name = entry.request.params.guide_field
             self.fail(output.request_id, InvalidRequestError(f"{name} cannot be followed: {output.dead_end}", name))
+            return True
+        if output.outgrown_blocks:
+            self.fail(output.request_id, _outgrown_error(entry.request, output.outgrown_blocks))
             return True
         if output.prompt_scores:
             entry.num_scores += len(output.prompt_scores)

@@ -40,7 +40,6 @@ def describe_model(files: ModelFiles, config: EngineConfig) -> ModelSpec:
         dtype=spec.dtype if config.dtype == "auto" else config.dtype,
         context_len=min(spec.context_len, 2**31 - 1),
         eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
-        tokenizer_file=str(files.folder / "tokenizer.json"),
     )
     _check_sizes(config, spec)
     if spec.vision is None:

@@ -1,14 +1,13 @@
 """Finding the files of a model or an adapter, in a folder or on the Hugging Face Hub."""
 
-import contextlib
 import os
-import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from client.log import log
+from client.hub import cached_snapshot, fetch_file, fetch_files, first_line
+from client.tokenizer_files import VOCABULARY_FILES
 from engine_wire.errors import StartupError
 
 Parsed = TypeVar("Parsed")
@@ -20,6 +19,7 @@ _SMALL_FILES = [
     _INDEX,
     "tokenizer*.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "*.jinja",
     "chat_template.json",
     "*processor_config.json",
@@ -42,9 +42,11 @@ class ModelFiles:
                 f"--model {model!r} is not a folder. Give the folder that holds config.json, or a Hub id."
             )
         self.folder = local.resolve() if local else self._find_on_hub()
-        for name in ("config.json", "tokenizer.json"):
-            if not (self.folder / name).is_file():
-                raise StartupError(f"{model} has no {name}, which save_pretrained in transformers would write.")
+        for names in (("config.json",), VOCABULARY_FILES):
+            if not any((self.folder / name).is_file() for name in names):
+                raise StartupError(
+                    f"{model} has no {' or '.join(names)}, which save_pretrained in transformers would write."
+                )
 
     def read_json(self, name: str, kind: type[Parsed]) -> Parsed:
         try:
@@ -66,38 +68,19 @@ class ModelFiles:
     def fetch_weights(self) -> None:
         for path in self._missing_weights():
             name = os.path.relpath(path, self.folder)
-            missing = f"{self._model} has no {name}. Lockstep reads weights only from safetensors files."
             if self._is_local:
-                raise StartupError(missing)
-            import huggingface_hub
-
-            log.info("Downloading %s of %s", name, self._model)
-            try:
-                huggingface_hub.hf_hub_download(self._model, name, revision=self.folder.name)
-            except Exception as error:
-                raise StartupError(f"Cannot download {name} of {self._model}: {_first_line(error)}") from None
+                raise StartupError(f"{self._model} has no {name}. Lockstep reads weights only from safetensors files.")
+            fetch_file(self._model, name, self.folder)
 
     def _missing_weights(self) -> list[str]:
         return [path for path in self.weight_files() if not os.path.exists(path)]
 
     def _find_on_hub(self) -> Path:
-        """A model that is whole in the cache is used without asking the network."""
-        import huggingface_hub
-
-        with contextlib.suppress(ValueError):  # a malformed id, which the download reports
-            cached = huggingface_hub.try_to_load_from_cache(self._model, "tokenizer.json")
-            if isinstance(cached, str):
-                self.folder = Path(cached).parent
-                if (self.folder / "config.json").exists() and not self._missing_weights():
-                    return self.folder
-        log.info("Looking for %s on the Hugging Face Hub", self._model)
-        try:
-            return Path(huggingface_hub.snapshot_download(self._model, allow_patterns=_SMALL_FILES))
-        except Exception as error:
-            raise StartupError(
-                f"--model {self._model!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
-                f"name and the network, and set HF_TOKEN if the model is gated. ({_first_line(error)})"
-            ) from None
+        """If weights are cached, their revision is completed. Otherwise the latest is fetched."""
+        cached = cached_snapshot(self._model)
+        has_weights = cached and any(cached.glob("*.safetensors"))
+        folder = fetch_files(self._model, _SMALL_FILES, cached if has_weights else None)
+        return folder if (folder / "tokenizer.json").exists() else fetch_files(self._model, VOCABULARY_FILES, folder)
 
 
 def find_adapter(path: str, names: list[str]) -> Path:
@@ -111,13 +94,7 @@ def find_adapter(path: str, names: list[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(path, allow_patterns=names))
     except Exception as error:
-        raise ValueError(f"it is not a folder, and cannot be fetched from the Hub ({_first_line(error)})") from None
-
-
-def hang_up_on_hub() -> None:
-    """Idle connections would end in CLOSE_WAIT. They are the whole process's, so only a server may close them."""
-    if hub := sys.modules.get("huggingface_hub"):
-        hub.close_session()
+        raise ValueError(f"it is not a folder, and cannot be fetched from the Hub ({first_line(error)})") from None
 
 
 def _folder_at(name: str) -> Path | None:
@@ -128,7 +105,3 @@ def _folder_at(name: str) -> Path | None:
 def _is_path(name: str) -> bool:
     """And so no Hub id."""
     return Path(os.path.expanduser(name)).exists() or name.startswith(("/", ".", "~"))
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -1,4 +1,4 @@
-"""Requests that were found guilty lately. Callers retry, and each try would pause everyone else again."""
+"""The quarantine: requests that were convicted lately. Callers retry, and each try would pause everyone else again."""
 
 import time
 
@@ -9,21 +9,33 @@ from engine_wire.incidents import Incident
 QUARANTINE_S = 600.0
 _MAX_ENTRIES = 4096
 
+_Key = tuple[bytes, str | None, bytes]
+
 
 class Quarantine:
-    """One thread adds, and any may check."""
+    """One thread adds and clears, and any may check."""
 
     def __init__(self) -> None:
-        self._entries: dict[bytes, tuple[float, Incident]] = {}
+        self._entries: dict[_Key, tuple[float, Incident]] = {}
 
     def add(self, request: Request, incident: Incident) -> None:
-        self._entries.pop(request.digest, None)
-        self._entries[request.digest] = (time.monotonic() + QUARANTINE_S, incident)
+        self._entries.pop(_key(request), None)
+        self._entries[_key(request)] = (time.monotonic() + QUARANTINE_S, incident)
         while len(self._entries) > _MAX_ENTRIES or next(iter(self._entries.values()))[0] < time.monotonic():
             del self._entries[next(iter(self._entries))]
 
+    def clear(self) -> int:
+        """Lift every conviction, and return how many were still in force."""
+        entries, self._entries = self._entries, {}
+        return sum(end > time.monotonic() for end, _ in entries.values())
+
     def check(self, request: Request) -> None:
-        if (entry := self._entries.get(request.digest)) and (left_s := entry[0] - time.monotonic()) > 0:
+        if (entry := self._entries.get(_key(request))) and (left_s := entry[0] - time.monotonic()) > 0:
             _, incident = entry
             message = f"The same request failed before (incident {incident.id}). It is refused for {left_s:.0f} s more."
             raise RequestFailedError(message, incident=incident)
+
+
+def _key(request: Request) -> _Key:
+    """Scoped as the prefix cache is, since a refusal would confirm a guess at somebody else's prompt."""
+    return request.tenant, request.params.cache_salt, request.digest

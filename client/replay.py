@@ -18,11 +18,11 @@ from client.session import Session
 from client.token_rules import check_token_ids
 from engine_wire.client_messages import Output, Replay, Request, Take
 from engine_wire.config import EngineConfig
+from engine_wire.controls import CONTROL_PREFIX
 from engine_wire.errors import InvalidRequestError, LockstepError
 from engine_wire.fields import convert
 from engine_wire.images import Image
 from engine_wire.incidents import Incident, RequestRecord
-from engine_wire.inquest import CONTROL_PREFIX
 from engine_wire.sampling_params import SamplingParams
 
 _TOKENS_PAST = 32  # an engine may have run some steps that it never reported

@@ -1,19 +1,20 @@
 """What Engine and AsyncEngine share: everything but how a caller waits."""
 
+import contextlib
 import copy
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 
 from client.adapters import Adapters, named_paths
-from client.capacity import Capacity
 from client.chat import ChatTemplate, processors_template, read_template
 from client.connection import Connection
+from client.controls import build_controls
 from client.defaults import Defaults
 from client.engine_keeper import EngineKeeper
 from client.grammar_link import GrammarLink
@@ -31,7 +32,7 @@ from client.telemetry import Telemetry
 from client.tied_head import with_stored_head
 from client.token_rules import RuleMaker
 from client.tokenizer import Tokenizer
-from engine_wire.client_messages import Abort, Inject, Replay, Replayed, Request
+from engine_wire.client_messages import Abort, Inject, Replay, Replayed, Request, Setup
 from engine_wire.config import EngineConfig
 from engine_wire.errors import (
     EngineFailedError,
@@ -42,6 +43,7 @@ from engine_wire.errors import (
     UnavailableError,
 )
 from engine_wire.fields import convert, to_plain
+from engine_wire.held_tokenizer import create_tokenizer_file, write_tokenizer
 from engine_wire.model_spec import ModelSpec
 from engine_wire.sampling_params import SamplingParams
 from engine_wire.status import State, Status
@@ -49,6 +51,7 @@ from engine_wire.status import State, Status
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 MAX_QUEUED_PIXEL_BYTES = 2**30  # this process and the engine each hold them until their requests end
+_FORKED = "This engine belongs to the process that made it, and cannot be used after a fork."
 
 
 class Session:
@@ -65,9 +68,9 @@ class Session:
         self.inboxes = Inboxes()
         self._quarantine = Quarantine()
         self._pid = os.getpid()
-        self._lock = threading.Lock()  # between `start` and `close`
+        self._lock = threading.Lock()  # for changes of state, and admissions
         self._queue_lock = threading.Lock()
-        self._num_submitted = self._pixel_bytes_submitted = 0
+        self._num_admitted = self._num_submitted = self._pixel_bytes_submitted = 0
         self._connection: Connection | None = None
         self._spec: ModelSpec | None = None
         self._builder: RequestBuilder | None = None
@@ -78,31 +81,35 @@ class Session:
         files = ModelFiles(self.config.model)
         spec = describe_model(files, self.config)
         own_template = read_template(self.config.chat_template) or (processors_template(files) if spec.vision else None)
-        defaults = Defaults(files.read_settings("generation_config.json"))
+        defaults = Defaults(files.read_settings("generation_config.json"), spec.vocab_size)
         files.fetch_weights()
-        self._spec = spec = with_stored_head(spec)
+        self._spec = spec = msgspec.structs.replace(with_stored_head(spec), tokenizer_fd=create_tokenizer_file())
         with self._lock:
             if self._state != "starting" or self._connection:
+                os.close(spec.tokenizer_fd)
                 raise StartupError("An engine can be started only once.")
             keeper = EngineKeeper(self.config, spec, self.incident_log, self._quarantine, self.adapters, self.telemetry)
             self._connection = connection = Connection(keeper, self.incident_log, self.adapters)
         grammars = GrammarLink(spec)
         connection.ended.add_done_callback(lambda _: grammars.close())
+        weakref.finalize(connection, os.close, spec.tokenizer_fd).atexit = False
         weakref.finalize(self, connection.close)
         try:
-            tokenizer = Tokenizer(files.folder, spec)  # while the ranks load
+            tokenizer = Tokenizer(files.folder, spec)  # while the engine and the fork server do their imports
+            write_tokenizer(spec.tokenizer_fd, tokenizer.serialized())
             images = ImageReader(files, self.config, spec, tokenizer) if spec.vision else None
             placeholder = images.placeholder if images else ""
             template = ChatTemplate(tokenizer.wrapper, own_template, self.config.tool_call_parser, placeholder)
             self._load_first_adapters(spec)
-            ready, config = keeper.ready.result(), self.config
-            capacity = Capacity(ready.max_model_len, config.max_num_seqs, ready.num_blocks, config.block_size)
+            keeper.ready.result()
             rules = RuleMaker(tokenizer, grammars)
-            self._builder = RequestBuilder(tokenizer, template, rules, defaults, capacity, self.adapters, images)
+            builder = RequestBuilder(tokenizer, template, rules, defaults, keeper.capacity, self.adapters, images)
+            controls = build_controls(builder, defaults, self.config.block_size)
         except BaseException:
             connection.close()
             raise
-        connection.post(tokenizer.vocabulary)
+        connection.post(Setup(tokenizer.vocabulary, controls))
+        self._builder = builder
         with self._lock:
             if self._state == "starting":
                 self._state = "serving"
@@ -126,16 +133,38 @@ class Session:
     def refusal(self) -> LockstepError | None:
         """Why a new request would not be taken."""
         if os.getpid() != self._pid:
-            return UnavailableError("This engine belongs to the process that made it, and cannot be used after a fork.")
+            return UnavailableError(_FORKED)
         state = self.state
         if state == "failed":
             assert self._connection is not None
             return copy.copy(self._connection.error)
         return None if state in ("serving", "recovering") else UnavailableError(f"The engine is {state}.")
 
+    @contextlib.contextmanager
+    def admission(self) -> Iterator[None]:
+        """Accept a call, or raise why not. A drain that begins later lets it run, and waits for this block to end."""
+        if os.getpid() != self._pid:  # the lock may have been held at the fork
+            raise UnavailableError(_FORKED)
+        with self._lock:
+            if refusal := self.refusal():
+                raise refusal
+            self._num_admitted += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._num_admitted -= 1
+
+    @property
+    def is_drained(self) -> bool:
+        """A call submits its requests before its admission ends, so the two are read in this order."""
+        return not self._num_admitted and (not self.num_outstanding or self.ended.done())
+
     @property
     def builder(self) -> RequestBuilder:
-        if refusal := self.refusal():
+        """It serves calls that are admitted, also during a drain."""
+        is_finishing = self._builder and self.state == "draining" and os.getpid() == self._pid
+        if not is_finishing and (refusal := self.refusal()):
             raise refusal
         assert self._builder is not None
         return self._builder
@@ -151,10 +180,6 @@ class Session:
         return self._builder.max_model_len if self._builder else None
 
     @property
-    def num_unfinished(self) -> int:
-        return len(self._connection.keeper.dispatcher.journal) if self._connection else 0
-
-    @property
     def num_outstanding(self) -> int:
         """Those that are unfinished, and those on their way to the journal."""
         return self._num_submitted - self._connection.keeper.dispatcher.journal.num_left if self._connection else 0
@@ -162,6 +187,8 @@ class Session:
     def prepare(self, prompts: Sequence[Input], params: Params, tenant: bytes = b"") -> list[Request]:
         """Tokenize and check every prompt, so that a call runs whole or not at all."""
         builder = self.builder
+        assert self._connection is not None
+        num_blocks = self._connection.keeper.capacity.num_blocks
         self._check_queue()  # already here, so that an overloaded server does not tokenize what it will refuse
         if not isinstance(params, Sequence):
             requests = builder.build(prompts, params or SamplingParams())
@@ -169,7 +196,7 @@ class Session:
             requests = [builder.build([prompt], own)[0] for prompt, own in zip(prompts, params, strict=True)]
         else:
             raise InvalidRequestError(f"Got {len(params)} params for {len(prompts)} prompts.", "params")
-        requests = [msgspec.structs.replace(request, tenant=tenant) for request in requests]
+        requests = [msgspec.structs.replace(each, tenant=tenant, num_cache_blocks=num_blocks) for each in requests]
         for request in requests:
             self._quarantine.check(request)
         return requests

@@ -5,22 +5,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from client.tokenizer_files import load_pretrained
 from engine_wire.client_messages import Vocabulary
-from engine_wire.errors import StartupError
 from engine_wire.model_spec import ModelSpec
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SPACE = {"String": " "}
 _TAG = re.compile("<.*>")
 
 
 class Tokenizer:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, it does not import torch
-
-        try:
-            self.wrapper: Any = PreTrainedTokenizerFast.from_pretrained(folder)
-        except Exception as error:
-            raise StartupError(f"Cannot load the tokenizer in {folder}: {type(error).__name__}: {error}") from None
+        self.wrapper: Any = load_pretrained(folder)
         self._backend = self.wrapper.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -39,6 +37,16 @@ class Tokenizer:
             for i, token in added.items()
             if (token.special or _TAG.fullmatch(token.content)) and i < spec.vocab_size and i not in ends
         }
+
+    def serialized(self) -> bytes:
+        """Return it for llguidance: in the format of tokenizer.json, with every token that other files have added.
+
+        llguidance tokenizes the text that a grammar forces, and fails if that comes out changed. So of the
+        normalizers, only the one that spells a space is kept.
+        """
+        parts: dict[str, Any] = msgspec.json.decode(self._backend.to_str(), type=dict[str, msgspec.Raw])
+        kept = [step for step in _steps(msgspec.json.decode(parts["normalizer"])) if step.get("pattern") == _SPACE]
+        return msgspec.json.encode(parts | {"normalizer": {"type": "Sequence", "normalizers": kept}})
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
@@ -67,6 +75,12 @@ class Tokenizer:
             return str(self._backend.decode([*anchor, token_id], skip_special_tokens=False))[anchor_len:].encode()
 
         return tuple(map(bytes_of, range(vocab_size)))
+
+
+def _steps(normalizer: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if normalizer and normalizer["type"] == "Sequence":
+        return [step for inner in normalizer["normalizers"] for step in _steps(inner)]
+    return [normalizer] if normalizer else []
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

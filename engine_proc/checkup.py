@@ -35,7 +35,7 @@ def examine(launch: CheckupLaunch, notify: Callable[[Notice], None]) -> Iterator
     config, reactor = launch.config, Reactor()
     with contextlib.ExitStack() as opened:
         try:
-            site = open_site(reactor, EngineLaunch(config, _weightless(config.tp), "", None), notify)
+            site = open_site(reactor, EngineLaunch(config, _weightless(config.tp), None), notify)
             opened.callback(site.close)
             ranks, backends = site.prepare_ranks()
             group = RankGroup(reactor, site.channel, ranks, config.hang_timeout_s(site.device))

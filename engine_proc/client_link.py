@@ -13,18 +13,18 @@ from engine_wire.client_messages import (
     Replay,
     Report,
     Request,
+    Setup,
     Shutdown,
     Stacks,
     StacksWanted,
     ToEngine,
-    Vocabulary,
 )
 from engine_wire.reactor import HEARTBEAT_TICKS, Reactor
 from engine_wire.status import Status
 
 _CLIENT_SILENCE_S = 3.0
 
-Command = Vocabulary | Request | Abort | Inject | Replay
+Command = Setup | Request | Abort | Inject | Replay
 
 
 class ShutdownRequested(BaseException):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from engine_proc.core.kv_cache import NUM_CONTROL_BLOCKS
 from engine_proc.core.sizing import (
     CacheSize,
     block_bytes_by_rank,
@@ -17,10 +16,11 @@ from engine_proc.hosts.cluster import RayCluster
 from engine_proc.one_host import OneHost
 from engine_proc.rank_group import RankGroup
 from engine_proc.ranks import Ranks, Site
-from engine_wire.client_messages import Notice
+from engine_proc.weights_guard import WeightsGuard
+from engine_wire.client_messages import Notice, WeightsId
 from engine_wire.config import EngineConfig
-from engine_wire.errors import StartupError
-from engine_wire.launch import EngineLaunch, stamp_of
+from engine_wire.controls import num_control_blocks
+from engine_wire.launch import EngineLaunch
 from engine_wire.model_spec import ModelSpec
 from engine_wire.rank_messages import Loaded
 from engine_wire.reactor import Reactor
@@ -36,7 +36,9 @@ class Deployment:
         self.config, self.spec = launch.config, launch.spec
         self.full_tp = launch.config.tp
         self.size: CacheSize | None = None
-        self._checkpoint_stamp = launch.checkpoint_stamp
+        known = launch.predecessor.weights if launch.predecessor else WeightsId()
+        self.weights = WeightsGuard(reactor, self.spec.weight_files, known)
+        self._are_weights_kept = False  # in memory that outlives the ranks, so that new ones read no file
         self._notify = notify
         self.site = open_site(reactor, launch, notify)
         for text in () if launch.predecessor else _idle_options(self.config, self.spec, self.site.device):
@@ -50,11 +52,17 @@ class Deployment:
 
     def start_ranks(self, *, afresh: bool = False) -> CacheSize:
         """Replace any ranks with ones that can run a step. The first ones settle the size of the cache."""
-        if afresh or not self.backends.cache_outlives_ranks:
-            self._check_checkpoint()
-        loaded = self.group.start(afresh=afresh)
+        if afresh or not self._are_weights_kept:
+            self._are_weights_kept = False
+            self.weights.check()
+            loaded = self.group.start(afresh=afresh, weights_digest=self.weights.known.digest)
+            self.weights.check()  # they may have changed while the ranks read them
+            self._are_weights_kept = self.backends.cache_outlives_ranks
+        else:
+            loaded = self.group.start()
         self.size = self.size or self._size_cache(loaded)
-        self.group.allocate_cache(self.size.num_blocks + NUM_CONTROL_BLOCKS, self.size.num_swap_blocks)
+        num_blocks = self.size.num_blocks + num_control_blocks(self.config.block_size)
+        self.group.allocate_cache(num_blocks, self.size.num_swap_blocks)
         self.group.ranks.newcomers = ()
         return self.size
 
@@ -80,15 +88,7 @@ class Deployment:
         """Requests were admitted up to this length, so a cache that is too small for it is an error."""
         self.config = msgspec.structs.replace(self.config, max_model_len=max_model_len)
 
-    def _check_checkpoint(self) -> None:
-        if stamp_of(self.spec.weight_files) != self._checkpoint_stamp:
-            raise StartupError(
-                f"The weights of {self.config.model} have changed on disk since the server started, and requests "
-                "cannot go on with other ones. Start the server again."
-            )
-
     def _prepare_ranks(self) -> Ranks:
-        self._check_checkpoint()
         ranks, backends = self.site.prepare_ranks()
         self.backends, self.config = backends, msgspec.structs.replace(self.config, tp=ranks.tp)
         self._notify(

@@ -22,6 +22,8 @@ from engine_wire.client_messages import (
     Replay,
     Report,
     Request,
+    ServerFault,
+    Setup,
     StepFacts,
     Vocabulary,
 )
@@ -42,7 +44,7 @@ class Engine:
         self._client = ClientLink(self._reactor, launch.client_address, self._status, self._dump_stacks)
         self._before = launch.predecessor.status if launch.predecessor else Status(epoch=-1)
         self._scheduler = Scheduler(launch.config, 0, before=self._before, keep_alive=self._reactor.keep_up)
-        self._recovery = Recovery(self._scheduler, launch.spec.vocab_size)
+        self._recovery = Recovery(self._scheduler, lambda: self._client.send(ServerFault()))
         self._injector = Injector()
         self._deployment: Deployment | None = None
         self._supervisor: Supervisor | None = None
@@ -69,7 +71,7 @@ class Engine:
         assert deployment.size is not None
         self._is_ready = True
         self._client.send(Report(self._status()))
-        self._client.send(Ready(deployment.size.max_model_len, deployment.size.num_blocks))
+        self._client.send(Ready(deployment.size.max_model_len, deployment.size.num_blocks, deployment.weights.known))
         return deployment.group, self._supervisor
 
     def _serve(self, group: RankGroup, supervisor: Supervisor) -> None:
@@ -90,7 +92,7 @@ class Engine:
                     client.send(Report(self._status()))
                     continue
                 plan = recovery.plan(group.epoch, group.tp)
-                armed = self._injector.arm(plan, self._scheduler.prompt_of)
+                armed = self._injector.arm(plan, recovery.prompt_of)
                 result = group.run(armed, recovery.patience(plan))
                 if verdict := recovery.objection(plan, result.samples):
                     raise RankFaultError(verdict, group.views())
@@ -104,8 +106,8 @@ class Engine:
 
     def _apply(self, command: Command) -> None:
         match command:
-            case Vocabulary():
-                self._vocabulary = command
+            case Setup(vocabulary, controls):
+                self._vocabulary, self._recovery.controls = vocabulary, controls
             case Request():
                 assert self._vocabulary is not None, "the vocabulary comes first"
                 self._scheduler.add(command, self._vocabulary)

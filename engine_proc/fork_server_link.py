@@ -32,7 +32,7 @@ class ForkServerLink:
         with theirs:
             # Importing NumPy starts a thread unless OpenBLAS is told that it has one.
             variables = {"OPENBLAS_NUM_THREADS": "1"}
-            fds = [*launch.files.all(), launch.adapters_fd]
+            fds = [*launch.files.all(), launch.adapters_fd, launch.spec.tokenizer_fd]
             self._process = spawn("workers", launch, stdin=theirs.fileno(), fds=fds, variables=variables)
         self._refusal: str | None = None
         self._forked_pid: int | None = None

@@ -69,7 +69,9 @@ class LocalRanks:
             self._check_memory(widened=True)
         return backends
 
-    def start(self, epoch: int, *, afresh: bool = False, rendezvous: Rendezvous | None = None) -> None:
+    def start(
+        self, epoch: int, *, afresh: bool = False, weights_digest: str = "", rendezvous: Rendezvous | None = None
+    ) -> None:
         self.kill()
         self.prepare()
         files = self.launch.files

@@ -79,13 +79,13 @@ class RankGroup:
     def tp(self) -> int:
         return len(self.ranks.pids)
 
-    def start(self, *, afresh: bool = False) -> list[Loaded]:
+    def start(self, *, afresh: bool = False, weights_digest: str = "") -> list[Loaded]:
         """Begin an epoch with new ranks in place of any old ones, and wait until they hold their weights."""
         self._is_watching, self._fault = False, None
         self.epoch += self._has_started
         self._has_started = True
         self._peers, self._answers = {}, {}
-        self.ranks.start(self.epoch, afresh=afresh)
+        self.ranks.start(self.epoch, afresh=afresh, weights_digest=weights_digest)
         self._watchdog, self._is_watching = Watchdog(self._hang_timeout_s, TICK_S), True
         return self._collect(Loaded)
 

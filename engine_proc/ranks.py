@@ -29,8 +29,11 @@ class Ranks(Protocol):
     pids: dict[int, int]  # by rank, once they have started
     newcomers: tuple[int, ...]  # ranks on hosts that have joined others, and have yet to show that they work
 
-    def start(self, epoch: int, *, afresh: bool = False) -> None:
-        """Replace every rank. The new ones find the old ones' weights and cache, unless they start `afresh`."""
+    def start(self, epoch: int, *, afresh: bool = False, weights_digest: str = "") -> None:
+        """Replace every rank. The new ones find the old ones' weights and cache, unless they start `afresh`.
+
+        If they will read the weight files, `weights_digest` is that of the engine's. Other hosts' copies must match it.
+        """
 
     def tend(self) -> None:
         """Call it every second or so."""

@@ -75,9 +75,9 @@ class Supervisor:
 
     def review(self, plan: StepPlan, outcome: Outcome, busy_s: list[float]) -> None:
         """After each step that was committed."""
-        if is_control(plan):
-            self._casebook.note("A control step passed.")
-        elif self._casebook.is_open:
+        if outcome.has_control_passed:
+            self._casebook.note("A control passed.")
+        elif self._casebook.is_open and not is_control(plan):
             self._casebook.note_step(plan.step)
         if outcome.mended:
             self._publish(self._writer.of_mended_rows(outcome.mended))

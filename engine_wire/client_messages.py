@@ -18,8 +18,8 @@ from engine_wire.status import Status
 FinishReason = Literal["stop", "length", "abort", "deadline"]
 
 
-class Vocabulary(Struct, frozen=True, tag="vocabulary"):
-    """Sent once, before any request, so that the engine can end a request without a tokenizer."""
+class Vocabulary(Struct, frozen=True):
+    """What the engine needs to end a request without a tokenizer."""
 
     token_bytes: tuple[bytes, ...]  # empty for special tokens
     eos_token_ids: frozenset[int]
@@ -42,6 +42,7 @@ class Request(Struct, frozen=True, tag="request"):
     images: tuple[Image, ...] = ()  # in order of position
     num_image_slots: int = 0  # that they take before position 0, if they are read by cross-attention
     tenant: bytes = b""  # who sent it. Tenants share no cached prefix and no quarantine.
+    num_cache_blocks: int = 0  # in the KV cache when it was admitted
 
     @property
     def adapter_offset(self) -> int | None:
@@ -57,6 +58,13 @@ class Request(Struct, frozen=True, tag="request"):
             sampler_state=sampler_state,
             images=msgspec.convert(self.images, tuple[ImageRecord, ...], from_attributes=True),
         )
+
+
+class Setup(Struct, frozen=True, tag="setup"):
+    """The first message to an engine that is ready: what only the client's tokenizer can make."""
+
+    vocabulary: Vocabulary
+    controls: tuple[Request, ...]
 
 
 class Take(Struct, frozen=True):
@@ -111,6 +119,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     search_length: int = 0  # set alone, to say how far a beam search has come
     prompt_scores: tuple[Score, ...] = ()  # the next ones. All come before any token, and belong to no choice.
     dead_end: str | None = None  # set alone: the whole request has ended, because its constraint cannot go on
+    outgrown_blocks: int = 0  # set alone: the whole request has ended, because the cache has shrunk to so many
 
 
 class StepFacts(Struct, frozen=True, array_like=True, gc=False):
@@ -144,9 +153,15 @@ class Replayed(Struct, frozen=True, tag="replayed"):
     row_errors: dict[str, str] = {}  # by request
 
 
+class WeightsId(Struct, frozen=True):
+    digest: str = ""  # of the contents of the weight files
+    stamp: str = ""  # of their inodes, when they had those contents
+
+
 class Ready(Struct, frozen=True, tag="ready"):
     max_model_len: int
     num_blocks: int
+    weights: WeightsId
 
 
 class Stacks(Struct, frozen=True, tag="stacks"):
@@ -159,6 +174,10 @@ class IncidentUpdate(Struct, frozen=True, tag="incident"):
     incident: Incident
 
 
+class ServerFault(Struct, frozen=True, tag="server-fault"):
+    """The server itself has been found at fault, so the requests that were convicted before may be innocent."""
+
+
 class Failure(Struct, frozen=True, tag="failure"):
     """The last words of the engine, or of a fork server that cannot start.
 
@@ -169,5 +188,5 @@ class Failure(Struct, frozen=True, tag="failure"):
     incident: Incident | None = None
 
 
-ToEngine = Vocabulary | Request | Abort | Inject | Replay | StacksWanted | ClientHeartbeat | Shutdown
-FromEngine = Report | Notice | Ready | Replayed | Stacks | IncidentUpdate | Failure
+ToEngine = Setup | Request | Abort | Inject | Replay | StacksWanted | ClientHeartbeat | Shutdown
+FromEngine = Report | Notice | Ready | Replayed | Stacks | IncidentUpdate | ServerFault | Failure

@@ -1,10 +1,8 @@
 """llguidance, set up in the same way where the client tries a grammar and where a rank follows it."""
 
-from pathlib import Path
-
-import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from engine_wire.held_tokenizer import read_tokenizer
 from engine_wire.model_spec import ModelSpec
 
 MAX_PROBLEM_CHARS = 200
@@ -16,9 +14,9 @@ _LIMITS = LLParserLimits(
 
 def load_tokenizer(spec: ModelSpec) -> LLTokenizer:
     """It raises ValueError for a tokenizer that llguidance cannot read."""
-    parts = msgspec.json.decode(Path(spec.tokenizer_file).read_text("utf-8-sig"), type=dict[str, msgspec.Raw])
-    text = msgspec.json.encode(parts | {"truncation": None, "padding": None}).decode()
-    return LLTokenizer(text, eos_token=list(spec.eos_token_ids) or None)
+    if spec.tokenizer_fd < 0:
+        raise ValueError("there is none")
+    return LLTokenizer(read_tokenizer(spec.tokenizer_fd).decode(), eos_token=list(spec.eos_token_ids) or None)
 
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

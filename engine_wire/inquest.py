@@ -4,26 +4,31 @@ The engine holds an inquest when its ranks fail, and the client when the engine 
 
 1. After one fault, the same requests run again. If they pass, nobody is blamed.
 2. After a second, they run in parts: the newest request by itself, and then halves of the rest.
-3. From then on a control follows each fault: a token that belongs to no request.
+3. From then on a control follows each fault: an ordinary request that no caller sent.
 4. A request is guilty if it then fails alone, and the control after that passes.
+5. A control that fails puts the server at fault. The evidence against every request is void, and nothing but
+   controls runs, a different one each time, until one passes whole.
 
 Every fault splits a part or adds to the case against one request, so an inquest always ends. Faults
-that no step or control interrupts are counted, and after too many the caller gives up.
+that no step or whole control interrupts are counted, and after too many the caller gives up.
 """
 
 from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
-CONTROL_PREFIX = "control-"  # of a control's request id
+from engine_wire.controls import CONTROL_PREFIX
+
 MAX_FRUITLESS_RECOVERIES = 5
 _PROOF = 3
 
 
 class Inquest:
-    def __init__(self, *, newest_first: bool) -> None:
+    def __init__(self, *, newest_first: bool, on_server_fault: Callable[[], None]) -> None:
         self.needs_control = False
+        self.num_failed_controls = 0
         self.num_fruitless = 0  # faults since anything last passed
         self._newest_first = newest_first
+        self._on_server_fault = on_server_fault
         self._parts: deque[dict[str, None]] = deque()  # ordered sets of suspects, oldest first; none is empty
         self._num_faults = 0  # with requests running, since there last were no suspects
         self._last_symptom: Hashable = None
@@ -44,6 +49,10 @@ class Inquest:
         return self.num_fruitless > MAX_FRUITLESS_RECOVERIES
 
     @property
+    def has_accused(self) -> bool:
+        return bool(self._accused)
+
+    @property
     def suspects(self) -> list[str]:
         """Those to run next, once no control is needed."""
         return list(self._parts[0]) if self._parts else []
@@ -58,8 +67,11 @@ class Inquest:
         if not running:
             self.needs_control = self.needs_control or not self._parts
         elif running[0].startswith(CONTROL_PREFIX) and self.needs_control:
+            self.num_failed_controls += 1
             self._accused.clear()
             self._evidence.clear()
+            if not is_weak:
+                self._on_server_fault()
         else:
             self._num_faults += 1
             self.needs_control = self._num_faults > 1
@@ -85,7 +97,9 @@ class Inquest:
         return guilty
 
     def pass_step(self) -> None:
-        self.num_fruitless = 0
+        """Part of a control does not count, or one that always fails near its end would be tried for ever."""
+        if not self.needs_control:
+            self.num_fruitless = 0
 
     def clear(self, request_id: str) -> None:
         """A request has got past the place where it failed, or is gone."""

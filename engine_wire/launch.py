@@ -3,14 +3,10 @@
 The fork server may have no threads, so it talks over a socket pair instead of ZeroMQ.
 """
 
-import hashlib
-import os
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 from engine_wire.channel import Keys
-from engine_wire.client_messages import Failure, Notice
+from engine_wire.client_messages import Failure, Notice, WeightsId
 from engine_wire.config import EngineConfig
 from engine_wire.model_spec import ModelSpec
 from engine_wire.status import Backends, Device, Status
@@ -25,12 +21,12 @@ class Predecessor(Struct, frozen=True):
 
     status: Status  # its counts go on from these
     max_model_len: int  # requests were admitted under it
+    weights: WeightsId
 
 
 class EngineLaunch(Struct, frozen=True):
     config: EngineConfig
     spec: ModelSpec
-    checkpoint_stamp: str  # at the first start
     predecessor: Predecessor | None
     adapters_fd: int = -1  # the client's store of them, if they are enabled
     client_address: str = ""
@@ -39,15 +35,6 @@ class EngineLaunch(Struct, frozen=True):
     @property
     def earlier_backends(self) -> Backends | None:
         return self.predecessor.status.backends if self.predecessor else None
-
-
-def stamp_of(paths: Sequence[str]) -> str:
-    """It changes if one of these files is rewritten or lost."""
-    try:
-        stats = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
-    except OSError:
-        return "missing"
-    return hashlib.sha256(repr(stats).encode()).hexdigest()
 
 
 class GpuProbe(Struct, frozen=True):

@@ -61,7 +61,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     has_fp8_cache: bool = False
     cache_scales: Literal["none", "tensor", "head"] = "none"  # that the checkpoint has for such a cache
     eos_token_ids: tuple[int, ...] = ()
-    tokenizer_file: str = ""
+    tokenizer_fd: int = -1  # see held_tokenizer.py
     vision: VisionSpec | None = None
 
     @property

@@ -7,6 +7,13 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from msgspec.structs import replace
+
+from client.model_config import describe_model
+from client.model_files import ModelFiles
+from client.tokenizer import Tokenizer
+from engine_wire.config import EngineConfig
+from engine_wire.held_tokenizer import create_tokenizer_file, write_tokenizer
 
 PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "b", "c", "▁a", "▁b", "ab", "<0xC3>", "<0xA9>"]
 
@@ -64,6 +71,15 @@ def edit_tensors(folder, edit, file="model.safetensors"):
     edited = {name: edit(name, each) for name, each in safetensors.torch.load((folder / file).read_bytes()).items()}
     safetensors.torch.save_file({name: each for name, each in edited.items() if each is not None}, folder / file)
     return folder
+
+
+def tokenizer_and_spec(model):
+    """As a client sets them up, so the spec gives llguidance this tokenizer."""
+    files = ModelFiles(str(model))
+    spec = replace(describe_model(files, EngineConfig()), tokenizer_fd=create_tokenizer_file())
+    tokenizer = Tokenizer(files.folder, spec)
+    write_tokenizer(spec.tokenizer_fd, tokenizer.serialized())
+    return tokenizer, spec
 
 
 def sentencepiece_style_tokenizer():

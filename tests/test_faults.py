@@ -247,14 +247,34 @@ def test_an_engine_lost_in_a_recovery_and_out_of_descriptors_is_replaced_and_eve
         assert all(incident["summary"].endswith("1 request continued.") for incident in incidents)
 
 
-def test_a_checkpoint_that_has_changed_is_not_reloaded(tiny, tmp_path):
-    with Server(shutil.copytree(tiny, tmp_path / "model")) as server:
-        story = Story(server.ready(), 0).goes_on()
-        (tmp_path / "model/model.safetensors").touch()
-        os.kill(server.status()["engine"]["pid"], signal.SIGKILL)
-        assert server.finish(60) == 1
+@pytest.mark.parametrize("lost", ["engine", "rank"])
+def test_weights_that_have_changed_are_not_reloaded_though_size_and_mtime_are_the_same(tiny, tmp_path, lost):
+    """The reference kernels read the checkpoint for every new rank."""
+    path, flags = tmp_path / "model/model.safetensors", ["--kernels", "reference"] * (lost == "rank")
+    with Server(shutil.copytree(tiny, tmp_path / "model"), *flags) as server:
+        story, before = Story(server.ready(), 0).goes_on(), path.stat()
+        with open(path, "r+b") as file:
+            file.seek(before.st_size // 3)
+            byte = os.pread(file.fileno(), 1, file.tell())[0]
+            file.write(bytes([byte ^ 1]))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        os.kill(server.status()["engine"]["pid"] if lost == "engine" else server.rank_pid(0), signal.SIGKILL)
+        assert server.finish(120) == 1
         story.join(10)
         assert "have changed on disk" in story.errors[0]["message"]
+
+
+def test_a_new_engine_needs_only_the_same_weights_and_no_other_file(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    with Server(model) as server:
+        with unharmed_streams(server.ready()) as incidents:  # the third has a constraint
+            for path in model.iterdir():
+                path.unlink()
+            shutil.copy(tiny / "model.safetensors", model)
+            server.named("lockstep-guides").kill()
+            os.kill(server.status()["engine"]["pid"], signal.SIGKILL)
+        assert verdicts(incidents) == [("engine_dead", [])]
+        assert server.post("/v1/completions", prompt="a", guided_choice=["cc"])["choices"][0]["text"] == "cc"
 
 
 def test_an_engine_that_spins_is_replaced(tiny):

@@ -6,26 +6,31 @@ import socket
 
 import pytest
 
-from client.model_config import describe_model
-from client.model_files import ModelFiles
 from engine_proc.local_ranks import create_shared_files
 from engine_wire.config import EngineConfig
 from engine_wire.launch import RankLaunch
 from engine_wire.processes import spawn
+from tests.checkpoints import tokenizer_and_spec
 
 
 @pytest.mark.parametrize("is_answered", [True, False], ids=["with its answer unread", "before its answer"])
 @pytest.mark.parametrize("module", ["workers", "client.grammar_checker"])
 def test_a_helper_ends_quietly_when_its_parent_hangs_up(tiny, module, is_answered, capfd):
     config, files = EngineConfig(model=str(tiny), device="cpu", kernels="reference"), create_shared_files(1)
-    launch = spec = describe_model(ModelFiles(config.model), config)
+    launch = spec = tokenizer_and_spec(tiny)[1]
     ours, theirs = socket.socketpair()
     with ours, theirs:
         if module == "workers":
             launch = RankLaunch(config, spec, "cpu", 1, os.getpid(), "", files, {0: 0})
         else:
             ours.sendall(b'["guided_regex", "a"]\n')
-        helper = spawn(module, launch, stdin=theirs.fileno(), fds=files.all(), variables={"OPENBLAS_NUM_THREADS": "1"})
+        helper = spawn(
+            module,
+            launch,
+            stdin=theirs.fileno(),
+            fds=[*files.all(), spec.tokenizer_fd],
+            variables={"OPENBLAS_NUM_THREADS": "1"},
+        )
         assert not is_answered or select.select([ours], [], [], 120)[0]
     for fd in files.all():
         os.close(fd)

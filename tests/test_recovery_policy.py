@@ -20,6 +20,9 @@ CRASH = Verdict("rank_dead", (1,), "", 0.1)
 KILL = Verdict("rank_dead", (1,), "", 0.1, is_from_outside=True)
 OUT_OF_MEMORY = Verdict("rank_error", (0,), "", 0.1, is_out_of_memory=True)
 NUM_TOKENS = 6
+CONTROLS = [
+    Request(f"control-{n}", tuple(range(2000 + 20 * n, 2020 + 20 * n)), SamplingParams(max_tokens=4)) for n in range(3)
+]
 
 
 def undisturbed(prompt):
@@ -39,7 +42,9 @@ class Run:
         self.tokens = {str(number): list(prompt) for number, prompt in enumerate(prompts)}
         self.expected = {request_id: undisturbed(prompt) for request_id, prompt in self.tokens.items()}
         self.guilty, self.remedies, self.served = set(), [], []
-        recovery, ranks = Recovery(self.scheduler, 1000), Ranks(4)
+        self.num_server_faults = 0
+        recovery, ranks = Recovery(self.scheduler, self._count_server_fault), Ranks(4)
+        recovery.controls = CONTROLS
         for request_id, prompt in self.tokens.items():
             add(self.scheduler, request_id, prompt, max_tokens=NUM_TOKENS, ignore_eos=True, n=n)
         while recovery.has_work and Remedy.GIVE_UP not in self.remedies:
@@ -59,6 +64,9 @@ class Run:
             for request_id in outcome.guilty:
                 self.guilty.add(request_id)
                 recovery.remove(request_id)
+
+    def _count_server_fault(self):
+        self.num_server_faults += 1
 
     def assert_served_all_but(self, guilty):
         assert self.guilty == set(guilty)
@@ -124,10 +132,57 @@ def test_ranks_that_fail_whatever_they_run_are_reloaded_and_then_given_up(is_nan
     assert not run.guilty
 
 
-def test_a_token_that_gives_nan_does_not_fail_the_control_too():
-    Run([[0, 1], [5]], lambda plan: None, lambda row: row.start == 0 and row.token_ids[0] < 2).assert_served_all_but(
-        "0"
+@pytest.mark.parametrize("is_nan", [False, True])
+@pytest.mark.parametrize("position", [1, 17, 22])
+def test_a_fault_that_spares_the_first_tokens_or_the_prefill_is_the_servers(is_nan, position):
+    """A control has a prompt of 20 tokens, in two chunks, and decodes up to position 22."""
+
+    def is_hit(row):
+        return row.end > position
+
+    prompts = [[number] * 20 for number in range(20)]
+    run = Run(
+        prompts,
+        lambda plan: CRASH if not is_nan and any(map(is_hit, plan.rows)) else None,
+        lambda row: is_nan and is_hit(row),
     )
+    assert (run.remedies[-3:], run.guilty) == ([Remedy.RELOAD, Remedy.REPLACE, Remedy.GIVE_UP], set())
+    assert run.num_server_faults
+
+
+@pytest.mark.parametrize("is_nan", [False, True])
+@pytest.mark.parametrize("tokens", [[2000], [2019, 2030]])
+def test_poison_tokens_that_some_controls_hold_do_not_end_the_server(is_nan, tokens):
+    def is_hit(row):
+        return not set(tokens).isdisjoint(row.token_ids)
+
+    run = Run(
+        [tokens, [5]],
+        lambda plan: CRASH if not is_nan and any(map(is_hit, plan.rows)) else None,
+        lambda row: is_nan and is_hit(row),
+    )
+    run.assert_served_all_but("0")
+
+
+@pytest.mark.parametrize("is_nan", [False, True])
+def test_when_every_request_fails_but_the_controls_the_model_is_reloaded_ever_more_seldom(is_nan):
+    def is_hit(row):
+        return not row.request_id.startswith("control")
+
+    run = Run(
+        [[number] * 30 for number in range(30)],
+        lambda plan: CRASH if not is_nan and any(map(is_hit, plan.rows)) else None,
+        lambda row: is_nan and is_hit(row),
+    )
+    run.assert_served_all_but(run.tokens)
+    assert run.remedies.count(Remedy.RELOAD) == run.num_server_faults == 3, "after 3, 6 and 12 in a row"
+
+
+def test_a_control_that_is_killed_from_outside_lifts_no_conviction():
+    faults = [KILL] * 3
+    run = Run([[1]], lambda plan: faults.pop() if faults else None)
+    run.assert_served_all_but([])
+    assert run.num_server_faults == 0
 
 
 def test_nan_in_two_steps_or_in_the_cache_blames_nobody():
@@ -145,19 +200,21 @@ def test_nan_in_two_steps_or_in_the_cache_blames_nobody():
 
 def test_a_poison_request_whose_caller_always_hangs_up_uses_up_no_recoveries_and_no_patience():
     scheduler, ranks, hang = Scheduler(EngineConfig(), 10), Ranks(16), Verdict("rank_hung", (0,), "", 2.0)
-    recovery, dispatcher, sent = Recovery(scheduler, 10), Dispatcher(pytest.fail), []
-    dispatcher.attach(sent.append)
+    recovery, dispatcher, sent = Recovery(scheduler), Dispatcher(pytest.fail), []
+    recovery.controls = CONTROLS
+    dispatcher.attach(sent.append, CONTROLS)
     for request_id in "abcdefghij":
         add(scheduler, request_id, [1])
         assert recovery.patience(plan := recovery.plan(0, tp=1)) == 1
         assert recovery.abandon(plan, hang) is Remedy.REPLACE
         recovery.remove(request_id)
-        recovery.commit(control := recovery.plan(0, tp=1), ranks.run(control))
+        while recovery.has_work:
+            recovery.commit(control := recovery.plan(0, tp=1), ranks.run(control))
 
         dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
         dispatcher.detach("engine_dead", is_weak=False)
         dispatcher.abort(request_id)
-        dispatcher.attach(sent.append)
+        dispatcher.attach(sent.append, CONTROLS)
         dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
         assert dispatcher.inquest.num_fruitless == 0
 
@@ -180,7 +237,7 @@ def test_steps_that_fail_by_their_size_get_smaller(verdict, most_faults):
     ],
 )
 def test_a_rank_is_done_without_when_it_keeps_failing_to_start(tp, culprits, is_from_outside, shrinks):
-    recovery = Recovery(Scheduler(EngineConfig(), 1), 10)
+    recovery = Recovery(Scheduler(EngineConfig(), 1))
     *first, last = [recovery.fail_start(Verdict("rank_dead", (rank,), "", 0, is_from_outside), tp) for rank in culprits]
     assert (set(first), last) == ({Remedy.REPLACE}, Remedy.SHRINK if shrinks else Remedy.REPLACE)
 
@@ -192,7 +249,7 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
     poison = {request_id: rng.randrange(NUM_TOKENS) for request_id in received if rng.random() < 0.2}
     dispatcher = Dispatcher(lambda guilty: dispatcher.fail(guilty, RequestFailedError("")))
     arrivals, commands, outputs, running = list(received), [], [], {}
-    dispatcher.attach(commands.append)
+    dispatcher.attach(commands.append, CONTROLS)
     for _ in range(5000):
         if arrivals and rng.random() < 0.5:
             request_id = arrivals.pop()
@@ -212,7 +269,7 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
             dispatcher.detach("engine_dead", is_weak=False)
             assert not dispatcher.inquest.is_hopeless
             commands, outputs, running = [], [], {}
-            dispatcher.attach(commands.append)
+            dispatcher.attach(commands.append, CONTROLS)
             continue
         for request_id, left in list(running.items()):
             outputs.append(Output(request_id, Sample(left.pop(0)), None if left else "length"))
@@ -228,14 +285,29 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
         assert isinstance(events[-1], RequestFailedError) == (request_id in poison)
 
 
+def test_engines_that_die_late_in_every_control_blame_no_request_and_are_given_up():
+    server_faults, sent = [], []
+    dispatcher = Dispatcher(pytest.fail, lambda: server_faults.append(True))
+    dispatcher.open(Request("a", (1,), SamplingParams()), print)
+    for _ in range(6):
+        assert not dispatcher.inquest.is_hopeless
+        dispatcher.attach(sent.append, CONTROLS)
+        if sent[-1] in CONTROLS:
+            dispatcher.inquest.pass_step()
+            dispatcher.record(Output(sent[-1].request_id, Sample(0)))
+        dispatcher.detach("engine_dead", is_weak=False)
+    assert dispatcher.inquest.is_hopeless
+    assert (sent[2:], len(server_faults)) == ([*CONTROLS, CONTROLS[0]], 4)
+
+
 def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
     dispatcher, sent = Dispatcher(pytest.fail), []
     for request_id in ("old", "new"):
         dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
     for _ in range(2):
-        dispatcher.attach(sent.append)
+        dispatcher.attach(sent.append, CONTROLS)
         dispatcher.detach("engine_dead", is_weak=False)
-    dispatcher.attach(sent.append)
+    dispatcher.attach(sent.append, CONTROLS)
     dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))  # the control
     dispatcher.record(Output("old", Sample(0)))
     assert sent[-1] == Abort("old")
@@ -245,10 +317,10 @@ def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
 
 def test_a_suspect_of_the_engine_is_cleared_only_when_each_of_its_choices_has_moved():
     dispatcher = Dispatcher(pytest.fail)
-    dispatcher.attach(print)
+    dispatcher.attach(print, CONTROLS)
     dispatcher.open(Request("a", (1,), SamplingParams(n=2)), print)
     dispatcher.detach("engine_dead", is_weak=False)
-    dispatcher.attach(print)
+    dispatcher.attach(print, CONTROLS)
     dispatcher.record(Output("a", Sample(0), choice=0))
     assert dispatcher.inquest.suspects == ["a"]
     dispatcher.record(Output("a", Sample(0), choice=1))
@@ -262,14 +334,14 @@ def test_a_search_is_held_to_blame_only_for_engines_that_die_at_one_length_of_it
     guilty, sent = [], []
     dispatcher = Dispatcher(guilty.append)
     dispatcher.open(Request("a", (1,), SamplingParams(n=2, use_beam_search=True)), print)
-    dispatcher.attach(sent.append)
+    dispatcher.attach(sent.append, CONTROLS)
     for length in lengths:
         assert not guilty
         for reached in range(1, length + 1):
             dispatcher.record(Output("a", search_length=reached))
         assert is_guilty or not dispatcher.inquest.is_open, "it holds nobody up"
         dispatcher.detach("engine_dead", is_weak=False)
-        dispatcher.attach(sent.append)
+        dispatcher.attach(sent.append, CONTROLS)
         if dispatcher.inquest.needs_control:
             dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
     assert guilty == ["a"] * is_guilty

@@ -294,9 +294,9 @@ def test_no_accepted_settings_raise_or_give_nan(logits, fields, prompt, output):
 
 def test_unset_fields_take_the_models_values_and_a_wrong_one_is_left_out(caplog):
     config = {"temperature": 0.6, "top_p": 0.9, "top_k": None, "eta_cutoff": 3e-4, "suppress_tokens": [4], "min_p": 7}
-    params = Defaults(config).fill(SamplingParams(top_p=1))
+    params = Defaults(config, 100).fill(SamplingParams(top_p=1))
     assert (params.temperature, params.top_p, params.top_k, params.min_p) == (0.6, 1, None, None)
     assert (params.eta_cutoff, params.custom_token_bans) == (pytest.approx(3), (4,))
     assert "Ignoring min_p" in caplog.text
-    assert Defaults(config | {"do_sample": False}).fill(SamplingParams()).is_greedy
-    assert Defaults(config).fill(SamplingParams(use_beam_search=True)).switched_on() == []
+    assert Defaults(config | {"do_sample": False}, 100).fill(SamplingParams()).is_greedy
+    assert Defaults(config, 100).fill(SamplingParams(use_beam_search=True)).switched_on() == []

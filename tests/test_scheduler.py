@@ -246,13 +246,14 @@ def test_neither_urgent_nor_small_requests_starve_another(monkeypatch):
     assert "large" in bench.ended()
 
 
-def test_choices_that_a_smaller_cache_cannot_hold_end_with_length():
+def test_choices_that_a_smaller_cache_cannot_hold_fail():
     bench = Bench(100)
     bench.add("a", [1], n=3, max_tokens=50)
     bench.step()
     bench.scheduler.resize(7, 0)
     bench.finish()
-    assert [output.finish_reason for output in bench.outputs] == [None] * 3 * 8 + ["length"] * 3
+    assert [output.finish_reason for output in bench.outputs] == [None] * (3 * 8 + 1)
+    assert bench.outputs[-1].outgrown_blocks == 7
 
 
 def test_a_request_that_is_sent_again_remembers_half_a_stop_string_and_its_length():

@@ -21,6 +21,9 @@ def test_no_seed_violates_anything_and_together_they_reach_every_corner():
     corners |= {"abandoned steps", "abandoned steps with moves", "failed rows", "controls", "lost caches"}
     corners |= {
         "lost engines",
+        "server faults",
+        "defects mended",
+        "requests that no longer fit",
         "copies",
         "prefix hits",
         "searches cut short",

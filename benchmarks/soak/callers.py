@@ -70,8 +70,9 @@ class Callers:
         return counts
 
     def _send(self, dish: Dish) -> http.client.HTTPConnection:
+        tenant = (f"127.0.0.{1 + threading.get_native_id() % 2}", 0)  # the same answers, from two prefix caches
         connection = http.client.HTTPConnection(
-            urllib.parse.urlsplit(self._server.url).netloc, timeout=self._server.timeout_s
+            urllib.parse.urlsplit(self._server.url).netloc, timeout=self._server.timeout_s, source_address=tenant
         )
         connection.connect()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)  # so that a stall fills it

@@ -34,11 +34,13 @@ class Striker:
     def strike(self) -> None:
         """Cause the next fault, and return when the server has dealt with it."""
         self.processes |= set(self._server.processes)
-        self._turns = self._turns or self._rng.sample([*NAMES, "kill_fork_server"], len(NAMES) + 1)
+        self._turns = self._turns or self._rng.sample([*NAMES, "kill_fork_server", "fail_control"], len(NAMES) + 2)
         name = self._turns.pop()
         self.counts[name] += 1
         if name == "poison":
             self._poison()
+        elif name == "fail_control":
+            self._fail_control()
         elif name == "kill_fork_server":
             self._await_process("lockstep-forks", set()).kill()
         else:
@@ -57,9 +59,7 @@ class Striker:
             witnesses.append(self._deliver(strikes[1]))
             self.counts[strikes[1].name] += 1
         for story in witnesses:
-            story.answer()
-            if story.error:
-                self._misses.append(f"An innocent request failed: {story.error}")
+            self._expect_answer(story)
         incidents = self._await_recovery()
         if len(strikes) == len(incidents) == 2:
             first, second = incidents
@@ -95,6 +95,19 @@ class Striker:
         is_right = set(faults) <= {strike.expected} and last == "bad_request"
         is_told = is_right and (story.error or {}).get("incident") == incidents[-1].id
         self._judge(f"A poison of {kind}", "True", str(is_told), incidents)
+
+    def _fail_control(self) -> None:
+        """A crash that comes three times takes a step, its rerun and the control after them."""
+        strike = aim("crash", self._server, self._rng)
+        for story in [self._deliver(strike) for _ in range(3)]:
+            self._expect_answer(story)
+        incidents = self._await_recovery()
+        self._judge("Three crashes", "; ".join([strike.expected] * 3), strike.verdict_of(incidents), incidents)
+
+    def _expect_answer(self, story: Story) -> None:
+        story.answer()
+        if story.error:
+            self._misses.append(f"An innocent request failed: {story.error}")
 
     def _judge(self, what: str, expected: str, found: str, incidents: list[Brief] | None = None) -> None:
         if found != expected:

@@ -14,7 +14,7 @@ from client.http.bodies import parse_body, read_body
 from client.http.config import ServerConfig
 from client.http.dialects import Fields
 from client.http.errors import json_response
-from client.model_files import hang_up_on_hub
+from client.hub import hang_up_on_hub
 from client.session import Session
 from engine_wire.errors import InvalidRequestError, StartupError, UnknownModelError
 from engine_wire.fields import convert

@@ -17,8 +17,8 @@ from client.async_engine import AsyncEngine
 from client.http.app import create_app
 from client.http.config import ServerConfig
 from client.http.connections import WatchedConnection
+from client.hub import hang_up_on_hub
 from client.log import log
-from client.model_files import hang_up_on_hub
 from engine_wire.errors import StartupError
 from engine_wire.processes import importing
 

@@ -57,7 +57,11 @@ class BeamSearch(Group):
             self.sequences = []
             self._report(outputs)
 
-    def cut_short(self, outputs: list[Output]) -> None:
+    def cut_short(self, num_blocks: int, outputs: list[Output]) -> None:
+        """A search can outgrow even the cache that admitted it. Then it ends with its best beams so far."""
+        if num_blocks < self.request.num_cache_blocks:
+            super().cut_short(num_blocks, outputs)
+            return
         for choice in sorted(beam.choice for beam in self.members()):
             self._keep(self._costs[choice], self._histories[choice], Ending("length"))
         self._report(outputs)

@@ -35,7 +35,7 @@ class Group(ABC):
         self.request = request
         self.request_id = request.request_id
         self.adapter = request.adapter_offset
-        self.briefing = _briefing(request, vocabulary)
+        self.briefing = briefing_of(request, vocabulary.eos_token_ids)
         self.sequences: list[Sequence] = []  # those that have started; empty once it has ended
         self.forks: deque[tuple[int, Sequence]] = deque()  # the others, each with where it branches off
         self.num_seats = 0  # of --max-num-seqs
@@ -54,9 +54,9 @@ class Group(ABC):
     def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:
         """Commit a row's sample."""
 
-    @abstractmethod
-    def cut_short(self, outputs: list[Output]) -> None:
-        """End it with what it has, because the cache can hold no more of it."""
+    def cut_short(self, num_blocks: int, outputs: list[Output]) -> None:
+        """Fail the request, because it needs more than the whole cache, which has shrunk to `num_blocks`."""
+        outputs.append(Output(self.request_id, outgrown_blocks=num_blocks))
 
     def take_scores(self, sequence: Sequence, scores: Iterable[Score], outputs: list[Output]) -> None:
         output = Output(self.request_id, num_cached_tokens=self._num_cached_tokens, prompt_scores=tuple(scores))
@@ -128,13 +128,13 @@ class Group(ABC):
         return Output(self.request_id, sample, reason, stop_bytes, choice, self._num_cached_tokens)
 
 
-def _briefing(request: Request, vocabulary: Vocabulary) -> Briefing:
+def briefing_of(request: Request, eos_token_ids: frozenset[int]) -> Briefing:
     """Without the text fields, which can be large and which no rank reads."""
     params, reads_history = request.params, request.params.reads_history
     greedy = {"temperature": 0} if params.use_beam_search else {}
     prompt = request.prompt_token_ids if reads_history or params.prompt_logprobs is not None else ()
     params = replace(params, **dict.fromkeys(TEXT_FIELDS), **greedy)
-    return Briefing(params, request.rules, vocabulary.eos_token_ids, reads_history, prompt)
+    return Briefing(params, request.rules, eos_token_ids, reads_history, prompt)
 
 
 class Choices(Group):
@@ -158,6 +158,3 @@ class Choices(Group):
             cache.release(sequence)
             self.sequences.remove(sequence)
             self.num_seats -= 1
-
-    def cut_short(self, outputs: list[Output]) -> None:
-        outputs += (self._output(sequence.choice, None, Ending("length")) for sequence in self.members())

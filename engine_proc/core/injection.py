@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from engine_wire.faults import Fault, InjectedError, PlannedFault
-from engine_wire.inquest import CONTROL_PREFIX
 from engine_wire.rank_messages import StepPlan
 
 
@@ -17,7 +16,7 @@ class Injector:
         """Add the faults that are due. Of several single faults for one rank, each takes a step of its own."""
         if not (self.faults and plan.rows):
             return plan
-        prompts = [() if row.request_id.startswith(CONTROL_PREFIX) else prompt_of(row.request_id) for row in plan.rows]
+        prompts = [prompt_of(row.request_id) for row in plan.rows]
         due: list[PlannedFault] = []
         struck_ranks: set[int | None] = set()
         for fault in list(self.faults):

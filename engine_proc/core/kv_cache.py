@@ -15,10 +15,9 @@ from engine_proc.core.blocks import BlockPool
 from engine_proc.core.prefix_keys import block_key
 from engine_proc.core.sequence import Sequence
 from engine_wire.config import EngineConfig
+from engine_wire.controls import num_control_blocks
 from engine_wire.rank_messages import Move
 from engine_wire.status import CacheUse
-
-NUM_CONTROL_BLOCKS = 1  # ranks have these between the pool's blocks and those of swap space
 
 
 class KvCache:
@@ -27,8 +26,8 @@ class KvCache:
     ) -> None:
         self.block_size = config.block_size
         self.pool = BlockPool(num_blocks)
-        self.swap = BlockPool(num_swap_blocks, first_id=num_blocks + NUM_CONTROL_BLOCKS)
-        self.control_block = num_blocks
+        self.swap = BlockPool(num_swap_blocks, first_id=num_blocks + num_control_blocks(config.block_size))
+        self.first_control_block = num_blocks
         self.moves: list[Move] = []
         self._caches_prefixes = config.enable_prefix_caching
         self._keep_alive = keep_alive

@@ -7,21 +7,23 @@ While all is well it adds nothing. After a fault it lets only the inquest's susp
 """
 
 import enum
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from engine_proc.core.control import ControlRun
 from engine_proc.core.row_faults import RowFault, RowFaults
 from engine_proc.core.scheduler import Scheduler, Scores
 from engine_proc.core.verdicts import Verdict
-from engine_wire.client_messages import Output
-from engine_wire.inquest import CONTROL_PREFIX, MAX_FRUITLESS_RECOVERIES, Inquest
-from engine_wire.rank_messages import Briefing, Row, Sample, StepPlan
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.client_messages import Output, Request
+from engine_wire.controls import CONTROL_PREFIX
+from engine_wire.inquest import MAX_FRUITLESS_RECOVERIES, Inquest
+from engine_wire.rank_messages import Row, Sample, StepPlan
 
 _CONTROL_ID = f"{CONTROL_PREFIX}ranks"
-_CONTROL_BRIEFING = Briefing(SamplingParams(seed=0, logprobs=1))
 _FAULTS_TO_RELOAD = MAX_FRUITLESS_RECOVERIES - 1
+_FIRST_DOUBTFUL_STREAK = 3
 _SMALLER_FOR_STEPS = 1000
 
 
@@ -38,27 +40,33 @@ class Outcome:
     # A guilty request is still in the scheduler. With a row fault, it was found by that and not by probing.
     guilty: dict[str, RowFault | None] = field(default_factory=dict)
     mended: list[RowFault] = field(default_factory=list)  # these rows passed when they ran again
+    has_control_passed: bool = False  # whole: this was its last step
 
 
 class Recovery:
-    def __init__(self, scheduler: Scheduler, vocab_size: int) -> None:
+    def __init__(self, scheduler: Scheduler, on_server_fault: Callable[[], None] = lambda: None) -> None:
+        self.controls: Sequence[Request] = ()  # no step is planned until they are set
         self.max_tokens: int | None = None  # in a step, while steps are kept small
         self._smaller_until_step = 0
         self._acquitted_at_step: int | None = None
         self._scheduler = scheduler
-        self._vocab_size = vocab_size
-        self._inquest = Inquest(newest_first=True)
+        self._on_server_fault = on_server_fault
+        self._inquest = Inquest(newest_first=True, on_server_fault=on_server_fault)
         self._row_faults = RowFaults(scheduler, self._inquest)
         # A suspect is cleared once each of these choices of it has computed this many tokens.
         self._failed_ends: dict[str, dict[int, int]] = {}
         self._hung: set[str] = set()  # suspects whose step hung
         self._slow: set[str] = set()  # requests whose step then did need the longer timeout
-        self._control_token_id = 0
+        self._control: ControlRun | None = None
+        # Convictions since a request last ended well, and how many of those cast doubt on the server. That number
+        # doubles each time, so that a stream of poison requests causes few reloads.
+        self._streak, self._doubtful_streak = 0, _FIRST_DOUBTFUL_STREAK
+        self._must_reload = False
         self._failed_starts: dict[int, int] = {}  # by rank, in a row
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work or self._inquest.is_open
+        return bool(self.controls) and (self._scheduler.has_work or self._inquest.is_open)
 
     @property
     def is_open(self) -> bool:
@@ -67,12 +75,15 @@ class Recovery:
     def plan(self, epoch: int, tp: int) -> StepPlan:
         scheduler = self._scheduler
         if self._inquest.needs_control:
-            row = Row(_CONTROL_ID, 0, (self._control_token_id,), (scheduler.cache.control_block,), samples=True)
-            # Ranks take turns at sampling, and each must show that it can.
-            return scheduler.plan_control(epoch, (row,) * min(tp, scheduler.max_rows), _CONTROL_BRIEFING)
+            control = self._control = self._control or self._next_control()
+            rows = control.next_rows(scheduler.token_budget(self.max_tokens), min(tp, scheduler.max_rows))
+            return scheduler.plan_control(epoch, rows, control.briefing)
         if scheduler.num_steps >= self._smaller_until_step:
             self.max_tokens = None
         return scheduler.plan(epoch, only=self._inquest.suspects, max_tokens=self.max_tokens)
+
+    def prompt_of(self, request_id: str) -> Sequence[int]:
+        return self._control.prompt if self._control else self._scheduler.prompt_of(request_id)
 
     def patience(self, plan: StepPlan) -> int:
         """What has hung once gets twice as long, in case it is only slow."""
@@ -80,12 +91,24 @@ class Recovery:
         return 2 if excused and any(row.request_id in excused for row in plan.rows) else 1
 
     def objection(self, plan: StepPlan, samples: Mapping[int, Sample | str]) -> Verdict | None:
-        """A control's row that fails is a fault of the ranks. If others pass, it is that of the one that sampled it."""
-        errors = {rank: each for rank, each in samples.items() if isinstance(each, str)} if is_control(plan) else {}
-        if not errors:
+        """Return the fault that a control's step shows, though every rank has answered.
+
+        A failed row is a fault of the ranks; if others pass, of the one that sampled it. And a control that passes
+        does not prove much when every caller's request fails, so the ranks are then reloaded to make sure.
+        """
+        if self._control is None:
             return None
-        summary = f"A control, which belongs to no request, failed. {errors[min(errors)]}"
-        return Verdict("rank_error", tuple(sorted(errors)) if len(errors) < len(samples) else (), summary, 0.0)
+        if errors := {rank: each for rank, each in samples.items() if isinstance(each, str)}:
+            summary = f"A control, which belongs to no request, failed. {errors[min(errors)]}"
+            return Verdict("rank_error", tuple(sorted(errors)) if len(errors) < len(samples) else (), summary, 0.0)
+        if not (self._inquest.has_accused and self._streak + 1 >= self._doubtful_streak):
+            return None
+        summary = (
+            f"{self._streak + 1} requests in a row have failed alone, and no other has ended meanwhile. "
+            "The fault may be the server's, so it reloads the model and lifts their convictions."
+        )
+        self._streak, self._doubtful_streak, self._must_reload = 0, 2 * self._doubtful_streak, True
+        return Verdict("rank_error", (), summary, 0.0)
 
     def commit(
         self,
@@ -97,17 +120,13 @@ class Recovery:
     ) -> Outcome:
         """A step that `was_slow` would have been taken for a hang, but for its patience."""
         self._failed_starts = {}
-        if is_control(plan):
-            self._scheduler.commit_control(plan)
-            guilty = {each: self._row_faults.by_request.get(each) for each in self._inquest.pass_control()}
-            for request_id in guilty:
-                self._scheduler.distrust(request_id)
-                self.max_tokens = None
-            return Outcome(guilty=guilty)
+        if self._control:
+            return self._commit_control(plan, self._control)
         outcome = Outcome(self._scheduler.commit(plan, samples, scores))
         was_probing = self._inquest.is_probing
-        if failed := {index: each for index, each in samples.items() if isinstance(each, str)}:
-            self._choose_control_token(plan.rows[index] for index in failed)
+        if self._streak and any(output.finish_reason for output in outcome.outputs):
+            self._streak = 0
+        failed = [each for each in samples.values() if isinstance(each, str)]
         if len(failed) < len(plan.rows):
             self._inquest.pass_step()
         if failed or self._row_faults.by_request or self._failed_ends:
@@ -122,12 +141,12 @@ class Recovery:
     def abandon(self, plan: StepPlan | None, verdict: Verdict) -> Remedy:
         """With no plan, the fault came between steps."""
         request_ids = list(dict.fromkeys(row.request_id for row in plan.rows)) if plan else []
-        is_weak = verdict.is_from_outside
+        is_weak, must_reload = verdict.is_from_outside, self._must_reload
+        self._control, self._must_reload = None, False
         if plan:
             self._scheduler.abandon(plan)
-        if plan and not is_control(plan):
             is_weak |= self._shrink_steps(plan, verdict)
-            self._choose_control_token(plan.rows)
+        if plan and not is_control(plan):
             for row in plan.rows:
                 ends = self._failed_ends.setdefault(row.request_id, {})
                 ends[row.choice] = max(row.end, ends.get(row.choice, 0))
@@ -136,7 +155,7 @@ class Recovery:
         self._inquest.fail(request_ids, (verdict.kind, verdict.ranks), is_weak=is_weak)
         if self._inquest.is_hopeless:
             return Remedy.GIVE_UP
-        return Remedy.RELOAD if self._inquest.num_fruitless == _FAULTS_TO_RELOAD else Remedy.REPLACE
+        return Remedy.RELOAD if must_reload or self._inquest.num_fruitless == _FAULTS_TO_RELOAD else Remedy.REPLACE
 
     def fail_start(self, verdict: Verdict, tp: int) -> Remedy:
         """New ranks did not get as far as their first step."""
@@ -146,11 +165,13 @@ class Recovery:
         if remedy is Remedy.GIVE_UP or not is_lost or len(verdict.ranks) == tp:
             return remedy
         self._failed_starts = {}
+        self._on_server_fault()
         return Remedy.SHRINK
 
     def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
         """Other ranks have a new, empty cache. What the old ones held against any request no longer counts."""
         self._scheduler.resize(num_blocks, num_swap_blocks)
+        self._control = None
         for request_id in list(self._failed_ends):
             self._acquit(request_id)
 
@@ -158,6 +179,23 @@ class Recovery:
         self._scheduler.remove(request_id)
         self._row_faults.by_request.pop(request_id, None)
         self._acquit(request_id)
+
+    def _next_control(self) -> ControlRun:
+        cache, request = self._scheduler.cache, self.controls[self._inquest.num_failed_controls % len(self.controls)]
+        return ControlRun(replace(request, request_id=_CONTROL_ID), cache.first_control_block, cache.block_size)
+
+    def _commit_control(self, plan: StepPlan, control: ControlRun) -> Outcome:
+        self._scheduler.commit_control(plan)
+        if not control.is_last(plan.rows[0]):
+            control.advance(plan.rows[0])
+            return Outcome()
+        self._control = None
+        guilty = {each: self._row_faults.by_request.get(each) for each in self._inquest.pass_control()}
+        for request_id in guilty:
+            self._scheduler.distrust(request_id)
+            self.max_tokens = None
+        self._streak += len(guilty)
+        return Outcome(guilty=guilty, has_control_passed=True)
 
     def _review_rows(self, rows: Sequence[Row], samples: Mapping[int, Sample | str], outcome: Outcome) -> None:
         first_failures: dict[str, tuple[Row, str]] = {}
@@ -190,16 +228,12 @@ class Recovery:
         """Do so if size seems to be the cause: memory ran out again, or every part passed and the whole has not."""
         indivisible = max((image.cost for row in plan.rows for image in row.images), default=0)
         num_tokens = sum(row.cost for row in plan.rows) - indivisible
-        is_too_large = (verdict.is_out_of_memory and self.is_open) or self._acquitted_at_step == plan.step - 1
+        has_passed_in_parts = self._acquitted_at_step == plan.step - 1 and not is_control(plan)
+        is_too_large = (verdict.is_out_of_memory and self.is_open) or has_passed_in_parts
         if is_too_large and num_tokens > 1:
             self.max_tokens, self._smaller_until_step = num_tokens // 2, plan.step + _SMALLER_FOR_STEPS
             return True
         return False
-
-    def _choose_control_token(self, failed: Iterable[Row]) -> None:
-        """If one token is what fails, the control must not hold it."""
-        suspect = set(itertools.chain.from_iterable(row.token_ids for row in failed))
-        self._control_token_id = next((each for each in range(self._vocab_size) if each not in suspect), 0)
 
 
 def is_control(plan: StepPlan) -> bool:

@@ -63,6 +63,10 @@ class Scheduler:
     def max_rows(self) -> int:
         return min(self._config.max_num_seqs, self._config.max_num_batched_tokens)
 
+    def token_budget(self, max_tokens: int | None) -> int:
+        most = self._config.max_num_batched_tokens
+        return min(max_tokens or most, most)
+
     def counts(self) -> RequestCounts:
         return self._placement.counts()
 
@@ -103,8 +107,7 @@ class Scheduler:
         rows: list[Row] = []
         members: list[_Member] = []
         briefings: dict[str, Briefing] = {}
-        most = self._config.max_num_batched_tokens
-        budget = min(max_tokens or most, most)
+        budget = self.token_budget(max_tokens)
         for member in self._suspects(only) if only else self._everyone(budget):
             group, sequence = member
             row = sequence.next_row(budget, self._plan_number, with_output=group.briefing.reads_history)
@@ -162,7 +165,7 @@ class Scheduler:
             outputs.append(Output(request_id, dead_end=reason))
             self.remove(request_id)
         for group in list(self._placement.outgrown.values()):
-            group.cut_short(outputs)
+            group.cut_short(cache.pool.num_blocks, outputs)
             self.remove(group.request_id)
         return tuple(outputs)
 

@@ -12,7 +12,6 @@ import zmq
 
 from engine_proc.hosts.identity import find_interface, fingerprint
 from engine_proc.hosts.messages import AgentLaunch, Introduction
-from engine_wire.launch import stamp_of
 from engine_wire.processes import spawn
 
 
@@ -20,7 +19,6 @@ class LockstepHost:
     def describe(self, files: tuple[str, ...], interface: str | None) -> tuple[dict[str, str], bytes]:
         """Its fingerprint and public key, in plain types, since the two sides may not have the same version."""
         self._interface, self._ip = find_interface(interface, ray.util.get_node_ip_address())
-        self._files, self._stamp = files, stamp_of(files)
         self._public_key, self._secret_key = zmq.curve_keypair()
         return fingerprint(files), self._public_key
 
@@ -35,8 +33,6 @@ class LockstepHost:
             self._interface,
             self._public_key,
             self._secret_key,
-            self._files,
-            self._stamp,
         )
         agent = spawn("engine_proc.hosts.agent", launch)
         threading.Thread(target=_end_with, args=[agent], daemon=True).start()

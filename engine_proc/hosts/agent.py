@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from engine_proc.hosts.knocks import Knock, listen_at
 from engine_proc.hosts.messages import (
     AgentLaunch,
@@ -29,13 +31,16 @@ from engine_proc.hosts.messages import (
     Started,
     Store,
     Stored,
+    StoreTokenizer,
     ToAgent,
 )
 from engine_proc.local_ranks import LocalRanks, create_shared_files
+from engine_proc.weights_guard import WeightsGuard
 from engine_wire.channel import Dialer
-from engine_wire.client_messages import Failure, Notice
+from engine_wire.client_messages import Failure, Notice, WeightsId
 from engine_wire.errors import StartupError
-from engine_wire.launch import Prepared, RankLaunch, Rendezvous, stamp_of
+from engine_wire.held_tokenizer import create_tokenizer_file, write_tokenizer
+from engine_wire.launch import Prepared, RankLaunch, Rendezvous
 from engine_wire.processes import become_child
 from engine_wire.reactor import Reactor
 from engine_wire.resources import available_memory_bytes
@@ -54,6 +59,8 @@ class Agent:
         self._door = listen_at(launch.ip)
         self._door.setblocking(False)
         self._adapters_fd = os.memfd_create("lockstep-adapters")
+        self._tokenizer_fd = create_tokenizer_file()
+        self._weights: WeightsGuard | None = None
         self._orders: deque[Order] = deque()
         self._inspections: list[Iterator[bool]] = []
         self._preparation: Prepare | None = None
@@ -82,6 +89,9 @@ class Agent:
                 return self._start(order)
             case Store():
                 return self._store(order)
+            case StoreTokenizer(data, is_last):
+                write_tokenizer(self._tokenizer_fd, data, is_last=is_last)
+                return Stored()
 
     def _prepare(self, order: Prepare) -> Prepared:
         self._epoch = -1
@@ -90,7 +100,7 @@ class Agent:
                 self._ranks.close()
             launch = RankLaunch(
                 order.config,
-                order.spec,
+                order.spec if order.spec.tokenizer_fd < 0 else replace(order.spec, tokenizer_fd=self._tokenizer_fd),
                 order.device,
                 order.num_threads,
                 os.getpid(),
@@ -108,9 +118,8 @@ class Agent:
         """Each epoch has a new port to meet at, so a rank of an old one cannot find it."""
         assert self._ranks is not None
         self._epoch = -1
-        will_load = order.afresh or not self._ranks.prepare().cache_outlives_ranks
-        if will_load and stamp_of(self._launch.files) != self._launch.stamp:
-            raise StartupError("The checkpoint has changed on its disk.")
+        if order.weights_digest:
+            self._check_weights(self._ranks.launch.spec.weight_files, order.weights_digest)
         with listen_at(self._launch.ip) as listener:
             address = order.rendezvous or listener.getsockname()[:2]
             rendezvous = Rendezvous(address, self._launch.interface, listener.fileno())
@@ -118,6 +127,13 @@ class Agent:
         self._epoch = order.epoch
         self._send(self._sight())
         return Started(address)
+
+    def _check_weights(self, paths: tuple[str, ...], digest: str) -> None:
+        self._weights = self._weights or WeightsGuard(self._reactor, paths, WeightsId(digest))
+        if not self._weights.are_unchanged():
+            raise StartupError(
+                f"its weights in {os.path.dirname(paths[0])} differ from those that the server started with"
+            )
 
     def _store(self, order: Store) -> Stored:
         for offset, num_bytes in order.forgotten:

@@ -48,6 +48,7 @@ class Host:
         self.sight = Sight()
         self.receipt: Receipt | None = None
         self.adapters: OrderedDict[int, int] = OrderedDict()  # lengths by offset, the least recently used first
+        self.has_tokenizer = False
         self._reactor = reactor
         self._channel = channel
         self._timeout_s = timeout_s

@@ -61,11 +61,9 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]
 
 
 def _digest(path: str) -> str:
-    """Of weights, only the index and the start, middle and end of each tensor count: all would take minutes."""
+    """A quick one, of the index and the start, middle and end of each tensor. The agent checks the rest as it loads."""
     try:
         with open(path, "rb") as file:
-            if not path.endswith(".safetensors"):
-                return hashlib.file_digest(file, "sha256").hexdigest()[:12]
             index = read_index(file)
             digest = hashlib.sha256(repr(index).encode())
             for tensor in index.values():

@@ -82,8 +82,6 @@ class AgentLaunch(Struct, frozen=True):
     interface: str
     public_key: bytes
     secret_key: bytes
-    files: tuple[str, ...]
-    stamp: str  # of those, when they were found to match the engine's
 
     def keys_for(self, listener_key: bytes) -> Keys:
         return Keys(listener_key, self.public_key, self.secret_key)
@@ -138,6 +136,7 @@ class Prepare(Struct, frozen=True, tag=True):
 class Start(Struct, frozen=True, tag=True):
     epoch: int
     afresh: bool
+    weights_digest: str  # if the ranks will read the weight files
     rendezvous: Address | None  # the host of rank 0 opens it
 
 
@@ -153,6 +152,13 @@ class Store(Struct, frozen=True, tag=True):
     forgotten: list[tuple[int, int]]  # the offset and length of each that may go
 
 
+class StoreTokenizer(Struct, frozen=True, tag=True):
+    """The next piece of the client's tokenizer."""
+
+    data: bytes
+    is_last: bool
+
+
 class Stored(Struct, frozen=True, tag=True):
     pass
 
@@ -161,7 +167,7 @@ class Dismissed(Struct, frozen=True, tag=True):
     pass
 
 
-Order = Prepare | Start | Store  # one at a time, each answered by its Receipt or by a Failure
+Order = Prepare | Start | Store | StoreTokenizer  # one at a time, each answered by its Receipt or by a Failure
 Receipt = Prepared | Started | Stored
 ToAgent = Order | Look | Inspect | Dismissed
 FromAgent = tuple[int, Receipt | Hello | Sight | Inspected | Notice | Failure]

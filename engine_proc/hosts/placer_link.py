@@ -24,8 +24,7 @@ class PlacerLink:
         self._channel: Listener[ToPlacer, FromPlacer] = Listener(FromPlacer)
         self._greeting: Joined | Failure | None = None
         self._peer = b""
-        files = (*launch.spec.weight_files, launch.spec.tokenizer_file)
-        own_launch = PlacerLaunch(self._channel.address, files, launch.config.network_interface)
+        own_launch = PlacerLaunch(self._channel.address, launch.spec.weight_files, launch.config.network_interface)
         self._process = spawn("engine_proc.hosts", own_launch, variables={"RAY_USAGE_STATS_ENABLED": "0"})
         reactor.watch(self._channel.socket, self._read)
         reactor.run_until(lambda: self._greeting or self.has_ended, _JOIN_TIMEOUT_S)

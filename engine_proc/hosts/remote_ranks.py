@@ -8,8 +8,9 @@ from engine_proc.core.sizing import block_bytes_by_rank
 from engine_proc.core.verdicts import Verdict, name_ranks
 from engine_proc.hosts.host import Host
 from engine_proc.hosts.inquiry import Inquiry
-from engine_proc.hosts.messages import Order, Prepare, RankSight, Start, Started, Store
+from engine_proc.hosts.messages import Order, Prepare, RankSight, Start, Started, Store, StoreTokenizer
 from engine_wire.adapters import stored_bytes
+from engine_wire.held_tokenizer import is_written, read_tokenizer
 from engine_wire.launch import EngineLaunch, Prepared
 from engine_wire.processes import ProcessState
 from engine_wire.progress import Slot
@@ -42,6 +43,8 @@ class RemoteRanks:
     def prepare(self, device: Device, earlier: Backends | None) -> Backends | None:
         """Wait until every host can fork its ranks. None if one is lost, or would compute otherwise than the rest."""
         config, spec = self._launch.config, self._launch.spec
+        if spec.tokenizer_fd >= 0:
+            self._send_tokenizer([host for host in self._seats if not host.has_tokenizer])
         self._order(
             {host: Prepare(config, spec, device, self.num_threads, seats) for host, seats in self._seats.items()}
         )
@@ -52,12 +55,12 @@ class RemoteRanks:
                 host.refuse(f"it would use {backends}, and others {first}")
         return None if self.judge_hosts() else first
 
-    def start(self, epoch: int, *, afresh: bool = False) -> None:
+    def start(self, epoch: int, *, afresh: bool = False, weights_digest: str = "") -> None:
         first, *others = self._seats
         self.pids, self._epoch = {}, epoch
-        self._order({first: Start(epoch, afresh, None)})
+        self._order({first: Start(epoch, afresh, weights_digest, None)})
         if isinstance(first.receipt, Started):
-            self._order(dict.fromkeys(others, Start(epoch, afresh, first.receipt.rendezvous)))
+            self._order(dict.fromkeys(others, Start(epoch, afresh, weights_digest, first.receipt.rendezvous)))
         self.pids = {rank: self.look_at(rank).pid for rank in self._seating}
 
     def tend(self) -> None:
@@ -127,6 +130,16 @@ class RemoteRanks:
         for host, order in orders.items():
             host.order(order)
         self._reactor.run_until(lambda: all(host.receipt or host.loss for host in orders))
+
+    def _send_tokenizer(self, hosts: Iterable[Host]) -> None:
+        fd = self._launch.spec.tokenizer_fd
+        self._reactor.run_until(lambda: is_written(fd))
+        data = read_tokenizer(fd)
+        for start in range(0, len(data), _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            self._order(dict.fromkeys(hosts, StoreTokenizer(data[start:end], is_last=end >= len(data))))
+        for host in hosts:
+            host.has_tokenizer = True
 
     def _send_adapter(self, offset: int, hosts: Iterable[Host]) -> None:
         fd, config = self._launch.adapters_fd, self._launch.config

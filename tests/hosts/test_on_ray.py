@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.derived import write_adapter
 from client import Engine, SamplingParams, StartupError
-from tests.checkpoints import edit_tensors
+from tests.checkpoints import edit_tensors, write_checkpoint
 from tests.hosts.cluster import FABRIC
 from tests.streams import Story, unharmed_streams, verdicts
 from tests.support import COMPLETIONS, Server, is_alive, wait_for
@@ -57,6 +57,22 @@ def test_hosts_that_differ_are_refused(cluster, tiny):
     finally:
         for node in cluster.workers:
             shutil.rmtree(node.disk / "llguidance-0.1.dist-info")
+
+
+def test_weights_that_differ_in_one_bit_are_refused(cluster, tmp_path):
+    """The bit lies between the samples of the quick comparison."""
+    model = write_checkpoint(tmp_path, vocab_size=1000)
+    for node in cluster.nodes:
+        shutil.copytree(model, node.disk / "large")
+    for node in cluster.workers:
+        edit_tensors(node.disk / "large", lambda name, each: _nudged(each) if name == "lm_head.weight" else each)
+    with pytest.raises(StartupError, match="differ from those that the server started with"):
+        Engine(cluster.local / "large", tp=2, **ON_RAY)
+
+
+def _nudged(weight):
+    weight[250, 0] = weight[250, 0].nextafter(weight.max() + 1)
+    return weight
 
 
 @pytest.mark.parametrize(

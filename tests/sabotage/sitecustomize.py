@@ -3,6 +3,7 @@
 It is `where:what`, or `where:what:rank`. It has no effect while the server's folder has a file named `healthy`.
 """
 
+import dataclasses
 import os
 import re
 import sys
@@ -41,6 +42,8 @@ def sabotage_rank():
 
     if where == "load":
         before(GatedMlp, "__init__", lambda _, context, *rest: context.rank == int(rank[0]))
+    elif where == "context":  # only past the first blocks, and in decoding
+        before(chain, "uniform", lambda seed, choice, position: position > 40)
     elif where == "sum":
         before(exchange, "all_reduce", lambda *_: psutil.Process().name() == f"lockstep-rank{rank[0]}")
     elif where == "drift":  # each new rank draws other numbers
@@ -57,11 +60,17 @@ def sabotage_rank():
 def sabotage_engine():
     from engine_proc.core.recovery import Recovery
 
-    before(Recovery, "plan", lambda _, epoch, tp: epoch == 0)
+    if where == "engine":
+        before(Recovery, "plan", lambda _, epoch, tp: epoch == 0)
+    elif not os.path.exists(f"{os.environ['XDG_STATE_HOME']}/healthy"):  # "memory": it finds room for `what` blocks
+        from engine_proc import deployment
+
+        size = deployment.size_cache
+        deployment.size_cache = lambda *arguments: dataclasses.replace(size(*arguments), num_blocks=int(what))
 
 
 where, what, *rank = os.environ["SABOTAGE"].split(":")
-if where != "engine":
+if where not in ("engine", "memory"):
     os.register_at_fork(after_in_child=sabotage_rank)
 elif "engine_proc" in sys.orig_argv:
     sabotage_engine()

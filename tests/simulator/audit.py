@@ -6,12 +6,13 @@ from collections import Counter
 from engine_proc.core.group import Place
 from engine_proc.core.scheduler import Scheduler
 from engine_wire.config import EngineConfig
+from engine_wire.controls import num_control_blocks
 from engine_wire.rank_messages import StepPlan
 
 
 def audit_blocks(scheduler: Scheduler) -> None:
     cache, groups = scheduler.cache, scheduler.groups.values()
-    first_swap_block = cache.control_block + 1
+    first_swap_block = cache.first_control_block + num_control_blocks(cache.block_size)
     for pool, place, first in [(cache.pool, Place.RUNNING, 0), (cache.swap, Place.SWAPPED, first_swap_block)]:
         tables = [each.block_ids for group in groups if group.place is place for each in group.members()]
         owners = Counter(block for table in tables for block in table)

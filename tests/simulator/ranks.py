@@ -18,8 +18,8 @@ Truth = Callable[[Row], tuple[Request, tuple[int, ...]]]
 
 
 def contents(request: Request, token_ids: Sequence[int]) -> list[int]:
-    """By slot. The salt and the adapter are mixed in, so that a hit across them reads as wrong."""
-    value = hash((len(request.params.cache_salt or ""), int(request.params.adapter or -9)))
+    """By slot. The tenant, the salt and the adapter are mixed in, so that a hit across them reads as wrong."""
+    value = hash((len(request.params.cache_salt or "") + 100 * len(request.tenant), int(request.params.adapter or -9)))
     vectors = [[hash((value, *image.digest, n)) for n in range(image.num_slots)] for image in request.images]
     inputs, attended = list(token_ids), []
     if request.num_image_slots:  # every token depends on all of them

@@ -8,19 +8,28 @@ from msgspec.structs import replace
 
 from client.journal import Journal
 from engine_proc.core.group import Place
-from engine_proc.core.kv_cache import NUM_CONTROL_BLOCKS
 from engine_proc.core.recovery import Recovery, Remedy, is_control
 from engine_proc.core.scheduler import Scheduler
 from engine_proc.core.verdicts import Verdict
 from engine_wire.client_messages import Output, Request
+from engine_wire.controls import num_control_blocks
 from engine_wire.rank_messages import Row, Sample, Score, StepPlan
-from engine_wire.sampling_params import SamplingParams
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
 from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks
-from tests.simulator.workload import Machine, Poison, random_machine, random_poison, random_requests
+from tests.simulator.workload import (
+    CONTROL,
+    Defect,
+    Machine,
+    Poison,
+    random_defect,
+    random_machine,
+    random_poison,
+    random_requests,
+)
 
 _KILL = Verdict("rank_dead", (0,), "", 0.0, is_from_outside=True)
+_CRASH = Verdict("rank_dead", (0,), "", 0.0)
 _MAX_FAULTS_IN_AN_INQUEST = 4  # more could rightly convict a request
 _MAX_MISHAPS = 40
 _MAX_STEPS = 50_000
@@ -43,7 +52,8 @@ def _simulate(rng: random.Random) -> Counter[str]:
     requests = random_requests(rng, machine, rng.randint(2, 16))
     # Faults by chance, on top of those of a poison request, could rightly convict anyone.
     poison = random_poison(rng, requests) if rng.random() < 0.2 else {}
-    server = Server(machine, rng, 0 if poison else rng.choice([0, 0.02, 0.02, 0.2]), poison)
+    mishap_rate = 0 if poison else rng.choice([0, 0.02, 0.02, 0.2])
+    server = Server(machine, rng, mishap_rate, poison, None if poison or mishap_rate else random_defect(rng))
     server.serve(requests, arrival_rate=rng.choice([0.1, 0.5, 0.9]), abort_rate=rng.choice([0, 0.002, 0.01]))
 
     plain = replace(machine.config, enable_prefix_caching=False, max_num_batched_tokens=512)
@@ -65,7 +75,12 @@ def _simulate(rng: random.Random) -> Counter[str]:
 
 class Server:
     def __init__(
-        self, machine: Machine, rng: random.Random, mishap_rate: float = 0.0, poison: dict[str, Poison] | None = None
+        self,
+        machine: Machine,
+        rng: random.Random,
+        mishap_rate: float = 0.0,
+        poison: dict[str, Poison] | None = None,
+        defect: Defect | None = None,
     ) -> None:
         self.answers: dict[str, Answer] = defaultdict(lambda: defaultdict(list))
         self.scores: dict[str, list[Score]] = defaultdict(list)
@@ -75,10 +90,9 @@ class Server:
         self._rng = rng
         self._mishap_rate = mishap_rate
         self._poison = poison or {}
+        self._defect = defect
         self._journal = Journal()
         self._failed_rows: Counter[str] = Counter()
-        num_blocks = machine.num_blocks + NUM_CONTROL_BLOCKS
-        self._ranks = Ranks(machine.config.block_size, num_blocks, machine.num_swap_blocks, machine.slots_per_image)
         self._start_engine()
 
     def serve(self, requests: list[Request], arrival_rate: float = 1.0, abort_rate: float = 0.0) -> None:
@@ -91,6 +105,8 @@ class Server:
                     self._abort(group.request_id)
             if self._is_mishap(0.1):
                 self.events["lost engines"] += 1
+                if rng.random() < 0.3:  # the new one finds less memory
+                    self._machine = dataclasses.replace(self._machine, num_blocks=-(-self._machine.num_blocks * 2 // 3))
                 self._start_engine()
             if self._is_mishap(0.1):
                 self._fault(None)
@@ -104,9 +120,11 @@ class Server:
     def _start_engine(self) -> None:
         machine = self._machine
         self._scheduler = Scheduler(machine.config, machine.num_blocks, machine.num_swap_blocks)
-        self._recovery = Recovery(self._scheduler, len(VOCABULARY.token_bytes))
+        self._recovery = Recovery(self._scheduler, lambda: self.events.update(["server faults"]))
+        self._recovery.controls = [CONTROL]
         self._fairness, self._epoch, self._num_faults = Fairness(), 0, 0
-        self._ranks.replace(keeps_cache=False)
+        num_blocks = machine.num_blocks + num_control_blocks(machine.config.block_size)
+        self._ranks = Ranks(machine.config.block_size, num_blocks, machine.num_swap_blocks, machine.slots_per_image)
         for request_id in self._journal:
             self._scheduler.add(self._journal.resumed(request_id), VOCABULARY)
 
@@ -136,7 +154,15 @@ class Server:
             self._ranks.crash(plan, self._rng)
             self._fault(plan)
             return
-        samples, scores = self._ranks.run(plan, self._truth, poisoned or self._failing_rows(plan))
+        defective = [index for index, row in enumerate(plan.rows) if self._is_defective(row)]
+        if defective and self._defect and self._defect.crashes:
+            self._ranks.crash(plan, self._rng)
+            self._fault(plan, _CRASH)
+            return
+        samples, scores = self._ranks.run(plan, self._truth, poisoned or defective or self._failing_rows(plan))
+        if verdict := self._recovery.objection(plan, samples):
+            self._fault(plan, verdict)
+            return
         for index, row in enumerate(() if is_control(plan) else plan.rows):
             is_constrained = self._scheduler.groups[row.request_id].request.rules.grammar
             if is_constrained and isinstance(samples.get(index), Sample) and self._is_mishap(10):
@@ -176,6 +202,9 @@ class Server:
         poison = self._poison.get(row.request_id)
         return bool(poison and row.samples and (row.choice, row.end) == (poison.choice, poison.end))
 
+    def _is_defective(self, row: Row) -> bool:
+        return bool(self._defect and self.events["steps"] > self._defect.first_step and row.end > self._defect.position)
+
     def _plan(self) -> StepPlan:
         scheduler = self._scheduler
         running = [group for group in scheduler.groups.values() if group.place is Place.RUNNING]
@@ -201,13 +230,16 @@ class Server:
         self.events["copies"] += sum(max(move.source, move.target) < self._machine.num_blocks for move in plan.moves)
         return plan
 
-    def _fault(self, plan: StepPlan | None) -> None:
+    def _fault(self, plan: StepPlan | None, verdict: Verdict = _KILL) -> None:
         if plan is None and self._num_faults >= _MAX_FAULTS_IN_AN_INQUEST:
             return
         self._num_faults += 1
         self._epoch += 1
-        remedy = self._recovery.abandon(plan, _KILL)
+        remedy = self._recovery.abandon(plan, verdict)
         assert remedy is not Remedy.GIVE_UP, "it gave up"
+        if remedy is Remedy.RELOAD and self._defect:
+            self.events["defects mended"] += 1
+            self._defect = None
         keeps_cache = remedy is Remedy.REPLACE and self._rng.random() < 0.8
         self._ranks.replace(keeps_cache=keeps_cache)
         if not keeps_cache:
@@ -235,7 +267,8 @@ class Server:
     def _truth(self, row: Row) -> tuple[Request, tuple[int, ...]]:
         """A choice's tokens are those that the client has received. Only the engine knows a beam's."""
         if row.request_id not in self._journal:
-            return Request(row.request_id, row.token_ids, SamplingParams()), row.token_ids
+            prompt = CONTROL.prompt_token_ids
+            return CONTROL, (prompt + prompt[len(prompt) // 2 :])[: row.end]
         request = self._journal.resumed(row.request_id)
         if request.params.use_beam_search:
             [beam] = (each for each in self._scheduler.groups[row.request_id].sequences if each.choice == row.choice)
@@ -248,7 +281,13 @@ class Server:
 
     def _receive(self, output: Output) -> None:
         assert output.request_id in self._journal, f"output after the end: {output}"
-        if output.prompt_scores:
+        if output.outgrown_blocks:
+            assert output.outgrown_blocks < self._journal.resumed(output.request_id).num_cache_blocks, (
+                "the client let in choices that do not fit"
+            )
+            self.events["requests that no longer fit"] += 1
+            self.aborted.add(output.request_id)
+        elif output.prompt_scores:
             assert not self.answers[output.request_id], f"scores after tokens: {output}"
             self.scores[output.request_id] += output.prompt_scores
             self.events["scored chunks"] += 1
@@ -256,9 +295,7 @@ class Server:
             so_far = self.answers[output.request_id][output.choice]
             assert not (so_far and so_far[-1].finish_reason), f"a choice ends twice: {output}"
             params = self._journal.resumed(output.request_id).params
-            assert output.sample or params.use_beam_search or not params.max_tokens, (
-                "the client let in choices that do not fit"
-            )
+            assert output.sample or params.use_beam_search or not params.max_tokens, "a choice is cut short"
             so_far.append(replace(output, num_cached_tokens=0))
         self._journal.record(output)
         self.events["prefix hits"] += output.request_id not in self._journal and output.num_cached_tokens > 0

@@ -17,6 +17,7 @@ from engine_wire.sampling_params import SamplingParams
 
 _MAX_LEN = 48
 _IMAGE_TOKEN = 8  # the size of the vocabulary
+CONTROL = Request("control-0", (0, 1, 2, 4, 5, 6, 7) * 2, SamplingParams(max_tokens=3, seed=0, repetition_penalty=2))
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,19 @@ class Poison:
     choice: int
     end: int
     crashes: bool  # or else gives NaN
+
+
+@dataclass(frozen=True)
+class Defect:
+    """A fault of the server, such as damaged weights: every row that gets past a position fails, until a reload."""
+
+    first_step: int
+    position: int
+    crashes: bool  # or else gives NaN
+
+
+def random_defect(rng: random.Random) -> Defect:
+    return Defect(rng.randrange(10), rng.randrange(1, len(CONTROL.prompt_token_ids) + 2), rng.random() < 0.5)
 
 
 def random_poison(rng: random.Random, requests: list[Request]) -> dict[str, Poison]:
@@ -78,6 +92,7 @@ def random_requests(rng: random.Random, machine: Machine, count: int) -> list[Re
         params = replace(_random_params(rng), adapter=adapter and str(offset))
         rules = TokenRules(None if params.use_beam_search else rng.choice([None, None, "slow"]))
         request = Request(str(len(requests)), tuple(prompt), params, rules=rules, adapter=adapter)
+        request = replace(request, tenant=b"other" * (len(requests) % 7 == 6), num_cache_blocks=machine.num_blocks)
         request = _with_images(request, rng, machine)
         with contextlib.suppress(InvalidRequestError):
             granted = capacity.grant(len(request.prompt_token_ids), params, "prompt", request.num_image_slots)
