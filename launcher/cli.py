@@ -5,15 +5,18 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 from typing import Any
 
 import msgspec
 
 from client import AsyncEngine, Engine, LockstepError, SamplingParams
-from client.http.config import ServerConfig, api_key_from_environment
+from client.http.api_keys import find_api_keys
+from client.http.config import ServerConfig
 from engine_wire.config import EngineConfig
 from launcher import incidents, replay, status
 from launcher.doctor import command as doctor
+from launcher.downloads import log_downloads
 from launcher.drill import command as drill
 from launcher.flags import NOT_FOR_GENERATE, add_flags, read_flags
 from launcher.logs import LogConfig, set_up_logging
@@ -79,14 +82,17 @@ def _engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def _serve(arguments: argparse.Namespace) -> None:
     from client.http.server import serve
 
-    if arguments.api_key is None:  # not as the flag's default, which --help would print
-        arguments.api_key = api_key_from_environment()
-    asyncio.run(serve(AsyncEngine(**_engine_options(arguments)), read_flags(arguments, ServerConfig)))
+    arguments.api_key = find_api_keys(arguments.api_key)  # not as the flag's default, which --help would print
+    engine, config = AsyncEngine(**_engine_options(arguments)), read_flags(arguments, ServerConfig)
+    log_downloads(arguments.model, lambda: engine.session.state != "starting")
+    asyncio.run(serve(engine, config))
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    params = read_flags(arguments, SamplingParams)
+    params, started = read_flags(arguments, SamplingParams), threading.Event()
+    log_downloads(arguments.model, started.is_set)
     with Engine(**_engine_options(arguments)) as engine:
+        started.set()
         for delta in engine.stream([{"role": "user", "content": arguments.text}], params):
             print(delta.text, end="", flush=True)
         print()

@@ -18,7 +18,8 @@ Declared = TypeVar("Declared", bound=msgspec.Struct)
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
 # As in other servers' command lines. Not every switch may, since it would swallow a text that follows it.
 _MAY_TAKE_A_VALUE = ("enforce_eager",)
-_TAKE_SEVERAL_WORDS = ("lora_modules", "allowed_media_domains", "faults")
+_TAKE_SEVERAL_WORDS = ("lora_modules", "allowed_media_domains", "faults", "api_key")
+_TAKE_WORDS_OR_JSON = ("allowed_origins", "allowed_hosts")
 
 # Sampling fields that mean nothing in one chat turn.
 NOT_FOR_GENERATE = ("logprobs", "prompt_logprobs", "n", "priority", "cache_salt")
@@ -35,6 +36,16 @@ class _Switch(argparse.Action):
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
     ) -> None:
         setattr(namespace, self.dest, (value != "false") != str(flag).startswith("--no-"))
+
+
+class _WordsOrJson(argparse.Action):
+    """--name A B, --name A --name B, and --name '["A", "B"]'."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, words: Any, flag: str | None = None
+    ) -> None:
+        items = [item for word in words for item in _items(word, is_text=True)]
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest, None) or ()), *items])
 
 
 def _items(text: str, *, is_text: bool) -> list[Any]:
@@ -81,6 +92,8 @@ def add_flags(
                 settings = {"choices": values, "type": type(values[0])}
             case inspect.VarTupleType() if field.name in _TAKE_SEVERAL_WORDS:
                 settings = {"action": "extend", "nargs": "+", "metavar": "ITEM"}
+            case inspect.VarTupleType() if field.name in _TAKE_WORDS_OR_JSON:
+                settings = {"action": _WordsOrJson, "nargs": "+", "metavar": "ITEM"}
             case inspect.VarTupleType(item_type):
                 parse_items = functools.partial(_items, is_text=isinstance(item_type, inspect.StrType))
                 settings = {"action": "extend", "type": parse_items, "metavar": "ITEM"}

@@ -3,6 +3,7 @@
 import datetime
 import json
 import logging
+import os
 import warnings
 from typing import Annotated, Any, Literal
 
@@ -23,6 +24,7 @@ def set_up_logging(config: LogConfig) -> None:
     logging.basicConfig(handlers=[handler], force=True)
     log.setLevel(config.log_level.upper())
     logging.captureWarnings(True)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read when huggingface_hub is imported
     warnings.filterwarnings("ignore", module="PIL")  # they are about callers' files
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from client.http.config import API_KEY_VARIABLE, ServerConfig, api_key_from_environment
+from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE, find_api_keys
+from client.http.config import ServerConfig
 from engine_wire.errors import LockstepError
 from engine_wire.fields import about
 
@@ -20,7 +21,10 @@ class Remote(Struct, frozen=True, kw_only=True):
     port: Annotated[
         Annotated[int, Meta(ge=1, le=65_535)] | None, about(f"The server's port. By default {ServerConfig().port}.")
     ] = None
-    api_key: Annotated[str | None, about(f"The server's --api-key. By default ${API_KEY_VARIABLE}.")] = None
+    api_key: Annotated[
+        str | None,
+        about(f"One of the server's API keys. By default ${API_KEY_VARIABLE}, or else ${VLLM_KEY_VARIABLE}."),
+    ] = None
 
     @property
     def address(self) -> tuple[str, int]:
@@ -28,10 +32,8 @@ class Remote(Struct, frozen=True, kw_only=True):
 
     def get(self, path: str, answer: type[Answer]) -> Answer:
         host, port = self.address
-        if self.api_key and not self.api_key.isprintable():
-            raise LockstepError("--api-key holds a line break or another control character.")
-        key = self.api_key or api_key_from_environment()
-        headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
+        keys = find_api_keys([self.api_key] if self.api_key else None)
+        headers = {"Authorization": f"Bearer {keys[0]}".encode()} if keys else {}
         try:
             connection = http.client.HTTPConnection(host, port, _TIMEOUT_S)
             try:
@@ -50,5 +52,6 @@ class Remote(Struct, frozen=True, kw_only=True):
             message = msgspec.json.decode(body, type=dict[str, dict[str, Any]])["error"]["message"]
         except (msgspec.DecodeError, UnicodeDecodeError, KeyError):
             raise LockstepError(f"What answers at {host} port {port} is not a Lockstep server.") from None
-        remedy = f" Give it with --api-key or {API_KEY_VARIABLE}." if reply.status == 401 else ""
-        raise LockstepError(f"{message}{remedy}")
+        if reply.status == 401:
+            message = f"The API key is missing or wrong. Give it with --api-key or {API_KEY_VARIABLE}."
+        raise LockstepError(message)

@@ -15,7 +15,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Before any kernel is defined, which is when Triton chooses between its compiler and its interpreter."""
-    os.environ.pop("LOCKSTEP_API_KEY", None)
+    for variable in ("LOCKSTEP_API_KEY", "VLLM_API_KEY"):
+        os.environ.pop(variable, None)
     os.environ["OMP_NUM_THREADS"] = "1"  # the oracles' threads would spin for cores that other tests hold
     if not config.getoption("gpu"):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")

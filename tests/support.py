@@ -10,12 +10,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import openai
 import psutil
 
+from engine_wire.config import DEFAULT_MODEL
+
 ROOT = Path(__file__).resolve().parent.parent
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODEL = os.environ.get("LOCKSTEP_TEST_MODEL") or DEFAULT_MODEL
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
@@ -95,6 +98,12 @@ class Launched:
         self._scratch.cleanup()
 
 
+class Reply(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: Any
+
+
 class Server(Launched):
     def __init__(self, model, *flags, **settings):
         super().__init__("-m", "launcher", "--model", model, "--port", 0, *flags, **settings)
@@ -152,6 +161,16 @@ class Server(Launched):
 
     def inject(self, **fault):
         assert self.request("POST", "/faults", fault) == (200, {"armed": True})
+
+    def exchange(self, method, path, body=None, *, source="127.0.0.1", **headers):
+        """From an address on loopback, with headers of one's own."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60, source_address=(source, 0))
+        with contextlib.closing(connection):
+            named = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(method, path, body and json.dumps(body), named)
+            reply = connection.getresponse()
+            is_json = reply.getheader("content-type") == "application/json"
+            return Reply(reply.status, reply.headers, json.load(reply) if is_json else reply.read().decode())
 
     def assert_idle(self, but_for=0):
         def is_idle():

@@ -2,24 +2,25 @@
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from client.async_engine import AsyncEngine
+from client.http.access import HostCheck, KeyCheck, OriginCheck
+from client.http.addresses import is_loopback
 from client.http.caller_routes import CallerRoutes
 from client.http.config import ServerConfig
 from client.http.errors import respond_to_error
 from client.http.metrics import Metrics
-from client.http.middleware import KeyCheck, LingeringClose
+from client.http.middleware import LingeringClose, MergeSlashes
 from client.http.models import Models
 from client.http.operator_routes import OperatorRoutes
 from engine_wire.errors import LockstepError
 
 
-def create_app(engine: AsyncEngine, config: ServerConfig) -> ASGIApp:
+def create_app(engine: AsyncEngine, config: ServerConfig, bound_address: str) -> ASGIApp:
     models = Models(engine.session, config)
     operator, caller = OperatorRoutes(engine), CallerRoutes(engine.session, models)
     routes = [
@@ -43,10 +44,20 @@ def create_app(engine: AsyncEngine, config: ServerConfig) -> ASGIApp:
         *(Route(f"{prefix}/detokenize", caller.detokenize, methods=["POST"]) for prefix in ("", "/v1")),
     ]
     handlers = dict.fromkeys((LockstepError, HTTPException, ClientDisconnect, Exception), respond_to_error)
-    guards = [Middleware(KeyCheck, config.api_key)] if config.api_key else []
-    app = Starlette(routes=routes, middleware=[Middleware(LingeringClose), *guards], exception_handlers=handlers)
-    if not config.allowed_origins:
-        return app
-    return CORSMiddleware(
-        app, config.allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["retry-after"]
-    )
+    app = Starlette(routes=routes, exception_handlers=handlers)
+    app.router.redirect_slashes = False
+    return LingeringClose(MergeSlashes(_guarded(app, config, bound_address)))
+
+
+def _guarded(app: ASGIApp, config: ServerConfig, bound_address: str) -> ASGIApp:
+    """A request meets these last to first. CORS comes before the key, which a preflight does not carry."""
+    if config.api_key:
+        app = KeyCheck(app, config.api_key)
+    if config.allowed_origins:
+        app = CORSMiddleware(
+            app, config.allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["retry-after"]
+        )
+    app = OriginCheck(app, config.allowed_origins or ())
+    if config.allowed_hosts or (is_loopback(bound_address) and not config.api_key):
+        app = HostCheck(app, [config.host, *(config.allowed_hosts or ())])
+    return app

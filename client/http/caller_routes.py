@@ -17,6 +17,7 @@ from client.http.errors import json_response
 from client.http.formats import ChatFormat, CompletionFormat, Format
 from client.http.models import Models
 from client.http.orders import Order
+from client.http.tenants import tenant_of
 from client.log import log
 from client.prompts import RequestBuilder
 from client.session import Session
@@ -63,7 +64,7 @@ class CallerRoutes:
                 builder.rules.grammar_for(order.params)
                 prompts = list(map(builder.load_images, order.prompts))
                 with self._turn_for(body):
-                    requests = self._session.prepare(prompts, order.params)
+                    requests = self._session.prepare(prompts, order.params, tenant_of(request))
                     orders.check_copies(order, requests)
                     return fields, order, requests, form(order, requests, builder.tokenizer)
 

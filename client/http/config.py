@@ -1,23 +1,15 @@
 """The server's own options, beside those of the engine."""
 
-import os
+import re
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE
 from engine_wire.errors import StartupError
 from engine_wire.fields import about
 
-API_KEY_VARIABLE = "LOCKSTEP_API_KEY"
-
-
-def api_key_from_environment() -> str | None:
-    """A secret made from a file often ends in a line break. An empty one must not leave a server open."""
-    if (key := os.environ.get(API_KEY_VARIABLE)) is None:
-        return None
-    if not key.strip() or not key.strip().isprintable():
-        raise StartupError(f"{API_KEY_VARIABLE} is empty or holds a control character. Set it to the key, or unset it.")
-    return key.strip()
+_HOST = re.compile(r"([\w*.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII | re.IGNORECASE)
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):
@@ -25,12 +17,22 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     port: Annotated[Annotated[int, Meta(ge=0, le=65_535)], about("Port to listen on; 0 takes a free one.")] = 8000
     served_model_name: Annotated[str | None, about("The model's name in the API. By default --model.")] = None
     api_key: Annotated[
-        Annotated[str, Meta(min_length=1)] | None,
-        about(f"Require this bearer token on every route but the probes and metrics. By default ${API_KEY_VARIABLE}."),
+        tuple[str, ...] | None,
+        about(
+            "Require one of these bearer tokens on every route but the probes and metrics. Each key is a tenant. "
+            f"By default ${API_KEY_VARIABLE}, or else ${VLLM_KEY_VARIABLE}."
+        ),
     ] = None
     allowed_origins: Annotated[
         tuple[str, ...] | None,
-        about("Turn on CORS for pages from this origin, or `*` for all. Repeat it, or give a JSON list."),
+        about("Serve web pages from these origins, with CORS, or `*` for all. Pages of other sites get a 403."),
+    ] = None
+    allowed_hosts: Annotated[
+        tuple[str, ...] | None,
+        about(
+            "Serve these names in the Host header, besides localhost and the server's address; `*` is a wildcard. "
+            "Unset, other names get a 403 on loopback without a key, and are served otherwise."
+        ),
     ] = None
     allow_runtime_lora_updating: Annotated[
         bool, about("Let callers load and unload adapters, from any folder or Hub id that the server can read.")
@@ -42,3 +44,11 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     drain_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=86_400)], about("Seconds that requests get to finish after SIGTERM or Ctrl-C.")
     ] = 10.0
+
+    def __post_init__(self) -> None:
+        for host in self.allowed_hosts or ():
+            if not _HOST.fullmatch(host):
+                raise StartupError(
+                    f"Invalid --allowed-hosts: {host!r} is not a host. Give names or addresses without a scheme, "
+                    "such as llm.example.com *.example.com 10.0.0.5 [fd00::5]."
+                )

@@ -1,35 +1,23 @@
-"""What stands before the router."""
+"""Middleware that makes up for careless callers: extra slashes in a path, and a body that outlasts its answer."""
 
 import asyncio
 import contextlib
-import secrets
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from client.http.errors import respond_to_error
-
-_OPEN_PATHS = frozenset(["/", "/health", "/live", "/metrics"])
 _LINGER_S = 10.0
 
 
-class KeyCheck:
-    """A new route is guarded unless it is listed as open."""
+class MergeSlashes:
+    """Drops doubled and trailing slashes, as from a base URL that ends in one. Many clients follow no redirect."""
 
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._api_key = api_key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        is_right = scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._api_key)
-        if is_right or scope["path"] in _OPEN_PATHS:
-            await self._app(scope, receive, send)
-        else:
-            error = HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
-            await (await respond_to_error(Request(scope), error))(scope, receive, send)
+        path = "/" + "/".join(filter(None, scope["path"].split("/")))
+        await self._app({**scope, "path": path}, receive, send)
 
 
 class LingeringClose:

@@ -54,13 +54,18 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     log.info("Listening on %s; /health turns 200 when the model is loaded", url)
+    if config.api_key:
+        log.info("Requests need an API key")
 
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
     settings: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
     settings["http"] = functools.partial(WatchedConnection, period_s=config.connection_timeout)
-    server = _Server(uvicorn.Config(create_app(engine, config), timeout_graceful_shutdown=_FLUSH_TIMEOUT_S, **settings))
+    settings["proxy_headers"] = False  # or X-Forwarded-For would let any local caller pose as another tenant
+    server = _Server(
+        uvicorn.Config(create_app(engine, config, host), timeout_graceful_shutdown=_FLUSH_TIMEOUT_S, **settings)
+    )
     serving = asyncio.create_task(server.serve([listener]))
     try:
         signalled, started = asyncio.create_task(signals.acquire()), asyncio.create_task(engine.start())

@@ -33,13 +33,14 @@ class ServerLaunch(Struct, frozen=True):
 @contextlib.contextmanager
 def own_server(config: EngineConfig, timeout_s: float, say: Callable[[str], None]) -> Iterator[Endpoint]:
     """It takes a free port on loopback, and a key so that nobody else can inject faults. `say` gets its start-up."""
-    settings = ServerConfig(port=0, api_key=secrets.token_hex(16), drain_timeout=0)
+    key = secrets.token_hex(16)
+    settings = ServerConfig(port=0, api_key=(key,), drain_timeout=0)
     with tempfile.TemporaryDirectory(prefix="lockstep-drill-") as folder, open(Path(folder, "log"), "ab") as log:
         config = replace(config, enable_fault_injection=True, incident_dir=config.incident_dir or folder)
         with only_child(
             "launcher.drill.serving", ServerLaunch(config, settings, log.fileno()), [log.fileno()]
         ) as child:
-            server = Endpoint(_await_url(child, Path(log.name), say), timeout_s, settings.api_key)
+            server = Endpoint(_await_url(child, Path(log.name), say), timeout_s, key)
             yield server
             child.terminate()  # so that it writes the last incidents
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -11,6 +11,7 @@ from client import AsyncEngine, LockstepError
 from client.http.server import serve
 from client.log import log
 from engine_wire.processes import become_child
+from launcher.downloads import log_downloads
 from launcher.drill.server import ServerLaunch
 from launcher.logs import LogConfig, set_up_logging
 
@@ -20,7 +21,9 @@ for fd in (1, 2):
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash on purpose is worth no core file
 set_up_logging(LogConfig(log_format="json"))
 try:
-    asyncio.run(serve(AsyncEngine(**msgspec.structs.asdict(launch.engine)), launch.server))
+    engine = AsyncEngine(**msgspec.structs.asdict(launch.engine))
+    log_downloads(launch.engine.model, lambda: engine.session.state != "starting")
+    asyncio.run(serve(engine, launch.server))
 except LockstepError as error:
     log.error("%s", error)
     sys.exit(1)

@@ -1,7 +1,6 @@
 """The server's own options and guards, and any body at all, on a tiny model."""
 
 import contextlib
-import http.client
 import json
 import socket
 import time
@@ -33,10 +32,8 @@ def server(tiny, tmp_path_factory):
 
 
 def exchange(server, method, path, **headers):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
-        connection.request(method, path, headers={name.replace("_", "-"): value for name, value in headers.items()})
-        reply = connection.getresponse()
-        return reply.status, reply.getheader("access-control-allow-origin")
+    reply = server.exchange(method, path, **headers)
+    return reply.status, reply.headers["access-control-allow-origin"]
 
 
 def test_the_key_guards_all_but_probes_and_cors_admits_only_the_listed_origins(tiny):
@@ -61,11 +58,11 @@ def test_the_key_guards_all_but_probes_and_cors_admits_only_the_listed_origins(t
         preflight = {"access_control_request_method": "POST", "access_control_request_headers": "authorization"}
         assert exchange(server, "OPTIONS", CHAT, origin=ORIGIN, **preflight) == (200, ORIGIN)
         assert exchange(server, "GET", "/status", origin=ORIGIN) == (401, ORIGIN)
-        assert exchange(server, "GET", "/live", origin="http://other.test") == (200, None)
+        assert exchange(server, "GET", "/live", origin="http://other.test") == (403, None)
 
 
 def test_cors_is_off_by_default(server):
-    assert exchange(server, "GET", "/live", origin=ORIGIN) == (200, None)
+    assert exchange(server, "GET", "/live", origin=ORIGIN) == (403, None)
 
 
 def test_a_template_from_a_file_gets_the_requests_variables(server):
@@ -100,7 +97,7 @@ def is_held(server, link):
     return link.getsockname()[1] in ports
 
 
-@pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /live HTTP/1.1\r\nHost: a\r\n\r\nPOST /"])
+@pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\nPOST /"])
 def test_a_connection_that_brings_no_request_is_closed(server, sent):
     with socket.create_connection(("127.0.0.1", server.port)) as link:
         link.sendall(sent)
@@ -114,7 +111,9 @@ def test_a_reader_that_stalls_delays_nobody_and_is_cut_off(server):
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         link.connect(("127.0.0.1", server.port))
         data = json.dumps(body).encode()
-        link.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+        link.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+        )
         wait_for(lambda: server.status()["requests"]["running"])
         assert len(server.events(COMPLETIONS, prompt="a", max_tokens=300, ignore_eos=True)) == 300
         wait_for(lambda: not is_held(server, link), 120)

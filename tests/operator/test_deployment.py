@@ -13,7 +13,7 @@ import openai
 import pytest
 import yaml
 
-from client.http.config import API_KEY_VARIABLE
+from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE, find_api_keys
 from launcher import cli
 from tests.support import ROOT, Server, sabotaged, wait_for
 
@@ -95,8 +95,8 @@ def test_the_pod_agrees_with_its_flags():
 
 @pytest.fixture
 def lockstep(monkeypatch, capsys):
-    def lockstep(*words, key):
-        monkeypatch.setenv(API_KEY_VARIABLE, key)
+    def lockstep(*words, key, variable=API_KEY_VARIABLE):
+        monkeypatch.setenv(variable, key)
         monkeypatch.setattr(sys, "argv", ["lockstep", *map(str, words)])
         try:
             code = cli.main()
@@ -162,3 +162,42 @@ def test_the_key_in_the_environment_is_not_in_the_help_and_does_not_make_inciden
     assert (code, "sesame" in said, API_KEY_VARIABLE in said) == (0, False, True)
     code, said = lockstep("incidents", "--incident-dir", tmp_path, key="sesame")
     assert (code, said.startswith("No incidents in")) == (0, True)
+
+
+def test_vllms_variable_guards_a_server_and_the_commands_read_it(tiny, lockstep):
+    with Server(tiny, env={VLLM_KEY_VARIABLE: "sesame"}) as server:
+        assert status_of(server.ready(), "/v1/models") == 401
+        assert [each.id for each in server.client("sesame").models.list()] == [server.model]
+        for command in ("status", "incidents"):
+            assert lockstep(command, "--port", server.port, key="sesame", variable=VLLM_KEY_VARIABLE)[0] == 0
+        assert lockstep("status", "--port", server.port, key="wrong")[0] == 1  # ours wins
+        assert lockstep("status", "--port", server.port, key='["sesame", "other"]')[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"), [("a, b", ("a, b",)), ("[a]", ("[a]",)), ('["a", "b c"]\n', ("a", "b c")), ('[ "a" ]', ("a",))]
+)
+def test_a_variable_holds_one_key_or_a_json_list(monkeypatch, text, keys):
+    monkeypatch.setenv(API_KEY_VARIABLE, text)
+    assert find_api_keys(None) == keys
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "key", "source"),
+    [
+        (["--api-key", "sesame", ""], API_KEY_VARIABLE, "fine", "--api-key"),
+        ([], API_KEY_VARIABLE, '["sesame", ""]', API_KEY_VARIABLE),
+        ([], API_KEY_VARIABLE, '["sesame", 1', API_KEY_VARIABLE),
+        ([], API_KEY_VARIABLE, "[]", API_KEY_VARIABLE),
+        ([], VLLM_KEY_VARIABLE, "", VLLM_KEY_VARIABLE),
+    ],
+)
+def test_an_unusable_key_stops_the_start_without_showing_the_others(lockstep, flags, variable, key, source):
+    code, said = lockstep("--port", 0, "--model", "./no/such/folder", *flags, key=key, variable=variable)
+    assert (code, said.startswith(f"lockstep: error: {source} "), "sesame" in said) == (1, True, False)
+
+
+@pytest.mark.parametrize("command", ["incidents", "replay"])
+def test_a_commands_key_does_not_swallow_the_id_after_it(command):
+    arguments = cli._parser().parse_args([command, "--api-key", "sesame", "some-id"])
+    assert (arguments.api_key, arguments.id) == ("sesame", "some-id")

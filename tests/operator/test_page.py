@@ -7,11 +7,14 @@ import os
 import re
 import shutil
 import signal
+import ssl
 import stat
 import subprocess
 import sys
+import threading
 import typing
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 import pytest
@@ -203,6 +206,51 @@ def test_the_page_asks_for_the_key_and_keeps_it_only_for_the_tab(page, server):
     page.reload()
     expect(page.locator("#ranks tbody tr")).to_have_count(3)
     assert (page.url, page.context.storage_state()) == (server.url, {"cookies": [], "origins": []})
+
+
+@pytest.fixture
+def tls_proxy(server, tmp_path):
+    """Its URL. As nginx does by default, it replaces Host with the server's address."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+                connection.request(self.command, self.path, body, headers)
+                reply = connection.getresponse()
+                self.send_response(reply.status)
+                self.send_header("content-type", reply.getheader("content-type"))
+                self.end_headers()
+                self.wfile.write(reply.read())
+
+        do_POST = do_GET
+
+    certify = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out cert.pem"
+    subprocess.run(certify.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
+        threading.Thread(target=proxy.serve_forever).start()
+        yield f"https://localhost:{proxy.server_port}/"
+        proxy.shutdown()
+
+
+def test_behind_a_tls_proxy_the_page_works_and_only_its_own_origin_may_post(browser, server, tls_proxy):
+    def status_of_post(url):
+        with page.expect_response(url) as answer:
+            page.evaluate("(url) => fetch(url, {method: 'POST', mode: 'no-cors', body: '{}'}).catch(() => {})", url)
+        return answer.value.status
+
+    with browser.new_context(ignore_https_errors=True) as context:
+        page = context.new_page()
+        page.goto(tls_proxy)
+        enter_key(page, KEY)
+        expect(page.locator("#state")).to_contain_text("Serving")
+        assert status_of_post(f"{tls_proxy}tokenize") == 401  # it has passed the check of its origin
+        page.goto(f"http://localhost:{server.port}/live")  # another origin, without our page's policy
+        assert status_of_post(f"{server.url}faults") == 403
 
 
 def test_ranks_and_plots_follow_the_load(page, server):

@@ -1,0 +1,94 @@
+"""Middleware that decides who is served, by a request's Host, Origin and API key."""
+
+import fnmatch
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from client.http.addresses import host_name, is_loopback, parse_ip
+from client.http.errors import respond_to_error
+
+_OPEN_PATHS = frozenset(["/", "/health", "/live", "/metrics"])
+_MAX_QUOTED_CHARS = 300
+
+
+class _Check(ABC):
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    @abstractmethod
+    def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+        """The error to answer with, or None to pass the request on."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = self.refusal(scope, Headers(scope=scope))
+        respond = await respond_to_error(Request(scope), error) if error else self._app
+        await respond(scope, receive, send)
+
+
+class HostCheck(_Check):
+    """Stops DNS rebinding, in which a web page points its own name at this server and so passes as same-origin."""
+
+    def __init__(self, app: ASGIApp, allowed_hosts: Collection[str]) -> None:
+        super().__init__(app)
+        self._patterns = [name for host in allowed_hosts if (name := host_name(host))]
+
+    def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+        if "host" not in headers:  # HTTP/1.0, which no browser speaks
+            return None
+        name = host_name(headers["host"])
+        is_own = is_loopback(name) or parse_ip(name) == parse_ip(scope["server"][0])
+        if is_own or any(fnmatch.fnmatchcase(name, pattern) for pattern in self._patterns):
+            return None
+        quoted = repr(headers["host"][:_MAX_QUOTED_CHARS])
+        return HTTPException(403, f"The Host {quoted} is not allowed. To serve it, add its name to --allowed-hosts.")
+
+
+class OriginCheck(_Check):
+    """Refuses requests from other sites' pages. CORS only hides the answer: a plain POST would still be run."""
+
+    def __init__(self, app: ASGIApp, allowed_origins: Collection[str]) -> None:
+        super().__init__(app)
+        self._allowed = allowed_origins
+
+    def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+        origin = headers.get("origin")
+        if origin is None or origin in self._allowed or "*" in self._allowed or _is_same_origin(origin, headers):
+            return None
+        quoted = repr(origin[:_MAX_QUOTED_CHARS])
+        return HTTPException(403, f"The Origin {quoted} is not allowed. To serve it, add it to --allowed-origins.")
+
+
+class KeyCheck(_Check):
+    """Requires one of the keys, and leaves it in `scope["auth"]`. A route is guarded unless it is listed as open."""
+
+    def __init__(self, app: ASGIApp, keys: Collection[str]) -> None:
+        super().__init__(app)
+        self._keys = keys
+
+    def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        matches = [key for key in self._keys if secrets.compare_digest(token.encode("latin-1"), key.encode())]
+        if matches and scheme.lower() == "bearer":
+            scope["auth"] = matches[0]
+        elif scope["path"] not in _OPEN_PATHS:
+            message = "The API key is missing or wrong. Send the server's --api-key as a bearer token."
+            return HTTPException(401, message, {"www-authenticate": "Bearer"})
+        return None
+
+
+def _is_same_origin(origin: str, headers: Headers) -> bool:
+    """Sec-Fetch-Site is the browser's own verdict: no page can set it, and it survives a proxy that rewrites Host.
+
+    Browsers send it only to HTTPS and to loopback. Without it, Origin must name the Host. Either scheme will do, since
+    a proxy may have ended TLS.
+    """
+    if site := headers.get("sec-fetch-site"):
+        return site == "same-origin" and origin != "null"
+    host = headers.get("host", "").lower()
+    return origin.lower() in (f"http://{host.removesuffix(':80')}", f"https://{host.removesuffix(':443')}")

@@ -1,0 +1,43 @@
+"""Logging the progress of a model's download, in place of huggingface_hub's progress bars."""
+
+import contextlib
+import glob
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from client.log import log
+
+_PERIOD_S = 5.0
+
+
+def log_downloads(model: str, is_over: Callable[[], bool]) -> None:
+    """Watch the model's folder in the Hub cache from a thread, until `is_over`."""
+    if os.path.isdir(model):
+        return
+    from huggingface_hub import constants, utils
+
+    utils.logging.get_logger().handlers.clear()  # its own would print each warning again, raw
+    blobs = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "blobs")
+    threading.Thread(target=_watch, args=(blobs, is_over), name="downloads", daemon=True).start()
+
+
+def _watch(blobs: Path, is_over: Callable[[], bool]) -> None:
+    """Only files that grow are logged, since a download that was killed leaves its partial file behind."""
+    sizes = _partial_sizes(blobs)
+    while not is_over():
+        time.sleep(_PERIOD_S)
+        before, sizes = sizes, _partial_sizes(blobs)
+        for name, size in sizes.items():
+            if (gain := size - before.get(name, 0)) > 0:
+                log.info("Downloaded %.0f MB of this file so far, at %.1f MB/s", size / 1e6, gain / 1e6 / _PERIOD_S)
+
+
+def _partial_sizes(blobs: Path) -> dict[str, int]:
+    sizes = {}
+    for name in glob.glob("*.incomplete", root_dir=blobs):
+        with contextlib.suppress(OSError):  # a file is renamed when it is complete
+            sizes[name] = (blobs / name).stat().st_size
+    return sizes
