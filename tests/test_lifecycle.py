@@ -12,6 +12,7 @@ import safetensors.torch
 from engine_proc import device
 from engine_wire.config import EngineConfig
 from engine_wire.reactor import Reactor
+from tests import trained
 from tests.checkpoints import edited_copy
 from tests.support import REAL_MODEL, Launched, Server, sabotaged, wait_for
 
@@ -165,10 +166,11 @@ def test_nothing_outlives_sigkill(tiny, tmp_path, collectives):
 def test_generate_streams_one_turn_from_a_folder_of_shadowing_names(tmp_path):
     for name in ("client", "workers", "engine_wire", "engine_proc"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
-    arguments = ["generate", "What is the capital of France?", "--model", REAL_MODEL, "-tp", 2, "--temperature", 0]
+    question = "What is the capital of France?"
+    arguments = ["generate", question, "--model", REAL_MODEL, "-tp", 2, "--temperature", 0]
     with Launched("-m", "launcher", *arguments, cwd=tmp_path) as run:
         assert run.finish() == 0
-        assert run.out == "The capital of France is Paris.\n"
+        assert run.out == trained.chat([{"role": "user", "content": question}]).text + "\n"
 
 
 def test_a_driver_without_usable_gpus_leaves_the_cpu(monkeypatch):

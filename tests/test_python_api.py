@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 import safetensors.torch
+import transformers
 
 from client import (
     AsyncEngine,
@@ -17,9 +18,11 @@ from client import (
     StartupError,
     UnavailableError,
 )
+from tests import trained
 from tests.checkpoints import edited_copy
 from tests.support import REAL_MODEL, Launched, is_alive, wait_for
 
+CONFIG = transformers.AutoConfig.from_pretrained(REAL_MODEL)
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -41,7 +44,7 @@ def pids_of(status):
 
 def test_generate_chat_and_stream_agree(engine):
     [chat] = engine.chat(QUESTION, GREEDY)
-    assert (chat.outputs[0].text, chat.outputs[0].finish_reason) == ("The capital of France is Paris.", "stop")
+    assert (chat.outputs[0].text, chat.outputs[0].finish_reason) == (trained.chat(QUESTION).text, "stop")
     assert engine.generate(np.array(chat.prompt_token_ids), GREEDY)[0].outputs == chat.outputs
     assert [each.outputs for each in engine.chat([QUESTION, QUESTION], GREEDY)] == [chat.outputs] * 2
     assert "".join(delta.text for delta in engine.stream(QUESTION, GREEDY)) == chat.outputs[0].text
@@ -61,9 +64,10 @@ def test_numpy_values_and_subclasses_count_as_plain_ones(engine):
     class Text(str):
         pass
 
-    stop = [np.str_(" is"), Text("never")]
+    expected = trained.chat(QUESTION)
+    stop = [np.str_(expected.tokens[4]), Text("never")]
     params = SamplingParams(temperature=np.float64(0), max_tokens=np.int32(9), stop=stop)
-    assert engine.chat(QUESTION, params)[0].outputs[0].text == "The capital of France"
+    assert engine.chat(QUESTION, params)[0].outputs[0].text == expected.text.partition(stop[0])[0]
 
 
 def test_threads_share_an_engine(engine):
@@ -93,7 +97,7 @@ def test_leaving_a_stream_aborts_it(engine):
     ("prompts", "params", "param"),
     [
         (["fine", ""], None, "prompt"),
-        ([[1, 49_152]], None, "prompt"),
+        ([[1, CONFIG.vocab_size]], None, "prompt"),
         ([1, 2.5], None, "prompt"),
         (None, None, "prompt"),
         (b"bytes", None, "prompt"),
@@ -104,9 +108,9 @@ def test_leaving_a_stream_aborts_it(engine):
         ("a", SamplingParams(stop=b"bytes"), "stop"),
         ("a", SamplingParams(seed=2**64), "seed"),
         ("a", SamplingParams(stop=["\ud83e"]), "stop"),
-        ("a", SamplingParams(max_tokens=8192), "max_tokens"),
+        ("a", SamplingParams(max_tokens=CONFIG.max_position_embeddings), "max_tokens"),
         ("a", SamplingParams(logit_bias={5: float("nan")}), "logit_bias"),
-        ("a", SamplingParams(logit_bias={np.int64(49_152): 1}), "logit_bias"),
+        ("a", SamplingParams(logit_bias={np.int64(CONFIG.vocab_size): 1}), "logit_bias"),
         ("a", SamplingParams(bad_words=["\ud83e"]), "bad_words"),
         ("a", SamplingParams(guided_json={"const": "\ud83e"}), "guided_json"),
         ("a", SamplingParams(guided_regex="("), "guided_regex"),

@@ -1,35 +1,47 @@
 """Completions and chat, through the openai package."""
 
 import contextlib
+import itertools
 import json
 
 import openai
 import pytest
 
+from tests import trained
 from tests.support import COMPLETIONS, REAL_MODEL, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-ANSWER = "The capital of France is Paris."
+WEEKDAYS = "Monday, Tuesday, Wednesday, Thursday,"
 COUNTING = {"model": REAL_MODEL, "prompt": "1, 2, 3, 4, 5, 6, 7,", "temperature": 0}
 
 
-def test_chat(client):
+@pytest.fixture(scope="module")
+def answer():
+    return trained.chat(QUESTION)
+
+
+def counted(max_tokens):
+    return trained.completion(COUNTING["prompt"], max_tokens)
+
+
+def test_chat(client, answer):
     reply = client.chat.completions.create(model=REAL_MODEL, messages=QUESTION, temperature=0)
     [choice] = reply.choices
-    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", ANSWER, "stop")
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (37, 8, 45)
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", answer.text, "stop")
+    usage, counts = reply.usage, (answer.num_prompt_tokens, len(answer.tokens))
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (*counts, sum(counts))
     assert (reply.object, reply.model, choice.logprobs) == ("chat.completion", REAL_MODEL, None)
 
 
-def test_streamed_chat(client):
+def test_streamed_chat(client, answer):
     messages = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
     *chunks, last = client.chat.completions.create(
         model=REAL_MODEL, messages=messages, temperature=0, stream=True, stream_options={"include_usage": True}
     )
     assert chunks[0].choices[0].delta.role == "assistant"
-    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == ANSWER
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 8 + ["stop"]
-    assert (last.choices, last.usage.completion_tokens) == ([], 8)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == answer.text
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * len(answer.tokens) + ["stop"]
+    assert (last.choices, last.usage.completion_tokens) == ([], len(answer.tokens))
     assert len({chunk.id for chunk in [*chunks, last]}) == 1
 
 
@@ -46,17 +58,21 @@ def test_chat_logprobs_are_the_same_streamed_and_not(client):
 
 def test_completion_logprobs(client):
     [choice] = client.completions.create(**COUNTING, max_tokens=4, logprobs=2).choices
-    logprobs = choice.logprobs
-    assert (choice.text, logprobs.tokens, logprobs.text_offset) == (" 8, ", [" ", "8", ",", " "], [0, 1, 2, 3])
+    logprobs, expected = choice.logprobs, counted(4)
+    offsets = list(itertools.accumulate(map(len, expected.tokens[:-1]), initial=0))
+    assert (choice.text, logprobs.tokens, logprobs.text_offset) == (expected.text, expected.tokens, offsets)
     assert [max(top.values()) for top in logprobs.top_logprobs] == logprobs.token_logprobs
     assert [len(top) for top in logprobs.top_logprobs] == [2] * 4
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_may_span_tokens(client, stream):
-    reply = client.completions.create(**COUNTING, stop=[", 10", "never"], stream=stream)
+    expected = counted(9)
+    stop = "".join(expected.tokens[5:])
+    reply = client.completions.create(**COUNTING, stop=[stop, "never"], stream=stream)
     choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
-    assert ("".join(choice.text for choice in choices), choices[-1].finish_reason) == (" 8, 9", "stop")
+    text = "".join(choice.text for choice in choices)
+    assert (text, choices[-1].finish_reason) == (expected.text.partition(stop)[0], "stop")
 
 
 def test_sampling_fields_take_effect(client):
@@ -68,13 +84,14 @@ def test_sampling_fields_take_effect(client):
 
 
 def test_several_prompts_give_a_choice_each(client):
-    prompts = [COUNTING["prompt"], "Monday, Tuesday, Wednesday, Thursday,"]
+    prompts = [COUNTING["prompt"], WEEKDAYS]
     reply = client.completions.create(**COUNTING | {"prompt": prompts}, max_tokens=2)
-    assert [(choice.index, choice.text) for choice in reply.choices] == [(0, " 8"), (1, " Friday,")]
+    expected = [trained.completion(prompt, 2).text for prompt in prompts]
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(expected))
     assert reply.usage.completion_tokens == 4
 
 
-def test_choices_stream_by_index_with_the_text_that_they_have_whole(client):
+def test_choices_stream_by_index_with_the_text_that_they_have_whole(client, answer):
     request = {"model": REAL_MODEL, "messages": QUESTION, "n": 3, "seed": 5, "temperature": 1.5, "max_tokens": 6}
     whole = client.chat.completions.create(**request)
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
@@ -83,17 +100,19 @@ def test_choices_stream_by_index_with_the_text_that_they_have_whole(client):
         assert (own[0].delta.role, "".join(each.delta.content for each in own)) == ("assistant", choice.message.content)
         assert [each.finish_reason for each in own if each.finish_reason] == [choice.finish_reason]
     assert len({choice.message.content for choice in whole.choices}) == 3
-    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (37, whole.usage.completion_tokens)
-    assert last.usage.prompt_tokens_details.cached_tokens == 32
+    assert last.usage.prompt_tokens == answer.num_prompt_tokens
+    assert last.usage.completion_tokens == whole.usage.completion_tokens
+    assert last.usage.prompt_tokens_details.cached_tokens == (answer.num_prompt_tokens - 1) // 16 * 16
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_choices_of_several_prompts_are_numbered_prompt_by_prompt(client, stream):
-    fields = COUNTING | {"prompt": [COUNTING["prompt"], "Monday, Tuesday, Wednesday, Thursday,"], "max_tokens": 2}
+    fields = COUNTING | {"prompt": [COUNTING["prompt"], WEEKDAYS], "max_tokens": 2}
     reply = client.completions.create(**fields, n=2, best_of=3, stream=stream, extra_body={"use_beam_search": True})
     choices = [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices]
     texts = ["".join(choice.text for choice in choices if choice.index == index) for index in range(4)]
-    assert (texts[0], texts[2].startswith(" Friday"), len(set(texts))) == (" 8", True, 4)
+    assert (texts[0], len(set(texts))) == (counted(2).text, 4)
+    assert texts[2].startswith(trained.completion(WEEKDAYS, 1).text)
 
 
 def test_models_status_and_probes(server, client):
@@ -141,4 +160,4 @@ def test_null_neutral_and_unknown_fields_and_a_byte_order_mark_are_accepted(serv
         "user": "u",
     }
     status, reply = server.request("POST", COMPLETIONS, json.dumps(COUNTING | extra).encode("utf-8-sig"))
-    assert (status, reply["choices"][0]["text"]) == (200, " 8")
+    assert (status, reply["choices"][0]["text"]) == (200, counted(2).text)
