@@ -11,8 +11,9 @@ import sys
 import pytest
 
 from benchmarks.derived import write_adapter
+from engine_wire.config import DEFAULT_MODEL
 from launcher import cli
-from tests import examples
+from tests import examples, trained
 from tests.support import CHAT, REAL_MODEL, ROOT, Launched, Server
 from tests.vision.checkpoints import data_url, picture
 
@@ -44,13 +45,23 @@ def the_json_of(page):
     return json.loads(next(each for each in examples.blocks("json") if each.page == page).text)
 
 
+def with_test_model(text):
+    return text.replace(DEFAULT_MODEL, REAL_MODEL)
+
+
 def serving(example, *more_flags, cwd=None):
-    _, *flags = example.launcher_arguments
-    return Server(cli._parser().parse_args(["serve", *flags]).model, *flags, "--port", 0, *more_flags, cwd=cwd)
+    _, *flags = map(with_test_model, example.launcher_arguments)
+    model = with_test_model(cli._parser().parse_args(["serve", *flags]).model)
+    return Server(model, *flags, "--port", 0, *more_flags, cwd=cwd)
 
 
 def aimed_at(server, text):
-    return text.replace(ADDRESS, f"127.0.0.1:{server.port}")
+    return with_test_model(text).replace(ADDRESS, f"127.0.0.1:{server.port}")
+
+
+def run_curl(example, server):
+    words = [aimed_at(server, word) for word in example.words]
+    return subprocess.run([*words, "--fail", "--noproxy", "*"], cwd=server.folder, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")
@@ -89,10 +100,28 @@ def test_a_program_runs_and_prints_what_it_says(example, server, folder, tmp_pat
 @each_of(CURLS)
 def test_curl_gets_an_answer(example, server):
     assert ADDRESS in example.text
-    words = [aimed_at(server, word) for word in example.words]
-    done = subprocess.run([*words, "--fail", "--noproxy", "*"], cwd=server.folder, capture_output=True, text=True)
+    done = run_curl(example, server)
     assert server.request("DELETE", "/faults")[0] == 200
     assert done.returncode == 0, done.stderr
+
+
+def test_the_readmes_curl_gives_the_same_sensible_answer_every_time(server):
+    example = next(each for each in CURLS if each.page == "README.md")
+    body = json.loads(example.words[-1])
+    [choice] = json.loads(run_curl(example, server).stdout)["choices"]
+    assert (body["temperature"], choice["finish_reason"]) == (0, "stop")
+    assert choice["message"]["content"] == trained.chat(body["messages"]).text
+    assert "Paris" in choice["message"]["content"]
+
+
+@each_of([each for each in LAUNCHES if each in COMMANDS and each.launcher_arguments[0] == "generate"])
+def test_generate_gives_the_same_sensible_answer_every_time(example):
+    arguments = cli._parser().parse_args(example.launcher_arguments)
+    assert arguments.temperature == 0
+    with Launched("-m", "launcher", *example.launcher_arguments, "--model", REAL_MODEL) as run:
+        assert run.finish(240) == 0
+        assert run.out == trained.chat([{"role": "user", "content": arguments.text}]).text + "\n"
+        assert "Paris" in run.out
 
 
 def test_the_status_has_the_fields_that_are_shown(server):
