@@ -1,5 +1,6 @@
 """From what a caller gives to a request that is safe for the engine and the ranks."""
 
+import functools
 import hashlib
 import operator
 import reprlib
@@ -19,7 +20,7 @@ from client.inputs import Illustrated, Input, Prompt
 from client.token_rules import RuleMaker, check_token_ids
 from client.tokenizer import Tokenizer
 from engine_wire.client_messages import Request
-from engine_wire.errors import InvalidRequestError
+from engine_wire.errors import ContextLengthError, InvalidRequestError
 from engine_wire.images import Image
 from engine_wire.sampling_params import SamplingParams
 
@@ -99,20 +100,25 @@ class RequestBuilder:
     ) -> list[int]:
         if not isinstance(prompt, str | Chat):
             return self._checked_ids(prompt)
-        text = prompt if isinstance(prompt, str) else self.template.render(prompt)
-        limit = max(self.max_model_len * self.tokenizer.max_token_bytes, 0 if must_fit else MAX_UNFITTED_CHARS)
-        if len(text) > limit:
-            reason = (
-                f"too many for a context of {self.max_model_len} tokens" if must_fit else f"over the limit of {limit}"
-            )
-            raise InvalidRequestError(f"The prompt has {len(text)} characters, {reason}.", field)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"{field} is not valid Unicode at character {error.start}", field) from None
+        check_length = functools.partial(self._check_length, field=field, must_fit=must_fit)
+        if isinstance(prompt, str):
+            check_length(len(prompt))
+            _check_unicode(prompt, field)
+            return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
+        text = self.template.render(prompt, check_length)
+        _check_unicode(text, field)
         # A template writes any special tokens itself.
-        special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
-        return self.tokenizer.encode(text, add_special_tokens=special)
+        return self.template.encoder.encode(text, add_special_tokens=bool(add_special_tokens))
+
+    def _check_length(self, num_chars: int, *, field: str, must_fit: bool) -> None:
+        max_token_bytes = self.tokenizer.max_token_bytes
+        limit = max(self.max_model_len * max_token_bytes, 0 if must_fit else MAX_UNFITTED_CHARS)
+        if num_chars > limit:
+            details = (
+                f"That count is a lower bound: the prompt has at least {num_chars} characters, and one of over {limit} "
+                "is not tokenized."
+            )
+            raise ContextLengthError.of(-(-num_chars // max_token_bytes), self.max_model_len, details, field)
 
     def _fitted(self, given: Illustrated, params: SamplingParams) -> tuple[list[int], tuple[Image, ...]]:
         field, num_kept = given.field, params.truncate_prompt_tokens
@@ -121,13 +127,18 @@ class RequestBuilder:
             raise InvalidRequestError(f"{field} is empty: it must have at least one token", field)
         ordinary = set(token_ids) - {self._images.token_id} if self._images else token_ids
         check_token_ids(ordinary, len(self.tokenizer.token_bytes), field)
+        num_wanted = 1 if params.max_tokens is None else params.max_tokens
         if num_kept == -1:
-            num_kept = max(1, self.max_model_len - (1 if params.max_tokens is None else params.max_tokens))
-        token_ids = token_ids[-num_kept:] if num_kept else token_ids
-        if (images := self._images.place(token_ids, given.pictures) if self._images else ()) is None:
-            message = f"truncate_prompt_tokens would keep {num_kept} tokens, and cut off an image or part of one"
+            num_kept = max(1, self.max_model_len - num_wanted)
+        kept = token_ids
+        if num_kept:
+            kept = token_ids[:num_kept] if params.truncation_side == "right" else token_ids[-num_kept:]
+        if (images := self._images.place(kept, given.pictures) if self._images else ()) is None:
+            message = f"truncate_prompt_tokens would keep {num_kept} tokens, and cut off an image or part of one."
+            if (num_tokens := len(token_ids) + num_wanted) > self.max_model_len:
+                raise ContextLengthError.of(num_tokens, self.max_model_len, message, "truncate_prompt_tokens")
             raise InvalidRequestError(message, "truncate_prompt_tokens")
-        return token_ids, images
+        return kept, images
 
     def _max_tokens(self, prompt_len: int, params: SamplingParams, field: str, image_slots: int) -> int:
         granted = self._capacity.grant(prompt_len, params, field, image_slots)
@@ -142,3 +153,10 @@ class RequestBuilder:
         except TypeError:
             pass
         raise InvalidRequestError(f"prompt must be text or a list of token ids, not {reprlib.repr(prompt)}", "prompt")
+
+
+def _check_unicode(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"{field} is not valid Unicode at character {error.start}", field) from None

@@ -56,8 +56,11 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
         bool | None, about("Let the tokenizer add its own, such as BOS. By default it does to text, and not to chat.")
     ] = None
     truncate_prompt_tokens: Annotated[
-        Window | None, about("Keep only this many of the prompt's last tokens. -1 keeps what fits beside `max_tokens`.")
+        Window | None, about("Keep only this many of the prompt's tokens. -1 keeps what fits beside `max_tokens`.")
     ] = None
+    truncation_side: Annotated[
+        Literal["left", "right"], about("The end of the prompt that is cut off: `right` keeps the first tokens.")
+    ] = "left"
     logprobs: Annotated[
         NumLogprobs | None,
         about("Report each token's log-probability under the raw model, and this many likeliest tokens."),

@@ -15,8 +15,13 @@ from client.images.decoding import ImageError
 from client.images.fetching import Fetcher
 from engine_wire.errors import InvalidRequestError
 
-# OpenAI's type of part, transformers' and vLLM's, each with the keys that may hold the image.
-PART_TYPES = {"image_url": ("image_url",), "image": ("image", "url", "path"), "image_pil": ("image_pil",)}
+# OpenAI's types of part, transformers' and vLLM's, each with the keys that may hold the image.
+PART_TYPES = {
+    "image_url": ("image_url",),
+    "input_image": ("image_url",),
+    "image": ("image", "url", "path"),
+    "image_pil": ("image_pil",),
+}
 _DETAILS = (None, "auto", "high", "low", "original")
 _MAX_LOCAL_BYTES = 2**30
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -32,7 +37,8 @@ class Source:
     @classmethod
     def of_part(cls, part: Mapping[str, Any], where: str, may_be_file: bool) -> "Source":
         given = next((part[key] for key in PART_TYPES[part["type"]] if key in part), None)
-        value, detail = (given.get("url"), given.get("detail")) if isinstance(given, Mapping) else (given, None)
+        value, options = (given.get("url"), given) if isinstance(given, Mapping) else (given, part)
+        detail = options.get("detail")
         if detail not in _DETAILS:
             message = f"{where} has the detail {reprlib.repr(detail)}; it must be auto, low or high"
             raise InvalidRequestError(message, "messages")

@@ -1,8 +1,9 @@
 """How each family of models writes its calls."""
 
 import json
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -42,19 +43,35 @@ HERMES = CallFormat(
 )
 LLAMA3 = CallFormat("<|python_tag|>", "", "; ", "", head='{"name": "%s", "parameters":')
 MISTRAL = CallFormat("[TOOL_CALLS]", "[TOOL_CALLS] [", ", ", "]", after_name=("[CALL_ID]", "[ARGS]"))
+MISTRAL_NEMO = replace(MISTRAL, begin="[TOOL_CALLS][")
 MISTRAL_BARE = CallFormat(
     "[TOOL_CALLS]", "[TOOL_CALLS]", "[TOOL_CALLS]", "", "%s[ARGS]", "", "", after_name=("[CALL_ID]", "[ARGS]")
 )
 
 
-def choose_format(parser: str, template: str) -> CallFormat | None:
-    """By the option --tool-call-parser, or by what the template writes. None if that is some other format."""
-    mistral = MISTRAL_BARE if "[ARGS]" in template else MISTRAL
+SAMPLE_NAME = "sample_tool"  # the function that is called in the sample of a template's output
+
+_CALL_PATTERNS = {
+    MISTRAL_BARE: rf"\[TOOL_CALLS\]\s*{SAMPLE_NAME}",
+    MISTRAL_NEMO: r"\[TOOL_CALLS\]\[",
+    MISTRAL: r"\[TOOL_CALLS\]\s+\[",
+    HERMES: rf'<tool_call>\s*\[?\s*\{{[^<]*"name":\s*"{SAMPLE_NAME}"',
+    LLAMA3: rf'\{{"name":\s*"{SAMPLE_NAME}",\s*"parameters"',
+}
+
+
+def choose_format(parser: str, call: str | None, instructions: str | None) -> CallFormat | None:
+    """The format named by --tool-call-parser, or else the chat template's. None if that one is not known.
+
+    `call` is a prompt in which the template wrote a call of SAMPLE_NAME, and `instructions` one in which it listed
+    tools. Each is None if the template does not do that.
+    """
+    written = next((form for form, pattern in _CALL_PATTERNS.items() if re.search(pattern, call or "")), None)
+    if parser == "mistral" and written and written.marker == MISTRAL.marker:
+        return written
     if parser != "auto":
-        return {"hermes": HERMES, "llama3_json": LLAMA3, "mistral": mistral}[parser]
-    if MISTRAL.marker in template:
-        return mistral
-    if "ipython" in template or LLAMA3.marker in template:
-        return LLAMA3
-    has_xml_arguments = "<parameter=" in template or "<arg_key>" in template
-    return HERMES if (HERMES.marker in template and not has_xml_arguments) or "tools" not in template else None
+        return {"hermes": HERMES, "llama3_json": LLAMA3, "mistral": MISTRAL}[parser]
+    if written or instructions is None:
+        return written or HERMES  # in which tools are then described to the model
+    asks_for_hermes = re.search(r"<tool_call>\s*\[?\s*\{", instructions)
+    return HERMES if call is None and asks_for_hermes else None

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from PIL import Image, ImageDraw
 
 from client import Engine, InvalidRequestError, QueueFullError, SamplingParams, StartupError, session
+from engine_wire.errors import ContextLengthError
 from tests.checkpoints import edited_copy
 from tests.support import CHAT, COMPLETIONS, Server, wait_for
 from tests.test_parity import outputs_of, sampled
@@ -54,8 +55,6 @@ REFUSALS = [
     (asking("a", 7), "must be a data URL"),
     (asking("a", None), "must be a data URL"),
     (asking("a", URL, detail="huge"), "must be auto, low or high"),
-    (asking("<|image|>a", URL), "2 of the image placeholder <|image|>, and 1 image."),
-    (asking("<|image|>a"), "1 of the image placeholder <|image|>, and 0 images."),
     ([{"role": "user", "content": [{"type": "input_audio"}]}], "reads only text and images"),
 ]
 
@@ -66,6 +65,21 @@ def test_a_bad_image_is_a_400_that_says_so(server, messages, words):
         status, reply = server.request("POST", path, {"messages": messages})
         assert (status, reply["error"]["param"]) == (400, "messages")
         assert words in reply["error"]["message"]
+
+
+def test_a_placeholder_is_text_in_a_message_and_needs_an_image_in_a_raw_prompt(server):
+    for urls in ([], [URL]):
+        reply = server.post("/tokenize", messages=asking("<|image|>a", *urls), return_token_strs=True)
+        assert reply["token_strs"].count("<|image|>") == len(urls)
+    status, reply = server.request("POST", COMPLETIONS, {"prompt": "<|image|>a"})
+    assert status == 400 and "1 of the image placeholder <|image|>, and 0 images." in reply["error"]["message"]
+
+
+def test_parts_may_have_the_types_of_the_responses_api(server):
+    parts = [{"type": "input_image", "image_url": URL, "detail": "low"}, {"type": "input_text", "text": "a"}]
+    given, usual = [{"role": "user", "content": parts}], asking("a", URL, detail="low")
+    first, second = (server.post(CHAT, messages=each, seed=1, max_tokens=3, logprobs=True) for each in (given, usual))
+    assert first["choices"] == second["choices"]
 
 
 def test_no_caller_over_http_can_name_a_file_or_a_host(server, tmp_path):
@@ -93,6 +107,13 @@ def test_truncation_never_cuts_off_an_image(server):
         server.post(CHAT, messages=asking("a", URL), truncate_prompt_tokens=3, max_tokens=1)["usage"]["total_tokens"]
         == 4
     )
+
+
+def test_images_that_overflow_the_context_give_the_error_that_agents_know(models):
+    with Engine(models["idefics3"], max_model_len=32) as engine:
+        for fields in ({}, {"truncate_prompt_tokens": -1}, {"truncate_prompt_tokens": -1, "truncation_side": "right"}):
+            with pytest.raises(ContextLengthError, match=r"prompt is too long: \d+ tokens > 32 maximum"):
+                engine.chat(asking("abc", URL), SamplingParams(max_tokens=1, **fields))
 
 
 SAMPLERS = [
