@@ -17,8 +17,7 @@ from engine_wire.model_spec import ModelSpec
 from engine_wire.processes import spawn
 
 MAX_COMPILE_S = 1.0  # of CPU time. A rank compiles again, inside a step.
-# Where any whitespace is allowed, a weak model may write nothing else until max_tokens.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_SEARCH_S = 4.0  # for finding the keywords of a request's schemas that cannot be enforced
 
 _ANSWER_TIMEOUT_S = 15.0
 _QUEUE_TIMEOUT_S = 10.0
@@ -29,6 +28,25 @@ _NUM_CACHED = 32
 class Verdict(msgspec.Struct, frozen=True):
     grammar: str | None = None
     problem: str = ""
+    param: str | None = None  # the field at fault, if it is not the constraint's own
+    has_crashed: bool = False  # the child died, or met its limit on time
+
+
+class RuleSchema(msgspec.Struct, frozen=True):
+    schema: dict[str, Any]
+    is_strict: bool = False
+    tool: str | None = None  # the tool whose arguments it describes
+
+
+class SchemaGrammar(msgspec.Struct, frozen=True):
+    """Rules in Lark, and by name the rules that the checker makes from JSON schemas."""
+
+    rules: list[str]
+    schemas: dict[str, RuleSchema]
+
+    def as_guide(self) -> str:
+        """A value for guided_grammar. It is JSON, and no grammar in Lark or GBNF starts with a brace."""
+        return msgspec.json.encode(self).decode()
 
 
 class GrammarLink:
@@ -41,11 +59,12 @@ class GrammarLink:
         self._verdict_on = functools.lru_cache(_NUM_CACHED)(self._ask)
         self._ended = start_thread(self._serve)
 
-    def compile(self, field: str, guide: Any) -> str:
-        """The grammar for the value of a guided_ field."""
-        verdict = self._verdict_on(msgspec.json.encode((field, guide)) + b"\n")
+    def compile(self, field: str, guide: Any, *, is_strict: bool = False) -> str:
+        """The grammar for the value of a guided_ field. `is_strict` is for guided_json."""
+        verdict = self._verdict_on(msgspec.json.encode((field, guide, is_strict)) + b"\n")
         if verdict.grammar is None:
-            raise InvalidRequestError(f"{field} cannot be compiled: {verdict.problem}", field)
+            param = verdict.param or field
+            raise InvalidRequestError(f"{param} cannot be compiled: {verdict.problem}", param)
         return verdict.grammar
 
     def close(self) -> None:

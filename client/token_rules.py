@@ -46,7 +46,7 @@ class RuleMaker:
             return None
         if not self._tokenizer.vocabulary.eos_token_ids:
             raise InvalidRequestError(f"{field} needs an end-of-sequence token, and the model has none", field)
-        return self._grammars.compile(field, getattr(params, field))
+        return self._grammars.compile(field, getattr(params, field), is_strict=params.guided_json_strict)
 
     @functools.cached_property
     def _all_tokens(self) -> tuple[bytes, list[int]]:

@@ -149,6 +149,7 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     guided_json: Annotated[
         dict[str, Any] | str | None, about("A JSON schema that the output [must follow](structured-output.md).")
     ] = None
+    guided_json_strict: Annotated[bool, about("Refuse the schema if any part of it cannot be enforced.")] = False
     guided_regex: Annotated[str | None, about("A regular expression that the whole output must match.")] = None
     guided_choice: Annotated[
         Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_TOKEN_IDS)] | None,

@@ -1,5 +1,6 @@
 """Each format of tool calls: reading it back however it is cut, and holding a model to it."""
 
+import contextlib
 import json
 import random
 
@@ -10,14 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from client.chat import Chat, ChatTemplate
-from client.model_config import describe_model
-from client.model_files import ModelFiles
-from client.tokenizer import Tokenizer
-from client.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BARE, choose_format
+from client.grammar_link import GrammarLink, RuleSchema
+from client.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BARE
 from client.tools.grammar import CallGrammar
 from client.tools.reader import CallReader
-from engine_wire.config import EngineConfig
-from tests.checkpoints import edited_copy
+from tests.checkpoints import edited_copy, tokenizer_and_spec
 from tests.support import REAL_MODEL
 from workers.sampling.grammar import Follower, Grammars
 
@@ -27,6 +25,7 @@ SCHEMAS = {
     "get": {"properties": {"n": {"$ref": "#/$defs/n"}}, "required": ["n"], "$defs": {"n": {"enum": [1, "}"]}}},
     "get_time": {"properties": {}},
 }
+RULES = {name: RuleSchema(schema) for name, schema in SCHEMAS.items()}
 VALID_CALLS = [("get", '{"n": 1}'), ("get", '{"n": "}"}'), ("get_time", "{}")]
 
 
@@ -103,22 +102,6 @@ def test_how_the_text_is_cut_changes_nothing(form, data):
     assert calls or content == text
 
 
-@pytest.mark.parametrize(
-    ("template", "form"),
-    [
-        ("{{ messages }}", HERMES),
-        ("{{ tools }}<tool_call>", HERMES),
-        ("{{ tools }}Environment: ipython", LLAMA3),
-        ("{{ tools }}[TOOL_CALLS] [", MISTRAL),
-        ("{{ tools }}[TOOL_CALLS]{{ name }}[ARGS]", MISTRAL_BARE),
-        ("{{ tools }}<tool_call><function=f><parameter=a>", None),
-    ],
-)
-def test_the_format_is_told_from_the_template(template, form):
-    assert choose_format("auto", template) is form
-    assert choose_format("llama3_json", template) is LLAMA3
-
-
 @pytest.fixture(scope="module", params=["markers as text", "markers as tokens"])
 def model(request, tiny, tmp_path_factory):
     """As in Qwen, Hermes' markers are added tokens that are not special. The others are special."""
@@ -128,14 +111,16 @@ def model(request, tiny, tmp_path_factory):
         wrapper.add_tokens([*HERMES.markers, "<think>", "</think>"])
         wrapper.add_tokens([*LLAMA3.markers, *MISTRAL.markers], special_tokens=True)
     wrapper.save_pretrained(folder)
-    spec = describe_model(ModelFiles(str(folder)), EngineConfig())
-    return Tokenizer(folder, spec), Grammars(spec)
+    tokenizer, spec = tokenizer_and_spec(folder)
+    with contextlib.closing(GrammarLink(spec)) as link:
+        grammars = Grammars(spec)
+        yield tokenizer, lambda guide: grammars.compile(link.compile("guided_grammar", guide))
 
 
 def random_text(model, grammar, seed, start=""):
     """What a model that draws at random would write, after `start`."""
-    (tokenizer, grammars), rng = model, random.Random(seed)
-    follower, output = Follower(grammars.compile(grammar), EOS), tokenizer.encode(start, add_special_tokens=False)
+    (tokenizer, compiled), rng = model, random.Random(seed)
+    follower, output = Follower(compiled(grammar), EOS), tokenizer.encode(start, add_special_tokens=False)
     while (token_id := rng.choice(follower.allowed_after(np.array(output, np.intp)))) != 2:
         output.append(token_id)
         assert len(output) < 2000
@@ -151,29 +136,30 @@ def test_a_constrained_call_is_always_valid(model, name):
         assert all(not content and found and set(found) <= set(VALID_CALLS) for content, found in readings), readings
         return [found for _, found in readings]
 
-    assert max(map(len, calls(*CallGrammar(form, SCHEMAS, control_ids, is_parallel=True).required()))) > 1
-    assert max(map(len, calls(*CallGrammar(form, SCHEMAS, control_ids, is_parallel=False).required()))) == 1
-    named = calls(*CallGrammar(form, {"get": SCHEMAS["get"]}, control_ids, is_parallel=True).named())
+    assert max(map(len, calls(*CallGrammar(form, RULES, control_ids, is_parallel=True).required()))) > 1
+    assert max(map(len, calls(*CallGrammar(form, RULES, control_ids, is_parallel=False).required()))) == 1
+    named = calls(*CallGrammar(form, {"get": RULES["get"]}, control_ids, is_parallel=True).named())
     assert {call for [call] in named} == set(VALID_CALLS[:2])
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_an_optional_call_is_valid_too_and_an_answer_may_come_instead(model, name):
-    (tokenizer, grammars), form = model, FORMATS[name]
-    calls = CallGrammar(form, SCHEMAS, tokenizer.control_ids, is_parallel=True)
+    (tokenizer, compiled), form = model, FORMATS[name]
+    calls = CallGrammar(form, RULES, tokenizer.control_ids, is_parallel=True)
     words = "<think>Hm.</think> So" if form.needs_marker else ""
     for seed in range(5):
         content, found = read(form, [random_text(model, calls.optional(None), seed, words + form.marker)])
         assert (content, bool(found), set(found) - set(VALID_CALLS)) == (words, True, set())
     answer = np.array(tokenizer.encode(f"{words}No {{call}}.", add_special_tokens=False))
-    assert 2 in Follower(grammars.compile(calls.optional(None)), EOS).allowed_after(answer)
+    assert 2 in Follower(compiled(calls.optional(None)), EOS).allowed_after(answer)
 
-    readings = [read(form, [random_text(model, calls.optional({"const": 7}), seed)]) for seed in range(12)]
+    seven = calls.optional(RuleSchema({"const": 7}))
+    readings = [read(form, [random_text(model, seven, seed)]) for seed in range(12)]
     assert {(content, bool(found)) for content, found in readings} == {("7", False), ("", True)}
 
 
-def test_a_template_gets_arguments_as_objects_and_mistrals_gets_ids_that_it_takes(tiny):
-    source = "{# tools tool_calls [TOOL_CALLS] #}{{ messages | tojson }}"
+def test_a_template_gets_arguments_as_objects_and_no_null_fields(tiny):
+    source = "{{ messages | tojson }}"
     template = ChatTemplate(transformers.PreTrainedTokenizerFast.from_pretrained(tiny), source, "auto")
     call = {"id": "call_from_elsewhere", "function": {"name": "get", "arguments": '{"n": 1}'}}
     messages = [
@@ -183,7 +169,6 @@ def test_a_template_gets_arguments_as_objects_and_mistrals_gets_ids_that_it_take
     asked, answered = json.loads(template.render(Chat(messages)))
     assert (asked["tool_calls"][0]["function"]["arguments"], "refusal" in asked) == ({"n": 1}, False)
     assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
-    assert len(answered["tool_call_id"]) == 9
 
 
 TWO_CALLS = [
@@ -198,9 +183,10 @@ def rendered(tiny, source, chat):
 
 
 def test_a_template_that_takes_one_call_a_turn_gets_them_so(tiny):
-    source = """{% for each in messages if 'tool_calls' in each %}{% if each.tool_calls | length != 1 %}
-{{ raise_exception('Only single tool-calls') }}{% endif %}{{ each.tool_calls[0].function.name }};{% endfor %}"""
-    assert rendered(tiny, source, Chat(TWO_CALLS)) == "get;get_time;"
+    source = """{% for each in messages %}{% if each.tool_calls | length > 1 %}
+{{ raise_exception('Only single tool-calls') }}{% endif %}{% for call in each.tool_calls %}
+{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}{{ each.content }};{% endfor %}"""
+    assert rendered(tiny, source, Chat(TWO_CALLS)) == "Go;get{};one;get_time{};two;"
 
 
 def test_a_template_that_takes_only_turns_of_user_and_assistant_gets_tools_in_those(tiny):

@@ -65,7 +65,7 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
 
 def _with_system_as_user(messages: list[Message]) -> list[Message]:
     """Make each system message a user turn, joined with the user turns next to it."""
-    turns = []
+    turns: list[Message] = []
     for _, group in itertools.groupby(messages, lambda each: each["role"] in (*SYSTEM_ROLES, "user")):
         run = list(group)
         has_system = any(each["role"] in SYSTEM_ROLES for each in run)

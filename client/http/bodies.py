@@ -10,6 +10,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from client.json_text import decode_json
 from engine_wire.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -38,7 +39,7 @@ def parse_body(body: bytearray) -> dict[str, Any]:
     if excess := _excess(body):
         raise HTTPException(413, f"The request body {excess}.")
     try:
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        fields = decode_json(body.removeprefix(b"\xef\xbb\xbf"), dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequestError(f"The request body is not a valid JSON object: {error}") from None
     except RecursionError:
@@ -51,7 +52,7 @@ def parse_body(body: bytearray) -> dict[str, Any]:
 def parse_embedded(name: str, text: str) -> Any:
     """JSON that a field holds as text, or None if it is none."""
     try:
-        value = msgspec.json.decode(text)
+        value = decode_json(text, field=name)
     except (msgspec.DecodeError, RecursionError):
         return None
     _check_depth(name, value)

@@ -46,6 +46,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "min_keep": (0, 1),
     "modalities": (["text"],),
 }
+_REPLACED_BY = {"functions": "tools", "function_call": "tools and tool_choice"}
 
 # text-generation-webui's names for stages, which SillyTavern sends. None is for those that have no place in our order.
 _WEBUI_STAGES = {
@@ -63,12 +64,14 @@ _LISTS = (*_COMMA_LISTS, "stop", "bad_words", "guided_choice", "tools")
 
 class _NamedSchema(Struct):
     schema: dict[str, Any]
+    strict: bool | None = None
 
 
 class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
     schema: dict[str, Any] | None = None  # where llama.cpp has it
+    strict: bool | None = None
 
 
 class _StructuredOutputs(Struct, forbid_unknown_fields=True):
@@ -110,14 +113,17 @@ class Fields:
         for name, neutral in _UNSUPPORTED.items():
             if name in self.values and (value := self.values.pop(name)) not in neutral:
                 allowed = f", or set it to {neutral[0]!r}" if neutral else ""
-                message = f"{name} is not supported, and is set to {reprlib.repr(value)}. Leave it out{allowed}."
+                remedy = f"Use {_REPLACED_BY[name]} instead" if name in _REPLACED_BY else f"Leave it out{allowed}"
+                message = f"{name} is not supported, and is set to {reprlib.repr(value)}. {remedy}."
                 raise InvalidRequestError(message, name)
 
     def _rename(self) -> None:
         for ours, names in _NAMES.items():
             given = [(name, self.values.pop(name)) for name in names if name in self.values]
             for name, value in reversed(given):
-                if value not in ([], "") and not (name.endswith("_predict") and value == -1):
+                if ours == "max_tokens" and (value == -1 or (value == -2 and name.endswith("_predict"))):
+                    self.values.setdefault(ours, None)  # no limit, unless another name sets one
+                elif value not in ([], ""):
                     self.values[ours], self.sent_as[ours] = value, name
 
     def _gather_guides(self) -> None:
@@ -140,6 +146,8 @@ class Fields:
             if schema is None and form.type == "json_schema":
                 raise InvalidRequestError("response_format has the type json_schema, and no schema", "response_format")
             self.set_guide("guided_json", {"type": "object"} if schema is None else schema, "response_format")
+            if form.strict or (form.json_schema and form.json_schema.strict):
+                values["guided_json_strict"] = True
 
     def _unpack_lists(self) -> None:
         values = self.values
@@ -200,7 +208,12 @@ def _whole(value: Any) -> Any:
 
 def _list_in(name: str, text: str) -> list[Any]:
     """A list as JSON inside a string, or with commas, or one item alone."""
-    items = parse_embedded(name, text) if text.lstrip().startswith("[") else None
+    try:
+        items = parse_embedded(name, text) if text.lstrip().startswith("[") else None
+    except InvalidRequestError:
+        if name != "stop":  # any text is a stop string
+            raise
+        items = None
     if items is not None and (name != "stop" or (items and all(isinstance(each, str) for each in items))):
         return list(items)
     if name not in _COMMA_LISTS:

@@ -118,6 +118,7 @@ class ChatFormat:
             else ""
         )
         self._order = order
+        self._tokenizer = tokenizer
         self._starts = dict.fromkeys(indexes, echo + chat.answer_start)  # until each choice has begun
         self._readers: dict[int, CallReader] = {each: order.tool_use.reader() for each in indexes if order.tool_use}
 
@@ -133,12 +134,14 @@ class ChatFormat:
         text, reason = self._starts.pop(index, "") + part.text, str(part.finish_reason) if part.finish_reason else None
         message: Json = {"content": text}
         if reader := self._readers.get(index):
-            parts = reader.push(text, is_last=reason is not None)
+            cut_before = self._cut_before(part)
+            parts = reader.push(text, is_last=reason is not None, cut_before=cut_before)
             message = {"content": parts.content or (None if parts.calls else "")}
             message |= (
                 {"tool_calls": [_call(each, isinstance(part, Delta)) for each in parts.calls]} if parts.calls else {}
             )
-            reason = "tool_calls" if reason == "stop" and reader.num_calls else reason
+            if reason == "stop" and reader.num_calls and (cut_before is None or not reader.is_in_arguments):
+                reason = "tool_calls"
         content = {"delta": message} if isinstance(part, Delta) else {"message": {"role": "assistant"} | message}
         return {
             "index": index,
@@ -150,6 +153,15 @@ class ChatFormat:
 
     def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
         return _prompt_logprobs(prompt_logprobs, self._order.common.prompt_logprobs)
+
+    def _cut_before(self, part: CompletionOutput | Delta) -> str | None:
+        """None if the model ended the output itself. Otherwise the stop text that was left out of it, if any."""
+        stop = part.stop_reason
+        if part.finish_reason == "stop" and (stop is None or stop in self._tokenizer.vocabulary.eos_token_ids):
+            return None
+        if stop is None or self._order.params.include_stop_str_in_output:
+            return ""
+        return stop if isinstance(stop, str) else self._tokenizer.token_bytes[stop].decode(errors="ignore")
 
 
 def _num_characters(piece: bytes) -> int:

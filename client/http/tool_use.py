@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from client.grammar_link import RuleSchema
 from client.http.dialects import Fields
 from client.prompts import RequestBuilder
+from client.schema_rewrites import TYPES
 from client.tools.formats import HERMES, CallFormat
 from client.tools.grammar import CallGrammar, Schema
 from client.tools.reader import CallReader
@@ -17,6 +19,7 @@ from engine_wire.fields import convert
 from engine_wire.sampler_settings import GUIDES
 
 MAX_TOOLS = 1024
+_MODES = {"none": "none", "auto": "auto", "": "auto", "required": "required", "any": "required"}
 
 
 class _Function(Struct):
@@ -30,8 +33,11 @@ class _Tool(Struct):
     type: Literal["function"] = "function"
 
 
-class ToolFields(Struct):
+class _Tools(Struct):
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
+
+
+class ToolFields(_Tools):
     tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
 
@@ -50,7 +56,7 @@ class ToolUse:
 
 def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
     """It adds to `fields` what the calls need."""
-    body, tokenizer = convert(fields.values, ToolFields), builder.tokenizer
+    body, tokenizer = convert(fields.values | _usual_choice(fields.values), ToolFields), builder.tokenizer
     choice, schemas = body.tool_choice, _callable_schemas(body)
     if not schemas:
         return None
@@ -63,7 +69,9 @@ def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
     form, values = builder.template.call_format or HERMES, fields.values
     grammar = CallGrammar(form, schemas, tokenizer.control_ids, is_parallel=body.parallel_tool_calls)
     # Unlike the guided_ fields, response_format speaks only of an answer that is no call.
-    answer = values.pop("guided_json") if fields.sent_as.get("guided_json") == "response_format" else None
+    answer = None
+    if fields.sent_as.get("guided_json") == "response_format":
+        answer = RuleSchema(values.pop("guided_json"), values.get("guided_json_strict") is True)
     is_strict = any(tool.function.strict for tool in body.tools) and values.keys().isdisjoint(GUIDES)
     answer_start = ""
     if choice != "auto":
@@ -76,13 +84,38 @@ def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
     return ToolUse(values["tools"], form, frozenset(schemas), body.parallel_tool_calls, answer_start)
 
 
-def _callable_schemas(body: ToolFields) -> dict[str, Schema]:
+def _usual_choice(values: dict[str, Any]) -> dict[str, Any]:
+    """The fields that a tool_choice means, where it is spelt as in Mistral's, Anthropic's or the Responses API."""
+    choice: Any = values.get("tool_choice")
+    fields = {}
+    if isinstance(choice, dict) and choice.get("disable_parallel_tool_use") is True:
+        fields["parallel_tool_calls"] = False
+    match choice:
+        case str(mode) | {"type": str(mode)} if mode.lower() in _MODES:
+            return fields | {"tool_choice": _MODES[mode.lower()]}
+        case {"name": name} if "function" not in choice:
+            return fields | {"tool_choice": {"function": {"name": name}}}
+        case str(name) if any(tool.function.name == name for tool in convert(values, _Tools).tools):
+            return {"tool_choice": {"function": {"name": name}}}
+    return fields
+
+
+def _schema_of(function: _Function) -> RuleSchema:
+    schema = {"properties": {}} if function.parameters is None else function.parameters
+    types = named if isinstance(named := schema.get("type"), list) else [named]
+    if types and "object" not in types and all(each in TYPES for each in types):
+        message = f"The tool {function.name!r} has parameters of type {reprlib.repr(named)}, and they must be an object"
+        raise InvalidRequestError(f"{message}. Make that value a property of one.", "tools")
+    return RuleSchema(schema, bool(function.strict))
+
+
+def _callable_schemas(body: ToolFields) -> dict[str, RuleSchema]:
     """By name, for the tools that may be called."""
     functions, choice = [tool.function for tool in body.tools], body.tool_choice
     for name, count in Counter(function.name for function in functions).items():
         if count > 1:
             raise InvalidRequestError(f"tools has the name {name!r} {count} times, and may have it once", "tools")
-    schemas = {each.name: {"properties": {}} if each.parameters is None else each.parameters for each in functions}
+    schemas = {each.name: _schema_of(each) for each in functions}
     if isinstance(choice, _Tool):
         if (name := choice.function.name) not in schemas:
             message = f"tool_choice names {name!r}, and tools has only {reprlib.repr(list(schemas))}"

@@ -16,7 +16,7 @@ TIMEOUT_S = 10.0  # for all of one image, redirects included
 MAX_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
 _SCHEMES = {"http": (http.client.HTTPConnection, 80), "https": (http.client.HTTPSConnection, 443)}
-_HEADERS = {"accept": "image/png, image/jpeg, image/webp, image/gif", "user-agent": "lockstep"}
+_HEADERS = {"accept": "image/png, image/jpeg, image/webp, image/gif, image/*;q=0.8", "user-agent": "lockstep"}
 
 
 class Fetcher:

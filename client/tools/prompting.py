@@ -38,7 +38,8 @@ def plain_calls(calls: Any, where: str) -> list[Message]:
 
 def function_of(tool: Message) -> Mapping[str, Any]:
     """A tool's name, description and parameters. transformers also takes them without the key `function`."""
-    return function if isinstance(function := tool.get("function"), Mapping) else tool
+    inner = tool.get("function")
+    return inner if isinstance(inner, Mapping) else tool
 
 
 def with_fields(tool: Message, **fields: Any) -> Message:

@@ -1,7 +1,8 @@
 """From a model's text to content and calls, as it arrives. The result does not depend on how the text is cut.
 
 A call is passed on as soon as its name is known and its arguments have begun. Until then it is held, and if it
-turns out to be no call it becomes content, so no text is lost.
+turns out to be no call it becomes content, so no text is lost. If the output is cut off while text is held that may
+yet become a call, that text is dropped: it is markup, not content.
 """
 
 import json
@@ -18,7 +19,8 @@ Result = TypeVar("Result")
 Reading = Generator[None, str, Result]  # it is sent one marker or one character at a time
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-_NAME_CHARACTER = re.compile(r"[\w.:/-]")
+_NAME_CHARACTER = re.compile(r"[\w.:/\ufffd-]")  # U+FFFD is a character that a cut has split
+_OTHER_HEADS = ('{"arguments":', '{"parameters":', '{"type":"function"')  # of calls whose name does not come first
 _THINK, _END_THINK = "<think>", "</think>"
 
 
@@ -54,9 +56,15 @@ class _Nesting:
             self.depth += (unit == "{") - (unit == "}")
 
 
+def _agree(first: str, second: str) -> bool:
+    """Whether one text is the start of the other."""
+    return first.startswith(second) or second.startswith(first)
+
+
 class CallReader:
     def __init__(self, form: CallFormat, names: Collection[str], *, is_parallel: bool) -> None:
         self.num_calls = 0
+        self.is_in_arguments = False
         self._form = form
         self._names = names
         self._is_parallel = is_parallel
@@ -65,22 +73,43 @@ class CallReader:
         self._again = ""  # a unit that was read and put back
         self._unread = ""  # it may be the start of a marker
         self._held = ""  # it is content, unless a call comes of it
-        self._follows_call = False
+        self._follows_call = self._is_in_thought = False
         self._parts = Parts()
         self._reading = self._read()
         next(self._reading)
 
-    def push(self, text: str, *, is_last: bool = False) -> Parts:
+    def push(self, text: str, *, is_last: bool = False, cut_before: str | None = None) -> Parts:
+        """Read more text. If the model did not end it, `cut_before` is as much as is known of what would come next."""
         text = self._unread + text
-        end = len(text) if is_last else self._start_of_possible_marker(text)
+        end = self._start_of_possible_marker(text)
         self._unread = text[end:]
-        for unit in self._units.findall(text, 0, end):
-            self._reading.send(unit)
-        if is_last and not (self._follows_call and self._held.isspace()):
-            self._release()
+        self._send(text[:end])
+        if is_last and (cut_before is None or not self._is_in_markup(cut_before)):
+            self._send(self._unread)
+            if not (self._follows_call and self._held.isspace()):
+                self._release()
         parts, self._parts = self._parts, Parts()
         parts.calls = [call for call in parts.calls if self._is_parallel or not call.index]
         return parts
+
+    def _send(self, text: str) -> None:
+        for unit in self._units.findall(text):
+            self._reading.send(unit)
+
+    def _is_in_markup(self, following: str) -> bool:
+        """Whether the text that has not been passed on is part of a call, or may be."""
+        if self.is_in_arguments or self._is_in_thought:
+            return False
+        markers = self._form.markers if self._follows_call else [self._form.marker]
+        if self._unread and any(_agree(self._unread + following, marker) for marker in markers):
+            return True
+        if not self._held.strip():
+            return False
+        if self._follows_call or self._form.marker in self._held:
+            return True
+        # A call with no marker, or an answer in JSON. The cut may have split a character.
+        start = "".join((self._held + following).split()).lstrip("[").rstrip("\ufffd")
+        return any(_agree(start, head) for head in (*_OTHER_HEADS, *(f'{{"name":"{name}"' for name in self._names)))
 
     def _start_of_possible_marker(self, text: str) -> int:
         starts = (len(text) - n for each in self._markers for n in range(1, len(each)) if text.endswith(each[:n]))
@@ -104,10 +133,11 @@ class CallReader:
 
     def _pass_thoughts(self) -> Reading[None]:
         """A call that the model only thinks about is none."""
-        self._follows_call, unit = False, _THINK
+        self._follows_call, self._is_in_thought, unit = False, True, _THINK
         while unit != _END_THINK:
             self._release()
             unit = yield from self._hold_next()
+        self._is_in_thought = False
         self._release()
 
     def _read_call(self, first: str) -> Reading[bool]:
@@ -166,11 +196,12 @@ class CallReader:
     def _pass_arguments(self, name: str) -> Reading[None]:
         """After their first brace."""
         self._open(name, "{")
-        nesting = _Nesting()
+        nesting, self.is_in_arguments = _Nesting(), True
         while nesting.depth and (unit := (yield from self._next_within(nesting))):
             if not self._parts.calls:
                 self._parts.calls.append(CallPart(self.num_calls - 1))
             self._parts.calls[-1].arguments += unit
+        self.is_in_arguments = False
 
     def _skip_object(self) -> Reading[None]:
         """What is left of a call after its arguments. Models often forget the last brace."""

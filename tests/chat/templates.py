@@ -66,7 +66,7 @@ CHANNELS = (
     "{{ t.function.parameters.properties | list }}{% endfor %}"
     "{% for m in messages %}{% if m.role in ['system', 'developer'] %}{{ m.role + m.content if loop.first }}"
     "{% elif m.tool_calls %}{% if not messages[loop.index:] | selectattr('role', 'eq', 'assistant')"
-    " | rejectattr('tool_calls') | list %}{{ m.content }}{% endif %}to={{ m.tool_calls[0].function.values() | list }}"
+    " | rejectattr('tool_calls') | list %}{{ m.content }}{% endif %}to={{ m.tool_calls[0].function | tojson }}"
     "{% elif m.role in ['user', 'assistant', 'tool'] %}<|start|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
 )
 # As Hermes 3's pair. transformers takes the second only if it is given tools.

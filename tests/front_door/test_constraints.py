@@ -128,6 +128,42 @@ def test_a_call_that_is_cut_short_says_so(client):
     assert (arguments[:2], reason) == ('{"', "length")
 
 
+CHOICES = ["any", "ANY", {"type": "any"}, {"type": "required"}, "clock"]
+CHOICES += [{"type": kind, "name": "clock"} for kind in ("tool", "function")]
+
+
+@pytest.mark.parametrize("choice", CHOICES, ids=str)
+def test_other_spellings_of_tool_choice_force_a_call_too(client, choice):
+    found = message_of(client, tools=[CLOCK], tool_choice=choice, parallel_tool_calls=False)
+    assert found == (None, [("clock", "{}")], "tool_calls")
+
+
+def test_a_loose_tool_that_cannot_be_enforced_fails_no_other(client):
+    address = {"type": "string", "pattern": "^(?!-)[a-z]{1,3}$"}
+    parameters = {"properties": {"to": address, "cc": {"$ref": "#/lost"}}, "required": ["to"], "maxProperties": 1}
+    tools = [{"type": "function", "function": {"name": "mail", "parameters": parameters}}]
+    tools += [{"type": "function", "function": WEATHER["function"] | {"strict": True}}]
+    _, [(name, arguments)], reason = message_of(client, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert reason == "tool_calls"
+    assert Place.model_validate_json(arguments) if name == "weather" else re.fullmatch('{"to": "[a-z]+"}', arguments)
+
+
+@pytest.mark.parametrize("field", ["guided_json", "structured_outputs", "response_format"])
+def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(server, field):
+    schema = {"type": "array", "items": {"const": 7}, "minItems": 1, "maxItems": 2, "uniqueItems": True}
+    value = {
+        "guided_json": schema,
+        "structured_outputs": {"json": schema},
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": False}},
+    }[field]
+    assert server.post(COMPLETIONS, prompt="a", **{field: value})["choices"][0]["text"] in ("[7]", "[7, 7]")
+
+
+def test_a_required_call_that_is_cut_before_its_arguments_leaves_no_content(client):
+    assert message_of(client, tool_choice="required", max_tokens=2) == (None, [], "length")
+    assert message_of(client, tool_choice="required", stop="argu") == (None, [], "stop")
+
+
 def test_calls_that_the_model_chooses_to_make_are_found_unless_tools_are_off(client):
     text = 'Sure.\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
     forced = {"extra_body": {"guided_choice": [text]}}

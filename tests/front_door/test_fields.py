@@ -48,6 +48,23 @@ def test_special_tokens_can_be_shown_spaced_and_stopped_at(server):
     assert choice_of(server, **body, stop="> <") == ("<|im_start|", "stop", "> <")
 
 
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict"])
+def test_a_limit_of_minus_one_is_no_limit(server, name):
+    body = {name: -1, "guided_choice": [text := " apple" * 20]}
+    assert text_of(server, prompt="a", **body) == text
+    [choice] = server.post(CHAT, messages=[{"role": "user", "content": "Hi"}], **body)["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (text, "stop")
+
+
+def test_no_limit_gives_way_to_a_limit_under_another_name(server):
+    for limits in ({"max_tokens": 2, "n_predict": -1}, {"max_tokens": -1, "n_predict": 2}):
+        assert server.post(COMPLETIONS, prompt="a", ignore_eos=True, **limits)["usage"]["completion_tokens"] == 2
+
+
+def test_a_stop_string_may_look_like_a_list_with_a_huge_number(server):
+    assert choice_of(server, prompt="a", guided_choice=["x[1e999]y"], stop="[1e999]") == ("x", "stop", "[1e999]")
+
+
 def test_a_prompt_can_be_cut_to_its_end(server):
     body = {"prompt": " pear" * 90_000 + " one two", "max_tokens": 0, "echo": True, "truncate_prompt_tokens": 2}
     assert text_of(server, **body) == " one two"

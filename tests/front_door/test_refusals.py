@@ -20,8 +20,15 @@ ID_LISTS, STRAYS = ("custom_token_bans", "allowed_token_ids", "stop_token_ids"),
 STACK_BREAKER = "start: r0\n" + "".join(f'r{n}: r{n + 1} "a"\n' for n in range(30_000)) + 'r30000: "b"'
 
 
-def in_schema(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def in_schema(schema, **options):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema} | options}
+
+
+def tool_with(parameters, **options):
+    return {"type": "function", "function": {"name": "g", "parameters": parameters} | options}
+
+
+SET = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
 
 
 REFUSALS = [
@@ -94,7 +101,9 @@ REFUSALS = [
     (CHAT, {"response_format": {"type": "yaml"}}, "response_format", "yaml"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format", "no schema"),
     (CHAT, {"response_format": in_schema({"type": "wholenumber"})}, "response_format", "wholenumber"),
-    (CHAT, {"response_format": in_schema({"uniqueItems": True})}, "response_format", "uniqueItems"),
+    (CHAT, {"response_format": in_schema({"uniqueItems": True}, strict=True)}, "response_format", "uniqueItems"),
+    (CHAT, {"response_format": in_schema(SET, strict=True), "tools": [TOOL]}, "response_format", "properties/tags"),
+    (COMPLETIONS, {"guided_json": SET, "guided_json_strict": True}, "guided_json", "properties/tags"),
     (CHAT, {"response_format": in_schema({"$ref": "#"})}, "response_format", "no text satisfies"),
     (CHAT, {"response_format": in_schema({"title": "a" * 2**20})}, "response_format", "1048576"),
     (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "response_format", "guided_regex"),
@@ -112,6 +121,14 @@ REFUSALS = [
     (CHAT, {"tools": [TOOL, TOOL]}, "tools", "2 times"),
     (CHAT, {"tools": [{"function": {"name": 'a"b'}}]}, "tools", "name"),
     (CHAT, {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]}, "tools", "not"),
+    (CHAT, {"tools": [TOOL, tool_with(SET, strict=True)]}, "tools", "'g' is strict, and uniqueItems"),
+    (CHAT, {"tools": [tool_with(SET, strict=True)], "response_format": in_schema({})}, "tools", "properties/tags"),
+    (CHAT, {"tools": [tool_with({"type": "string"})]}, "tools", "'g' has parameters of type 'string'"),
+    (CHAT, {"tools": [tool_with({"enum": [1]})], "tool_choice": "any"}, "tools", "'g' has parameters of type number"),
+    (CHAT, {"tools": [TOOL], "tool_choice": "sometimes"}, "tool_choice", "auto"),
+    (CHAT, {"functions": [TOOL["function"]]}, "functions", "Use tools instead"),
+    (CHAT, {"function_call": {"name": "f"}}, "function_call", "Use tools and tool_choice instead"),
+    (COMPLETIONS, {"max_tokens": -2}, "max_tokens", "max_tokens is -2"),
 ]
 
 
@@ -123,6 +140,30 @@ def test_a_refusal_names_the_field(server, path, fields, param, words):
     assert (status, reply["error"]["type"], reply["error"]["param"]) == (400, "invalid_request_error", param)
     assert words in reply["error"]["message"]
     assert len(reply["error"]["message"]) < 400
+
+
+TOO_LARGE = [
+    ('"temperature": 1e999', "temperature", "temperature holds"),
+    ('"top_p": 0.5, "logit_bias": {"5": -1e999}', "logit_bias", "logit_bias.5 holds"),
+    (
+        '"tools": [{}, {"function": {"parameters": {"maximum": 1E+400}}}]',
+        "tools",
+        "tools[1].function.parameters.maximum",
+    ),
+    ('"metadata": [[1, 1e999]]', "metadata", "metadata[0][1] holds"),
+    (r'"logit_bias": "{\"5\": 1e999}"', "logit_bias", "logit_bias.5 holds"),
+    ('"banned_strings": "[1e999]"', "banned_strings", "banned_strings[0] holds"),
+    (r'"json_schema": "{\"items\": {\"maximum\": 1e999}}"', "json_schema", "items.maximum holds"),
+    (f'"temperature": {10**400}', "temperature", "out of range"),
+    (f'"metadata": {{"n": {"9" * 5000}}}', "metadata", "metadata holds"),
+]
+
+
+@pytest.mark.parametrize(("fields", "param", "words"), TOO_LARGE, ids=range(len(TOO_LARGE)))
+def test_a_number_too_large_for_a_float_is_refused_by_name(server, fields, param, words):
+    status, reply = server.request("POST", COMPLETIONS, f'{{"prompt": "a", {fields}}}'.encode())
+    assert (status, reply["error"]["param"]) == (400, param)
+    assert words in reply["error"]["message"]
 
 
 BROKEN = {

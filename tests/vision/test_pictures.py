@@ -1,6 +1,7 @@
 """Files as people save them become the picture that a viewer shows, and that becomes transformers' own tiles."""
 
 import contextlib
+import struct
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from client.images.tilers import Idefics3Tiler, MllamaTiler
 from engine_wire.images import VisionSpec
 from tests.vision.checkpoints import data_url, picture, saved
 
-RED, BLUE, WHITE, GREY = (255, 0, 0), (0, 0, 255), (255, 255, 255), (100, 100, 100)
+RED, BLUE, WHITE, GREY, BLACK = (255, 0, 0), (0, 0, 255), (255, 255, 255), (100, 100, 100), (0, 0, 0)
 SIZES = {"hidden_size": 8, "mlp_size": 8, "num_layers": 1, "num_heads": 1, "norm_eps": 1, "has_tanh_gelu": False}
 
 
@@ -34,9 +35,41 @@ def turned(kind):
     return saved(halves().transpose(Image.Transpose.ROTATE_90), kind, exif=exif, quality=100)
 
 
+def greys(left, right, dtype, kind="TIFF"):
+    return saved(Image.fromarray(np.array([[left] * 16 + [right] * 16] * 16, dtype)), kind)
+
+
+def as_psd(image):
+    """Pillow reads this format, and does not write it."""
+    header = struct.pack(">4sH6xHIIHH12xH", b"8BPS", 1, 3, image.height, image.width, 8, 3, 0)
+    return header + b"".join(band.tobytes() for band in image.split())
+
+
 FILES = {
     **{kind: (saved(halves(), kind, quality=100), RED, BLUE) for kind in ("PNG", "JPEG", "WEBP", "GIF")},
-    **{f"turned {kind}": (turned(kind), RED, BLUE) for kind in ("PNG", "JPEG", "WEBP")},
+    **{
+        kind: (saved(halves(), kind), RED, BLUE)
+        for kind in ("BMP", "DIB", "TIFF", "JPEG2000", "PPM", "QOI", "PCX", "TGA")
+    },
+    "AVIF": (saved(halves(), "AVIF", quality=100), RED, BLUE),
+    "ICO": (saved(halves(), "ICO", sizes=[(32, 16)]), RED, BLUE),
+    "PSD": (as_psd(halves()), RED, BLUE),
+    **{f"turned {kind}": (turned(kind), RED, BLUE) for kind in ("PNG", "JPEG", "WEBP", "AVIF")},
+    "turned TIFF": (saved(halves().transpose(Image.Transpose.ROTATE_90), "TIFF", tiffinfo={274: 6}), RED, BLUE),
+    "AVIF with alpha": (saved(halves((0, 0, 0, 0), BLUE, "RGBA"), "AVIF", quality=100), WHITE, BLUE),
+    "TIFF with alpha": (saved(halves((0, 0, 0, 0), BLUE, "RGBA"), "TIFF", compression="tiff_lzw"), WHITE, BLUE),
+    "CMYK TIFF": (saved(halves().convert("CMYK"), "TIFF"), RED, BLUE),
+    "Lab TIFF": (saved(halves((108, 128, 128), (255, 128, 128), "LAB"), "TIFF"), GREY, WHITE),
+    "fax": (saved(halves(0, 1, "1"), "TIFF", compression="group4"), BLACK, WHITE),
+    "pages": (saved(halves(), "TIFF", save_all=True, append_images=[halves(BLUE, RED)]), RED, BLUE),
+    "16-bit TIFF": (greys(100 * 257, 65_535, "<u2"), GREY, WHITE),
+    "big-endian 16-bit TIFF": (greys(100 * 257, 65_535, ">u2"), GREY, WHITE),
+    "16-bit PGM": (greys(100 * 257, 65_535, "<u2", "PPM"), GREY, WHITE),
+    "32-bit TIFF": (greys(100 * 2**20, 255 * 2**20, "i4"), GREY, WHITE),
+    "floats up to 1": (greys(100 / 255, 1.02, "f4"), GREY, WHITE),
+    "floats up to 255": (greys(100, 255, "f4"), GREY, WHITE),
+    "floats below 0": (greys(-40, 12.5, "f4"), BLACK, WHITE),
+    "floats with holes": (greys(np.nan, 100 / 255, "f4"), BLACK, GREY),
     "damaged EXIF": (saved(halves(), "JPEG", exif=b"Exif\0\0II*\0\xff\xff\xff\xff"), RED, BLUE),
     "progressive": (saved(halves(), "JPEG", progressive=True), RED, BLUE),
     "CMYK": (saved(halves().convert("CMYK"), "JPEG", quality=100), RED, BLUE),
@@ -76,17 +109,24 @@ def test_a_damaged_file_is_decoded_or_refused(name, data):
     ("file", "words"),
     [
         (b"", "is not a PNG"),
-        (saved(halves(), "TIFF"), "is not a PNG"),
+        (saved(halves(), "EPS"), "is not a PNG"),
+        (saved(halves(), "PDF"), "is not a PNG"),
+        (saved(Image.new("1", (1001, 1000)), "TIFF"), "1001 x 1000 pixels"),
         (saved(picture(99, 99))[:-2000], "is corrupt"),
         (saved(Image.new("1", (1001, 1000))), "1001 x 1000 pixels, over the limit of 1000000"),
         (saved(Image.new("1", (70_000, 1))), "an edge must have 1 to 65535"),
         (saved(Image.new("L", (1000, 1000)), "JPEG") + b"\xff\xda" * 20_000, "20001 scans"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_cannot_be_shown_is_refused_with_the_reason(file, words):
     with pytest.raises(ImageError, match=words):
         decode(file, 1_000_000)
+
+
+def test_a_file_that_pillow_decodes_in_python_has_a_lower_limit():
+    with pytest.raises(ImageError, match=r"3000 x 2000 pixels, over the limit of 4194304 .* QOI"):
+        decode(struct.pack(">4sIIBB", b"qoif", 3000, 2000, 3, 0), 64_000_000)
 
 
 def test_a_data_url_may_be_wrapped_escaped_unpadded_or_url_safe():

@@ -1,0 +1,92 @@
+"""How many schemas of JSONSchemaBench are accepted, and whether their valid instances then pass.
+
+    python -m benchmarks.schemas FOLDER
+
+FOLDER is a clone of github.com/guidance-ai/jsonschemabench. Each schema in its data/ goes through the grammar checker
+as `guided_json`, once strict and once not. The instances are those that its maskbench/data/ has for the same schemas.
+"""
+
+import argparse
+import json
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+import msgspec
+from llguidance import LLTokenizer
+
+from client.grammar_checker import answer
+from client.grammar_link import Verdict
+from engine_wire.config import EngineConfig
+from engine_wire.errors import InvalidRequestError
+from engine_wire.grammars import load_tokenizer, new_matcher
+from engine_wire.sampling_params import SamplingParams
+from tests.checkpoints import tokenizer_and_spec
+
+
+def verdict_on(tokenizer: LLTokenizer, schema: Any, *, is_strict: bool) -> Verdict:
+    try:
+        guide = SamplingParams.parse({"guided_json": schema}).guided_json
+    except InvalidRequestError as error:
+        return Verdict(problem=str(error))
+    return answer(tokenizer, msgspec.json.encode(("guided_json", guide, is_strict)))
+
+
+def outcome_of(tokenizer: LLTokenizer, grammar: str, instance: Any, *, is_valid: bool) -> str:
+    """A grammar allows one spelling of a value, with properties in one order. A validator tells if that is all."""
+    token_ids = tokenizer.tokenize_str(json.dumps(instance, ensure_ascii=False))
+    matcher = new_matcher(tokenizer, grammar)
+    if matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting():
+        return "passed"
+    enforced = json.loads(grammar.removeprefix("start: %json "))
+    # The older draft is for a boolean exclusiveMinimum.
+    validators = jsonschema.Draft202012Validator, jsonschema.Draft4Validator
+    is_allowed = is_valid and any(each(_with_any_of(enforced)).is_valid(instance) for each in validators)
+    return "stopped only for their order or spelling" if is_allowed else "stopped"
+
+
+def _with_any_of(schema: Any) -> Any:
+    """The schema as llguidance reads it."""
+    if isinstance(schema, dict):
+        renamed = {"oneOf": "anyOf"} if isinstance(schema.get("oneOf"), list) and "anyOf" not in schema else {}
+        return {renamed.get(name, name): _with_any_of(value) for name, value in schema.items()}
+    return list(map(_with_any_of, schema)) if isinstance(schema, list) else schema
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=EngineConfig().model, help="Only its tokenizer is used.")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="Take only every Nth schema.")
+    arguments = parser.parse_args()
+    tokenizer = load_tokenizer(tokenizer_and_spec(arguments.model)[1])
+    counts: Counter[str] = Counter()
+    times_s = []
+    for path in sorted(arguments.folder.glob("data/*/*.json"))[:: arguments.every]:
+        name, schema = f"{path.parent.name}---{path.name}", json.loads(path.read_bytes())
+        start_s = time.perf_counter()
+        verdict = verdict_on(tokenizer, schema, is_strict=False)
+        times_s.append(time.perf_counter() - start_s)
+        if verdict.grammar is None:
+            print(f"{name}: refused: {verdict.problem}")
+            continue
+        kind = "in full" if verdict_on(tokenizer, schema, is_strict=True).grammar else "in part"
+        counts[f"schemas enforced {kind}"] += 1
+        cases = arguments.folder / "maskbench/data" / name
+        for case in json.loads(cases.read_bytes()).get("tests", ()) if cases.exists() else ():
+            outcome = outcome_of(tokenizer, verdict.grammar, case["data"], is_valid=case["valid"])
+            outcome = f"{'valid' if case['valid'] else 'invalid'} instances {outcome}"
+            counts[f"schemas enforced {kind}: {outcome}"] += 1
+            if outcome == "valid instances stopped" or (outcome, kind) == ("invalid instances passed", "in full"):
+                print(f"{name}: enforced {kind}: {outcome}")
+    num_accepted = counts["schemas enforced in full"] + counts["schemas enforced in part"]
+    print(f"{num_accepted} of {len(times_s)} schemas accepted ({num_accepted / len(times_s):.2%})")
+    print(*(f"{count:7} {what}" for what, count in sorted(counts.items())), sep="\n")
+    times_s.sort()
+    print(*(f"p{n} {times_s[(len(times_s) - 1) * n // 100] * 1000:.0f} ms" for n in (50, 99, 100)), sep=", ")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Decodes JSON that a caller wrote, and names the field of a number that no float can hold."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from engine_wire.errors import InvalidRequestError
+
+_MAX_NAME_CHARS = 100
+
+
+def decode_json(text: bytes | bytearray | str, kind: Any = Any, *, field: str | None = None) -> Any:
+    """Decode a request's body, or the JSON that one `field` holds as text. Bad syntax raises msgspec's errors."""
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.ValidationError as error:
+        if "out of range" not in str(error):
+            raise
+        # msgspec's own path has no keys. Python's float gives infinity, which can then be looked for.
+        path = _path_of_infinity(msgspec.json.Decoder(kind, float_hook=float).decode(text))
+    keys = [field, *path] if field else path
+    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
+    param = str(keys[0])[:_MAX_NAME_CHARS] if keys else None
+    raise InvalidRequestError(f"{place[: 2 * _MAX_NAME_CHARS] or 'It'} holds a number too large for a float", param)
+
+
+def _path_of_infinity(value: Any) -> list[str | int]:
+    """The keys and indexes that lead to the first infinite number in a value."""
+
+    def search(value: Any) -> list[str | int] | None:
+        if not isinstance(value, dict | list):
+            return [] if isinstance(value, float) and math.isinf(value) else None
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if (rest := search(item)) is not None:
+                return [key, *rest]
+        return None
+
+    return search(value) or []
