@@ -14,6 +14,7 @@ from typing import IO
 import psutil
 
 from benchmarks.load import Target
+from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE
 from engine_wire.config import EngineConfig
 from launcher.drill.endpoint import Endpoint
 from launcher.flags import add_flags, read_flags
@@ -61,7 +62,8 @@ def launch(flags: list[str], log: IO[bytes] | None = None) -> Iterator[Server]:
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as incident_dir:
         command = [sys.executable, "-m", "launcher", "--port", str(port), "--incident-dir", incident_dir, *flags]
-        with subprocess.Popen(command, stderr=log) as launcher:
+        env = {name: value for name, value in os.environ.items() if name not in (API_KEY_VARIABLE, VLLM_KEY_VARIABLE)}
+        with subprocess.Popen(command, stderr=log, env=env) as launcher:
             try:
                 server = Server(f"http://127.0.0.1:{port}", psutil.Process(launcher.pid))
                 server.wait_for(lambda: launcher.poll() is not None or server.is_healthy(), "the server", 0.05)

@@ -14,7 +14,7 @@ from engine_wire.controls import CONTROL_PREFIX, NUM_DECODE_STEPS, max_control_l
 from engine_wire.errors import InvalidRequestError
 from engine_wire.sampling_params import SamplingParams
 
-_TEXTS = (
+CONTROL_TEXTS = (
     "Describe how rain forms over hills, and why the rivers below rise some hours later. ",
     "beschreibe kurz wie aus mehl wasser und salz ein brot wird ",
     "17+25=42;42-30=12;12*8=96;96/32=3;",
@@ -29,7 +29,7 @@ def build_controls(builder: RequestBuilder, defaults: Defaults, block_size: int)
     params = defaults.fill(SamplingParams(max_tokens=num_decodes, min_tokens=0, ignore_eos=True, seed=0, logprobs=1))
     return tuple(
         Request(f"{CONTROL_PREFIX}{number}", _prompt(builder, text, length - num_decodes), params, tenant=_TENANT)
-        for number, text in enumerate(_TEXTS)
+        for number, text in enumerate(CONTROL_TEXTS)
     )
 
 

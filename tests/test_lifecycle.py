@@ -1,5 +1,7 @@
 """Starting, failing to start, and stopping."""
 
+import http.client
+import json
 import os
 import signal
 import socket
@@ -109,6 +111,23 @@ def test_a_rank_that_keeps_hanging_at_start_up_is_named_and_the_probes_answer_me
         assert server.request("POST", "/v1/completions", {"prompt": "a"})[0] == 503
         assert_one_clear_error(server, "Rank 1", "stuck while loading", "second try")
         assert "Loading weights: layer 1 of 3" in server.log
+
+
+def test_a_drain_answers_a_request_whose_body_was_still_arriving(tiny):
+    body = json.dumps({"prompt": "a", "max_tokens": 3, "ignore_eos": True}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
+    with Server(tiny, "--drain-timeout", 200) as server:
+        with socket.create_connection(("127.0.0.1", server.ready().port), 60) as caller:
+            caller.sendall(head % len(body))
+            assert caller.recv(100).startswith(b"HTTP/1.1 100")
+            server.process.terminate()
+            wait_for(lambda: "Draining" in server.log)
+            for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
+                assert server.request("POST", path, {"prompt": "a"})[0] == 503
+            caller.sendall(body)
+            (reply := http.client.HTTPResponse(caller)).begin()
+            assert json.load(reply)["usage"]["completion_tokens"] == 3
+        assert server.finish(20) == 0
 
 
 def test_ctrl_c_at_start_up_exits_quietly(tiny):

@@ -6,7 +6,6 @@ It exits with 1 if an answer changes, a verdict is wrong, an innocent request fa
 """
 
 import argparse
-import itertools
 import random
 import sys
 import tempfile
@@ -64,18 +63,13 @@ def _flags_for(profile: str, folder: Path) -> list[str]:
     return flags + ["--quantization", "int8", "--kv-cache-dtype", "fp8"] * (profile == "int8")
 
 
-def _unused_token(server: Server, dishes: list[menu.Dish]) -> int:
-    chats = [server.json("/tokenize", {"messages": each.body["messages"]}) for each in dishes if each.path == menu.CHAT]
-    used = {*server.common_tokens, *(token for chat in chats for token in chat["tokens"])}
-    return next(token for token in itertools.count(1) if token not in used)
-
-
 def soak(server: Server, minutes: float, seed: int, profile: str) -> list[str]:
     """Return the misses."""
     rng, models = random.Random(seed), [each["id"] for each in server.json("/v1/models")["data"]]
     misses: list[str] = []
     dishes = menu.valid(rng, _NUM_DISHES, server.common_tokens, models, profile)
-    callers, striker = Callers(server, dishes, misses), Striker(server, rng, _unused_token(server, dishes), misses)
+    poison_token = server.unused_token(each.body["messages"] for each in dishes if each.path == menu.CHAT)
+    callers, striker = Callers(server, dishes, misses), Striker(server, rng, poison_token, misses)
     before, start, num_told = _levels(server), time.monotonic(), 0
     with callers.calling(seed):
         while time.monotonic() - start < 60 * minutes:

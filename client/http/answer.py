@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from client.background import in_thread
+from client.background import in_thread, start_thread
 from client.http.dialects import in_callers_words
 from client.http.errors import describe, json_response
 from client.http.formats import Format, Json
@@ -115,7 +115,7 @@ class Answer(Response):
                 await emit(head | {"choices": [], "usage": self._usage(num_tokens)})
         except Exception as error:  # without this event, clients would take the stream for complete
             if not isinstance(error, LockstepError):
-                log.exception("A stream failed")
+                start_thread(functools.partial(log.error, "A stream failed", exc_info=error))  # the log may block
             await emit(describe(error)[1])
         finally:
             keeping_alive.cancel()

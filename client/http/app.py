@@ -1,7 +1,10 @@
 """Every route, and the middleware before them."""
 
+import functools
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
@@ -14,7 +17,7 @@ from client.http.caller_routes import CallerRoutes
 from client.http.config import ServerConfig
 from client.http.errors import respond_to_error
 from client.http.metrics import Metrics
-from client.http.middleware import LingeringClose, MergeSlashes
+from client.http.middleware import Admission, LingeringClose, MergeSlashes
 from client.http.models import Models
 from client.http.operator_routes import OperatorRoutes
 from engine_wire.errors import LockstepError
@@ -23,6 +26,7 @@ from engine_wire.errors import LockstepError
 def create_app(engine: AsyncEngine, config: ServerConfig, bound_address: str) -> ASGIApp:
     models = Models(engine.session, config)
     operator, caller = OperatorRoutes(engine), CallerRoutes(engine.session, models)
+    admitted = functools.partial(Route, methods=["POST"], middleware=[Middleware(Admission, engine.session)])
     routes = [
         Route("/", operator.page),
         Route("/health", operator.health),
@@ -37,11 +41,11 @@ def create_app(engine: AsyncEngine, config: ServerConfig, bound_address: str) ->
         Route("/v1/models", models.listing),
         Route("/v1/load_lora_adapter", models.load, methods=["POST"]),
         Route("/v1/unload_lora_adapter", models.unload, methods=["POST"]),
-        Route("/v1/completions", caller.completions, methods=["POST"]),
-        Route("/v1/chat/completions", caller.chat_completions, methods=["POST"]),
+        admitted("/v1/completions", caller.completions),
+        admitted("/v1/chat/completions", caller.chat_completions),
         # Without the prefix in vLLM, and with it in Aphrodite.
-        *(Route(f"{prefix}/tokenize", caller.tokenize, methods=["POST"]) for prefix in ("", "/v1")),
-        *(Route(f"{prefix}/detokenize", caller.detokenize, methods=["POST"]) for prefix in ("", "/v1")),
+        *(admitted(f"{prefix}/tokenize", caller.tokenize) for prefix in ("", "/v1")),
+        *(admitted(f"{prefix}/detokenize", caller.detokenize) for prefix in ("", "/v1")),
     ]
     handlers = dict.fromkeys((LockstepError, HTTPException, ClientDisconnect, Exception), respond_to_error)
     app = Starlette(routes=routes, exception_handlers=handlers)

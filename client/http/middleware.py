@@ -1,10 +1,12 @@
-"""Middleware that makes up for careless callers: extra slashes in a path, and a body that outlasts its answer."""
+"""Middleware for the start and the end of a request: its path, its admission, and a body that outlasts its answer."""
 
 import asyncio
 import contextlib
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from client.session import Session
 
 _LINGER_S = 10.0
 
@@ -18,6 +20,18 @@ class MergeSlashes:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = "/" + "/".join(filter(None, scope["path"].split("/")))
         await self._app({**scope, "path": path}, receive, send)
+
+
+class Admission:
+    """Refuses a request unless the engine takes new ones. A drain waits until an admitted one has had its answer."""
+
+    def __init__(self, app: ASGIApp, session: Session) -> None:
+        self._app = app
+        self._session = session
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._session.admission():
+            await self._app(scope, receive, send)
 
 
 class LingeringClose:

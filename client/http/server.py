@@ -79,7 +79,9 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
             either: list[asyncio.Future[Any]] = [signalled, failed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not failed.done():
-                log.info("Draining for up to %g s; signal again to stop at once", config.drain_timeout)
+                engine.session.stop_admitting()
+                notice = f"Draining for up to {config.drain_timeout:g} s; signal again to stop at once"
+                engine.session.incident_log.scribe.do(lambda: log.info("%s", notice))
                 endings = [asyncio.create_task(engine.drain()), asyncio.create_task(signals.acquire())]
                 await asyncio.wait(endings, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
             if engine.session.state == "failed":

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import time
+import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from client.controls import CONTROL_TEXTS
 from engine_wire.errors import LockstepError
 
 Value = TypeVar("Value")
@@ -45,6 +48,17 @@ class Endpoint:
     def common_tokens(self) -> list[int]:
         """Ids that a prompt may hold, whatever the model."""
         return sorted(set(self.json("/tokenize", {"prompt": _WORDS, "add_special_tokens": False})["tokens"]))
+
+    def unused_token(self, chats: Iterable[list[dict[str, Any]]] = ()) -> int:
+        """An id for a poison request. A fault on one that the controls hold would be the server's own."""
+        used, text = set(self.common_tokens), "".join(CONTROL_TEXTS)
+        user = {"role": "user", "content": text}
+        samples = ([user], [user | {"role": "system"}, user], *chats)
+        bodies: list[dict[str, Any]] = [{"prompt": text}, *({"messages": each} for each in samples)]
+        for body in bodies:
+            with contextlib.suppress(urllib.error.HTTPError):  # the model may have no chat template
+                used.update(self.json("/tokenize", body)["tokens"])
+        return next(each for each in itertools.count(1) if each not in used)
 
     def wait_for(self, condition: Callable[[], Value], what: str, every_s: float = _POLL_S) -> Value:
         deadline = time.monotonic() + self.timeout_s

@@ -62,7 +62,7 @@ class Strike:
         if self.pid:
             os.kill(self.pid, _SIGNALS[self.name.removesuffix("_engine")])
         elif self.name == "poison":
-            token = next(each for each in itertools.count() if each not in server.common_tokens)
+            token = server.unused_token()
             server.json("/faults", {"kind": "raise", "rank": self.rank, "token": token})
             return Story(server, seed, 1, 1, prompt=[*server.common_tokens[:3], token])
         else:
