@@ -1,7 +1,7 @@
 """Writing the controls: chats like a user's, which run after a fault to show whether the server itself works.
 
-There are several, with no word in common. If the model fails on one ordinary token, the control that holds it fails
-too, and the next one passes, so such a token cannot pass for a broken server.
+There are several, which share only the template's own text. If the model fails on one ordinary token, the control
+that holds it fails too, and the next one passes, so such a token cannot pass for a broken server.
 """
 
 import contextlib
@@ -36,12 +36,11 @@ def build_controls(builder: RequestBuilder, defaults: Defaults, block_size: int)
 def _prompt(builder: RequestBuilder, text: str, length: int) -> tuple[int, ...]:
     """Return `length` tokens at most: the start and the end of a long chat, where the template's own tokens are."""
     content = text * (1 + length // 8)  # no text has fewer tokens
-    user = {"role": "user", "content": content}
-    # With a system message of its own, a control shares no default system prompt with the others.
-    for prompt in (Chat([{"role": "system", "content": text}, user]), Chat([user]), content):
+    head = length - length // 4  # room for the template's default system prompt
+    for prompt in (Chat([{"role": "user", "content": content}]), content):
         with contextlib.suppress(InvalidRequestError):
             token_ids = builder.tokenize(prompt, None, must_fit=False)
             if token_ids := [each for each in token_ids if each < len(builder.tokenizer.token_bytes)]:
-                del token_ids[length // 2 : max(length // 2, len(token_ids) - (length - length // 2))]
+                del token_ids[head : max(head, len(token_ids) - length // 4)]
                 return tuple(token_ids)
     return (0,) * length

@@ -11,6 +11,7 @@ from engine_wire.adapters import AdapterRef
 from engine_wire.client_messages import Abort, FinishReason, Output, Request
 from engine_wire.errors import LockstepError
 from engine_wire.inquest import Inquest
+from engine_wire.streak import Streak
 
 
 class Dispatcher:
@@ -24,6 +25,8 @@ class Dispatcher:
         self.journal = Journal(witness)
         self.inquest = Inquest(newest_first=False, on_server_fault=on_server_fault)
         self._on_guilty = on_guilty
+        self._on_server_fault = on_server_fault
+        self._streak = Streak(on_server_fault)
         self._control: Request | None = None  # the one to use with this engine
         self._send: Callable[[Request | Abort], None] | None = None  # while an engine is ready
         self._sent: set[str] = set()
@@ -79,6 +82,8 @@ class Dispatcher:
             return
         if output.finish_reason != "abort":
             self.inquest.pass_step()
+            if output.finish_reason and self._streak.is_watching and output.request_id in self.journal:
+                self._streak.pass_request(self.journal.length_of(output.request_id))
             if self.journal.record(output):
                 self._settle(output.request_id, has_left=output.request_id not in self.journal)
             return
@@ -98,11 +103,19 @@ class Dispatcher:
         was_probing = self.inquest.is_probing
         if self._is_control(request_id):
             for guilty in self.inquest.pass_control():
-                self._on_guilty(guilty)
+                self._convict(guilty)
         elif self.inquest.is_open:
             self.inquest.clear(request_id)
         if was_probing or self.inquest.is_probing:
             self._reconcile()
+
+    def _convict(self, request_id: str) -> None:
+        """Each new engine has reloaded the model, so all that a long streak can add is to lift the convictions."""
+        if self._streak.is_at_limit:
+            self._streak.doubt()
+            self._on_server_fault()
+        self._streak.convict(self.journal.length_of(request_id))
+        self._on_guilty(request_id)
 
     def _reconcile(self) -> None:
         if self._send is None or self._control is None:

@@ -12,8 +12,7 @@ from pathlib import Path
 from client.log import log
 from engine_wire.errors import StartupError
 
-# Without one of these a model still loads, but with no chat template or the wrong end tokens.
-_SETTINGS = ("tokenizer_config.json", "generation_config.json")
+_HUB_TIMEOUT_S = 5.0
 
 
 def cached_snapshot(model: str) -> Path | None:
@@ -37,8 +36,12 @@ def fetch_files(model: str, patterns: Sequence[str], snapshot: Path | None) -> P
     if snapshot and lacking == []:
         return snapshot
     log.info("Looking for %s on the Hugging Face Hub", model)
+    revision = snapshot.name if snapshot else None
+    if snapshot and (reason := _why_unreachable(model, snapshot.name)):
+        if lacking := lacking or _unknown_settings(model, snapshot):
+            raise _incomplete(model, snapshot, lacking, reason)
+        return snapshot
     try:
-        revision = snapshot.name if snapshot else None
         folder = Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:
         if snapshot:
@@ -47,12 +50,9 @@ def fetch_files(model: str, patterns: Sequence[str], snapshot: Path | None) -> P
             f"--model {model!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
             f"name and the network, and set HF_TOKEN if the model is gated. ({first_line(error)})"
         ) from None
-    if _lacking(model, patterns, folder) is None:  # the Hub was out of reach, and this is whatever the cache had
-        unknown = [
-            name for name in _SETTINGS if not huggingface_hub.try_to_load_from_cache(model, name, revision=folder.name)
-        ]
-        if unknown:
-            raise _incomplete(model, folder, unknown, "it does not answer")
+    # With no list of the repository, the Hub was out of reach, and this is whatever the cache had.
+    if _lacking(model, patterns, folder) is None and (unknown := _unknown_settings(model, folder)):
+        raise _incomplete(model, folder, unknown, "it does not answer")
     return folder
 
 
@@ -86,6 +86,31 @@ def _lacking(model: str, patterns: Sequence[str], snapshot: Path) -> list[str] |
         return None
     wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
     return [name for name in wanted if not (snapshot / name).is_file()]
+
+
+def _why_unreachable(model: str, revision: str) -> str | None:
+    """snapshot_download has no timeout, and behind a firewall that drops packets it would hold up a cached model."""
+    from huggingface_hub import model_info
+
+    try:
+        model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S)
+    except Exception as error:
+        return first_line(error)
+    return None
+
+
+def _unknown_settings(model: str, snapshot: Path) -> list[str]:
+    """Return the files that are neither cached nor known not to exist, of those that a model would load without.
+
+    It would then have no chat template, or the wrong end tokens.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    names, config = ["tokenizer_config.json", "generation_config.json"], snapshot / "tokenizer_config.json"
+    has_template = config.exists() and b'"chat_template"' in config.read_bytes()
+    if not (has_template or (snapshot / "chat_template.json").exists()):
+        names.append("chat_template.jinja")
+    return [name for name in names if not try_to_load_from_cache(model, name, revision=snapshot.name)]
 
 
 def _incomplete(model: str, snapshot: Path, names: Sequence[str], reason: str) -> StartupError:

@@ -95,6 +95,11 @@ class Journal:
     def adapter_of(self, request_id: str) -> AdapterRef | None:
         return self._entries[request_id].request.adapter
 
+    def length_of(self, request_id: str) -> int:
+        """Return the tokens in its longest unfinished choice, prompt included."""
+        entry = self._entries[request_id]
+        return len(entry.request.prompt_token_ids) + max(entry.search.length, *map(len, entry.unfinished.values()))
+
     def overdue(self) -> list[str]:
         now = time.monotonic()
         return [request_id for request_id, deadline in self._deadlines.items() if deadline <= now]

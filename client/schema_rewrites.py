@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 COMBINERS = frozenset(["$ref", "allOf", "anyOf", "oneOf"])
@@ -13,7 +13,7 @@ UNSUPPORTED = frozenset(
 ).union(["dependencies", "dependentRequired", "dependentSchemas"])
 
 _BUILT_IN_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_FORMATS_OF_ANY_STRING = ("binary", "password", "path")
+_FORMATS_OF_ANY_STRING = ("binary", "password", "path", "file-path", "directory-path")
 _UUID = "^{0}{{8}}-{0}{{4}}-{1}{0}{{3}}-{2}{0}{{3}}-{0}{{12}}$"
 _HEX = "[0-9a-fA-F]"
 _FORMAT_PATTERNS = {
@@ -22,6 +22,7 @@ _FORMAT_PATTERNS = {
     **dict.fromkeys(["byte", "base64"], "^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"),
 }
 _REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_MAX_MERGED = 2**16  # parts times properties
 _MAX_DEPTH = 4  # how far references and options are followed to tell what a subschema allows
 
 
@@ -59,6 +60,25 @@ def rewrite_disjoint_one_of(node: Node) -> None:
         node.rewritten_from["anyOf"] = "oneOf"
 
 
+def merge_closed_parts(node: Node) -> None:
+    """Let each closed object in an allOf have the others' properties, as zod's intersections mean it.
+
+    To the letter, such a schema allows only the properties that all of its parts list.
+    """
+    parts = node.keywords.get("allOf", [])
+    closed = {n: target for n, each in enumerate(parts) if _is_closed(target := _target(each)) and target is not node}
+    names = dict.fromkeys((name for each in closed.values() for name in each.keywords["properties"]), True)
+    for n, target in closed.items() if len(closed) > 1 and len(closed) * len(names) <= _MAX_MERGED else ():
+        if target is not parts[n]:  # elsewhere, the definition stays as it is
+            parts[n] = Node(target.place, keywords=dict(target.keywords))
+        parts[n].keywords["properties"] = names | target.keywords["properties"]
+
+
+def _is_closed(schema: Subschema) -> TypeGuard[Node]:
+    keywords = schema.keywords if isinstance(schema, Node) else {}
+    return keywords.get("additionalProperties") is False and "properties" in keywords
+
+
 def types_of(schema: Subschema, depth: int = _MAX_DEPTH) -> set[str]:
     """The types that a value might have. An integer counts as a number."""
     types = set(TYPES) - {"integer"} if schema else set()
@@ -84,6 +104,8 @@ def _simplify(node: Node) -> None:
     if isinstance(keywords.get("items"), list):
         keywords["prefixItems"], keywords["items"] = keywords["items"], rest
         node.rewritten_from |= {"prefixItems": "items", "items": "additionalItems"}
+    if node.source.get("nullable") is True and isinstance(keywords.get("type"), str):  # OpenAPI's spelling
+        keywords["type"] = [keywords["type"], "null"]
     is_referent_allowed = keywords.pop("$ref") if isinstance(keywords.get("$ref"), bool) else True
     if not is_referent_allowed or keywords.get("not") in ({}, True):
         node.keywords = {"enum": []}
@@ -126,6 +148,8 @@ def _rewrite_property_names(node: Node) -> bool:
     rules = {"enum": []} if names is False else {} if names is True else dict(names.keywords)
     if rules.get("type") == "string":
         del rules["type"]
+    if rules.get("format") in _FORMATS_OF_ANY_STRING:
+        del rules["format"]
     if not rules:
         return True
     if "patternProperties" in keywords:
@@ -194,7 +218,16 @@ def _are_disjoint(first: Subschema, second: Subschema, depth: int = 2) -> bool:
 
 
 def _values_of(node: Node) -> list[Any] | None:
-    return [node.keywords["const"]] if "const" in node.keywords else node.keywords.get("enum")
+    """The values that a constant, an enum or a union of those lists."""
+    if node.keywords.keys() != {"anyOf"}:
+        return _listed_values(node)
+    options = [_listed_values(_target(each)) for each in node.keywords["anyOf"]]
+    return None if None in options else [value for each in options for value in each or ()]
+
+
+def _listed_values(schema: Subschema) -> list[Any] | None:
+    keywords = schema.keywords if isinstance(schema, Node) else {}
+    return [keywords["const"]] if "const" in keywords else keywords.get("enum")
 
 
 def _target(schema: Subschema) -> Subschema:

@@ -4,6 +4,7 @@ References are resolved and annotations are removed. A keyword that llguidance l
 that means the same, and is otherwise listed as a gap.
 """
 
+import contextlib
 import reprlib
 from collections import deque
 from collections.abc import Callable, Container
@@ -14,7 +15,17 @@ from referencing import Registry
 from referencing.exceptions import InvalidAnchor, NoSuchAnchor, PointerToNowhere
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from client.schema_rewrites import COMBINERS, TYPES, UNSUPPORTED, Node, Subschema, rewrite, rewrite_disjoint_one_of
+from client.schema_rewrites import (
+    COMBINERS,
+    TYPES,
+    UNSUPPORTED,
+    Node,
+    Subschema,
+    merge_closed_parts,
+    rewrite,
+    rewrite_disjoint_one_of,
+    types_of,
+)
 
 Keyword = tuple[Node, str]
 
@@ -56,13 +67,14 @@ class Gap:
 
 
 class SchemaTree:
-    def __init__(self, schema: dict[str, Any], *, is_strict: bool) -> None:
+    def __init__(self, schema: dict[str, Any], *, is_strict: bool, only: Container[str] | None = None) -> None:
+        """With `only`, all other keywords are skipped."""
+        self._only = only
         self.gaps: list[Gap] = []
+        schema = {name: each for name, each in schema.items() if name not in ("$id", "id") or isinstance(each, str)}
         self.root = Node("#", schema)
         self._nodes = {id(schema): self.root}  # breadth first
         self._draft = specification_with(str(schema.get("$schema")), default=DRAFT202012)
-        if not isinstance(self._draft.id_of(schema), str | None):
-            self._draft = DRAFT202012
         # The registry has no way to retrieve, so a reference never leaves the schema.
         resolver = Registry().resolver_with_root(self._draft.create_resource(schema))
         self._unread: deque[tuple[Node, Any]] = deque([(self.root, resolver)])
@@ -70,8 +82,8 @@ class SchemaTree:
             self._read(*self._unread.popleft())
         for node in self._nodes.values():
             self.gaps += (self.gap((node, name)) for name in rewrite(node))
-        for node in self._nodes.values() if is_strict else ():  # in a loose schema, any oneOf is taken as anyOf
-            rewrite_disjoint_one_of(node)
+        for node in self._nodes.values():  # in a loose schema, any oneOf is taken as anyOf
+            (rewrite_disjoint_one_of if is_strict else merge_closed_parts)(node)
 
     def gap(self, keyword: Keyword) -> Gap:
         """The keyword as the caller wrote it."""
@@ -121,6 +133,8 @@ class SchemaTree:
     def _read(self, node: Node, resolver: Any) -> None:
         for name, value in node.source.items():
             place = f"{node.place}/{name}"
+            if self._only is not None and name not in self._only:
+                continue
             if name in UNSUPPORTED and value is not None:
                 node.keywords[name] = value
             elif name not in _SHAPES or (value is None and name != "const"):
@@ -161,10 +175,16 @@ class SchemaTree:
             return not schema
         if id(schema) not in self._nodes:
             if not is_entered and isinstance(schema.get("$id", schema.get("id")), str):
-                resolver = resolver.in_subresource(self._draft.create_resource(schema))
+                with contextlib.suppress(ValueError, AttributeError):  # an id that is no URI names nothing
+                    resolver = resolver.in_subresource(self._draft.create_resource(schema))
             self._nodes[id(schema)] = Node(place, schema)
             self._unread.append((self._nodes[id(schema)], resolver))
         return self._nodes[id(schema)]
+
+
+def root_types(schema: dict[str, Any]) -> set[str]:
+    """Return the types that a value of this schema might have. It reads only what decides that."""
+    return types_of(SchemaTree(schema, is_strict=False, only={"type", "enum", "const", *COMBINERS}).root)
 
 
 def _kept_keywords(node: Node, kept: Container[Keyword]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from engine_proc.weights_guard import WeightsGuard
 from engine_wire.client_messages import Notice, WeightsId
 from engine_wire.config import EngineConfig
 from engine_wire.controls import num_control_blocks
+from engine_wire.errors import StartupError
 from engine_wire.launch import EngineLaunch
 from engine_wire.model_spec import ModelSpec
 from engine_wire.rank_messages import Loaded
@@ -65,6 +66,16 @@ class Deployment:
         self.group.allocate_cache(num_blocks, self.size.num_swap_blocks)
         self.group.ranks.newcomers = ()
         return self.size
+
+    def can_reload(self) -> bool:
+        """False if the checkpoint has changed or gone, while the weights in memory could still serve."""
+        try:
+            if self._are_weights_kept:
+                self.weights.check()
+        except StartupError as error:
+            self._notify(Notice(f"Keeping the weights in memory instead of reloading. {error}", is_warning=True))
+            return False
+        return True
 
     def give_up_newcomers(self) -> bool:
         """After a start that failed: go back to the hosts that worked, if there are any. Return whether it will."""

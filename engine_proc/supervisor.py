@@ -112,7 +112,7 @@ class Supervisor:
         if remedy is Remedy.SHRINK:
             deployment.site.give_up_seats(verdict.ranks)
         if not deployment.site.has_lost_seats:
-            self._start_ranks(afresh=remedy is Remedy.RELOAD)
+            self._start_ranks(afresh=remedy is Remedy.RELOAD and deployment.can_reload())
             return
         try:
             self._reseat()

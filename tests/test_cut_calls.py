@@ -20,10 +20,11 @@ EOS, NEWLINE = 0, 1
 TOKENIZER = SimpleNamespace(vocabulary=SimpleNamespace(eos_token_ids={EOS}), token_bytes=[b"</s>", b"\n"])
 
 
-def answer(form, text, reason, stop_reason=None, start=""):
+def answer(form, text, reason, stop_reason=None, start="", last=None):
     """The content, the calls and the finish reason, which must be the same streamed."""
     tool_use = ToolUse([], form, frozenset(name for name, _ in CALLS), True, start)
-    order = Order(Common(), [Chat([{"role": "user"}], answer_start=start)], SamplingParams(), tool_use)
+    chat = Chat([last or {"role": "user"}], continue_final_message=bool(last), answer_start=start)
+    order = Order(Common(), [chat], SamplingParams(), tool_use)
     whole = ChatFormat(order, [], TOKENIZER).choice(0, CompletionOutput(0, text, [], None, reason, stop_reason), None)
     calls = [
         (each["function"]["name"], each["function"]["arguments"]) for each in whole["message"].get("tool_calls", ())
@@ -98,3 +99,11 @@ def test_text_that_resembles_a_marker_stays_if_the_model_ended_there(name):
 )
 def test_text_that_can_be_no_call_survives_a_cut(form, text):
     assert answer(form, text, "length") == (text, [], "length")
+
+
+@pytest.mark.parametrize("name", ["hermes", "mistral", "bare"])
+def test_a_call_that_the_final_message_began_comes_back_whole(name):
+    text = FORMATS[name].write(CALLS[:1])
+    for cut in (len(FORMATS[name].marker), text.index("Zürich")):
+        last = {"role": "Assistant", "content": f"Let me see. {text[:cut]}"}
+        assert answer(FORMATS[name], text[cut:], "stop", last=last) == ("", [("météo", ARGUMENTS[0])], "tool_calls")

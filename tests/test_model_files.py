@@ -8,6 +8,7 @@ import http.server
 import io
 import json
 import shutil
+import socket
 import threading
 from pathlib import Path
 
@@ -16,7 +17,9 @@ import sentencepiece
 import transformers
 
 from client import Engine, SamplingParams, StartupError
+from client.chat.template_files import read_template
 from client.defaults import Defaults
+from client.http.dialects import Fields
 from tests.checkpoints import edited_copy, tokenizer_and_spec, write_checkpoint
 from tests.support import Launched
 
@@ -103,7 +106,21 @@ def test_a_cache_without_a_list_of_files_serves_offline_if_it_has_the_settings_o
     (absent := snapshot.parents[1] / ".no_exist" / COMMIT).mkdir(parents=True)
     (absent / "generation_config.json").touch()
     with hub_of(model) as (address, _):
+        assert "lacks chat_template.jinja," in open_model(tmp_path / "cache", address, HF_HUB_OFFLINE="1")
+        (absent / "chat_template.jinja").touch()
         assert open_model(tmp_path / "cache", address, HF_HUB_OFFLINE="1") == snapshot
+
+
+def test_a_hub_that_never_answers_does_not_hold_up_a_cached_model(model, tmp_path):
+    (model / "generation_config.json").write_text("{}")
+    snapshot = cached(model, tmp_path / "cache", "tokenizer_config.json", "generation_config.json")
+    (snapshot / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert open_model(tmp_path / "cache", f"http://127.0.0.1:{silent.getsockname()[1]}") == snapshot
+
+
+def test_a_template_that_the_shell_read_from_a_windows_file_loses_its_mark():
+    assert read_template(f"\ufeff{TEMPLATE}") == TEMPLATE
 
 
 def test_files_that_windows_saved_give_the_same_prompt_and_answer(model):
@@ -185,6 +202,11 @@ def test_a_generation_setting_is_applied_or_named_in_a_warning(caplog):
     }
     params = Defaults(config, 10).fill(SamplingParams())
     assert (params.stop, params.custom_token_bans, params.logit_bias) == (("END",), (1, 2), {5: -2.5})
+    emptied = SamplingParams.parse(Fields({"stop": [], "custom_token_bans": "", "logit_bias": {}}).values)
+    params = Defaults({name: config[name] for name in ("stop_strings", "suppress_tokens", "sequence_bias")}, 10).fill(
+        emptied
+    )
+    assert not any([params.stop, params.custom_token_bans, params.logit_bias])
     assert Defaults({"suppress_tokens": [10]}, 10).fill(SamplingParams()).custom_token_bans is None
     warnings = [
         record.getMessage().partition(" generation_config")[0]

@@ -14,6 +14,7 @@ from engine_wire.config import EngineConfig
 from engine_wire.errors import RequestFailedError
 from engine_wire.rank_messages import Sample
 from engine_wire.sampling_params import SamplingParams
+from engine_wire.streak import Streak
 from tests.test_scheduler import Ranks, add, next_token
 
 CRASH = Verdict("rank_dead", (1,), "", 0.1)
@@ -176,6 +177,56 @@ def test_when_every_request_fails_but_the_controls_the_model_is_reloaded_ever_mo
     )
     run.assert_served_all_but(run.tokens)
     assert run.remedies.count(Remedy.RELOAD) == run.num_server_faults == 3, "after 3, 6 and 12 in a row"
+
+
+def test_requests_that_end_short_of_where_others_fail_do_not_vouch_for_the_server():
+    prompts = [[number] * (40 if number % 2 else 3) for number in range(6)]
+    run = Run(prompts, lambda plan: None, lambda row: row.end > 30, num_blocks=12)
+    run.assert_served_all_but("135")
+    assert run.remedies == [Remedy.RELOAD]
+
+
+def test_a_streak_lifts_its_convictions_once_the_fault_is_gone_and_is_later_forgotten():
+    lifts = []
+    streak = Streak(lambda: lifts.append(True))
+
+    def num_until_doubt():
+        count = 1
+        while not streak.is_at_limit:
+            streak.convict(50)
+            streak.pass_request(49)
+            count += 1
+        streak.doubt()
+        return count
+
+    assert [num_until_doubt(), num_until_doubt(), lifts] == [3, 6, []]
+    for _ in range(100):
+        streak.pass_request(50)
+    assert [lifts, streak.is_watching, num_until_doubt()] == [[True], False, 3]
+
+
+def test_when_every_request_kills_the_engine_but_the_controls_the_convictions_are_lifted():
+    refused, sent = set(), []
+
+    def convict(request_id):
+        refused.add(request_id)
+        dispatcher.fail(request_id, RequestFailedError(""))
+
+    dispatcher = Dispatcher(convict, refused.clear)
+    dispatcher.attach(sent.append, CONTROLS)
+    for request_id in "abcde":
+        dispatcher.open(Request(request_id, (1, 2), SamplingParams()), print)
+        while request_id in dispatcher.journal:
+            if sent[-1] in CONTROLS:
+                dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
+            else:
+                dispatcher.detach("engine_dead", is_weak=False)
+                dispatcher.attach(sent.append, CONTROLS)
+    assert refused == set("cde")
+    for prompt, still_refused in [((1,), set("cde")), ((1, 2), set())]:
+        dispatcher.open(Request("f", prompt, SamplingParams()), print)
+        dispatcher.record(Output("f", Sample(0), "length"))
+        assert refused == still_refused
 
 
 def test_a_control_that_is_killed_from_outside_lifts_no_conviction():

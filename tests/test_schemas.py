@@ -62,6 +62,7 @@ class Pack(pydantic.BaseModel):
 
 Side = enum.StrEnum("Side", ["port", "starboard"])
 V4, V1 = "6f1c2b7e-3d4a-4b8c-9e0f-1a2b3c4d5e6f", "6f1c2b7e-3d4a-1b8c-9e0f-1a2b3c4d5e6f"
+DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
 
@@ -81,6 +82,11 @@ IN_FULL = {
     "UUID4": (of(pydantic.UUID4), [V4], [V1, "a"]),
     "keys of a Literal": (of(dict[Literal["a", "b"], int]), [{}, {"b": 1}], [{"c": 1}, {"a": "x"}]),
     "keys of an Enum": (of(dict[Side, Cat]), [{"port": {"kind": "cat"}}], [{"aft": {"kind": "cat"}}, {"port": 1}]),
+    "keys of a union": (record({"anyOf": [{"const": "a"}, {"enum": ["b"]}]}), [{"a": 1, "b": 1}], [{"c": 1}]),
+    "keys of paths": (of(dict[pathlib.Path, pydantic.FilePath]), [{"/a": "/b"}], [{"/a": 1}]),
+    "OpenAPI's nullable": (INTEGER | {"nullable": True}, [1, None], ["a"]),
+    "an id that is no URI": ({"$id": "http://[", "items": INTEGER | {"$id": "http://["}}, [[1]], [["a"]]),
+    "an id that is no text": ({"$schema": DRAFT_4, "id": 1, "items": INTEGER | {"id": 2, "$id": "a"}}, [[1]], [["a"]]),
     "keys of UUIDs": (of(dict[uuid.UUID, int]), [{V1: 1}], [{"a": 1}]),
     "a recursive tagged union": (
         of(Pack),
@@ -165,6 +171,17 @@ def test_the_rest_is_let_go_unless_the_schema_is_strict(checker, name):
     with pytest.raises(InvalidRequestError, match="cannot be enforced") as refusal:
         checker.schema(schema, is_strict=True)
     assert (f"and {keyword} " in str(refusal.value), refusal.value.param) == (True, "guided_json"), refusal.value
+
+
+def test_an_intersection_of_closed_objects_has_the_properties_of_both(checker):
+    def closed(name):
+        return {"type": "object", "properties": {name: INTEGER}, "required": [name], "additionalProperties": False}
+
+    reference = {"$ref": "#/$defs/b"}
+    schema = {"prefixItems": [{"allOf": [closed("a"), reference]}, reference], "$defs": {"b": closed("b")}}
+    both = {"a": 1, "b": 2}
+    bad = [[{"a": 1}], [both | {"b": "x"}], [both | {"c": 3}], [both, both]]
+    check(checker.schema(schema), [[both, {"b": 2}]], bad)
 
 
 def test_a_decimal_is_a_number_or_its_text(checker):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import threading
 
 import pytest
@@ -41,6 +42,14 @@ def test_a_fault_in_a_token_of_the_chat_template_is_the_servers(chatty, fault, c
         server.ready().inject(kind=fault, token=END_OF_TURN)
         status, answer = chat(server, "a b")
         assert (status, answer["error"]["code"], server.finish(20)) == (503, code, 1)
+        assert "bad_request" not in server.log
+
+
+def test_a_fault_in_the_templates_default_system_prompt_is_the_servers(tiny):
+    template = "{% if messages[0].role != 'system' %}" + "a " * 25 + "</s>{% endif %}{{ messages[-1].content }}"
+    with Server(tiny, "--enable-fault-injection", "--chat-template", template) as server:
+        server.ready().inject(kind="nan", token=END_OF_TURN)
+        assert (chat(server, "a b")[0], server.finish(20)) == (503, 1)
         assert "bad_request" not in server.log
 
 
@@ -84,7 +93,19 @@ def test_requests_that_all_fail_cause_a_reload_and_are_then_tried_again(tiny):
         timeline = server.get(f"/incidents/{server.incidents()[2]['id']}")[1]["timeline"]
         assert any("weights reloaded" in event["text"] for event in timeline)
         server.request("DELETE", "/faults")
-        assert [server.request("POST", COMPLETIONS, {"prompt": [n, POISON]})[0] for n in range(3)] == [200, 200, 500]
+        statuses = [server.request("POST", COMPLETIONS, {"prompt": [n, POISON]})[0] for n in (2, 0, 1, 2)]
+        assert statuses == [500, 200, 200, 200], "the last conviction holds until the fault is seen to be gone"
+
+
+def test_poison_requests_do_not_end_a_server_whose_checkpoint_is_gone(tiny, tmp_path):
+    with Server(model := shutil.copytree(tiny, tmp_path / "model"), "--enable-fault-injection") as server:
+        body = {"prompt": "a b", "temperature": 0}
+        before = server.ready().post(COMPLETIONS, **body)["choices"]
+        shutil.rmtree(model)
+        server.inject(kind="nan", token=POISON)
+        assert [server.request("POST", COMPLETIONS, {"prompt": [n, POISON]})[0] for n in range(3)] == [500] * 3
+        assert server.post(COMPLETIONS, **body)["choices"] == before
+        wait_for(lambda: "Keeping the weights in memory" in server.log)
 
 
 def test_the_quarantine_keeps_tenants_and_salts_apart():

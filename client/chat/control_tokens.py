@@ -21,6 +21,11 @@ MAX_MARKS = 2**20
 MAX_VALUES = 2**18  # each is visited in Python, here and whenever the template is run
 
 _MARKUP = re.compile(r"\s*(<.*\w.*>|\[.*\w.*\])\s*")
+# Gemma's tokenizer adds these as ordinary words.
+_HTML = re.compile(
+    r"</?([abiu]|h[1-6]|t[dhr]|t(able|body|foot|head)|[ou]l|li|em|su[bp]|div|img|span|code|html|body|strong|iframe"
+    r"|footer|caption|blockquote)>"
+)
 _THOUGHT_TAG = re.compile("think|thought|channel", re.IGNORECASE)
 _ANSWER_MARKUP = {"<think>", "</think>", *HERMES.markers, *LLAMA3.markers, *MISTRAL.markers}
 _BRACKETS = {"<": ">", "[": "]"}
@@ -35,8 +40,7 @@ class ControlTokens:
         self.ids: dict[str, int] = {
             token.content: token_id
             for token_id, token in added.items()
-            if token.content.strip()
-            and (token.special or token.content == placeholder or _MARKUP.fullmatch(token.content))
+            if token.content.strip() and (token.special or token.content == placeholder or _is_markup(token.content))
         }
         self.special = {text for text, token_id in self.ids.items() if added[token_id].special or text == placeholder}
         self.pattern = re.compile(f"{_any_of(self.ids)}(?!{MARK})")
@@ -110,6 +114,10 @@ class Escaper:
 
 def unmarked(text: str) -> str:
     return text.replace(MARK, "")
+
+
+def _is_markup(text: str) -> bool:
+    return bool(_MARKUP.fullmatch(text)) and not _HTML.fullmatch(text)
 
 
 def _any_of(texts: Iterable[str]) -> str:

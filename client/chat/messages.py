@@ -27,6 +27,7 @@ _KNOWN_KEYS = {
     *("role", "name", "tool_call_id", *_PAYLOAD_KEYS),
     *("id", "type", "status", "annotations", "cache_control", "reasoning_details", "provider_specific_fields"),
 }
+_NAMES_FOR_CONTENT = ("text", "parts", "message", "value", "input", "output", "result", "response", "prompt", "answer")
 
 
 @dataclass(frozen=True)
@@ -130,12 +131,17 @@ def _read_message(message: Mapping[str, Any], where: str, on_image: OnImage | No
 
 def _check_keys(message: Message, where: str) -> None:
     """Refuse a message whose text or calls are under a key that no template reads."""
-    unknown = [str(name) for name, value in message.items() if name not in _KNOWN_KEYS and value]
+    unknown = [str(name) for name, value in message.items() if name not in _KNOWN_KEYS and prompting.is_data(value)]
     may_be_empty = "content" in message and message["role"] != "user"
+    if "images" in unknown:
+        raise InvalidRequestError(f"{where} has the key 'images'. Send each as an image_url part.", "messages")
     if unknown and not may_be_empty and not any(map(message.get, _PAYLOAD_KEYS)):
         raise InvalidRequestError(f"{where} has no content, and has the unknown key {unknown[0][:40]!r}", "messages")
+    keys = ("content", "tool_calls", "function_call") if message["role"] == "assistant" else ("content",)
     for name in unknown[:32]:
-        for meant in difflib.get_close_matches(name[:40].lower(), ("content", "tool_calls"), cutoff=0.9):
+        spelling = name[:40].lower()
+        spelling = "content" if spelling in _NAMES_FOR_CONTENT else spelling
+        for meant in difflib.get_close_matches(spelling, keys, n=1, cutoff=0.8):
             if not message.get(meant):
                 raise InvalidRequestError(f"{where} has the unknown key {name!r}; did you mean {meant}?", "messages")
 

@@ -84,16 +84,14 @@ def _with_alternating_turns(messages: list[Message]) -> list[Message]:
             turns.append([{"role": "user", "content": ""}])
         if role in (*SYSTEM_ROLES, "tool") or "tool_calls" in message:
             turns.append([message])
-            continue
-        turn = []
-        if role == last_role == "user" and last < len(turns) - 1:
-            turns.append([{"role": "assistant", "content": ""}])
-        elif role == last_role:
-            turn, turns[last] = turns[last], []
-        turn.append(message)
-        last_role, last = role, len(turns)
-        turns.append(turn)
-    return [_joined(turn) for turn in turns if turn]
+        elif role == last_role and last == len(turns) - 1:
+            turns[last].append(message)
+        else:
+            if role == last_role:  # joining the two would move text past the calls between them
+                turns.append([{"role": "assistant" if role == "user" else "user", "content": ""}])
+            last_role, last = role, len(turns)
+            turns.append([message])
+    return list(map(_joined, turns))
 
 
 def _joined(messages: list[Message]) -> Message:

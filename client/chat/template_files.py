@@ -9,8 +9,10 @@ from engine_wire.errors import StartupError
 
 def read_template(option: str | None) -> str | None:
     """The option --chat-template names a file, or is the template."""
-    if option is None or ("{" in option and not os.path.exists(option)):
-        return option
+    if option is None:
+        return None
+    if "{" in option and not os.path.exists(option):
+        return option.removeprefix("\ufeff")  # as "$(cat FILE)" leaves it
     if not option.strip():
         raise StartupError("--chat-template is empty. Give a template or its file, or leave the option out.")
     try:

@@ -15,6 +15,7 @@ from client.http.errors import respond_to_error
 
 _OPEN_PATHS = frozenset(["/", "/health", "/live", "/metrics"])
 _MAX_QUOTED_CHARS = 300
+_EMBEDDED = "Another site's page cannot embed this address. It can call it with CORS, if it is in --allowed-origins."
 
 
 class _Check(ABC):
@@ -58,7 +59,11 @@ class OriginCheck(_Check):
 
     def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
         origin = headers.get("origin")
-        if origin is None or origin in self._allowed or "*" in self._allowed or _is_same_origin(origin, headers):
+        if "*" in self._allowed:
+            return None
+        if origin is None:
+            return HTTPException(403, _EMBEDDED) if _is_embedded_elsewhere(headers) else None
+        if origin in self._allowed or _is_same_origin(origin, headers):
             return None
         quoted = repr(origin[:_MAX_QUOTED_CHARS])
         return HTTPException(403, f"The Origin {quoted} is not allowed. To serve it, add it to --allowed-origins.")
@@ -80,6 +85,12 @@ class KeyCheck(_Check):
             message = "The API key is missing or wrong. Send the server's --api-key as a bearer token."
             return HTTPException(401, message, {"www-authenticate": "Bearer"})
         return None
+
+
+def _is_embedded_elsewhere(headers: Headers) -> bool:
+    """A GET by an image, script or frame has no Origin. Neither has a link that the user follows, which is served."""
+    is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    return is_foreign and headers.get("sec-fetch-dest") != "document"
 
 
 def _is_same_origin(origin: str, headers: Headers) -> bool:

@@ -123,6 +123,8 @@ class Fields:
             for name, value in reversed(given):
                 if ours == "max_tokens" and (value == -1 or (value == -2 and name.endswith("_predict"))):
                     self.values.setdefault(ours, None)  # no limit, unless another name sets one
+                elif ours == "stop" and value in ([], ""):
+                    self.values.setdefault(ours, [])  # unlike none at all, it overrides the model's stop strings
                 elif value not in ([], ""):
                     self.values[ours], self.sent_as[ours] = value, name
 

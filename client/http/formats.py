@@ -112,11 +112,13 @@ class ChatFormat:
         [chat] = order.prompts
         assert isinstance(chat, Chat)
         last, indexes = chat.messages[-1], range(order.params.n)
-        echo = (
-            text_of(last.get("content"), on_image=lambda *_: "")
-            if order.common.echo and last["role"] == "assistant"
-            else ""
-        )
+        echo = ""
+        if last["role"].strip().lower() == "assistant":
+            said = text_of(last.get("content"), on_image=lambda *_: "")
+            if order.common.echo:
+                echo = said
+            elif order.tool_use and chat.continue_final_message:  # the rest of a call makes sense only with its start
+                echo = order.tool_use.form.unfinished_call(said)
         self._order = order
         self._tokenizer = tokenizer
         self._starts = dict.fromkeys(indexes, echo + chat.answer_start)  # until each choice has begun

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from client.grammar_link import RuleSchema
 from client.http.dialects import Fields
 from client.prompts import RequestBuilder
-from client.schema_rewrites import TYPES
+from client.schema_tree import root_types
 from client.tools.formats import HERMES, CallFormat
 from client.tools.grammar import CallGrammar, Schema
 from client.tools.reader import CallReader
@@ -20,6 +20,7 @@ from engine_wire.sampler_settings import GUIDES
 
 MAX_TOOLS = 1024
 _MODES = {"none": "none", "auto": "auto", "": "auto", "required": "required", "any": "required"}
+_NAMES_FOR_OBJECT = frozenset(["object", "dict"])
 
 
 class _Function(Struct):
@@ -102,9 +103,11 @@ def _usual_choice(values: dict[str, Any]) -> dict[str, Any]:
 
 def _schema_of(function: _Function) -> RuleSchema:
     schema = {"properties": {}} if function.parameters is None else function.parameters
-    types = named if isinstance(named := schema.get("type"), list) else [named]
-    if types and "object" not in types and all(each in TYPES for each in types):
-        message = f"The tool {function.name!r} has parameters of type {reprlib.repr(named)}, and they must be an object"
+    named = schema.get("type")
+    types = [str(each) for each in (named if isinstance(named, list) else [named])] if named else root_types(schema)
+    if types and _NAMES_FOR_OBJECT.isdisjoint(map(str.lower, types)):
+        found = " or ".join(sorted(types))[:100]
+        message = f"The tool {function.name!r} has parameters of type {found!r}, and they must be an object"
         raise InvalidRequestError(f"{message}. Make that value a property of one.", "tools")
     return RuleSchema(schema, bool(function.strict))
 

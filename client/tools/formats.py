@@ -30,6 +30,11 @@ class CallFormat:
         """A tokenizer may have a token for each."""
         return [each for each in (self.marker, self.closer, *self.after_name) if each]
 
+    def unfinished_call(self, text: str) -> str:
+        """Return the end of the text from its last marker on, unless that call is closed."""
+        _, marker, rest = text.rpartition(self.marker)
+        return marker + rest if marker and not (self.closer and self.closer in rest) else ""
+
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
         """From names and arguments."""
         texts = (

@@ -27,6 +27,8 @@ def plain_calls(calls: Any, where: str) -> list[Message]:
             case {"function": {"name": str()}}:
                 function: Any = call["function"]
                 arguments: Any = function.get("arguments") or {}
+                if not arguments:
+                    _check_no_stray_arguments(call, where)
                 with contextlib.suppress(TypeError, ValueError, RecursionError):  # it may have been cut short
                     arguments = json.loads(arguments)
                 plain.append({"type": "function", **call, "function": {**function, "arguments": arguments}})
@@ -34,6 +36,19 @@ def plain_calls(calls: Any, where: str) -> list[Message]:
                 message = f"{where} must hold calls that each have a function with a name, not {reprlib.repr(calls)}"
                 raise InvalidRequestError(message, "messages")
     return plain
+
+
+def is_data(value: Any) -> bool:
+    """Whether a value may hold something for the model to read. Numbers and switches are a client's bookkeeping."""
+    return bool(value) and not isinstance(value, int | float)
+
+
+def _check_no_stray_arguments(call: Message, where: str) -> None:
+    inside = (name for name, each in call["function"].items() if name not in ("name", "description") and is_data(each))
+    beside = (name for name in ("arguments", "args", "parameters", "input") if is_data(call.get(name)))
+    for name in itertools.chain(inside, beside):
+        message = f"{where} has a call with {str(name)[:40]!r} and no arguments. Put them in function.arguments."
+        raise InvalidRequestError(message, "messages")
 
 
 def function_of(tool: Message) -> Mapping[str, Any]:

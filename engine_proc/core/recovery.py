@@ -20,10 +20,10 @@ from engine_wire.client_messages import Output, Request
 from engine_wire.controls import CONTROL_PREFIX
 from engine_wire.inquest import MAX_FRUITLESS_RECOVERIES, Inquest
 from engine_wire.rank_messages import Row, Sample, StepPlan
+from engine_wire.streak import Streak
 
 _CONTROL_ID = f"{CONTROL_PREFIX}ranks"
 _FAULTS_TO_RELOAD = MAX_FRUITLESS_RECOVERIES - 1
-_FIRST_DOUBTFUL_STREAK = 3
 _SMALLER_FOR_STEPS = 1000
 
 
@@ -58,9 +58,7 @@ class Recovery:
         self._hung: set[str] = set()  # suspects whose step hung
         self._slow: set[str] = set()  # requests whose step then did need the longer timeout
         self._control: ControlRun | None = None
-        # Convictions since a request last ended well, and how many of those cast doubt on the server. That number
-        # doubles each time, so that a stream of poison requests causes few reloads.
-        self._streak, self._doubtful_streak = 0, _FIRST_DOUBTFUL_STREAK
+        self._streak = Streak(on_server_fault)
         self._must_reload = False
         self._failed_starts: dict[int, int] = {}  # by rank, in a row
 
@@ -101,13 +99,14 @@ class Recovery:
         if errors := {rank: each for rank, each in samples.items() if isinstance(each, str)}:
             summary = f"A control, which belongs to no request, failed. {errors[min(errors)]}"
             return Verdict("rank_error", tuple(sorted(errors)) if len(errors) < len(samples) else (), summary, 0.0)
-        if not (self._inquest.has_accused and self._streak + 1 >= self._doubtful_streak):
+        if not (self._inquest.has_accused and self._streak.is_at_limit):
             return None
         summary = (
-            f"{self._streak + 1} requests in a row have failed alone, and no other has ended meanwhile. "
+            f"{self._streak.length + 1} requests in a row have failed alone, and none has got as far meanwhile. "
             "The fault may be the server's, so it reloads the model and lifts their convictions."
         )
-        self._streak, self._doubtful_streak, self._must_reload = 0, 2 * self._doubtful_streak, True
+        self._streak.doubt()
+        self._must_reload = True
         return Verdict("rank_error", (), summary, 0.0)
 
     def commit(
@@ -124,8 +123,11 @@ class Recovery:
             return self._commit_control(plan, self._control)
         outcome = Outcome(self._scheduler.commit(plan, samples, scores))
         was_probing = self._inquest.is_probing
-        if self._streak and any(output.finish_reason for output in outcome.outputs):
-            self._streak = 0
+        if self._streak.is_watching:
+            ended = {(each.request_id, each.choice) for each in outcome.outputs if each.finish_reason}
+            for row in plan.rows:
+                if (row.request_id, row.choice) in ended:
+                    self._streak.pass_request(row.end)
         failed = [each for each in samples.values() if isinstance(each, str)]
         if len(failed) < len(plan.rows):
             self._inquest.pass_step()
@@ -191,10 +193,10 @@ class Recovery:
             return Outcome()
         self._control = None
         guilty = {each: self._row_faults.by_request.get(each) for each in self._inquest.pass_control()}
-        for request_id in guilty:
+        for request_id, fault in guilty.items():
             self._scheduler.distrust(request_id)
+            self._streak.convict(fault.row.end if fault else max(self._failed_ends[request_id].values()))
             self.max_tokens = None
-        self._streak += len(guilty)
         return Outcome(guilty=guilty, has_control_passed=True)
 
     def _review_rows(self, rows: Sequence[Row], samples: Mapping[int, Sample | str], outcome: Outcome) -> None:

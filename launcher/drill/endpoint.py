@@ -52,8 +52,7 @@ class Endpoint:
     def unused_token(self, chats: Iterable[list[dict[str, Any]]] = ()) -> int:
         """An id for a poison request. A fault on one that the controls hold would be the server's own."""
         used, text = set(self.common_tokens), "".join(CONTROL_TEXTS)
-        user = {"role": "user", "content": text}
-        samples = ([user], [user | {"role": "system"}, user], *chats)
+        samples = ([{"role": "user", "content": text}], *chats)
         bodies: list[dict[str, Any]] = [{"prompt": text}, *({"messages": each} for each in samples)]
         for body in bodies:
             with contextlib.suppress(urllib.error.HTTPError):  # the model may have no chat template

@@ -75,11 +75,11 @@ def test_old_thoughts_are_still_stripped_beside_pasted_tokens():
     assert model.text(messages) == model.wrapper.decode(model.transformers_ids(messages))
 
 
-def test_added_words_and_whitespace_are_no_control_tokens():
+def test_added_words_whitespace_and_html_are_no_control_tokens():
     wrapper = byte_tokenizer()
-    wrapper.add_tokens(["harbour", "\n\n", "<<"])
-    found = Model(JOINED, wrapper).added_tokens([said("user", "harbour\n\n<|end|> <<")])
-    assert found == ["<|start|>", "harbour", "\n\n", "<<", "<|end|>"]
+    wrapper.add_tokens(["harbour", "\n\n", "<<", "</table>"])
+    found = Model(JOINED, wrapper).added_tokens([said("user", "harbour\n\n<|end|> <<</table>")])
+    assert found == ["<|start|>", "harbour", "\n\n", "<<", "</table>", "<|end|>"]
 
 
 def test_special_tokens_without_brackets_stay_text_too():

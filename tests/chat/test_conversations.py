@@ -98,6 +98,16 @@ CONVERSIONS = {
         [QUESTION, CALLING, RESULT, MORE],
         [QUESTION, CALLING, RESULT, said("assistant", ""), MORE],
     ),
+    "text on both sides of a call": (
+        "nemo",
+        [QUESTION, CALLING | ANSWER, RESULT, said("assistant", "W9"), MORE],
+        [QUESTION, ANSWER, CALLING, RESULT, said("user", ""), said("assistant", "W9"), MORE],
+    ),
+    "a client's bookkeeping": (
+        "thinker",
+        [QUESTION | {"index": 1}, CALLING | {"model": "m"}, said("tool", None, timestamp=1.5, toolCallId="")],
+        [QUESTION, CALLING, said("tool", "")],
+    ),
     "text beside a call": ("llama", [QUESTION, CALLING | ANSWER, RESULT], [QUESTION, ANSWER, CALLING, RESULT]),
     "parallel calls": (
         "channels",
@@ -133,6 +143,15 @@ CONVERSIONS = {
 @pytest.mark.parametrize(("family", "messages", "converted"), CONVERSIONS.values(), ids=list(CONVERSIONS))
 def test_a_conversation_is_converted_no_further_than_its_template_needs(family, messages, converted):
     assert model_of(family).ids(messages) == model_of(family).transformers_ids(converted)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_conversion_changes_the_order_of_a_conversation(family):
+    messages = [QUESTION]
+    for n in (10, 20):
+        messages += [said("assistant", f"W{n}", tool_calls=[call(f"W{n + 1}", {})]), RESULT | {"content": f"W{n + 2}"}]
+    words = re.findall(r"W(\d+)", model_of(family).text([*messages, said("assistant", "W30"), said("user", "W31")]))
+    assert words == sorted(words, key=int)
 
 
 def test_a_tool_gets_the_fields_that_its_template_needs():
@@ -196,6 +215,12 @@ def test_a_thinking_part_reaches_the_template_as_reasoning(thought):
         ({"role": "user", "content": "", "parts": ["W9"]}, "unknown key 'parts'"),
         ({"role": "tool", "content": None, "output": "W9"}, "unknown key 'output'"),
         (CALLING | {"Content": "W9"}, "did you mean content?"),
+        (CALLING | {"contnet": "W9"}, "did you mean content?"),
+        (said("tool", "", output="W9"), "did you mean content?"),
+        (ANSWER | {"functionCall": {"name": "W9"}}, "did you mean function_call?"),
+        (MORE | {"images": ["abcd"]}, "image_url part"),
+        (ANSWER | {"tool_calls": [{"function": {"name": "W5", "parameters": {"a": 1}}}]}, "with 'parameters' and no"),
+        (ANSWER | {"tool_calls": [{"function": {"name": "W5"}, "arguments": "{}"}]}, "with 'arguments' and no"),
         (ANSWER | {"toolCalls": [SECOND_CALL]}, "did you mean tool_calls?"),
         (said("assistant", None, function_call={"arguments": "{}"}), "messages[1].function_call"),
         (said("user", [{"type": "input_text", "content": "W9"}]), "list of text parts"),

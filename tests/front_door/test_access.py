@@ -88,6 +88,11 @@ def test_an_origin_that_is_opaque_or_only_resembles_ours_is_foreign(keyless, ori
     assert_refused(keyless.exchange("POST", COMPLETIONS, BODY, origin=origin.format(keyless.port)), "--allowed-origins")
 
 
+@pytest.mark.parametrize(("kind", "status"), [("image", 403), ("iframe", 403), ("empty", 403), ("document", 200)])
+def test_another_site_may_link_to_the_server_but_not_embed_it(keyless, kind, status):
+    assert keyless.exchange("GET", "/status", sec_fetch_site="cross-site", sec_fetch_dest=kind).status == status
+
+
 def test_a_key_does_not_excuse_a_foreign_origin(keyed):
     assert_refused(keyed.exchange("POST", COMPLETIONS, BODY, origin=FOREIGN, **bearer(KEYS[0])), "--allowed-origins")
 
