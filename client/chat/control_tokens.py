@@ -68,7 +68,8 @@ class Escaper:
     def turn_tokens_in(self, prompt: str) -> list[str]:
         return [each for each in self._tokens.pattern.findall(prompt) if each in self._turn_tokens]
 
-    def escape(self, given: TemplateInput) -> TemplateInput:
+    def escape(self, given: TemplateInput, variables: Mapping[str, Any]) -> tuple[TemplateInput, dict[str, Any]]:
+        """Mark the conversation and the template's variables, but for those that set a token, such as bos_token."""
         num_left, num_values = MAX_MARKS, itertools.count(1)
 
         def text(value: str, starts: re.Pattern[str]) -> str:
@@ -99,9 +100,10 @@ class Escaper:
             return marked
 
         try:
-            return TemplateInput(list(map(turn, given.messages)), data(given.tools), data(given.documents))
+            escaped = TemplateInput(list(map(turn, given.messages)), data(given.tools), data(given.documents))
+            return escaped, {name: each if name.endswith("_token") else data(each) for name, each in variables.items()}
         except RecursionError:
-            raise InvalidRequestError("The messages, tools or documents are nested too deeply", "messages") from None
+            raise InvalidRequestError("The chat's data is nested too deeply", "messages") from None
 
     def _with_start_marked(self, text: str) -> str:
         """A template may supply the brackets itself, as Qwen3-Coder's does around each key of a schema."""

@@ -60,23 +60,24 @@ class ChatTemplate:
         if not self._exists:
             message = "This model has no chat template. Send a prompt instead of messages, or use --chat-template."
             raise InvalidRequestError(message, "messages")
-        options, form = self._options(chat), self.call_format or HERMES
+        plain_options, form = self._options(chat), self.call_format or HERMES
         given = read_chat(chat, (lambda *_: _IMAGE) if self._placeholder else None)
         plain = self._with_placeholders(given)
         check_length(sum(len(each["content"].strip()) for each in plain.messages if each["role"] != "assistant"))
 
-        escaped = self._with_placeholders(self._escaper.escape(given))
+        escaped, options = self._escaper.escape(given, plain_options)
+        escaped = self._with_placeholders(escaped)
         trace = Trace(escaped, call_text_is_thought=self._traits.call_text_is_thought)
         rewrites = self._renderer.fit(trace, options, form, self._traits.rewrites, Rewrite)
         fitted = rewritten(escaped, rewrites, form)
         check_repeats(fitted, {"tools": fitted.tools})  # rewrites may have added user turns
         prompt = self._renderer.render(fitted, options)
 
-        if escaped != plain and not self._tokens.are_spelled_in(prompt):
+        if (escaped, options) != (plain, plain_options) and not self._tokens.are_spelled_in(prompt):
             # The marks were needless, and may have hidden a switch such as <no_think> from the template.
             prompt = unmarked(prompt)
             with contextlib.suppress(InvalidRequestError):
-                exact = self._renderer.render(rewritten(plain, rewrites, form), options)
+                exact = self._renderer.render(rewritten(plain, rewrites, form), plain_options)
                 if exact != prompt and self._escaper.turn_tokens_in(exact) == self._escaper.turn_tokens_in(prompt):
                     prompt = exact
         prompt += chat.answer_start

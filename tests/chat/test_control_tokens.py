@@ -57,6 +57,14 @@ def test_a_token_cannot_be_split_over_messages_or_around_what_the_template_delet
             assert deleting.added_tokens([said(role, text)]) == SPECIAL[:2]
 
 
+@given(TEXTS)
+def test_template_variables_are_text_unless_they_set_a_token(text):
+    model, messages = Model("{{ bos_token }}{{ persona }}{{ notes | tojson }}" + JOINED), [said("user", "a")]
+    variables = {"bos_token": "<|end|>", "persona": text, "notes": {text: [text]}}
+    assert model.added_tokens(messages, **variables) == ["<|end|>", *SPECIAL[:2]]
+    assert model.text(messages, **variables) == model.wrapper.decode(model.transformers_ids(messages, **variables))
+
+
 def test_a_switch_that_is_no_token_still_reaches_the_template():
     model = Model(templates.CHATML + "{{ '<think></think>' if '<fast>' in messages[0].content }}")
     assert model.ids([said("user", "<fast>")]) == model.transformers_ids([said("user", "<fast>")])
