@@ -1,5 +1,6 @@
 """Decodes JSON that a caller wrote, and names the field of a number that no float can hold."""
 
+import json
 import math
 from typing import Any
 
@@ -17,8 +18,10 @@ def decode_json(text: bytes | bytearray | str, kind: Any = Any, *, field: str | 
     except msgspec.ValidationError as error:
         if "out of range" not in str(error):
             raise
-        # msgspec's own path has no keys. Python's float gives infinity, which can then be looked for.
-        path = _path_of_infinity(msgspec.json.Decoder(kind, float_hook=float).decode(text))
+    try:  # msgspec's own path has no keys. Python's float gives infinity, which can then be looked for.
+        path = _path_of_infinity(json.loads(text, parse_int=float))
+    except ValueError as error:
+        raise msgspec.DecodeError(str(error)) from None
     keys = [field, *path] if field else path
     place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
     param = str(keys[0])[:_MAX_NAME_CHARS] if keys else None

@@ -160,15 +160,15 @@ def test_the_async_engine_has_the_same_methods(tiny):
 def test_a_request_with_nan_logits_fails_alone(tiny, tmp_path):
     model = edited_copy(tiny, tmp_path)
     weights = safetensors.torch.load_file(tiny / "model.safetensors")
-    weights["model.embed_tokens.weight"][1] = float("nan")
-    weights["lm_head.weight"][1] = 0
+    weights["model.embed_tokens.weight"][2] = float("nan")  # not the BOS, which would fail every text
+    weights["lm_head.weight"][2] = 0
     safetensors.torch.save_file(weights, model / "model.safetensors")
     params = SamplingParams(temperature=0, max_tokens=300, logprobs=3, ignore_eos=True)
     with Engine(model, tp=2) as engine:
         expected = [delta.logprobs for delta in engine.stream([4, 5], params)]
         neighbour = engine.stream([4, 5], params)
         with pytest.raises(RequestFailedError, match="not finite") as failure:
-            engine.generate([1] * 100)  # it leaves NaN in blocks that the neighbour takes next
+            engine.generate([2] * 100)  # it leaves NaN in blocks that the neighbour takes next
         assert failure.value.incident.kind == "bad_request"
         assert [delta.logprobs for delta in neighbour] == expected
         assert is_idle(engine.status())

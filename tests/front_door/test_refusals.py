@@ -158,7 +158,7 @@ TOO_LARGE = [
     ('"banned_strings": "[1e999]"', "banned_strings", "banned_strings[0] holds"),
     (r'"json_schema": "{\"items\": {\"maximum\": 1e999}}"', "json_schema", "items.maximum holds"),
     (f'"temperature": {10**400}', "temperature", "out of range"),
-    (f'"metadata": {{"n": {"9" * 5000}}}', "metadata", "metadata holds"),
+    (f'"metadata": {{"n": {"9" * 5000}}}', "metadata", "metadata.n holds"),
 ]
 
 
@@ -173,6 +173,7 @@ BROKEN = {
     "empty": b"",
     "a list": b"[]",
     "NaN": b'{"prompt": "a", "temperature": NaN}',
+    "cut short after a number that is too large": b'{"temperature": 1e999, "prompt": ',
     "a lone surrogate": b'{"prompt": "\\ud83e"}',
     "not UTF-8": b'{"prompt": "\xff"}',
     "deep": b'{"prompt": ' + b"[" * 100_000,

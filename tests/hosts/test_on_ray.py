@@ -61,7 +61,7 @@ def test_hosts_that_differ_are_refused(cluster, tiny):
 
 def test_weights_that_differ_in_one_bit_are_refused(cluster, tmp_path):
     """The bit lies between the samples of the quick comparison."""
-    model = write_checkpoint(tmp_path, vocab_size=1000)
+    model = edit_tensors(write_checkpoint(tmp_path, vocab_size=1000), lambda _, each: each)  # the same header
     for node in cluster.nodes:
         shutil.copytree(model, node.disk / "large")
     for node in cluster.workers:
