@@ -25,6 +25,14 @@ from engine_wire.grammars import load_tokenizer, new_matcher
 from engine_wire.sampling_params import SamplingParams
 from tests.checkpoints import tokenizer_and_spec
 
+_LATEST = jsonschema.Draft202012Validator
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# The second reads a boolean exclusiveMinimum, as draft 4 does.
+_VALIDATORS = (
+    _LATEST,
+    jsonschema.validators.extend(_LATEST, {name: jsonschema.Draft4Validator.VALIDATORS.get(name) for name in _BOUNDS}),
+)
+
 
 def verdict_on(tokenizer: LLTokenizer, schema: Any, *, is_strict: bool) -> Verdict:
     try:
@@ -41,9 +49,7 @@ def outcome_of(tokenizer: LLTokenizer, grammar: str, instance: Any, *, is_valid:
     if matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting():
         return "passed"
     enforced = json.loads(grammar.removeprefix("start: %json "))
-    # The older draft is for a boolean exclusiveMinimum.
-    validators = jsonschema.Draft202012Validator, jsonschema.Draft4Validator
-    is_allowed = is_valid and any(each(_with_any_of(enforced)).is_valid(instance) for each in validators)
+    is_allowed = is_valid and any(each(_with_any_of(enforced)).is_valid(instance) for each in _VALIDATORS)
     return "stopped only for their order or spelling" if is_allowed else "stopped"
 
 
