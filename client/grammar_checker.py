@@ -46,11 +46,11 @@ def main() -> None:
 
 
 def answer(tokenizer: LLTokenizer, question: bytes) -> Verdict:
-    """The verdict on a field, its value and, optionally, whether it is strict. Only children look into the value."""
-    field, guide, *options = msgspec.json.decode(question)
+    """The verdict on a field, its value and whether it is strict. Only children look into the value."""
+    field, guide, is_strict = msgspec.json.decode(question)
     if field != "guided_json" and not (field == "guided_grammar" and guide.startswith("{")):
         return _in_child(lambda: _try_guide(tokenizer, field, guide), MAX_COMPILE_S)
-    search = functools.partial(_try_schemas, field, guide, any(options), time.monotonic() + MAX_SEARCH_S)
+    search = functools.partial(_try_schemas, field, guide, is_strict, time.monotonic() + MAX_SEARCH_S)
 
     def trial(grammar: str) -> str:
         signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)  # the limit is for each compilation

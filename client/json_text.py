@@ -19,7 +19,7 @@ def decode_json(text: bytes | bytearray | str, kind: Any = Any, *, field: str | 
         if "out of range" not in str(error):
             raise
     try:  # msgspec's own path has no keys. Python's float gives infinity, which can then be looked for.
-        path = _path_of_infinity(json.loads(text, parse_int=float))
+        path = _path_of_infinity(json.loads(text, parse_int=float)) or []
     except ValueError as error:
         raise msgspec.DecodeError(str(error)) from None
     keys = [field, *path] if field else path
@@ -28,15 +28,11 @@ def decode_json(text: bytes | bytearray | str, kind: Any = Any, *, field: str | 
     raise InvalidRequestError(f"{place[: 2 * _MAX_NAME_CHARS] or 'It'} holds a number too large for a float", param)
 
 
-def _path_of_infinity(value: Any) -> list[str | int]:
-    """The keys and indexes that lead to the first infinite number in a value."""
-
-    def search(value: Any) -> list[str | int] | None:
-        if not isinstance(value, dict | list):
-            return [] if isinstance(value, float) and math.isinf(value) else None
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if (rest := search(item)) is not None:
-                return [key, *rest]
-        return None
-
-    return search(value) or []
+def _path_of_infinity(value: Any) -> list[str | int] | None:
+    """The keys and indexes that lead to the first infinite number in a value, if it has one."""
+    if not isinstance(value, dict | list):
+        return [] if isinstance(value, float) and math.isinf(value) else None
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if (rest := _path_of_infinity(item)) is not None:
+            return [key, *rest]
+    return None

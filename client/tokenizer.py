@@ -16,6 +16,11 @@ _SPACE = {"String": " "}
 _TAG = re.compile("<.*>")
 
 
+def encoding_of(backend: Any, text: str, add_special_tokens: bool) -> Any:
+    """Encode with a `tokenizers.Tokenizer`. Unlike its `encode`, the batch call releases the GIL."""
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+
 class Tokenizer:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.wrapper: Any = load_pretrained(folder)
@@ -49,8 +54,7 @@ class Tokenizer:
         return msgspec.json.encode(parts | {"normalizer": {"type": "Sequence", "normalizers": kept}})
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL.
-        token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        token_ids: list[int] = encoding_of(self._backend, text, add_special_tokens).ids
         return token_ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:

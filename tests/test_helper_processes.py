@@ -23,7 +23,7 @@ def test_a_helper_ends_quietly_when_its_parent_hangs_up(tiny, module, is_answere
         if module == "workers":
             launch = RankLaunch(config, spec, "cpu", 1, os.getpid(), "", files, {0: 0})
         else:
-            ours.sendall(b'["guided_regex", "a"]\n')
+            ours.sendall(b'["guided_regex", "a", false]\n')
         helper = spawn(
             module,
             launch,

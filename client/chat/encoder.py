@@ -6,6 +6,7 @@ from typing import Any
 import tokenizers
 
 from client.chat.control_tokens import MARK, ControlTokens, unmarked
+from client.tokenizer import encoding_of
 
 
 class PromptEncoder:
@@ -32,11 +33,11 @@ class PromptEncoder:
     def encode(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
         """`prompt` comes from ChatTemplate.render."""
         if MARK not in prompt:
-            encoding = _encode(self._backend, prompt, add_special_tokens)
+            encoding = encoding_of(self._backend, prompt, add_special_tokens)
             if self._has_only_written_tokens(prompt, encoding):
                 return list(encoding.ids)
         text = unmarked(self._tokens.pattern.sub(lambda match: self._aliases[match[0]], prompt))
-        encoding, token_ids = _encode(self._aliased, text, add_special_tokens), []
+        encoding, token_ids = encoding_of(self._aliased, text, add_special_tokens), []
         for token_id, is_post_processed in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
             if is_post_processed:
                 token_ids.append(token_id)
@@ -62,8 +63,3 @@ class PromptEncoder:
         if (alias := self._aliases.get(token.content)) is None:
             return token
         return tokenizers.AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-
-
-def _encode(backend: Any, text: str, add_special_tokens: bool) -> Any:
-    # Unlike `encode`, the batch call releases the GIL.
-    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]

@@ -46,8 +46,7 @@ class HostCheck(_Check):
         is_own = is_loopback(name) or parse_ip(name) == parse_ip(scope["server"][0])
         if is_own or any(fnmatch.fnmatchcase(name, pattern) for pattern in self._patterns):
             return None
-        quoted = repr(headers["host"][:_MAX_QUOTED_CHARS])
-        return HTTPException(403, f"The Host {quoted} is not allowed. To serve it, add its name to --allowed-hosts.")
+        return _not_allowed("Host", headers["host"], "add its name to --allowed-hosts")
 
 
 class OriginCheck(_Check):
@@ -65,8 +64,7 @@ class OriginCheck(_Check):
             return HTTPException(403, _EMBEDDED) if _is_embedded_elsewhere(headers) else None
         if origin in self._allowed or _is_same_origin(origin, headers):
             return None
-        quoted = repr(origin[:_MAX_QUOTED_CHARS])
-        return HTTPException(403, f"The Origin {quoted} is not allowed. To serve it, add it to --allowed-origins.")
+        return _not_allowed("Origin", origin, "add it to --allowed-origins")
 
 
 class KeyCheck(_Check):
@@ -85,6 +83,10 @@ class KeyCheck(_Check):
             message = "The API key is missing or wrong. Send the server's --api-key as a bearer token."
             return HTTPException(401, message, {"www-authenticate": "Bearer"})
         return None
+
+
+def _not_allowed(header: str, value: str, remedy: str) -> HTTPException:
+    return HTTPException(403, f"The {header} {value[:_MAX_QUOTED_CHARS]!r} is not allowed. To serve it, {remedy}.")
 
 
 def _is_embedded_elsewhere(headers: Headers) -> bool:

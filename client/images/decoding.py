@@ -41,9 +41,9 @@ def decode(source: bytes | Pillow.Image, max_pixels: int) -> Pillow.Image:
     try:
         picture = _open(source) if isinstance(source, bytes) else source
         _check_size(picture, max_pixels)
-        if isinstance(source, bytes) and picture.format in ("JPEG", "MPO"):
-            _check_scans(picture, source)
         if isinstance(source, bytes):
+            if picture.format in ("JPEG", "MPO"):
+                _check_scans(picture, source)
             _check_decoder(picture)
         picture.load()
         return _as_rgb(_upright(picture))
