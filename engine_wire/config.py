@@ -8,6 +8,7 @@ from engine_wire.fields import about
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HANG_TIMEOUT_S = {"cpu": 2.0, "cuda": 10.0}
+_INTERPRETED_HANG_TIMEOUT_S = 60.0  # Triton's interpreter takes seconds over one layer
 SWAP_SPACE_GIB = 4.0
 IMAGES_PER_PROMPT = 8
 
@@ -148,7 +149,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = False
 
     def hang_timeout_s(self, device: str) -> float:
-        return self.hang_timeout or HANG_TIMEOUT_S[device]
+        is_interpreted = (device, self.kernels) == ("cpu", "triton")
+        return self.hang_timeout or (_INTERPRETED_HANG_TIMEOUT_S if is_interpreted else HANG_TIMEOUT_S[device])
 
     @property
     def num_cpu_loras(self) -> int:

@@ -31,7 +31,7 @@ NOT_RUN = {
     "test_project.py compares its output": r"\.venv/bin/python -m launcher\.reference ",
     "test_packaging.py does it without an index": r"(/opt/lockstep/bin/)?pip (install|wheel) ",
     "it changes the host": r"useradd |python3 -m venv /opt|\(umask |cp deploy/|systemctl ",
-    "it needs what is no dependency": r"docker |kubectl |lm_eval ",
+    "it needs what is no dependency": r"docker |kubectl |lm_eval |git clone https://\S+/jsonschemabench ",
     "tests/hosts does it in namespaces": r"ray start ",
 }
 

@@ -213,6 +213,7 @@ def test_a_nan_that_has_left_the_window_fails_its_request_however_it_is_chunked(
         with pytest.raises(RequestFailedError, match="not finite"):
             engine.generate([3, 7, 3, 4, 5, 6], sampled(0, 1))
         assert len(list(innocent)) == 2
+        assert [incident["kind"] for incident in engine.incidents()] == ["bad_request"]
 
 
 def test_swap_and_cached_prefixes_change_no_bit_with_all_formats_at_once(everything):
