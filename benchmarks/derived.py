@@ -12,7 +12,7 @@ from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from workers.kernels import FP8_MAX
+from workers.backends.kernels import FP8_MAX
 
 
 def w8a8(targets: Sequence[str] = ("Linear",), weights: str = "channel", *, static: bool = False) -> dict[str, Any]:

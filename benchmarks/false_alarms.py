@@ -13,7 +13,7 @@ import sys
 import time
 
 from benchmarks.servers import Server, launch
-from launcher.drill.stories import Story
+from launcher.drill.streams import Story
 
 _PAUSE_S = 10
 _PAUSE_EVERY_S = 120

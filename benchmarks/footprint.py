@@ -17,7 +17,7 @@ from unittest import mock
 
 from benchmarks.load import WORKLOADS, Workload
 from benchmarks.servers import Server, launch
-from engine_wire.resources import usable_cores
+from engine_wire.system.resources import usable_cores
 
 _IDLE_S, _ROUNDS = 10, 3
 _WORKLOADS = ("single", "batch", "prefill")

@@ -22,8 +22,8 @@ from benchmarks.derived import write_adapter, write_quantized
 from benchmarks.load import WORKLOADS, Target
 from benchmarks.servers import launch
 from client import Engine, SamplingParams
-from client.model_files import ModelFiles
-from engine_wire.config import DEFAULT_MODEL
+from client.models.files import ModelFiles
+from engine_wire.options.config import DEFAULT_MODEL
 
 _WINDOW_TOKENS, _NUM_WINDOWS = 1024, 8
 _ADAPTERS = "abcd"

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.servers import Server, launch
-from engine_wire.rank_messages import Briefing, TokenRules
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.messages.rank_messages import Briefing, TokenRules
+from engine_wire.options.sampling_params import SamplingParams
 from workers.sampling.chain import Chain, Turn
 
 # From a SillyTavern request that once killed another server.

@@ -16,9 +16,9 @@ from typing import Any
 from benchmarks.recovery import print_headings, print_row
 from benchmarks.servers import engine_config
 from launcher.drill.endpoint import Endpoint
+from launcher.drill.scenarios import Strike, status_of
 from launcher.drill.server import own_server
-from launcher.drill.stories import Story
-from launcher.drill.strikes import Strike, status_of
+from launcher.drill.streams import Story
 from launcher.drill.trials import Drill, Load
 from tests.hosts.cluster import Cluster, obstacle
 

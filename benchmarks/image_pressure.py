@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.servers import launch
-from tests.vision.checkpoints import asking, data_url, picture, write_vision_checkpoint
+from tests.support.vision_checkpoints import asking, data_url, picture, write_vision_checkpoint
 
 _AT_ONCE = 16
 _BLOCK_SIZE, _BLOCK_GIB = 16, 10_240 / 2**30

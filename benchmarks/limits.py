@@ -13,13 +13,13 @@ import numba
 import numpy as np
 
 from benchmarks.load import Workload
-from engine_wire.model_spec import ITEM_BYTES, ModelSpec
-from engine_wire.sharding import shards_of
-from workers.kernels.cpu import bfloat16, int8
-from workers.kernels.cpu.jit import Array, Floats, Ints, address_of, at, fetch
-from workers.kernels.cpu.threads import THREADS, parallel
-from workers.kernels.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
-from workers.kernels.cpu.vectors import LANES, load, splat, store
+from engine_wire.model.sharding import shards_of
+from engine_wire.model.spec import ITEM_BYTES, ModelSpec
+from workers.backends.cpu import bfloat16, int8
+from workers.backends.cpu.jit import Array, Floats, Ints, address_of, at, fetch
+from workers.backends.cpu.threads import THREADS, parallel
+from workers.backends.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply
+from workers.backends.cpu.vectors import LANES, load, splat, store
 
 _STREAM_SHAPE = (4096, 2**14)  # of float32: 256 MiB, about the default model's weights
 _LEAD_BYTES = 4096

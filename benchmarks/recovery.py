@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 
 from benchmarks.servers import engine_config
+from launcher.drill.scenarios import NAMES
 from launcher.drill.server import own_server
-from launcher.drill.strikes import NAMES
 from launcher.drill.trials import Drill, Load, Trial
 
 _LONG = Load(streams=1, tokens_in=7000, reuses_prompts=True)

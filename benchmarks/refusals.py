@@ -22,7 +22,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.servers import Server, launch
-from tests.vision.checkpoints import asking, write_vision_checkpoint
+from tests.support.vision_checkpoints import asking, write_vision_checkpoint
 
 _HEADROOM_BYTES = 2**29
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from benchmarks.servers import Server, engine_config, launch
-from client.model_config import describe_model
-from client.model_files import ModelFiles
-from engine_wire.model_spec import ModelSpec
+from client.models.config import describe_model
+from client.models.files import ModelFiles
+from engine_wire.model.spec import ModelSpec
 
 
 class Load(NamedTuple):

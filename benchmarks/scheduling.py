@@ -8,13 +8,13 @@ import time
 import msgspec
 
 from benchmarks.servers import launch
-from engine_proc.core.recovery import Recovery
-from engine_proc.core.scheduler import Scheduler
-from engine_wire.client_messages import Request, Vocabulary
-from engine_wire.config import EngineConfig
-from engine_wire.rank_messages import Sample
-from engine_wire.sampling_params import SamplingParams
-from launcher.drill.stories import Story
+from engine_proc.core.faults.recovery import Recovery
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_wire.messages.client_messages import Request, Vocabulary
+from engine_wire.messages.rank_messages import Sample
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.sampling_params import SamplingParams
+from launcher.drill.streams import Story
 
 _NUM_SEQUENCES = 256
 _VOCABULARY = Vocabulary((b"a",) * 1000, frozenset([0]))

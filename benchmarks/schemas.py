@@ -17,13 +17,13 @@ import jsonschema
 import msgspec
 from llguidance import LLTokenizer
 
-from client.grammar_checker import answer
-from client.grammar_link import Verdict
-from engine_wire.config import EngineConfig
+from client.inputs.grammar.checker import answer
+from client.inputs.grammar.checker_link import Verdict
 from engine_wire.errors import InvalidRequestError
-from engine_wire.grammars import load_tokenizer, new_matcher
-from engine_wire.sampling_params import SamplingParams
-from tests.checkpoints import tokenizer_and_spec
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.sampling_params import SamplingParams
+from engine_wire.text.grammars import load_tokenizer, new_matcher
+from tests.support.checkpoints import tokenizer_and_spec
 
 _LATEST = jsonschema.Draft202012Validator
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")

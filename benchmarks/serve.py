@@ -17,14 +17,14 @@ from benchmarks.limits import Gauge, Machine
 from benchmarks.load import WORKLOADS, Measurement, Target, Workload
 from benchmarks.plot import Bar, draw
 from benchmarks.servers import launch, wait_for_quiet
-from client.model_config import describe_model
-from client.model_files import ModelFiles
-from engine_wire.config import DEFAULT_MODEL, EngineConfig
-from engine_wire.model_spec import ModelSpec
-from engine_wire.resources import usable_cores
+from client.models.config import describe_model
+from client.models.files import ModelFiles
+from engine_wire.model.spec import ModelSpec
+from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
+from engine_wire.system.resources import usable_cores
 from launcher.flags import add_flags, read_flags
-from workers.kernels.cpu.jit import instruction_set
-from workers.kernels.cpu.threads import start_pool
+from workers.backends.cpu.jit import instruction_set
+from workers.backends.cpu.threads import start_pool
 
 _HEADINGS = ["tokens/s", "over peer", "of limit", "first token", "p99, ms", "between", "p99, ms"]
 

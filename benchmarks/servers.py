@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.load import Target
 from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE
-from engine_wire.config import EngineConfig
+from engine_wire.options.config import EngineConfig
 from launcher.drill.endpoint import Endpoint
 from launcher.flags import add_flags, read_flags
 

@@ -20,24 +20,24 @@ import psutil
 
 from benchmarks.load import WORKLOADS, Workload
 from benchmarks.servers import Server, launch, wait_for_quiet
-from client.model_config import describe_model
-from client.model_files import ModelFiles
-from engine_wire.config import DEFAULT_MODEL, EngineConfig
-from engine_wire.progress import Board
-from engine_wire.rank_messages import Row
-from engine_wire.resources import usable_cores
-from engine_wire.sharding import shards_of
-from workers.batch import Batch
+from client.models.config import describe_model
+from client.models.files import ModelFiles
+from engine_wire.faults.progress import Board
+from engine_wire.messages.rank_messages import Row
+from engine_wire.model.sharding import shards_of
+from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
+from engine_wire.system.resources import usable_cores
+from workers.backends.cpu import threads
+from workers.backends.cpu.arena import Arena
+from workers.backends.cpu.jit import Ints, address_of, at
+from workers.backends.cpu.kernels import CpuKernels
+from workers.backends.cpu.waiting import now_ns
+from workers.backends.kernels import AttentionShape
 from workers.collectives import Collectives
-from workers.decoder import Decoder
-from workers.kernels import AttentionShape
-from workers.kernels.cpu import threads
-from workers.kernels.cpu.arena import Arena
-from workers.kernels.cpu.backend import CpuKernels
-from workers.kernels.cpu.jit import Ints, address_of, at
-from workers.kernels.cpu.waiting import now_ns
 from workers.layers import RankContext, StepContext
 from workers.layers.rotary import Rotary
+from workers.models.decoder import Decoder
+from workers.runner.batch import Batch
 
 _PARTS = {
     "linear": "linear layers",

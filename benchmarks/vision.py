@@ -19,7 +19,7 @@ import transformers
 from PIL import Image
 
 from benchmarks.servers import Server, launch, wait_for_quiet
-from tests.vision.checkpoints import asking, data_url, picture, saved
+from tests.support.vision_checkpoints import asking, data_url, picture, saved
 
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _QUESTION = "What is in this picture?"

@@ -17,19 +17,19 @@ import numpy as np
 
 from benchmarks.load import WORKLOADS
 from benchmarks.servers import Server, launch
-from client.model_config import describe_model
-from client.model_files import ModelFiles
-from engine_proc.core.stragglers import Stragglers
-from engine_proc.core.verdicts import RankView
-from engine_proc.core.watchdog import Watchdog
-from engine_wire.config import HANG_TIMEOUT_S, EngineConfig
-from engine_wire.processes import look_at
-from engine_wire.progress import Board, Collective, Phase, Slot
-from engine_wire.reactor import TICK_S
-from engine_wire.resources import usable_cores
-from launcher.drill.stories import Story
-from workers.kernels.cpu.jit import Ints
-from workers.kernels.cpu.slot import enter, leave
+from client.models.config import describe_model
+from client.models.files import ModelFiles
+from engine_proc.core.faults.diagnosis import RankView
+from engine_proc.core.faults.stragglers import Stragglers
+from engine_proc.core.faults.watchdog import Watchdog
+from engine_wire.faults.progress import Board, Collective, Phase, Slot
+from engine_wire.options.config import HANG_TIMEOUT_S, EngineConfig
+from engine_wire.system.processes import look_at
+from engine_wire.system.resources import usable_cores
+from engine_wire.transport.reactor import TICK_S
+from launcher.drill.streams import Story
+from workers.backends.cpu.jit import Ints
+from workers.backends.cpu.progress import enter, leave
 
 
 def cpu_s(work: Callable[[], object], before: Callable[[], object]) -> float:

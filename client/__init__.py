@@ -2,7 +2,7 @@
 
 from client.async_engine import AsyncEngine
 from client.engine import Engine
-from client.results import CompletionOutput, Delta, RequestOutput, TokenLogprob
+from client.outputs.results import CompletionOutput, Delta, RequestOutput, TokenLogprob
 from engine_wire.errors import (
     ContextLengthError,
     EngineFailedError,
@@ -14,8 +14,8 @@ from engine_wire.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from engine_wire.incidents import Incident
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.faults.incidents import Incident
+from engine_wire.options.sampling_params import SamplingParams
 
 __all__ = [
     "AsyncEngine",

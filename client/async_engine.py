@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from client.background import in_thread, start_thread
-from client.chat import Conversation
-from client.inputs import Input, Prompt, Prompts, PromptWithImages, as_chats, as_inputs, as_prompt_or_chat
-from client.results import Delta, RequestOutput
+from client.inputs.chat import Conversation
+from client.inputs.prompt_types import Input, Prompt, Prompts, PromptWithImages, as_chats, as_inputs, as_prompt_or_chat
+from client.outputs.results import Delta, RequestOutput
+from client.outputs.streams import AsyncStream
 from client.session import Params, Session
-from client.streams import AsyncStream
-from engine_wire.config import DEFAULT_MODEL
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.options.config import DEFAULT_MODEL
+from engine_wire.options.sampling_params import SamplingParams
 
 _DRAIN_POLL_S = 0.05
 

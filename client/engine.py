@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
-from client.chat import Conversation
-from client.inputs import Input, Prompt, Prompts, PromptWithImages, as_chats, as_inputs, as_prompt_or_chat
-from client.results import RequestOutput
+from client.inputs.chat import Conversation
+from client.inputs.prompt_types import Input, Prompt, Prompts, PromptWithImages, as_chats, as_inputs, as_prompt_or_chat
+from client.outputs.results import RequestOutput
+from client.outputs.streams import Stream
 from client.session import Params, Session
-from client.streams import Stream
-from engine_wire.config import DEFAULT_MODEL
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.options.config import DEFAULT_MODEL
+from engine_wire.options.sampling_params import SamplingParams
 
 
 class Engine:

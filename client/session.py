@@ -11,29 +11,27 @@ from typing import Any
 
 import msgspec
 
-from client.adapters import Adapters, named_paths
-from client.chat import ChatTemplate, processors_template, read_template
-from client.connection import Connection
-from client.controls import build_controls
-from client.defaults import Defaults
-from client.engine_keeper import EngineKeeper
-from client.grammar_link import GrammarLink
-from client.images import ImageReader
-from client.inbox import Inboxes
-from client.incident_log import IncidentLog
-from client.injection import checked_fault
-from client.inputs import Input
-from client.journal import Sink, pixel_bytes_of
-from client.model_config import describe_model
-from client.model_files import ModelFiles
-from client.prompts import RequestBuilder
-from client.quarantine import Quarantine
-from client.telemetry import Telemetry
-from client.tied_head import with_stored_head
-from client.token_rules import RuleMaker
-from client.tokenizer import Tokenizer
-from engine_wire.client_messages import Abort, Inject, Replay, Replayed, Request, Setup
-from engine_wire.config import EngineConfig
+from client.incidents.injection import checked_fault
+from client.incidents.store import IncidentLog
+from client.inputs.canaries import build_controls
+from client.inputs.chat import ChatTemplate, processors_template, read_template
+from client.inputs.grammar.checker_link import GrammarLink
+from client.inputs.images import ImageReader
+from client.inputs.prompt_types import Input
+from client.inputs.request_builder import RequestBuilder
+from client.inputs.token_rules import RuleMaker
+from client.inputs.tokenizer import Tokenizer
+from client.lora.registry import Adapters, named_paths
+from client.models.config import describe_model
+from client.models.files import ModelFiles
+from client.models.generation_config import Defaults
+from client.models.tied_head import with_stored_head
+from client.outputs.inbox import Inboxes
+from client.supervisor.connection import Connection
+from client.supervisor.engine_supervisor import EngineKeeper
+from client.supervisor.journal import Sink, pixel_bytes_of
+from client.supervisor.quarantine import Quarantine
+from client.telemetry.collector import Telemetry
 from engine_wire.errors import (
     EngineFailedError,
     InvalidRequestError,
@@ -42,11 +40,13 @@ from engine_wire.errors import (
     StartupError,
     UnavailableError,
 )
-from engine_wire.fields import convert, to_plain
-from engine_wire.held_tokenizer import create_tokenizer_file, write_tokenizer
-from engine_wire.model_spec import ModelSpec
-from engine_wire.sampling_params import SamplingParams
-from engine_wire.status import State, Status
+from engine_wire.messages.client_messages import Abort, Inject, Replay, Replayed, Request, Setup
+from engine_wire.messages.status import State, Status
+from engine_wire.model.spec import ModelSpec
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.fields import convert, to_plain
+from engine_wire.options.sampling_params import SamplingParams
+from engine_wire.text.shared_tokenizer import create_tokenizer_file, write_tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

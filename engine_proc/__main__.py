@@ -2,9 +2,9 @@ import os
 import traceback
 
 from engine_proc.engine import Engine
-from engine_wire.launch import EngineLaunch
-from engine_wire.processes import become_child
-from engine_wire.stacks import offer_stack
+from engine_wire.messages.launch import EngineLaunch
+from engine_wire.system.processes import become_child
+from engine_wire.system.stacks import offer_stack
 
 launch = become_child("lockstep-engine", EngineLaunch)
 offer_stack(launch.stack_file)

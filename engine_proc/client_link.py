@@ -3,9 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 
-from engine_proc.ranks import Dump
-from engine_wire.channel import Dialer
-from engine_wire.client_messages import (
+from engine_proc.executor.protocols import Dump
+from engine_wire.messages.client_messages import (
     Abort,
     ClientHeartbeat,
     FromEngine,
@@ -19,8 +18,9 @@ from engine_wire.client_messages import (
     StacksWanted,
     ToEngine,
 )
-from engine_wire.reactor import HEARTBEAT_TICKS, Reactor
-from engine_wire.status import Status
+from engine_wire.messages.status import Status
+from engine_wire.transport.channel import Dialer
+from engine_wire.transport.reactor import HEARTBEAT_TICKS, Reactor
 
 _CLIENT_SILENCE_S = 3.0
 

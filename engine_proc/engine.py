@@ -4,15 +4,16 @@ import contextlib
 import os
 
 from engine_proc.client_link import ClientLink, Command, ShutdownRequested
-from engine_proc.core.injection import Injector
-from engine_proc.core.recovery import Recovery
-from engine_proc.core.scheduler import Scheduler
-from engine_proc.deployment import Deployment
-from engine_proc.rank_group import RankFaultError, RankGroup
-from engine_proc.ranks import Dump
-from engine_proc.replayer import run_again
+from engine_proc.core.faults.injection import Injector
+from engine_proc.core.faults.recovery import Recovery
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_proc.diagnostics.replayer import run_again
+from engine_proc.executor.deployment import Deployment
+from engine_proc.executor.protocols import Dump
+from engine_proc.executor.rank_group import RankFaultError, RankGroup
 from engine_proc.supervisor import Supervisor
-from engine_wire.client_messages import (
+from engine_wire.errors import LockstepError
+from engine_wire.messages.client_messages import (
     Abort,
     Failure,
     Inject,
@@ -27,11 +28,10 @@ from engine_wire.client_messages import (
     StepFacts,
     Vocabulary,
 )
-from engine_wire.errors import LockstepError
-from engine_wire.launch import EngineLaunch
-from engine_wire.reactor import Reactor
-from engine_wire.stacks import StackDump
-from engine_wire.status import EngineStatus, State, Status
+from engine_wire.messages.launch import EngineLaunch
+from engine_wire.messages.status import EngineStatus, State, Status
+from engine_wire.system.stacks import StackDump
+from engine_wire.transport.reactor import Reactor
 
 _LAST_WORDS_TIMEOUT_S = 60.0
 _LOADING_NOTICE_TICKS = 30

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from engine_proc.core.row_faults import RowFault
-from engine_proc.core.scheduler import Scheduler
-from engine_proc.core.verdicts import RankView, Verdict, reconsider
-from engine_proc.deployment import Deployment
-from engine_proc.rank_group import RankFaultError
-from engine_wire.incidents import Event, Incident, RequestRecord
-from engine_wire.rank_messages import Row
-from engine_wire.stacks import innermost_line
+from engine_proc.core.faults.diagnosis import RankView, Verdict, reconsider
+from engine_proc.core.faults.row_faults import RowFault
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_proc.executor.deployment import Deployment
+from engine_proc.executor.rank_group import RankFaultError
+from engine_wire.faults.incidents import Event, Incident, RequestRecord
+from engine_wire.messages.rank_messages import Row
+from engine_wire.system.stacks import innermost_line
 
 _ACTIVITIES = {"R": "is spinning", "S": "is sleeping", "D": "is waiting for a disk or a device", "T": "was stopped"}
 

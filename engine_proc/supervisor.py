@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 
-from engine_proc.core.recovery import Outcome, Recovery, Remedy, is_control
-from engine_proc.core.scheduler import Scheduler
-from engine_proc.core.stragglers import Stragglers
-from engine_proc.core.verdicts import Verdict
-from engine_proc.deployment import Deployment
+from engine_proc.core.faults.diagnosis import Verdict
+from engine_proc.core.faults.recovery import Outcome, Recovery, Remedy, is_control
+from engine_proc.core.faults.stragglers import Stragglers
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_proc.executor.deployment import Deployment
+from engine_proc.executor.rank_group import RankFaultError
 from engine_proc.incident_writer import IncidentWriter
-from engine_proc.rank_group import RankFaultError
-from engine_wire.casebook import Casebook
-from engine_wire.client_messages import FromEngine, IncidentUpdate, Notice
 from engine_wire.errors import EngineFailedError, StartupError
-from engine_wire.incidents import Incident
-from engine_wire.inquest import MAX_FRUITLESS_RECOVERIES
-from engine_wire.rank_messages import StepPlan
-from engine_wire.sharding import shards_of
+from engine_wire.faults.incident_tracker import Casebook
+from engine_wire.faults.incidents import Incident
+from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES
+from engine_wire.messages.client_messages import FromEngine, IncidentUpdate, Notice
+from engine_wire.messages.rank_messages import StepPlan
+from engine_wire.model.sharding import shards_of
 
 
 class Supervisor:

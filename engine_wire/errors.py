@@ -1,6 +1,6 @@
 """The exceptions that callers see."""
 
-from engine_wire.incidents import Incident
+from engine_wire.faults.incidents import Incident
 
 
 class LockstepError(Exception):

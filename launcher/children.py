@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from engine_wire.processes import adopt_orphans, spawn
+from engine_wire.system.processes import adopt_orphans, spawn
 
 _REAP_TIMEOUT_S = 10.0  # a process that is stuck in the kernel may take longer, but never runs again
 _POLL_S = 0.01

@@ -13,7 +13,7 @@ import msgspec
 from client import AsyncEngine, Engine, LockstepError, SamplingParams
 from client.http.api_keys import find_api_keys
 from client.http.config import ServerConfig
-from engine_wire.config import EngineConfig
+from engine_wire.options.config import EngineConfig
 from launcher import incidents, replay, status
 from launcher.doctor import command as doctor
 from launcher.downloads import log_downloads

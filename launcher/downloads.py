@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from client.log import log
+from client.telemetry.log import log
 
 _PERIOD_S = 5.0
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from client.http.page import incident_page
 from engine_wire.errors import LockstepError
-from engine_wire.incidents import Incident
+from engine_wire.faults.incidents import Incident
 
 _MAX_NAME_CHARS = 100
 

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from engine_wire.errors import InvalidRequestError, StartupError
-from engine_wire.fields import convert, fields_of
+from engine_wire.options.fields import convert, fields_of
 
 Declared = TypeVar("Declared", bound=msgspec.Struct)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rich.console import Console, RenderableType
 
-from client.incident_files import IncidentFolder, read_incident
-from client.report import incident_report, table, text
+from client.incidents.files import IncidentFolder, read_incident
+from client.incidents.report import incident_report, table, text
 from engine_wire.errors import LockstepError
-from engine_wire.incidents import Brief, Incident
+from engine_wire.faults.incidents import Brief, Incident
 from launcher.export import save_page
 from launcher.flags import add_flags, read_flags
 from launcher.output import add_json_flag, print_json

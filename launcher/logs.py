@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from client.log import log
-from engine_wire.fields import about
+from client.telemetry.log import log
+from engine_wire.options.fields import about
 
 
 class LogConfig(Struct, frozen=True, kw_only=True):
@@ -29,7 +29,7 @@ def set_up_logging(config: LogConfig) -> None:
 
 
 def _origin_of(record: logging.LogRecord) -> dict[str, Any]:
-    """client/log.py's `extra`."""
+    """client/telemetry/log.py's `extra`."""
     return {"process": "client", "pid": record.process, **getattr(record, "origin", {})}
 
 

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import inspect
 
 from client.http.config import ServerConfig
-from engine_wire.config import EngineConfig
-from engine_wire.fields import Field, fields_of
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.fields import Field, fields_of
+from engine_wire.options.sampling_params import SamplingParams
 from launcher.flags import NOT_FOR_GENERATE, flag_of
 from launcher.logs import LogConfig
 

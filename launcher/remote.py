@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE, find_api_keys
 from client.http.config import ServerConfig
 from engine_wire.errors import LockstepError
-from engine_wire.fields import about
+from engine_wire.options.fields import about
 
 Answer = TypeVar("Answer")
 

@@ -5,9 +5,9 @@ import tempfile
 
 from rich.console import Console
 
-from client.replay import replay
-from client.report import incident_report, text
-from engine_wire.config import EngineConfig
+from client.incidents.replay import replay
+from client.incidents.report import incident_report, text
+from engine_wire.options.config import EngineConfig
 from launcher import incidents
 from launcher.flags import add_flags, read_flags
 from launcher.output import print_json

@@ -8,10 +8,10 @@ import msgspec
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
-from client.report import grouped_stacks, moment, table, text
+from client.incidents.report import grouped_stacks, moment, table, text
 from engine_wire.errors import LockstepError
-from engine_wire.incidents import Brief
-from engine_wire.status import Status
+from engine_wire.faults.incidents import Brief
+from engine_wire.messages.status import Status
 from launcher.flags import add_flags, read_flags
 from launcher.remote import Remote
 

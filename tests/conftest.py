@@ -35,7 +35,7 @@ def private_incidents(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from tests.checkpoints import write_checkpoint  # transformers imports Triton, which must wait for the above
+    from tests.support.checkpoints import write_checkpoint  # transformers imports Triton, which must wait for the above
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
 

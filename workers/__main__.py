@@ -4,8 +4,8 @@ import contextlib
 import os
 import socket
 
-from engine_wire.launch import RankLaunch
-from engine_wire.processes import become_child
+from engine_wire.messages.launch import RankLaunch
+from engine_wire.system.processes import become_child
 
 launch = become_child("lockstep-forks", RankLaunch)
 engine = socket.socket(fileno=os.dup(0))

@@ -9,14 +9,14 @@ from typing import NoReturn
 import msgspec
 from msgspec.structs import replace
 
-from engine_wire.client_messages import Failure, Notice
 from engine_wire.errors import StartupError
-from engine_wire.launch import MAX_PACKET_BYTES, Fork, Forked, FromForkServer, Prepared, RankLaunch
-from engine_wire.processes import die_with, importing, keep_shared_memory_out_of_core_dumps
-from engine_wire.progress import Board, Slot
-from engine_wire.stacks import offer_stack
-from engine_wire.status import Backends
-from workers.backends import prepare_backends
+from engine_wire.faults.progress import Board, Slot
+from engine_wire.messages.client_messages import Failure, Notice
+from engine_wire.messages.launch import MAX_PACKET_BYTES, Fork, Forked, FromForkServer, Prepared, RankLaunch
+from engine_wire.messages.status import Backends
+from engine_wire.system.processes import die_with, importing, keep_shared_memory_out_of_core_dumps
+from engine_wire.system.stacks import offer_stack
+from workers.backends.selection import prepare_backends
 from workers.rank import Rank
 from workers.sampling.grammar import Grammars
 

@@ -6,11 +6,10 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
-from engine_wire.block_tables import BlockTables
-from engine_wire.channel import Dialer
-from engine_wire.launch import RankLaunch
-from engine_wire.progress import Board, Phase
-from engine_wire.rank_messages import (
+from engine_wire.faults.progress import Board, Phase
+from engine_wire.messages.block_tables import BlockTables
+from engine_wire.messages.launch import RankLaunch
+from engine_wire.messages.rank_messages import (
     AllocateCache,
     CacheAllocated,
     FromRank,
@@ -21,13 +20,14 @@ from engine_wire.rank_messages import (
     StepPlan,
     ToRank,
 )
-from engine_wire.reactor import HEARTBEAT_TICKS, TICK_S
-from engine_wire.status import Backends
-from workers.backends import create_runner
-from workers.flight_recorder import FlightRecorder
-from workers.runner import Runner
-from workers.sampling import Samplers
+from engine_wire.messages.status import Backends
+from engine_wire.transport.channel import Dialer
+from engine_wire.transport.reactor import HEARTBEAT_TICKS, TICK_S
+from workers.backends.selection import create_runner
+from workers.collectives.flight_recorder import FlightRecorder
+from workers.runner.model_runner import Runner
 from workers.sampling.grammar import Grammars
+from workers.sampling.sampler import Samplers
 
 
 class Rank:

@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 _ROOT = Path(__file__).resolve().parents[2]
-_TESTS = ("tests/gpu", "tests/test_triton_kernels.py", "tests/test_triton_sampler.py")
+_TESTS = ("tests/gpu", "tests/kernels/test_triton_kernels.py", "tests/kernels/test_triton_sampler.py")
 _OUTCOMES = {"failure": "FAILED", "error": "FAILED", "skipped": "skipped"}
 
 

@@ -20,10 +20,10 @@ from benchmarks.servers import Server, launch
 from benchmarks.soak import menu
 from benchmarks.soak.callers import Callers
 from benchmarks.soak.faults import Striker
-from engine_wire.config import DEFAULT_MODEL
-from launcher.drill.strikes import status_of
-from tests.checkpoints import write_checkpoint
-from tests.vision.checkpoints import write_vision_checkpoint
+from engine_wire.options.config import DEFAULT_MODEL
+from launcher.drill.scenarios import status_of
+from tests.support.checkpoints import write_checkpoint
+from tests.support.vision_checkpoints import write_vision_checkpoint
 
 _NUM_DISHES = 48
 _LONGEST_GAP_S = 3.0

@@ -9,9 +9,9 @@ import msgspec
 import psutil
 
 from benchmarks.servers import Server
-from engine_wire.incidents import Brief
-from launcher.drill.stories import Story
-from launcher.drill.strikes import NAMES, Name, Strike, aim, incidents_of, status_of
+from engine_wire.faults.incidents import Brief
+from launcher.drill.scenarios import NAMES, Name, Strike, aim, incidents_of, status_of
+from launcher.drill.streams import Story
 
 _POISONS: tuple[Name, ...] = ("raise", "crash", "nan", "hang", "engine_raise")
 _RECOVERED_FROM = [name for name in NAMES if name not in ("nan", "slow", "poison")]

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tests.vision.checkpoints import asking, data_url, picture
+from tests.support.vision_checkpoints import asking, data_url, picture
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 

@@ -13,12 +13,12 @@ from starlette.types import ASGIApp
 from client.async_engine import AsyncEngine
 from client.http.access import HostCheck, KeyCheck, OriginCheck
 from client.http.addresses import is_loopback
-from client.http.caller_routes import CallerRoutes
+from client.http.apis.models import Models
+from client.http.apis.routes import CallerRoutes
 from client.http.config import ServerConfig
 from client.http.errors import respond_to_error
 from client.http.metrics import Metrics
 from client.http.middleware import Admission, LingeringClose, MergeSlashes
-from client.http.models import Models
 from client.http.operator_routes import OperatorRoutes
 from engine_wire.errors import LockstepError
 

@@ -10,7 +10,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from client.json_text import decode_json
+from client.inputs.json_text import decode_json
 from engine_wire.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 16 * 2**20

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE
 from engine_wire.errors import StartupError
-from engine_wire.fields import about
+from engine_wire.options.fields import about
 
 _HOST = re.compile(r"([\w*.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII | re.IGNORECASE)
 

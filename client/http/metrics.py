@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from client.session import Session
-from engine_wire.status import State
+from engine_wire.messages.status import State
 
 # The same series under a second name: vLLM's former one, or that of a count which here is always equal.
 _ALIASES = {

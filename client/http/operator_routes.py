@@ -5,8 +5,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from client.async_engine import AsyncEngine
+from client.http.apis.aliases import Fields
 from client.http.bodies import parse_body, read_body
-from client.http.dialects import Fields
 from client.http.errors import describe, json_response
 from client.http.page import status_page
 from engine_wire.errors import InvalidRequestError, UnavailableError

@@ -17,10 +17,10 @@ from client.async_engine import AsyncEngine
 from client.http.app import create_app
 from client.http.config import ServerConfig
 from client.http.connections import WatchedConnection
-from client.hub import hang_up_on_hub
-from client.log import log
+from client.models.hub import hang_up_on_hub
+from client.telemetry.log import log
 from engine_wire.errors import StartupError
-from engine_wire.processes import importing
+from engine_wire.system.processes import importing
 
 _BACKLOG = 2048
 _RESERVED_DESCRIPTORS = 64

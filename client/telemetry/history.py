@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from engine_wire.status import Status
+from engine_wire.messages.status import Status
 
 _POINT_S, _NUM_POINTS = 1.0, 900
 _POINTS_IN_A_LINE = 10

@@ -5,8 +5,8 @@ import typing
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from engine_wire.client_messages import FinishReason
-from engine_wire.incidents import IncidentKind
+from engine_wire.faults.incidents import IncidentKind
+from engine_wire.messages.client_messages import FinishReason
 
 _STEPS = (1, 1.5, 2, 3, 5, 7.5)
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in _STEPS]

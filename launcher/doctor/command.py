@@ -9,14 +9,14 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from client.model_config import describe_model
-from client.model_files import ModelFiles
-from client.report import text
-from engine_wire.checkup import Check, CheckupLaunch
-from engine_wire.client_messages import Notice
-from engine_wire.config import EngineConfig
+from client.incidents.report import text
+from client.models.config import describe_model
+from client.models.files import ModelFiles
 from engine_wire.errors import StartupError
-from engine_wire.processes import describe_exit
+from engine_wire.messages.client_messages import Notice
+from engine_wire.messages.doctor import Check, CheckupLaunch
+from engine_wire.options.config import EngineConfig
+from engine_wire.system.processes import describe_exit
 from launcher.children import only_child
 from launcher.doctor import host
 from launcher.flags import add_flags, read_flags
@@ -58,7 +58,7 @@ def _checks(config: EngineConfig) -> Iterator[Check]:
 
     reader, writer = os.pipe()
     launch = CheckupLaunch(msgspec.structs.replace(config, lora_modules=None), spec, writer)
-    with open(reader, "rb") as lines, only_child("engine_proc.checkup", launch, [writer]) as child:
+    with open(reader, "rb") as lines, only_child("engine_proc.diagnostics.doctor", launch, [writer]) as child:
         os.close(writer)
         for line in lines:
             if isinstance(message := msgspec.json.decode(line, type=Check | Notice), Check):

@@ -11,10 +11,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 import engine_wire
-from client.incident_files import IncidentFolder
-from engine_wire.checkup import Check
-from engine_wire.config import EngineConfig
-from engine_wire.resources import cache_folder, has_gpu_driver, usable_cores
+from client.incidents.files import IncidentFolder
+from engine_wire.messages.doctor import Check
+from engine_wire.options.config import EngineConfig
+from engine_wire.system.resources import cache_folder, has_gpu_driver, usable_cores
 
 _FEATURES = {
     "avx2": "AVX2",

@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
-from client.report import table, text
-from engine_wire.config import EngineConfig
-from engine_wire.fields import about
-from engine_wire.status import Backends
+from client.incidents.report import table, text
+from engine_wire.messages.status import Backends
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.fields import about
+from launcher.drill.scenarios import NAMES, Name
 from launcher.drill.server import own_server
-from launcher.drill.strikes import NAMES, Name
 from launcher.drill.trials import Drill, Load, Trial
 from launcher.flags import add_flags, read_flags
 from launcher.output import add_json_flag, print_json

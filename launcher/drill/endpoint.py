@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from client.controls import CONTROL_TEXTS
+from client.inputs.canaries import CONTROL_TEXTS
 from engine_wire.errors import LockstepError
 
 Value = TypeVar("Value")

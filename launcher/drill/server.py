@@ -14,9 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from client.http.config import ServerConfig
-from engine_wire.config import EngineConfig
 from engine_wire.errors import StartupError
-from engine_wire.processes import describe_exit
+from engine_wire.options.config import EngineConfig
+from engine_wire.system.processes import describe_exit
 from launcher.children import only_child
 from launcher.drill.endpoint import Endpoint
 

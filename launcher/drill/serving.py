@@ -9,8 +9,8 @@ import msgspec
 
 from client import AsyncEngine, LockstepError
 from client.http.server import serve
-from client.log import log
-from engine_wire.processes import become_child
+from client.telemetry.log import log
+from engine_wire.system.processes import become_child
 from launcher.downloads import log_downloads
 from launcher.drill.server import ServerLaunch
 from launcher.logs import LogConfig, set_up_logging

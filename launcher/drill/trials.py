@@ -9,14 +9,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from client.model_config import describe_model
-from client.model_files import ModelFiles
-from engine_wire.config import EngineConfig
+from client.models.config import describe_model
+from client.models.files import ModelFiles
 from engine_wire.errors import LockstepError
-from engine_wire.incidents import Brief
+from engine_wire.faults.incidents import Brief
+from engine_wire.options.config import EngineConfig
 from launcher.drill.endpoint import Endpoint, NoAnswerError
-from launcher.drill.stories import Answer, Story
-from launcher.drill.strikes import Name, NotApplicableError, Strike, aim, incidents_of, status_of
+from launcher.drill.scenarios import Name, NotApplicableError, Strike, aim, incidents_of, status_of
+from launcher.drill.streams import Answer, Story
 
 _MIN_STORY_S = 0.4  # so that a fault finds them running
 _MAX_WAIT_S = 0.1  # before a strike, which may then come at any moment of a step and of the watchdog's tick

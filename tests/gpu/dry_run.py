@@ -14,10 +14,10 @@ from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.compile_for_gpus import AbsentGpu
-from workers.adapter_slots import AdapterSlots
-from workers.gpu import device, runner
+from tests.kernels.compile_for_gpus import AbsentGpu
+from workers.backends.cuda import device, runner
 from workers.rank import Rank
+from workers.runner.lora_slots import AdapterSlots
 
 aten = torch.ops.aten
 _COPIES = (aten.copy_.default, aten._to_copy.default)

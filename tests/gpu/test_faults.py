@@ -7,7 +7,7 @@ import pytest
 
 from client import SamplingParams
 from tests.gpu import traps
-from tests.test_parity import tiny_prompt
+from tests.models.test_parity import tiny_prompt
 
 PROMPT = tiny_prompt(40)
 PARAMS = SamplingParams(temperature=1.5, seed=1, max_tokens=20, ignore_eos=True)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.test_parity import sampled
-from tests.vision.checkpoints import FAMILIES, write_vision_checkpoint
-from tests.vision.oracle import SCENES, largest_error, prompts_for
+from tests.models.test_parity import sampled
+from tests.support.vision_checkpoints import FAMILIES, write_vision_checkpoint
+from tests.support.vision_oracle import SCENES, largest_error, prompts_for
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
 PARAMS = [sampled(seed, 6 + 3 * seed) for seed in range(len(SCENES))]

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from engine_wire import progress
-from workers.gpu.progress import _clock_ns
+from engine_wire.faults import progress
+from workers.backends.cuda.progress import _clock_ns
 from workers.layers.mlp import GatedMlp
 
 STEP, LAYER = 5, 1

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from client import Engine, StartupError
-from engine_proc.core.hosts import judge_silence, most_cut_off, pack
-from engine_proc.hosts.knocks import Knock, listen_at
-from engine_wire.channel import Dialer, Keys, TcpListener
-from engine_wire.reactor import Reactor
-from tests.support import wait_for
+from engine_proc.core.faults.hosts import judge_silence, most_cut_off, pack
+from engine_proc.executor.ray.tcp_probe import Knock, listen_at
+from engine_wire.transport.channel import Dialer, Keys, TcpListener
+from engine_wire.transport.reactor import Reactor
+from tests.support.servers import wait_for
 
 
 @given(st.integers(1, 16), st.lists(st.integers(0, 8), max_size=6), st.sets(st.integers(0, 5)))

@@ -15,7 +15,7 @@ import yaml
 
 from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE, find_api_keys
 from launcher import cli
-from tests.support import ROOT, Server, sabotaged, wait_for
+from tests.support.servers import ROOT, Server, sabotaged, wait_for
 
 DEPLOY = ROOT / "deploy"
 UNITS = ["lockstep.service", "lockstep-live.service", "lockstep-live.timer"]

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from engine_wire.config import EngineConfig
+from engine_wire.options.config import EngineConfig
 from launcher.doctor.host import check_cpu
-from launcher.drill.strikes import NAMES
-from tests.checkpoints import edited_copy
-from tests.support import Launched, sabotaged
+from launcher.drill.scenarios import NAMES
+from tests.support.checkpoints import edited_copy
+from tests.support.servers import Launched, sabotaged
 
 
 def run(*arguments, **settings):

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.checkpoints import write_checkpoint
-from tests.support import Launched, wait_for
+from tests.support.checkpoints import write_checkpoint
+from tests.support.servers import Launched, wait_for
 
 COMMIT = "1" * 40
 

@@ -13,9 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.derived import write_adapter
 from client.telemetry.history import History
-from engine_wire.status import RequestCounts, Status
-from tests.streams import Story, unharmed_streams
-from tests.support import COMPLETIONS, ROOT, Server, wait_for
+from engine_wire.messages.status import RequestCounts, Status
+from tests.support.servers import COMPLETIONS, ROOT, Server, wait_for
+from tests.support.streams import Story, unharmed_streams
 
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
 ALERTS = ROOT / "deploy/alerts.yml"

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from engine_wire.resources import cache_folder
-from tests.support import COMPLETIONS, ROOT, Launched, Server
+from engine_wire.system.resources import cache_folder
+from tests.support.servers import COMPLETIONS, ROOT, Launched, Server
 
 PACKAGES = ("client", "engine_proc", "engine_wire", "launcher", "workers")
 SCRIPT = """

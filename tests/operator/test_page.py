@@ -21,8 +21,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from client.http.page import incident_page
-from engine_wire.incidents import Incident, IncidentKind
-from tests.support import COMPLETIONS, ROOT, Server, wait_for
+from engine_wire.faults.incidents import Incident, IncidentKind
+from tests.support.servers import COMPLETIONS, ROOT, Server, wait_for
 
 KEY = "sésame <&>"
 MARKUP = """</script><!--<script>document.title = 'ran'</script><img src=x onerror="alert(1)"><u>&amp;$body"""

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.streams import Story
-from tests.support import COMPLETIONS, Launched, Server, sabotaged, wait_for
+from tests.support.servers import COMPLETIONS, Launched, Server, sabotaged, wait_for
+from tests.support.streams import Story
 
 POISON = 17
 

@@ -3,11 +3,11 @@
 import itertools
 from collections import Counter
 
-from engine_proc.core.group import Place
-from engine_proc.core.scheduler import Scheduler
-from engine_wire.config import EngineConfig
-from engine_wire.controls import num_control_blocks
-from engine_wire.rank_messages import StepPlan
+from engine_proc.core.scheduler.group import Place
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_wire.faults.canary import num_control_blocks
+from engine_wire.messages.rank_messages import StepPlan
+from engine_wire.options.config import EngineConfig
 
 
 def audit_blocks(scheduler: Scheduler) -> None:

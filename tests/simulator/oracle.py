@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine_wire.client_messages import FinishReason, Output, Request
-from engine_wire.rank_messages import Sample, Score
+from engine_wire.messages.client_messages import FinishReason, Output, Request
+from engine_wire.messages.rank_messages import Sample, Score
 from tests.simulator.ranks import VOCABULARY, contents, sample_from, score_from
 from tests.simulator.workload import Machine
 

@@ -4,11 +4,11 @@ import math
 import random
 from collections.abc import Callable, Sequence
 
-from engine_wire.block_tables import BlockTables
-from engine_wire.client_messages import Request, Vocabulary
-from engine_wire.rank_messages import Row, Sample, Score, StepPlan
-from engine_wire.sampling_params import SamplingParams
-from workers.sampling import Samplers, SequenceSampler
+from engine_wire.messages.block_tables import BlockTables
+from engine_wire.messages.client_messages import Request, Vocabulary
+from engine_wire.messages.rank_messages import Row, Sample, Score, StepPlan
+from engine_wire.options.sampling_params import SamplingParams
+from workers.sampling.sampler import Samplers, SequenceSampler
 
 VOCABULARY = Vocabulary((b"a", b"b", b"ab", b"", b"c", b"d", b"ca", b"e"), frozenset([3]))
 _GARBAGE = None

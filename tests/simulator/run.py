@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
-from client.journal import Journal
-from engine_proc.core.group import Place
-from engine_proc.core.recovery import Recovery, Remedy, is_control
-from engine_proc.core.scheduler import Scheduler
-from engine_proc.core.verdicts import Verdict
-from engine_wire.client_messages import Output, Request
-from engine_wire.controls import num_control_blocks
-from engine_wire.rank_messages import Row, Sample, Score, StepPlan
+from client.supervisor.journal import Journal
+from engine_proc.core.faults.diagnosis import Verdict
+from engine_proc.core.faults.recovery import Recovery, Remedy, is_control
+from engine_proc.core.scheduler.group import Place
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_wire.faults.canary import num_control_blocks
+from engine_wire.messages.client_messages import Output, Request
+from engine_wire.messages.rank_messages import Row, Sample, Score, StepPlan
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
 from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from client.capacity import Capacity
-from engine_wire.adapters import AdapterRef
-from engine_wire.client_messages import Request
-from engine_wire.config import EngineConfig
+from client.inputs.capacity import Capacity
 from engine_wire.errors import InvalidRequestError
-from engine_wire.images import Image
-from engine_wire.rank_messages import TokenRules
-from engine_wire.sampling_params import SamplingParams
+from engine_wire.messages.client_messages import Request
+from engine_wire.messages.rank_messages import TokenRules
+from engine_wire.model.images import Image
+from engine_wire.model.lora import AdapterRef
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.sampling_params import SamplingParams
 
 _MAX_LEN = 48
 _IMAGE_TOKEN = 8  # the size of the vocabulary

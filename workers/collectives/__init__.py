@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from engine_wire.progress import Collective
-from workers.kernels import Tensor
+from engine_wire.faults.progress import Collective
+from workers.backends.kernels import Tensor
 
 
 class Transport(Protocol):

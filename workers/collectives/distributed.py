@@ -9,9 +9,9 @@ from torch import distributed
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from engine_wire.launch import RankLaunch
-from engine_wire.progress import Collective, Slot
-from workers.kernels import Tensor
+from engine_wire.faults.progress import Collective, Slot
+from engine_wire.messages.launch import RankLaunch
+from workers.backends.kernels import Tensor
 
 _VARIABLES = {
     # NCCL serves no status port.

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine_wire.progress import Collective, Slot
-from workers.kernels import HostFloats, Tensor
-from workers.kernels.cpu import exchange
-from workers.kernels.cpu.jit import Ints
-from workers.kernels.cpu.waiting import SLEEP_NS
+from engine_wire.faults.progress import Collective, Slot
+from workers.backends.cpu import exchange
+from workers.backends.cpu.jit import Ints
+from workers.backends.cpu.waiting import SLEEP_NS
+from workers.backends.kernels import HostFloats, Tensor
 
 _ROWS_IN_A_ROUND = 32  # of a gather. Only the pages that are used take memory.
 _ALL_GATHER = int(Collective.ALL_GATHER)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine_wire.config import EngineConfig
-from engine_wire.progress import Slot
-from engine_wire.sharding import Shard
+from engine_wire.faults.progress import Slot
+from engine_wire.model.sharding import Shard
+from engine_wire.options.config import EngineConfig
+from workers.backends.kernels import AttentionInputs, ImageInputs, Kernels, Tensor
 from workers.collectives import Collectives
-from workers.kernels import AttentionInputs, ImageInputs, Kernels, Tensor
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from engine_wire.model_spec import ATTENTION_OUT, QKV
-from workers.checkpoint import Checkpoint, Weight
-from workers.kernels import LayerCache, Tensor
+from engine_wire.model.spec import ATTENTION_OUT, QKV
+from workers.backends.kernels import LayerCache, Tensor
 from workers.layers import RankContext, StepContext
 from workers.layers.linear import Linear
 from workers.layers.norm import HeadNorm
+from workers.weights.checkpoint import Checkpoint, Weight
 
 
 class Attention:

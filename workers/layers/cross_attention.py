@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from engine_wire.model_spec import ATTENTION_OUT, QKV
-from workers.checkpoint import Checkpoint
-from workers.kernels import AttentionShape, LayerCache, Tensor
+from engine_wire.model.spec import ATTENTION_OUT, QKV
+from workers.backends.kernels import AttentionShape, LayerCache, Tensor
 from workers.layers import RankContext, StepContext
 from workers.layers.attention import load_cache_scales
 from workers.layers.linear import Linear, load_gain
 from workers.layers.mlp import GatedMlp
 from workers.layers.norm import AddNorm, HeadNorm
-from workers.sight import Exposure
+from workers.models.cross_attention_mask import Exposure
+from workers.weights.checkpoint import Checkpoint
 
 _NO_STEP = StepContext(None, None)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workers.checkpoint import Checkpoint, Weight
-from workers.kernels import Tensor
+from workers.backends.kernels import Tensor
 from workers.layers import Module, RankContext, StepContext
 from workers.layers.low_rank import LowRank
+from workers.weights.checkpoint import Checkpoint, Weight
 
 
 class Linear:

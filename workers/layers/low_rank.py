@@ -6,10 +6,10 @@ other is split too, and the ranks sum A(x) before they apply B.
 
 from collections.abc import Sequence
 
-from engine_wire.sharding import split
-from workers.adapter_store import StoredAdapter
-from workers.kernels import LoraShape, Tensor
+from engine_wire.model.sharding import split
+from workers.backends.kernels import LoraShape, Tensor
 from workers.layers import Module, RankContext
+from workers.weights.lora_store import StoredAdapter
 
 
 class LowRank:

@@ -1,10 +1,10 @@
 """The gated MLP, split by its inner columns."""
 
-from engine_wire.model_spec import GATE_UP, MLP_OUT
-from workers.checkpoint import Checkpoint
-from workers.kernels import Tensor
+from engine_wire.model.spec import GATE_UP, MLP_OUT
+from workers.backends.kernels import Tensor
 from workers.layers import RankContext, StepContext
 from workers.layers.linear import Linear
+from workers.weights.checkpoint import Checkpoint
 
 
 class GatedMlp:

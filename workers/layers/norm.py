@@ -1,8 +1,8 @@
 """RMS norms: after the residual sum, repeated on every rank, and on each head of the queries and keys."""
 
-from workers.checkpoint import Checkpoint, Weight
-from workers.kernels import Tensor
+from workers.backends.kernels import Tensor
 from workers.layers import RankContext
+from workers.weights.checkpoint import Checkpoint, Weight
 
 
 class AddNorm:

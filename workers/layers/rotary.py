@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_wire.model_spec import Rope
-from workers.kernels import HostFloats
+from engine_wire.model.spec import Rope
+from workers.backends.kernels import HostFloats
 
 
 class Rotary:

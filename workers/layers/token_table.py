@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from workers.checkpoint import Checkpoint
-from workers.kernels import Matrix, Tensor
+from workers.backends.kernels import Matrix, Tensor
 from workers.layers import Module, RankContext
 from workers.layers.linear import Product, load_input_scale
+from workers.weights.checkpoint import Checkpoint
 
 
 def _load_table(context: RankContext, checkpoint: Checkpoint, name: str, num_rows: int, own: range) -> Matrix:

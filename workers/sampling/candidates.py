@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.kernels import HostFloats
+from workers.backends.kernels import HostFloats
 
 TokenIds = NDArray[np.intp]
 Mask = NDArray[np.bool_]

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine_wire.rank_messages import Briefing, Sample
-from workers.kernels import HostFloats
+from engine_wire.messages.rank_messages import Briefing, Sample
+from workers.backends.kernels import HostFloats
 from workers.sampling import filters, repetition, shaping
 from workers.sampling.candidates import Candidates, TokenIds
 from workers.sampling.logprobs import logprobs_of

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from engine_wire.sampler_settings import CUTOFF_UNIT
+from engine_wire.options.sampler_settings import CUTOFF_UNIT
 from workers.sampling.candidates import Candidates, highest
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from engine_wire.grammars import load_tokenizer, new_matcher, problem_of
-from engine_wire.model_spec import ModelSpec
+from engine_wire.model.spec import ModelSpec
+from engine_wire.text.grammars import load_tokenizer, new_matcher, problem_of
 from workers.sampling.candidates import TokenIds
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from workers.kernels import HostFloats
+from workers.backends.kernels import HostFloats
 from workers.sampling.candidates import Candidates, highest
 
 MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from engine_wire.sampler_settings import MIN_TEMPERATURE
+from engine_wire.options.sampler_settings import MIN_TEMPERATURE
 from workers.sampling.candidates import Candidates
 
 

@@ -12,7 +12,7 @@ from importlib import resources
 
 import msgspec
 
-from engine_wire.incidents import Incident, RequestRecord
+from engine_wire.faults.incidents import Incident, RequestRecord
 
 _INCIDENT_VIEW = ("base.css", "incident.css", "dom.js", "words.js", "fates.js", "lanes.js", "stacks.js", "incident.js")
 _LIVE_VIEW = ("overview.css", "plots.js", "overview.js", "server.js", "live.js")

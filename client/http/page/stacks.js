@@ -1,6 +1,6 @@
 // An incident's stacks. Equal ones are shown once, those of the ranks that failed first.
 
-// As in engine_wire/stacks.py: it reads py-spy's format and faulthandler's.
+// As in engine_wire/system/stacks.py: it reads py-spy's format and faulthandler's.
 const MAIN_THREAD = /^(?:Thread .*MainThread|Current thread ).*\n((?:[ \t]+\S.*\n?)+)/m;
 
 function stacksView(incident) {

@@ -1,0 +1,194 @@
+"""The JSON of a choice, for completions and for chat, whole and streamed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from client.http.apis.requests import Order
+from client.inputs.chat import Chat
+from client.inputs.chat.contents import text_of
+from client.inputs.tokenizer import Tokenizer
+from client.outputs.results import CompletionOutput, Delta, TokenLogprob
+from client.parsers.tools.reader import CallPart, CallReader
+from engine_wire.messages.client_messages import Request
+from engine_wire.text.token_bytes import Spelling
+
+Json = dict[str, Any]
+PromptLogprobs = list[TokenLogprob | None] | None
+
+
+class Format(Protocol):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None: ...
+
+    def opening_choices(self) -> list[Json]: ...
+
+    def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
+        """The parts of one choice come in order."""
+
+    def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
+        """What stands beside the choices."""
+
+
+class CompletionFormat:
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        self._order = order
+        self._requests = requests
+        self._tokenizer = tokenizer
+        self._spelling = Spelling(tokenizer.vocabulary, order.params)
+        self._echoes = list(map(self._echo_of, order.prompts, requests))
+        self._ends: dict[int, tuple[int, int | None]] = {}  # by choice: its characters so far, and its last token
+
+    def opening_choices(self) -> list[Json]:
+        return []
+
+    def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
+        common, number = self._order.common, index // self._order.params.n
+        echo = "" if index in self._ends else self._echoes[number]
+        self._ends.setdefault(index, (len(echo), None))
+        logprobs = (
+            None if part.logprobs is None else self._logprobs(part.logprobs, self._offsets(index, part.token_ids))
+        )
+        if logprobs and prompt_logprobs and common.echo:
+            echoed = self._echoed_logprobs(self._requests[number], echo, prompt_logprobs)
+            logprobs = {name: echoed[name] + values for name, values in logprobs.items()}
+        choice = {"index": index, "text": echo + part.text, "logprobs": logprobs}
+        ending = {"finish_reason": part.finish_reason, "stop_reason": part.stop_reason}
+        return choice | ending | _prompt_logprobs(prompt_logprobs, common.prompt_logprobs)
+
+    def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
+        return {}
+
+    def _echo_of(self, prompt: object, request: Request) -> str:
+        params = self._order.params
+        if not self._order.common.echo:
+            return ""
+        if isinstance(prompt, str) and params.truncate_prompt_tokens is None:
+            return prompt
+        return self._tokenizer.decode(request.prompt_token_ids, skip_special_tokens=params.skip_special_tokens)
+
+    def _logprobs(self, entries: Sequence[TokenLogprob], offsets: Iterable[int]) -> dict[str, list[Any]]:
+        count = self._order.params.logprobs
+        return {
+            "tokens": [entry.token for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{each.token: each.logprob for each in (*entry.top[:count], entry)} for entry in entries],
+            "text_offset": list(offsets),
+        }
+
+    def _echoed_logprobs(self, request: Request, echo: str, scored: list[TokenLogprob | None]) -> dict[str, list[Any]]:
+        first = request.prompt_token_ids[0]
+        entries = [TokenLogprob(first, self._tokenizer.token_bytes[first], 0.0), *filter(None, scored)]
+        logprobs = self._logprobs(entries, self._offsets_in(echo.encode(), entries))
+        logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return logprobs
+
+    def _offsets(self, index: int, token_ids: list[int]) -> Iterator[int]:
+        for token_id in token_ids:
+            offset, previous_id = self._ends[index]
+            self._ends[index] = offset + _num_characters(self._spelling.piece(previous_id, token_id)), token_id
+            yield offset
+
+    def _offsets_in(self, text: bytes, entries: list[TokenLogprob]) -> Iterator[int]:
+        """A tokenizer may have added what the text lacks: a special token, or a space at the start."""
+        at = offset = 0
+        for entry in entries:
+            yield offset
+            piece = entry.token_bytes
+            if not text.startswith(piece, at):
+                piece = self._tokenizer.vocabulary.token_bytes[entry.token_id].removeprefix(b" ")
+            offset += _num_characters(text[at : at + len(piece)])
+            at += len(piece)
+
+
+class ChatFormat:
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        [chat] = order.prompts
+        assert isinstance(chat, Chat)
+        last, indexes = chat.messages[-1], range(order.params.n)
+        echo = ""
+        if last["role"].strip().lower() == "assistant":
+            said = text_of(last.get("content"), on_image=lambda *_: "")
+            if order.common.echo:
+                echo = said
+            elif order.tool_use and chat.continue_final_message:  # the rest of a call makes sense only with its start
+                echo = order.tool_use.form.unfinished_call(said)
+        self._order = order
+        self._tokenizer = tokenizer
+        self._starts = dict.fromkeys(indexes, echo + chat.answer_start)  # until each choice has begun
+        self._readers: dict[int, CallReader] = {each: order.tool_use.reader() for each in indexes if order.tool_use}
+
+    def opening_choices(self) -> list[Json]:
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for index in self._starts]
+
+    def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
+        logprobs = None
+        if part.logprobs is not None:
+            entries = [_token(entry) | {"top_logprobs": list(map(_token, entry.top))} for entry in part.logprobs]
+            logprobs = {"content": entries}
+        text, reason = self._starts.pop(index, "") + part.text, str(part.finish_reason) if part.finish_reason else None
+        message: Json = {"content": text}
+        if reader := self._readers.get(index):
+            cut_before = self._cut_before(part)
+            parts = reader.push(text, is_last=reason is not None, cut_before=cut_before)
+            message = {"content": parts.content or (None if parts.calls else "")}
+            message |= (
+                {"tool_calls": [_call(each, isinstance(part, Delta)) for each in parts.calls]} if parts.calls else {}
+            )
+            if reason == "stop" and reader.num_calls and (cut_before is None or not reader.is_in_arguments):
+                reason = "tool_calls"
+        content = {"delta": message} if isinstance(part, Delta) else {"message": {"role": "assistant"} | message}
+        return {
+            "index": index,
+            **content,
+            "logprobs": logprobs,
+            "finish_reason": reason,
+            "stop_reason": part.stop_reason,
+        }
+
+    def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
+        return _prompt_logprobs(prompt_logprobs, self._order.common.prompt_logprobs)
+
+    def _cut_before(self, part: CompletionOutput | Delta) -> str | None:
+        """None if the model ended the output itself. Otherwise the stop text that was left out of it, if any."""
+        stop = part.stop_reason
+        if part.finish_reason == "stop" and (stop is None or stop in self._tokenizer.vocabulary.eos_token_ids):
+            return None
+        if stop is None or self._order.params.include_stop_str_in_output:
+            return ""
+        return stop if isinstance(stop, str) else self._tokenizer.token_bytes[stop].decode(errors="ignore")
+
+
+def _num_characters(piece: bytes) -> int:
+    """A character counts with the token that holds its first byte."""
+    return sum(byte & 0xC0 != 0x80 for byte in piece)
+
+
+def _token(entry: TokenLogprob) -> Json:
+    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
+
+
+def _call(part: CallPart, is_streamed: bool) -> Json:
+    index = {"index": part.index} if is_streamed else {}
+    if part.id is None:
+        return index | {"function": {"arguments": part.arguments}}
+    return index | {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
+
+
+def _prompt_logprobs(entries: PromptLogprobs, count: int | None) -> Json:
+    """In vLLM's shape: for each position, by token id, the prompt's own token and then the likeliest."""
+    if entries is None or count is None:
+        return {}
+
+    def position(entry: TokenLogprob) -> dict[int, Json]:
+        ranked = [(entry.rank, entry), *enumerate(entry.top[:count], 1)]
+        return {each.token_id: {"logprob": each.logprob, "rank": n, "decoded_token": each.token} for n, each in ranked}
+
+    return {"prompt_logprobs": [entry and position(entry) for entry in entries]}

@@ -1,0 +1,132 @@
+"""What a completion or chat request asks for."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from client.http.apis.aliases import Fields
+from client.http.apis.tool_use import ToolFields, ToolUse, plan_tool_use
+from client.inputs.capacity import MAX_ANSWER_ENTRIES
+from client.inputs.chat import Chat
+from client.inputs.prompt_types import Input, as_prompts
+from client.inputs.request_builder import RequestBuilder
+from engine_wire.errors import InvalidRequestError
+from engine_wire.messages.client_messages import Request
+from engine_wire.options.fields import convert
+from engine_wire.options.sampling_params import NumLogprobs, SamplingParams
+
+MAX_PROMPTS = 1024
+MAX_SEQUENCES = 8192  # of all prompts together
+MAX_SETTINGS_BYTES = 2**26
+_BYTES_PER_ID = 40  # in a Python tuple
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Common(Struct, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    logprobs: NumLogprobs | bool = False
+    top_logprobs: NumLogprobs = 0
+    prompt_logprobs: NumLogprobs | None = None
+
+
+class _Completion(Common):
+    prompt: str | list[Any]
+
+
+class ChatFields(Struct, kw_only=True):
+    messages: list[Any]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Annotated[dict[str, Any], Meta(max_length=256)] = {}
+    # These two are variables of the template.
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+
+    def chat(self, tools: list[dict[str, Any]] | None) -> Chat:
+        given = {name: value for name in ("documents", "reasoning_effort") if (value := getattr(self, name))}
+        variables = given | self.chat_template_kwargs
+        return Chat(self.messages, tools, self.add_generation_prompt, self.continue_final_message, variables)
+
+
+COMPLETION_FIELDS = {*_Completion.__struct_fields__, *SamplingParams.__struct_fields__}
+CHAT_FIELDS = {*COMPLETION_FIELDS - {"prompt"}, *ChatFields.__struct_fields__, *ToolFields.__struct_fields__}
+
+
+@dataclass(frozen=True)
+class Order:
+    common: Common
+    prompts: list[Input]
+    params: SamplingParams
+    tool_use: ToolUse | None = None
+
+
+def completion_order(fields: Fields, _builder: RequestBuilder) -> Order:
+    body = convert(fields.values, _Completion)
+    if fields.values.get("tools"):
+        raise InvalidRequestError("tools is set, and needs messages: use /v1/chat/completions", "tools")
+    prompts = as_prompts(body.prompt)
+    if not 1 <= len(prompts) <= MAX_PROMPTS:
+        raise InvalidRequestError(f"prompt must hold 1 to {MAX_PROMPTS} prompts, not {len(prompts)}", "prompt")
+    num_logprobs, num_scored = _num_logprobs(body), body.prompt_logprobs
+    if body.echo and num_logprobs is not None:
+        num_scored = max(num_logprobs, num_scored or 0)
+    params = SamplingParams.parse(fields.values | {"logprobs": num_logprobs, "prompt_logprobs": num_scored})
+    return _checked(Order(body, prompts, params))
+
+
+def chat_order(fields: Fields, builder: RequestBuilder) -> Order:
+    common, body = convert(fields.values, Common), convert(fields.values, ChatFields)
+    if fields.sent_as.get("add_special_tokens") == "add_bos_token":  # it asks for one, and templates write their own
+        del fields.values["add_special_tokens"]
+    tool_use = plan_tool_use(fields, builder)
+    chat = replace(body.chat(tool_use.tools), answer_start=tool_use.answer_start) if tool_use else body.chat(None)
+    params = SamplingParams.parse({"max_tokens": None} | fields.values | {"logprobs": _num_logprobs(common)})
+    return _checked(Order(common, [chat], params, tool_use))
+
+
+def check_copies(order: Order, requests: list[Request]) -> None:
+    """Each prompt takes a copy of the settings to the engine, and each choice has one of what is said of its prompt."""
+    params, rules = requests[0].params, requests[0].rules
+    id_lists = params.logit_bias, params.custom_token_bans, params.allowed_token_ids, rules.dry_breaker_ids
+    num_ids = sum(len(each or ()) for each in (*id_lists, *rules.banned_sequences))
+    if len(requests) > 1:
+        num_bytes = len(requests) * (len(msgspec.msgpack.encode((params, rules))) + _BYTES_PER_ID * num_ids)
+        _check_count("prompts * the bytes that the sampling fields take", num_bytes, MAX_SETTINGS_BYTES, "prompt")
+    if order.common.echo or params.prompt_logprobs is not None:
+        count = sum(len(each.prompt_token_ids) for each in requests) * params.n * (1 + (params.prompt_logprobs or 0))
+        field = "echo" if order.common.echo else "prompt_logprobs"
+        _check_count(f"With {field}, prompt tokens * n * (1 + logprobs)", count, MAX_ANSWER_ENTRIES, field)
+
+
+def _num_logprobs(common: Common) -> int | None:
+    """Completions give a number, and chat a switch with top_logprobs. Each takes the other's way too."""
+    if common.logprobs is False and common.top_logprobs:
+        raise InvalidRequestError(
+            f"top_logprobs is {common.top_logprobs}, and needs logprobs to be true", "top_logprobs"
+        )
+    if isinstance(common.logprobs, bool):
+        return common.top_logprobs if common.logprobs else None
+    return max(common.logprobs, common.top_logprobs)
+
+
+def _checked(order: Order) -> Order:
+    params, field = order.params, "prompt" if len(order.prompts) > 1 else "n"
+    if (num_sequences := len(order.prompts) * params.width) > 1:
+        num_entries = num_sequences * (params.max_tokens or 0) * (1 + (params.logprobs or 0))
+        _check_count("prompts * choices", num_sequences, MAX_SEQUENCES, field)
+        _check_count("prompts * choices * max_tokens * (1 + logprobs)", num_entries, MAX_ANSWER_ENTRIES, field)
+    return order
+
+
+def _check_count(what: str, count: int, limit: int, field: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{what} is {count}, over the limit of {limit}. Ask for less at once.", field)

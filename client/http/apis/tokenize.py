@@ -1,0 +1,50 @@
+"""/tokenize and /detokenize, in vLLM's shapes."""
+
+from contextlib import AbstractContextManager
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from client.http.apis.aliases import Fields
+from client.http.apis.requests import ChatFields
+from client.http.bodies import MAX_COMMAS
+from client.inputs.chat import Chat
+from client.inputs.request_builder import RequestBuilder
+from client.inputs.token_rules import check_token_ids
+from engine_wire.options.fields import convert
+
+Turn = AbstractContextManager[object]  # large bodies are worked on one at a time
+
+
+class _Options(Struct):
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    tools: list[dict[str, Any]] | None = None
+
+
+class _Text(Struct):
+    prompt: str
+
+
+class _Tokens(Struct):
+    tokens: Annotated[list[int], Meta(max_length=MAX_COMMAS)]
+    skip_special_tokens: bool = False
+
+
+def tokenize(fields: Fields, builder: RequestBuilder, turn: Turn) -> dict[str, Any]:
+    values, options = fields.values, convert(fields.values, _Options)
+    prompt: str | Chat = (
+        convert(values, ChatFields).chat(options.tools) if "messages" in values else convert(values, _Text).prompt
+    )
+    given = builder.load_images(prompt)
+    with turn:
+        token_ids = builder.tokenize(given, options.add_special_tokens, must_fit=False)
+        pieces = builder.tokenizer.wrapper.convert_ids_to_tokens(token_ids) if options.return_token_strs else None
+    return {"count": len(token_ids), "max_model_len": builder.max_model_len, "tokens": token_ids, "token_strs": pieces}
+
+
+def detokenize(fields: Fields, builder: RequestBuilder, turn: Turn) -> dict[str, Any]:
+    with turn:
+        body = convert(fields.values, _Tokens)
+        check_token_ids(body.tokens, len(builder.tokenizer.prompt_token_bytes), "tokens")
+        return {"prompt": builder.tokenizer.decode(body.tokens, skip_special_tokens=body.skip_special_tokens)}

@@ -1,0 +1,129 @@
+"""What `tools` and `tool_choice` mean for a chat request's prompt, its constraint and the reading of its answer."""
+
+import reprlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from client.http.apis.aliases import Fields
+from client.inputs.grammar.checker_link import RuleSchema
+from client.inputs.grammar.schema_tree import root_types
+from client.inputs.request_builder import RequestBuilder
+from client.parsers.tools.formats import HERMES, CallFormat
+from client.parsers.tools.grammar import CallGrammar, Schema
+from client.parsers.tools.reader import CallReader
+from engine_wire.errors import InvalidRequestError
+from engine_wire.options.fields import convert
+from engine_wire.options.sampler_settings import GUIDES
+
+MAX_TOOLS = 1024
+_MODES = {"none": "none", "auto": "auto", "": "auto", "required": "required", "any": "required"}
+_NAMES_FOR_OBJECT = frozenset(["object", "dict"])
+
+
+class _Function(Struct):
+    name: Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: _Function
+    type: Literal["function"] = "function"
+
+
+class _Tools(Struct):
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
+
+
+class ToolFields(_Tools):
+    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    tools: list[dict[str, Any]]  # for the template, as they were sent
+    form: CallFormat
+    names: frozenset[str]
+    is_parallel: bool
+    answer_start: str = ""  # a call that must come is begun in the prompt
+
+    def reader(self) -> CallReader:
+        return CallReader(self.form, self.names, is_parallel=self.is_parallel)
+
+
+def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
+    """It adds to `fields` what the calls need."""
+    body, tokenizer = convert(fields.values | _usual_choice(fields.values), ToolFields), builder.tokenizer
+    choice, schemas = body.tool_choice, _callable_schemas(body)
+    if not schemas:
+        return None
+    if choice == "auto" and builder.template.call_format is None:
+        raise InvalidRequestError(
+            "tool_choice is 'auto', and the chat template writes calls in a format that is not known. Use 'required' "
+            "or name a tool, or start the server with --tool-call-parser.",
+            "tool_choice",
+        )
+    form, values = builder.template.call_format or HERMES, fields.values
+    grammar = CallGrammar(form, schemas, tokenizer.control_ids, is_parallel=body.parallel_tool_calls)
+    # Unlike the guided_ fields, response_format speaks only of an answer that is no call.
+    answer = None
+    if fields.sent_as.get("guided_json") == "response_format":
+        answer = RuleSchema(values.pop("guided_json"), values.get("guided_json_strict") is True)
+    is_strict = any(tool.function.strict for tool in body.tools) and values.keys().isdisjoint(GUIDES)
+    answer_start = ""
+    if choice != "auto":
+        answer_start, lark = grammar.required() if choice == "required" else grammar.named()
+        fields.set_guide("guided_grammar", lark, "tools")
+    elif answer is not None or is_strict:
+        fields.set_guide("guided_grammar", grammar.optional(answer), "tools" if answer is None else "response_format")
+    if any(marker.encode() in tokenizer.vocabulary.special_bytes.values() for marker in form.markers):
+        values |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+    return ToolUse(values["tools"], form, frozenset(schemas), body.parallel_tool_calls, answer_start)
+
+
+def _usual_choice(values: dict[str, Any]) -> dict[str, Any]:
+    """The fields that a tool_choice means, where it is spelt as in Mistral's, Anthropic's or the Responses API."""
+    choice: Any = values.get("tool_choice")
+    fields = {}
+    if isinstance(choice, dict) and choice.get("disable_parallel_tool_use") is True:
+        fields["parallel_tool_calls"] = False
+    match choice:
+        case str(mode) | {"type": str(mode)} if mode.lower() in _MODES:
+            return fields | {"tool_choice": _MODES[mode.lower()]}
+        case {"name": name} if "function" not in choice:
+            return fields | {"tool_choice": {"function": {"name": name}}}
+        case str(name) if any(tool.function.name == name for tool in convert(values, _Tools).tools):
+            return {"tool_choice": {"function": {"name": name}}}
+    return fields
+
+
+def _schema_of(function: _Function) -> RuleSchema:
+    schema = {"properties": {}} if function.parameters is None else function.parameters
+    named = schema.get("type")
+    types = [str(each) for each in (named if isinstance(named, list) else [named])] if named else root_types(schema)
+    if types and _NAMES_FOR_OBJECT.isdisjoint(map(str.lower, types)):
+        found = " or ".join(sorted(types))[:100]
+        message = f"The tool {function.name!r} has parameters of type {found!r}, and they must be an object"
+        raise InvalidRequestError(f"{message}. Make that value a property of one.", "tools")
+    return RuleSchema(schema, bool(function.strict))
+
+
+def _callable_schemas(body: ToolFields) -> dict[str, RuleSchema]:
+    """By name, for the tools that may be called."""
+    functions, choice = [tool.function for tool in body.tools], body.tool_choice
+    for name, count in Counter(function.name for function in functions).items():
+        if count > 1:
+            raise InvalidRequestError(f"tools has the name {name!r} {count} times, and may have it once", "tools")
+    schemas = {each.name: _schema_of(each) for each in functions}
+    if isinstance(choice, _Tool):
+        if (name := choice.function.name) not in schemas:
+            message = f"tool_choice names {name!r}, and tools has only {reprlib.repr(list(schemas))}"
+            raise InvalidRequestError(message, "tool_choice")
+        return {name: schemas[name]}
+    if choice == "required" and not schemas:
+        raise InvalidRequestError("tool_choice is 'required', and tools must then have at least one", "tool_choice")
+    return {} if choice == "none" else schemas

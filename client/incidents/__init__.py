@@ -1,0 +1,1 @@
+"""Incidents on the client: storage, reports, replay, and the validation of injected faults."""

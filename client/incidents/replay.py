@@ -1,0 +1,174 @@
+"""Running an incident's step again on fresh ranks, to see whether its fault repeats.
+
+A fault of the ranks is replayed row for row. For a fault of the engine there is no plan on record, so its requests are
+sent again, and run until they have passed the place where they were.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from client.inputs.token_rules import check_token_ids
+from client.session import Session
+from client.supervisor.journal import Event
+from engine_wire.errors import InvalidRequestError, LockstepError
+from engine_wire.faults.canary import CONTROL_PREFIX
+from engine_wire.faults.incidents import Incident, RequestRecord
+from engine_wire.messages.client_messages import Output, Replay, Request, Take
+from engine_wire.model.images import Image
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.fields import convert
+from engine_wire.options.sampling_params import SamplingParams
+
+_TOKENS_PAST = 32  # an engine may have run some steps that it never reported
+_POLL_S = 0.02
+# These are about the first run's host and callers. A file from somebody else should not choose them.
+_NOT_REPLAYED = ("incident_dir", "chat_template", "allowed_media_domains", "lora_modules")
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    incident: str
+    repeats: bool
+    summary: str
+    notes: list[str]  # where the replay differs from the first run
+    row_errors: dict[str, str] = {}  # by request
+    new_incident: Incident | None = None
+
+
+def replay(incident: Incident, options: Mapping[str, Any]) -> Finding:
+    """`options` replace the engine's recorded ones."""
+    records, has_plan = _records_of(incident), bool(incident.progress)
+    with contextlib.closing(Session(_options_of(incident, has_plan) | dict(options))) as session:
+        session.start()
+        try:
+            takes = tuple(Take(_request_of(each, session), each.start, each.end) for each in records)
+            for rule in incident.injected:
+                session.inject_fault(msgspec.to_builtins(rule))
+            if has_plan:
+                _check_step(takes, session)
+        except InvalidRequestError as error:
+            raise LockstepError(f"Incident {incident.id} cannot be replayed with these options: {error}") from None
+        answer = session.replay(Replay(takes, incident.step)) if has_plan else None
+        new = _first_incident(session, answer.done if answer else _send_again(takes, session))
+        replayed = answer.result() if answer and not (new and new.kind.startswith("engine")) else None
+
+    errors, is_early = (replayed.row_errors, not replayed.has_reached_step) if replayed else ({}, False)
+    what = f"Step {incident.step:,}" if has_plan else "The engine"
+    if not (new or errors):
+        summary = f"The fault does not repeat. {what} passed with the same requests, so look at the host, not at them."
+    else:
+        when = "It came sooner, while the cache was being refilled. " if is_early else ""
+        summary = f"The fault repeats. {when}{new.summary if new else next(iter(errors.values()))}"
+    notes = [f"Armed the injected rule {msgspec.json.encode(rule).decode()} again." for rule in incident.injected]
+    notes += ["Pixels are not recorded, so the images were black."] * any(each.images for each in records)
+    if new and incident.kind not in (new.kind, "bad_request"):
+        notes.append(f"The first verdict was {incident.kind}, and this one is {new.kind}.")
+    return Finding(
+        incident=incident.id,
+        repeats=bool(new or errors),
+        summary=summary,
+        notes=notes,
+        row_errors=errors,
+        new_incident=new,
+    )
+
+
+def _records_of(incident: Incident) -> list[RequestRecord]:
+    records = [each for each in incident.requests if not each.request_id.startswith(CONTROL_PREFIX)]
+    if incident.kind == "straggler":
+        raise LockstepError(f"Incident {incident.id} is about a slow rank. No step failed, so none can be replayed.")
+    if not records:
+        raise LockstepError(f"No request was running at incident {incident.id}, so there is no step to replay.")
+    if any(each.token_ids is None or each.params is None for each in records):
+        raise LockstepError(
+            f"Incident {incident.id} holds no prompts, so it cannot be replayed. A server records them only with "
+            "--record-prompts."
+        )
+    return records
+
+
+def _options_of(incident: Incident, has_plan: bool) -> dict[str, Any]:
+    known = set(EngineConfig.__struct_fields__).difference(_NOT_REPLAYED)
+    options = {name: value for name, value in incident.config.items() if name in known}
+    modules = [msgspec.json.encode({"name": name, "path": path}).decode() for name, path in incident.adapters.items()]
+    options |= {"lora_modules": modules, "enable_fault_injection": True}
+    return options | ({"num_kv_blocks": None} if has_plan else {})  # in a replay, rows share no blocks
+
+
+def _request_of(record: RequestRecord, session: Session) -> Request:
+    assert record.token_ids is not None and record.params is not None
+    prompt, output = record.token_ids[: record.prompt_len], record.token_ids[record.prompt_len or 2**62 :]
+    params = replace(convert(record.params, SamplingParams), deadline_s=None, truncate_prompt_tokens=None)
+    [request], spec = session.builder.build([[0]], params), session.spec
+    check_token_ids(record.token_ids, len(session.builder.tokenizer.prompt_token_bytes), "token_ids")
+    if record.images and not spec.vision:
+        raise InvalidRequestError("it has images, and this model reads only text")
+    tile = bytes(3 * spec.vision.tile_size**2 if spec.vision else 0)
+    images = tuple(
+        Image(**msgspec.structs.asdict(each), digest=b"", pixels=tile * each.num_tiles) for each in record.images
+    )
+    return replace(
+        request,
+        request_id=record.request_id,
+        prompt_token_ids=prompt,
+        unfinished={record.choice: output},
+        sampler_states={} if record.sampler_state is None else {record.choice: record.sampler_state},
+        num_scores=max(record.start, 0),
+        images=images,
+        num_image_slots=sum(each.num_slots for each in images) if spec.cross_layers else 0,
+    )
+
+
+def _check_step(takes: tuple[Take, ...], session: Session) -> None:
+    """Ranks trust a plan, and a file may have been edited."""
+    config, num_blocks = session.config, session.snapshot().kv.total_blocks
+    image_slots = session.spec.blocks_per_image(config.block_size) * config.block_size
+    for request, start, end in map(msgspec.structs.astuple, takes):
+        num_tokens = len(request.prompt_token_ids) + sum(map(len, request.unfinished.values()))
+        if not (request.prompt_token_ids and -request.num_image_slots <= start < end <= num_tokens):
+            raise InvalidRequestError(f"a row runs from {start} to {end}, in a sequence of {num_tokens} tokens")
+        if end > (session.max_model_len or 0):
+            raise InvalidRequestError(f"a row ends at {end}, and --max-model-len is {session.max_model_len}")
+        if request.num_image_slots != image_slots * len(request.images):
+            raise InvalidRequestError("its images were stored for another model or --block-size")
+    for needed, limit, flag in [
+        (len(takes), config.max_num_seqs, "--max-num-seqs"),
+        (
+            sum(max(each.end, 0) - max(each.start, 0) for each in takes),
+            config.max_num_batched_tokens,
+            "--max-num-batched-tokens",
+        ),
+        (sum(each.num_blocks(config.block_size) for each in takes), num_blocks, "--num-kv-blocks"),
+    ]:
+        if needed > limit:
+            raise InvalidRequestError(f"its step needs {flag} {needed}, and has {limit}")
+
+
+def _send_again(takes: tuple[Take, ...], session: Session) -> Callable[[], bool]:
+    """Return what says whether all have got past their places, or have ended."""
+    remaining = {
+        take.request.request_id: sum(map(len, take.request.unfinished.values())) + _TOKENS_PAST for take in takes
+    }
+    for take in takes:
+        remaining[take.request.request_id] *= take.request.params.width
+
+    def count(event: Event) -> None:
+        if isinstance(event, Output):
+            remaining[event.request_id] -= 1
+
+    session.submit([replace(take.request, unfinished={}, sampler_states={}, num_scores=0) for take in takes], count)
+    return lambda: max(remaining.values()) <= 0 or not session.num_outstanding
+
+
+def _first_incident(session: Session, is_done: Callable[[], bool]) -> Incident | None:
+    while True:
+        was_done = is_done() or session.ended.done()
+        found = next((each for each in session.incident_log.all() if each.kind != "straggler"), None)
+        if found or was_done:
+            return found
+        time.sleep(_POLL_S)

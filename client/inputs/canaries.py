@@ -1,0 +1,46 @@
+"""Writing the controls: chats like a user's, which run after a fault to show whether the server itself works.
+
+There are several, which share only the template's own text. If the model fails on one ordinary token, the control
+that holds it fails too, and the next one passes, so such a token cannot pass for a broken server.
+"""
+
+import contextlib
+
+from client.inputs.chat import Chat
+from client.inputs.request_builder import RequestBuilder
+from client.models.generation_config import Defaults
+from engine_wire.errors import InvalidRequestError
+from engine_wire.faults.canary import CONTROL_PREFIX, NUM_DECODE_STEPS, max_control_len
+from engine_wire.messages.client_messages import Request
+from engine_wire.options.sampling_params import SamplingParams
+
+CONTROL_TEXTS = (
+    "Describe how rain forms over hills, and why the rivers below rise some hours later. ",
+    "beschreibe kurz wie aus mehl wasser und salz ein brot wird ",
+    "17+25=42;42-30=12;12*8=96;96/32=3;",
+)
+_TENANT = b"control"
+
+
+def build_controls(builder: RequestBuilder, defaults: Defaults, block_size: int) -> tuple[Request, ...]:
+    """They sample with the model's own settings, as most requests do."""
+    length = min(max_control_len(block_size), builder.max_model_len)
+    num_decodes = min(NUM_DECODE_STEPS, length // 2)
+    params = defaults.fill(SamplingParams(max_tokens=num_decodes, min_tokens=0, ignore_eos=True, seed=0, logprobs=1))
+    return tuple(
+        Request(f"{CONTROL_PREFIX}{number}", _prompt(builder, text, length - num_decodes), params, tenant=_TENANT)
+        for number, text in enumerate(CONTROL_TEXTS)
+    )
+
+
+def _prompt(builder: RequestBuilder, text: str, length: int) -> tuple[int, ...]:
+    """Return `length` tokens at most: the start and the end of a long chat, where the template's own tokens are."""
+    content = text * (1 + length // 8)  # no text has fewer tokens
+    head = length - length // 4  # room for the template's default system prompt
+    for prompt in (Chat([{"role": "user", "content": content}]), content):
+        with contextlib.suppress(InvalidRequestError):
+            token_ids = builder.tokenize(prompt, None, must_fit=False)
+            if token_ids := [each for each in token_ids if each < len(builder.tokenizer.token_bytes)]:
+                del token_ids[head : max(head, len(token_ids) - length // 4)]
+                return tuple(token_ids)
+    return (0,) * length

@@ -1,0 +1,73 @@
+"""Whether a request could finish if it had the engine to itself."""
+
+import bisect
+from dataclasses import dataclass
+
+from engine_wire.errors import ContextLengthError, InvalidRequestError
+from engine_wire.options.sampling_params import SamplingParams
+
+MAX_ANSWER_ENTRIES = 2**21  # tokens and their alternatives, in an answer with several choices
+MAX_TABLE_ENTRIES = 2**21  # the engine handles each when a request forks, and others wait meanwhile
+
+
+@dataclass
+class Capacity:
+    max_model_len: int
+    max_num_seqs: int
+    num_blocks: int  # it changes when a new engine, or another number of ranks, sizes the cache anew
+    block_size: int
+
+    def grant(self, prompt_len: int, params: SamplingParams, prompt_field: str = "prompt", image_slots: int = 0) -> int:
+        """Return its max_tokens, which if unset is all that fits, or raise an error with the numbers.
+
+        `image_slots` are those that cross-attention takes in the cache. They are no part of the context.
+        """
+        room = self.max_model_len - prompt_len
+        wanted = max(1, params.min_tokens or 0) if params.max_tokens is None else params.max_tokens
+        length_field = "min_tokens" if params.max_tokens is None and params.min_tokens else "max_tokens"
+        if room < wanted:
+            asked = f"at least {wanted}" if params.max_tokens is None else wanted
+            raise ContextLengthError.of(
+                prompt_len + wanted,
+                self.max_model_len,
+                f"The prompt has {prompt_len} tokens, and {length_field} asks for {asked} more. Shorten one of them.",
+                prompt_field if room < 1 else length_field,
+            )
+        width_field, num_slots = params.width_field, image_slots + prompt_len
+        if (least := -(-num_slots // self.block_size)) > self.num_blocks:
+            raise InvalidRequestError(
+                f"The prompt and its images need {least} blocks of {self.block_size} tokens, and the KV cache has "
+                f"{self.num_blocks}. Send fewer images.",
+                prompt_field,
+            )
+        if params.width > self.max_num_seqs:
+            raise InvalidRequestError(
+                f"{width_field} is {params.width}, and at most {self.max_num_seqs} sequences run at once "
+                "(--max-num-seqs).",
+                width_field,
+            )
+        if (num_entries := (params.width - 1) * (num_slots // self.block_size)) > MAX_TABLE_ENTRIES:
+            raise InvalidRequestError(
+                f"With {width_field} {params.width}, the prompt's blocks would be shared {num_entries} times, and the "
+                f"limit is {MAX_TABLE_ENTRIES}. Lower {width_field}, or raise --block-size.",
+                width_field,
+            )
+        lengths = range(1, max(room, 1) + 1)  # even for no output, each choice computes the prompt's last token
+        most = bisect.bisect(lengths, self.num_blocks, key=lambda n: self._blocks(num_slots, n, params))
+        if most < (wanted := max(wanted, 1)):
+            prompt = f"a prompt of {prompt_len} tokens" + (", its images" if image_slots else "")
+            raise InvalidRequestError(
+                f"With {width_field} {params.width}, {prompt} and max_tokens {wanted} need "
+                f"{self._blocks(num_slots, wanted, params)} blocks of {self.block_size} tokens, and the KV cache "
+                f"has {self.num_blocks}. Lower {width_field}" + (f", or max_tokens to {most}." if most else "."),
+                "max_tokens" if most else width_field,
+            )
+        if params.width > 1:
+            most = min(most, MAX_ANSWER_ENTRIES // (params.width * (1 + (params.logprobs or 0))))
+        return most if params.max_tokens is None else params.max_tokens
+
+    def _blocks(self, prompt_len: int, max_tokens: int, params: SamplingParams) -> int:
+        """Choices share only the prompt. Beams may share all but their last blocks, so for them it is the least."""
+        length = prompt_len + max_tokens - 1  # the last token is never computed
+        shared = ((length if params.use_beam_search else prompt_len) - 1) // self.block_size
+        return shared + params.width * (-(-length // self.block_size) - shared)

@@ -1,0 +1,80 @@
+"""What a chat template does with roles, tools and calls, learned at start-up by rendering sample conversations."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from client.inputs.chat.messages import TemplateInput
+from client.inputs.chat.renderer import Renderer
+from client.inputs.chat.rewrites import Rewrite, rewritten
+from client.inputs.chat.tracing import Trace
+from client.parsers.tools.formats import HERMES, SAMPLE_NAME, CallFormat, choose_format
+from client.parsers.tools.prompting import Message
+from engine_wire.errors import InvalidRequestError
+
+_OPTIONS = {"add_generation_prompt": True}
+_NATIVE = [each for each in Rewrite if each not in (Rewrite.CALLS_AS_TEXT, Rewrite.TOOLS_AS_TEXT)]
+
+_ARGUMENTS = {"city": "Oslo"}
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
+_TOOLS = [{"type": "function", "function": {"name": SAMPLE_NAME, "description": "A tool.", "parameters": _PARAMETERS}}]
+_ID = f"functions.{SAMPLE_NAME}:0"
+_CALL = {"id": _ID, "type": "function", "function": {"name": SAMPLE_NAME, "arguments": _ARGUMENTS}}
+
+_SYSTEM: Message = {"role": "system", "content": "sample rules"}
+_USER: Message = {"role": "user", "content": "sample question"}
+_ANSWER: Message = {"role": "assistant", "content": "sample answer"}
+_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT: Message = {"role": "tool", "content": "sample result", "tool_call_id": _ID, "name": SAMPLE_NAME}
+
+
+@dataclass(frozen=True)
+class Traits:
+    call_format: CallFormat | None
+    rewrites: Set[Rewrite]  # that every conversation gets; without them the template would show it, but wrongly
+    call_text_is_thought: bool  # the template shows the text that comes with a call only until the assistant answers
+    plain_prompt: str
+
+
+def probe(renderer: Renderer, tool_call_parser: str) -> Traits:
+    instructions = _prompt(renderer, [_USER], _TOOLS)
+    tools = _TOOLS if instructions else None
+    call = _prompt(renderer, [_USER, _CALLING, _RESULT], tools)
+    conditions = {
+        Rewrite.DEVELOPER_AS_SYSTEM: not _knows_developer(renderer),
+        Rewrite.CALLS_AS_TEXT: call is None,
+        Rewrite.ARGUMENTS_AS_TEXT: repr(_ARGUMENTS) in (call or ""),
+        Rewrite.TOOLS_AS_TEXT: instructions is None,
+    }
+    explained = [_USER, _CALLING | {"content": "sample plan"}, _RESULT]
+    shows_plan = [
+        "sample plan" in _as_given(renderer, each, tools) for each in (explained, [*explained, _ANSWER, _USER])
+    ]
+    return Traits(
+        choose_format(tool_call_parser, call, instructions),
+        {rewrite for rewrite, holds in conditions.items() if holds},
+        call_text_is_thought=call is not None and shows_plan == [True, False],
+        plain_prompt=_prompt(renderer, [_SYSTEM, _USER, _ANSWER, _USER]) or "",
+    )
+
+
+def _knows_developer(renderer: Renderer) -> bool:
+    """A template that prints whatever role it is given does not know this one."""
+    real, made_up = (_as_given(renderer, [_SYSTEM | {"role": role}, _USER]).lower() for role in ("developer", "xyzzy"))
+    return _SYSTEM["content"] in real and real != made_up.replace("xyzzy", "developer")
+
+
+def _prompt(renderer: Renderer, messages: list[Message], tools: list[Message] | None = None) -> str | None:
+    """The prompt, or None unless the template can show all of the sample, with tools and calls in its own way."""
+    sample = TemplateInput(messages, tools)
+    try:
+        rewrites = renderer.fit(Trace(sample), _OPTIONS, HERMES, set(), _NATIVE)
+        return renderer.render(rewritten(sample, rewrites, HERMES), _OPTIONS)
+    except InvalidRequestError:
+        return None
+
+
+def _as_given(renderer: Renderer, messages: list[Message], tools: list[Message] | None = None) -> str:
+    try:
+        return renderer.render(TemplateInput(messages, tools), _OPTIONS)
+    except InvalidRequestError:
+        return ""

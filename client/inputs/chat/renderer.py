@@ -1,0 +1,94 @@
+"""Running a chat template, and finding the rewrites under which it shows all of a conversation."""
+
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+from client.inputs.chat.contents import parts_of
+from client.inputs.chat.control_tokens import unmarked
+from client.inputs.chat.messages import TemplateInput
+from client.inputs.chat.rewrites import Rewrite, rewritten
+from client.inputs.chat.tracing import Trace, without_tags
+from client.parsers.tools.formats import CallFormat
+from client.parsers.tools.prompting import Message
+from engine_wire.errors import InvalidRequestError
+
+Options = Mapping[str, Any]  # keywords of apply_chat_template
+
+_SAMPLE = "sample words"
+
+
+class Renderer:
+    def __init__(self, wrapper: Any, placeholder: str) -> None:
+        self._wrapper = wrapper
+        self._placeholder = placeholder
+        self._needs_parts = not self._shows(_SAMPLE, _SAMPLE) and self._shows(
+            _SAMPLE, [{"type": "text", "text": _SAMPLE}]
+        )
+        self._takes_images = bool(placeholder) and self._shows(placeholder, [{"type": "image"}])
+
+    def render(self, given: TemplateInput, options: Options) -> str:
+        messages = list(map(self._in_parts, given.messages))
+        try:
+            text: str = self._wrapper.apply_chat_template(
+                messages, tools=given.tools, documents=given.documents or None, tokenize=False, **options
+            )
+        except Exception as error:
+            raise _refusal(error) from None
+        return text
+
+    def fit(
+        self, trace: Trace, options: Options, form: CallFormat, always: Set[Rewrite], allowed: Iterable[Rewrite]
+    ) -> Set[Rewrite]:
+        """Return the rewrites that the traced conversation needs, or raise the error that none of them cures.
+
+        Rewrites are added until the prompt is whole. Then those that it can do without are taken back, the last first.
+        """
+        tried: list[tuple[TemplateInput, InvalidRequestError | None]] = []
+
+        def error_with(rewrites: Set[Rewrite]) -> InvalidRequestError | None:
+            try:
+                candidate = rewritten(trace.tagged, rewrites, form)
+            except (TypeError, ValueError, RecursionError) as error:  # a value that JSON cannot hold
+                return _refusal(error)
+            for earlier, outcome in tried:  # most rewrites leave most conversations as they are
+                if earlier == candidate:
+                    return outcome
+            tried.append((candidate, self._error_in(candidate, trace, options)))
+            return tried[-1][1]
+
+        added: list[Rewrite] = []
+        untried = (each for each in allowed if each not in always)
+        while error := error_with({*always, *added}):
+            if (rewrite := next(untried, None)) is None:
+                raise error
+            added.append(rewrite)
+        needed = {*always, *added}
+        for rewrite in reversed(added[:-1]):
+            if error_with(needed - {rewrite}) is None:
+                needed.remove(rewrite)
+        return needed
+
+    def _error_in(self, candidate: TemplateInput, trace: Trace, options: Options) -> InvalidRequestError | None:
+        try:
+            trace.check(self.render(candidate, options))
+        except InvalidRequestError as error:
+            return InvalidRequestError(str(error), error.param)  # without the traceback, which holds the prompt
+        return None
+
+    def _in_parts(self, message: Message) -> Message:
+        """Content stays text where it can, since a template may take parts only in some roles."""
+        placeholder = self._placeholder if self._takes_images else ""
+        if self._needs_parts or (placeholder and placeholder in message["content"]):
+            return message | {"content": parts_of(message["content"], placeholder)}
+        return message
+
+    def _shows(self, text: str, content: object) -> bool:
+        try:
+            return text in self._wrapper.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+        except Exception:
+            return False
+
+
+def _refusal(error: Exception) -> InvalidRequestError:
+    reason = without_tags(unmarked(str(error)[:1000]))[:200]
+    return InvalidRequestError(f"The chat template refused the messages: {reason}", "messages")

@@ -1,0 +1,114 @@
+"""From a chat request to the text of its prompt, with nothing left out and no control token of the caller's."""
+
+import contextlib
+import inspect
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jinja2
+
+from client.inputs.chat.control_tokens import MARK, ControlTokens, Escaper, unmarked
+from client.inputs.chat.encoder import PromptEncoder
+from client.inputs.chat.messages import Chat, TemplateInput, check_repeats, read_chat, read_messages
+from client.inputs.chat.probes import probe
+from client.inputs.chat.renderer import Options, Renderer
+from client.inputs.chat.rewrites import Rewrite, rewritten
+from client.inputs.chat.tracing import Trace
+from client.inputs.images.sources import Source
+from client.parsers.tools.formats import HERMES
+from engine_wire.errors import InvalidRequestError, StartupError
+
+_IMAGE = secrets.token_hex()  # stands for an image until the text around it has been escaped
+
+
+class ChatTemplate:
+    """It does not change once it is made, so threads may share it."""
+
+    def __init__(self, wrapper: Any, template: str | None, tool_call_parser: str, placeholder: str = "") -> None:
+        """`wrapper` is transformers' tokenizer. A `template` replaces its own. A `placeholder` stands for an image."""
+        if template is not None:
+            wrapper.chat_template = template
+            _check_syntax(wrapper)
+        self._exists = bool(wrapper.chat_template)
+        self._placeholder = placeholder
+        self._reserved = {"messages", "conversations", *inspect.signature(wrapper.apply_chat_template).parameters}
+        self._renderer = Renderer(wrapper, placeholder)
+        self._traits = probe(self._renderer, tool_call_parser)
+        self._tokens = ControlTokens(wrapper.backend_tokenizer.get_added_tokens_decoder(), placeholder)
+        self._escaper = Escaper(self._tokens, self._traits.plain_prompt)
+        self.encoder = PromptEncoder(wrapper, self._tokens)
+        self.call_format = self._traits.call_format
+
+    def images_in(self, chat: Chat) -> list[Source]:
+        sources = []
+
+        def note(part: Mapping[str, Any], where: str) -> str:
+            sources.append(Source.of_part(part, where, chat.may_name_files))
+            return ""
+
+        if self._placeholder:
+            read_messages(chat.messages, note)
+        return sources
+
+    def render(self, chat: Chat, check_length: Callable[[int], None] = lambda _: None) -> str:
+        """Return the prompt for `encoder`. It holds marks only if the caller's text spells a control token.
+
+        `check_length` may refuse a number of characters. It gets a lower bound before any costly work, then the total.
+        """
+        if not self._exists:
+            message = "This model has no chat template. Send a prompt instead of messages, or use --chat-template."
+            raise InvalidRequestError(message, "messages")
+        plain_options, form = self._options(chat), self.call_format or HERMES
+        given = read_chat(chat, (lambda *_: _IMAGE) if self._placeholder else None)
+        plain = self._with_placeholders(given)
+        check_length(sum(len(each["content"].strip()) for each in plain.messages if each["role"] != "assistant"))
+
+        escaped, options = self._escaper.escape(given, plain_options)
+        escaped = self._with_placeholders(escaped)
+        trace = Trace(escaped, call_text_is_thought=self._traits.call_text_is_thought)
+        rewrites = self._renderer.fit(trace, options, form, self._traits.rewrites, Rewrite)
+        fitted = rewritten(escaped, rewrites, form)
+        check_repeats(fitted, {"tools": fitted.tools})  # rewrites may have added user turns
+        prompt = self._renderer.render(fitted, options)
+
+        if (escaped, options) != (plain, plain_options) and not self._tokens.are_spelled_in(prompt):
+            # The marks were needless, and may have hidden a switch such as <no_think> from the template.
+            prompt = unmarked(prompt)
+            with contextlib.suppress(InvalidRequestError):
+                exact = self._renderer.render(rewritten(plain, rewrites, form), plain_options)
+                if exact != prompt and self._escaper.turn_tokens_in(exact) == self._escaper.turn_tokens_in(prompt):
+                    prompt = exact
+        prompt += chat.answer_start
+        check_length(len(prompt) - len(MARK) * prompt.count(MARK))
+        return prompt
+
+    def _options(self, chat: Chat) -> Options:
+        if chat.continue_final_message and chat.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt are both true, and only one can be"
+            raise InvalidRequestError(message, "continue_final_message")
+        variables = {name: value for name, value in (chat.chat_template_kwargs or {}).items() if name != "documents"}
+        if reserved := sorted(self._reserved.intersection(variables)):
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+        if variables.get("reasoning_effort") == "none":
+            variables.setdefault("enable_thinking", False)
+        return variables | {
+            "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
+            "continue_final_message": bool(chat.continue_final_message),
+        }
+
+    def _with_placeholders(self, given: TemplateInput) -> TemplateInput:
+        if not self._placeholder:
+            return given
+        messages = [each | {"content": each["content"].replace(_IMAGE, self._placeholder)} for each in given.messages]
+        return replace(given, messages=messages)
+
+
+def _check_syntax(wrapper: Any) -> None:
+    try:
+        wrapper.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"--chat-template has an error in line {error.lineno}: {error.message}") from None
+    except Exception:  # it may want other messages than these
+        return

@@ -1,0 +1,145 @@
+"""A process that turns a constraint into a grammar, and tries it out before any rank has to.
+
+Compiling runs native code on a caller's input: a long enough chain of rules overflows its stack. So each try is
+made in a child of its own, with limits on time and memory. Questions and answers are lines of JSON on stdin.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import resource
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, BinaryIO, NoReturn
+
+import msgspec
+from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
+
+from client.inputs.grammar.checker_link import MAX_COMPILE_S, MAX_SEARCH_S, RuleSchema, SchemaGrammar, Verdict
+from client.inputs.grammar.schema_compiler import compile_schemas
+from client.inputs.json_text import decode_json
+from engine_wire.errors import InvalidRequestError
+from engine_wire.model.spec import ModelSpec
+from engine_wire.system.processes import become_child, die_with
+from engine_wire.text.grammars import MAX_PROBLEM_CHARS, load_tokenizer, new_matcher, problem_of
+
+_MAX_EXTRA_BYTES = 2**30
+
+
+def main() -> None:
+    spec = become_child("lockstep-guides", ModelSpec)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    tokenizer: LLTokenizer | Verdict
+    try:
+        tokenizer = load_tokenizer(spec)
+    except (ValueError, OSError) as error:
+        tokenizer = Verdict(problem=f"llguidance cannot use this model's tokenizer: {error}"[:MAX_PROBLEM_CHARS])
+    # A dying client hangs up a moment before the kernel kills us.
+    with contextlib.suppress(ConnectionError), socket.socket(fileno=0).makefile("rwb") as link:
+        for line in link:
+            verdict = tokenizer if isinstance(tokenizer, Verdict) else answer(tokenizer, line)
+            link.write(msgspec.json.encode(verdict) + b"\n")
+            link.flush()
+
+
+def answer(tokenizer: LLTokenizer, question: bytes) -> Verdict:
+    """The verdict on a field, its value and whether it is strict. Only children look into the value."""
+    field, guide, is_strict = msgspec.json.decode(question)
+    if field != "guided_json" and not (field == "guided_grammar" and guide.startswith("{")):
+        return _in_child(lambda: _try_guide(tokenizer, field, guide), MAX_COMPILE_S)
+    search = functools.partial(_try_schemas, field, guide, is_strict, time.monotonic() + MAX_SEARCH_S)
+
+    def trial(grammar: str) -> str:
+        signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)  # the limit is for each compilation
+        return problem_of(_started(tokenizer, grammar))
+
+    def isolated_trial(grammar: str) -> str:
+        return _in_child(lambda: Verdict(problem=trial(grammar)), MAX_COMPILE_S).problem
+
+    verdict = _in_child(lambda: search(trial), MAX_COMPILE_S)
+    if verdict.has_crashed:  # a fork for each trial is slow, but then only the keyword that does it is lost
+        return _in_child(lambda: search(isolated_trial), MAX_SEARCH_S)
+    return verdict
+
+
+def _in_child(work: Callable[[], Verdict], limit_s: float) -> Verdict:
+    (reader, writer), parent = os.pipe(), os.getpid()
+    with open(reader, "rb") as incoming, open(writer, "wb") as outgoing:
+        if not (pid := os.fork()):
+            _run_limited(parent, work, limit_s, outgoing)
+        outgoing.close()
+        verdict = incoming.read()
+    match os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        case 0:
+            return msgspec.json.decode(verdict, type=Verdict)
+        case code if code == -signal.SIGPROF:
+            return Verdict(problem=f"it takes over the limit of {limit_s:g} s", has_crashed=True)
+        case _:
+            return Verdict(problem="it is too deep or too large for the compiler", has_crashed=True)
+
+
+def _run_limited(parent: int, work: Callable[[], Verdict], limit_s: float, outgoing: BinaryIO) -> NoReturn:
+    try:
+        die_with(parent, "lockstep-guide")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a panic would print the caller's text
+        with open("/proc/self/statm") as file:
+            most_bytes = int(file.read().split()[0]) * resource.getpagesize() + _MAX_EXTRA_BYTES
+        if not 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < most_bytes:
+            resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, limit_s)
+        outgoing.write(msgspec.json.encode(work()))
+        outgoing.flush()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _try_schemas(field: str, guide: str, is_strict: bool, deadline: float, trial: Callable[[str], str]) -> Verdict:
+    try:
+        if field == "guided_json":
+            schema = decode_json(guide, dict[str, Any], field="schema")
+            grammar = SchemaGrammar([], {"start": RuleSchema(schema, is_strict)})
+        else:
+            grammar = msgspec.json.decode(guide, type=SchemaGrammar)
+        return Verdict(compile_schemas(grammar, trial, deadline))
+    except InvalidRequestError as error:
+        return Verdict(problem=str(error), param="tools" if error.param == "tools" else None)
+    except msgspec.DecodeError as error:
+        return Verdict(problem=str(error)[:MAX_PROBLEM_CHARS])
+
+
+def _try_guide(tokenizer: LLTokenizer, field: str, guide: Any) -> Verdict:
+    try:
+        grammar = _grammar_of(field, guide)
+    except Exception as error:  # GBNF's converter raises all kinds
+        return Verdict(problem=str(error)[:MAX_PROBLEM_CHARS] or type(error).__name__)
+    matcher = _started(tokenizer, grammar)
+    # A warning says that some part would be approximated or ignored.
+    problem = problem_of(matcher) or "; ".join(matcher.get_grammar_warnings())
+    return Verdict(problem=problem[:MAX_PROBLEM_CHARS]) if problem else Verdict(grammar)
+
+
+def _started(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """A matcher that has done all that a rank does before the first token."""
+    matcher = new_matcher(tokenizer, grammar)
+    matcher.compute_bitmask()
+    return matcher
+
+
+def _grammar_of(field: str, guide: Any) -> str:
+    match field:
+        case "guided_regex":
+            return LLMatcher.grammar_from_regex(guide)
+        case "guided_choice":  # one lexeme, or each choice would count against the parser's limit on branches
+            choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in guide if choice)
+            return f"start: CHOICE{'?' if '' in guide else ''}\nCHOICE: {choices}" if choices else 'start: ""'
+        case _:
+            return gbnf_to_lark.any_to_lark(guide)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The client's side of the grammar checker, which starts with the first constraint and again whenever it is lost."""
+
+import contextlib
+import functools
+import queue
+import socket
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from io import BufferedRWPair
+from typing import Any
+
+import msgspec
+
+from client.background import start_thread
+from engine_wire.errors import InvalidRequestError, QueueFullError, UnavailableError
+from engine_wire.model.spec import ModelSpec
+from engine_wire.system.processes import spawn
+
+MAX_COMPILE_S = 1.0  # of CPU time. A rank compiles again, inside a step.
+MAX_SEARCH_S = 4.0  # for finding the keywords of a request's schemas that cannot be enforced
+
+_ANSWER_TIMEOUT_S = 15.0
+_QUEUE_TIMEOUT_S = 10.0
+_CLOSE_TIMEOUT_S = 2.0
+_NUM_CACHED = 32
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    grammar: str | None = None
+    problem: str = ""
+    param: str | None = None  # the field at fault, if it is not the constraint's own
+    has_crashed: bool = False  # the child died, or met its limit on time
+
+
+class RuleSchema(msgspec.Struct, frozen=True):
+    schema: dict[str, Any]
+    is_strict: bool = False
+    tool: str | None = None  # the tool whose arguments it describes
+
+
+class SchemaGrammar(msgspec.Struct, frozen=True):
+    """Rules in Lark, and by name the rules that the checker makes from JSON schemas."""
+
+    rules: list[str]
+    schemas: dict[str, RuleSchema]
+
+    def as_guide(self) -> str:
+        """A value for guided_grammar. It is JSON, and no grammar in Lark or GBNF starts with a brace."""
+        return msgspec.json.encode(self).decode()
+
+
+class GrammarLink:
+    """Any thread may call it. One thread of its own asks the questions, since a child dies with its parent thread."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._questions: queue.SimpleQueue[tuple[bytes, Future[Verdict]] | None] = queue.SimpleQueue()
+        self._is_closed = False
+        self._verdict_on = functools.lru_cache(_NUM_CACHED)(self._ask)
+        self._ended = start_thread(self._serve)
+
+    def compile(self, field: str, guide: Any, *, is_strict: bool = False) -> str:
+        """The grammar for the value of a guided_ field. `is_strict` is for guided_json."""
+        verdict = self._verdict_on(msgspec.json.encode((field, guide, is_strict)) + b"\n")
+        if verdict.grammar is None:
+            param = verdict.param or field
+            raise InvalidRequestError(f"{param} cannot be compiled: {verdict.problem}", param)
+        return verdict.grammar
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._questions.put(None)
+        with contextlib.suppress(TimeoutError):
+            self._ended.result(_CLOSE_TIMEOUT_S)
+
+    def _ask(self, question: bytes) -> Verdict:
+        answer: Future[Verdict] = Future()
+        self._questions.put((question, answer))
+        either: list[Future[Any]] = [answer, self._ended]
+        if not wait(either, _QUEUE_TIMEOUT_S, FIRST_COMPLETED).done and answer.cancel():
+            raise QueueFullError(f"Other constraints kept this one waiting for {_QUEUE_TIMEOUT_S:g} s. Try again soon.")
+        wait(either, return_when=FIRST_COMPLETED)
+        if not answer.done():
+            raise UnavailableError("The engine is closed.")
+        return answer.result()
+
+    def _serve(self) -> None:
+        with contextlib.ExitStack() as stack:
+            link = None
+            while not self._is_closed and (work := self._questions.get()):
+                question, answer = work
+                if not answer.set_running_or_notify_cancel():
+                    continue
+                for is_last_try in (False, True):
+                    try:
+                        link = link or stack.enter_context(self._checker())
+                        link.write(question)
+                        link.flush()
+                        answer.set_result(msgspec.json.decode(link.readline(), type=Verdict))
+                        break
+                    except (OSError, msgspec.DecodeError) as error:
+                        stack.close()
+                        link = None
+                        if is_last_try:
+                            answer.set_exception(UnavailableError(f"The grammar checker does not answer: {error}"))
+
+    @contextlib.contextmanager
+    def _checker(self) -> Iterator[BufferedRWPair]:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                process = spawn(
+                    "client.inputs.grammar.checker", self._spec, stdin=theirs.fileno(), fds=[self._spec.tokenizer_fd]
+                )
+            ours.settimeout(_ANSWER_TIMEOUT_S)
+            link = ours.makefile("rwb")
+            try:
+                yield link
+            finally:
+                process.kill()
+                process.wait()
+                with contextlib.suppress(OSError):
+                    link.close()

@@ -1,0 +1,122 @@
+"""Compiles JSON schemas into a grammar, leaving off the keywords that cannot be enforced unless a schema is strict.
+
+It runs in the grammar checker. Some keywords fail only in llguidance, and some only beside others, so the culprits
+are found by trial: halves of the keywords are added for as long as the schema compiles.
+"""
+
+import functools
+import json
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from client.inputs.grammar.checker_link import RuleSchema, SchemaGrammar
+from client.inputs.grammar.schema_rewrites import types_of
+from client.inputs.grammar.schema_tree import Keyword, SchemaTree
+from engine_wire.errors import InvalidRequestError
+
+# Where any whitespace is allowed, a weak model may write nothing else until max_tokens.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_UNSATISFIABLE = re.compile(r"at \S+ failed to compile JSON schema: Unsatisfiable|no text satisfies")
+
+
+class _Rule:
+    """A rule of the grammar, with as much of its schema as is still enforced."""
+
+    def __init__(self, name: str, given: RuleSchema) -> None:
+        self.name, self.given, self.tree = name, given, SchemaTree(given.schema, is_strict=given.is_strict)
+        if given.tool is not None:
+            self._hold_to_object()
+        for gap in self.tree.gaps:
+            if gap.is_mistake and (given.is_strict or given.tool is None):
+                raise self.refusal(f"has an invalid {gap}")
+            if given.is_strict:
+                raise self.unenforceable(gap)
+        self.text = self.write()
+
+    def write(self, kept: set[Keyword] | None = None) -> str:
+        """Of a caller's x-guidance only whitespace_flexible counts: with the rest, the output need not be JSON."""
+        options: Any = self.given.schema.get("x-guidance")
+        is_flexible = isinstance(options, dict) and options.get("whitespace_flexible") is True
+        options = ({} if is_flexible else _ONE_LINE) | {"coerce_one_of": not self.given.is_strict}
+        return f"%json {json.dumps(self.tree.write(kept) | {'x-guidance': options})}"
+
+    def keep_only_type(self) -> None:
+        self.text = self.write({(self.tree.root, "type")})
+
+    def refusal(self, problem: str) -> InvalidRequestError:
+        if self.given.tool is None:
+            return InvalidRequestError(f"the schema {problem}")
+        return InvalidRequestError(f"the tool {self.given.tool!r} {problem}", "tools")
+
+    def unenforceable(self, what: object) -> InvalidRequestError:
+        return self.refusal(f"is strict, and {what} cannot be enforced. Remove that, or turn strict off.")
+
+    def _hold_to_object(self) -> None:
+        root = self.tree.root
+        if (types := types_of(root)) and "object" not in types:
+            raise self.refusal(f"has parameters of type {' or '.join(sorted(types))}, and they must be an object")
+        root.source, root.keywords["type"] = root.source | {"type": "object"}, "object"
+
+
+def compile_schemas(grammar: SchemaGrammar, problem_with: Callable[[str], str], deadline: float) -> str:
+    """A grammar that compiles. `problem_with` tries one, and gives the reason if it fails.
+
+    At the deadline the search ends, and a loose schema keeps the keywords that have been found to compile.
+    """
+    problem_with = functools.cache(problem_with)
+    rules = [_Rule(name, given) for name, given in grammar.schemas.items()]
+
+    def whole() -> str:
+        return "\n".join([*grammar.rules, *(f"{rule.name}: {rule.text}" for rule in rules)])
+
+    def problem_alone(text: str) -> str:
+        return problem_with(f"start: {text}") if time.monotonic() < deadline else "there is no time left"
+
+    if not problem_with(whole()):
+        return whole()
+    # Strict and small schemas go first, so that a large loose one cannot use up their time.
+    in_order = sorted(rules, key=lambda rule: (not rule.given.is_strict, len(rule.text)))
+    for rule, problem in [(rule, problem_alone(rule.text)) for rule in in_order]:
+        if problem:
+            _loosen(rule, problem, lambda text: not problem_alone(text), deadline)
+    loose = sorted((rule for rule in rules if not rule.given.is_strict), key=lambda rule: len(rule.text))
+    num_given_up = 1
+    while problem_with(whole()):  # each compiles, but not all together
+        if not loose:
+            raise InvalidRequestError("the schemas are too large together. Send fewer, or turn strict off.")
+        for rule in loose[-num_given_up:]:
+            rule.keep_only_type()
+        del loose[-num_given_up:]
+        num_given_up = 2 * num_given_up if time.monotonic() < deadline else len(loose)
+    return whole()
+
+
+def _loosen(rule: _Rule, problem: str, compiles: Callable[[str], bool], deadline: float) -> None:
+    """Leave off what keeps the rule from compiling, or refuse it."""
+    kept = {(rule.tree.root, "type")}
+
+    def rejects(batch: list[Keyword], *, is_known_to_fail: bool = False) -> Iterator[Keyword]:
+        if time.monotonic() >= deadline:
+            return
+        if not is_known_to_fail and compiles(rule.write(kept.union(batch))):
+            kept.update(batch)
+        elif len(batch) == 1:
+            yield batch[0]
+        elif batch:
+            first, second = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+            yield from rejects(first)
+            yield from rejects(second, is_known_to_fail=kept.issuperset(first))
+
+    culprits = map(rule.tree.gap, rejects(rule.tree.keywords(), is_known_to_fail=True))
+    # llguidance also fails on a definition that nothing satisfies, though the schema may not need it.
+    is_empty = _UNSATISFIABLE.match(problem) and "while processing" not in problem
+    if is_empty and (rule.given.is_strict or rule.given.tool is None):
+        raise rule.refusal(f"allows no value: with {next(culprits, 'all its keywords')}, no text satisfies it")
+    for culprit in culprits:
+        if rule.given.is_strict and time.monotonic() < deadline:
+            raise rule.unenforceable(culprit)
+    if rule.given.is_strict:
+        raise rule.unenforceable("a schema of this size")
+    rule.text = rule.write(kept)

@@ -1,0 +1,162 @@
+"""From what a caller gives to a request that is safe for the engine and the ranks."""
+
+import functools
+import hashlib
+import operator
+import reprlib
+import secrets
+import uuid
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from client.inputs.capacity import Capacity
+from client.inputs.chat import Chat, ChatTemplate
+from client.inputs.images import ImageReader
+from client.inputs.prompt_types import Illustrated, Input, Prompt
+from client.inputs.token_rules import RuleMaker, check_token_ids
+from client.inputs.tokenizer import Tokenizer
+from client.lora.registry import Adapters
+from client.models.generation_config import Defaults
+from engine_wire.errors import ContextLengthError, InvalidRequestError
+from engine_wire.messages.client_messages import Request
+from engine_wire.model.images import Image
+from engine_wire.options.sampling_params import SamplingParams
+
+MAX_UNFITTED_CHARS = 2**22  # of a text that need not fit the context: one that is truncated, or only counted
+
+
+class RequestBuilder:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        rules: RuleMaker,
+        defaults: Defaults,
+        capacity: Capacity,
+        adapters: Adapters,
+        images: ImageReader | None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.template = template
+        self.max_model_len = capacity.max_model_len
+        self.rules = rules
+        self._defaults = defaults
+        self._capacity = capacity
+        self._adapters = adapters
+        self._images = images
+
+    def build(self, prompts: Sequence[Input], params: SamplingParams) -> list[Request]:
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}", "params")
+        params = self._defaults.fill(params.checked())
+        rules = self.rules.rules_for(params)
+        adapter = None if params.adapter is None else self._adapters.use(params.adapter)
+        essential = replace(params, priority=0, deadline_s=None, cache_salt=None, adapter=None)
+        settings = msgspec.msgpack.encode((essential, rules, adapter and adapter.digest))
+        settings_digest, requests = hashlib.blake2b(settings).digest(), []
+        for given in map(self.load_images, prompts):
+            token_ids, images = self._fitted(given, params)
+            image_slots = sum(each.num_slots for each in images) if self._images and self._images.are_attended else 0
+            contents = msgspec.msgpack.encode((token_ids, [image.digest for image in images]))
+            digest = hashlib.blake2b(contents, digest_size=16, key=settings_digest).digest()
+            seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
+            own = replace(
+                params, seed=seed, max_tokens=self._max_tokens(len(token_ids), params, given.field, image_slots)
+            )
+            requests.append(
+                Request(
+                    uuid.uuid4().hex,
+                    tuple(token_ids),
+                    own,
+                    digest,
+                    rules=rules,
+                    adapter=adapter,
+                    images=images,
+                    num_image_slots=image_slots,
+                )
+            )
+        return requests
+
+    def load_images(self, prompt: Input) -> Illustrated:
+        """It may wait for other hosts, and for a turn to decode. Doing so again costs nothing."""
+        if not isinstance(given := prompt, Illustrated):
+            given = Illustrated(given, self.template.images_in(given) if isinstance(given, Chat) else ())
+        if not given.sources:
+            return given
+        if self._images is None:
+            raise InvalidRequestError(f"{given.field} has an image; this model reads only text", given.field)
+        return Illustrated(given.prompt, pictures=self._images.load(given.sources, given.field))
+
+    def tokenize(self, prompt: Input, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:
+        """A text that `must_fit` is refused unread if it has too many characters for the context."""
+        given = self.load_images(prompt)
+        token_ids = self._tokenize_text(given.prompt, given.field, add_special_tokens, must_fit)
+        return self._images.expand(token_ids, given.pictures, given.field) if self._images else token_ids
+
+    def _tokenize_text(
+        self, prompt: Prompt | Chat, field: str, add_special_tokens: bool | None, must_fit: bool
+    ) -> list[int]:
+        if not isinstance(prompt, str | Chat):
+            return self._checked_ids(prompt)
+        check_length = functools.partial(self._check_length, field=field, must_fit=must_fit)
+        if isinstance(prompt, str):
+            check_length(len(prompt))
+            _check_unicode(prompt, field)
+            return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
+        text = self.template.render(prompt, check_length)
+        _check_unicode(text, field)
+        # A template writes any special tokens itself.
+        return self.template.encoder.encode(text, add_special_tokens=bool(add_special_tokens))
+
+    def _check_length(self, num_chars: int, *, field: str, must_fit: bool) -> None:
+        max_token_bytes = self.tokenizer.max_token_bytes
+        limit = max(self.max_model_len * max_token_bytes, 0 if must_fit else MAX_UNFITTED_CHARS)
+        if num_chars > limit:
+            details = (
+                f"That count is a lower bound: the prompt has at least {num_chars} characters, and one of over {limit} "
+                "is not tokenized."
+            )
+            raise ContextLengthError.of(-(-num_chars // max_token_bytes), self.max_model_len, details, field)
+
+    def _fitted(self, given: Illustrated, params: SamplingParams) -> tuple[list[int], tuple[Image, ...]]:
+        field, num_kept = given.field, params.truncate_prompt_tokens
+        token_ids = self.tokenize(given, params.add_special_tokens, must_fit=num_kept is None)
+        if not token_ids:
+            raise InvalidRequestError(f"{field} is empty: it must have at least one token", field)
+        ordinary = set(token_ids) - {self._images.token_id} if self._images else token_ids
+        check_token_ids(ordinary, len(self.tokenizer.token_bytes), field)
+        num_wanted = 1 if params.max_tokens is None else params.max_tokens
+        if num_kept == -1:
+            num_kept = max(1, self.max_model_len - num_wanted)
+        kept = token_ids
+        if num_kept:
+            kept = token_ids[:num_kept] if params.truncation_side == "right" else token_ids[-num_kept:]
+        if (images := self._images.place(kept, given.pictures) if self._images else ()) is None:
+            message = f"truncate_prompt_tokens would keep {num_kept} tokens, and cut off an image or part of one."
+            if (num_tokens := len(token_ids) + num_wanted) > self.max_model_len:
+                raise ContextLengthError.of(num_tokens, self.max_model_len, message, "truncate_prompt_tokens")
+            raise InvalidRequestError(message, "truncate_prompt_tokens")
+        return kept, images
+
+    def _max_tokens(self, prompt_len: int, params: SamplingParams, field: str, image_slots: int) -> int:
+        granted = self._capacity.grant(prompt_len, params, field, image_slots)
+        if params.max_tokens is None and self._defaults.max_tokens:
+            return min(granted, max(self._defaults.max_tokens, params.min_tokens or 0))
+        return granted
+
+    def _checked_ids(self, prompt: Sequence[int]) -> list[int]:
+        try:
+            if not isinstance(prompt, bytes | Mapping) and bool not in map(type, items := list(prompt)):
+                return list(map(operator.index, items))
+        except TypeError:
+            pass
+        raise InvalidRequestError(f"prompt must be text or a list of token ids, not {reprlib.repr(prompt)}", "prompt")
+
+
+def _check_unicode(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"{field} is not valid Unicode at character {error.start}", field) from None

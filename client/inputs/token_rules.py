@@ -1,0 +1,78 @@
+"""The sampling fields that speak of tokens: ids are checked against the vocabulary, and text is turned into ids."""
+
+import bisect
+import functools
+import itertools
+import re
+import reprlib
+from collections.abc import Collection
+
+from client.inputs.grammar.checker_link import GrammarLink
+from client.inputs.tokenizer import Tokenizer
+from engine_wire.errors import InvalidRequestError
+from engine_wire.messages.rank_messages import TokenRules
+from engine_wire.options.sampling_params import SamplingParams
+
+DEFAULT_DRY_BREAKERS = ("\n", ":", '"', "*")
+_ID_FIELDS = ("logit_bias", "custom_token_bans", "allowed_token_ids", "stop_token_ids")
+
+
+def check_token_ids(token_ids: Collection[int], vocab_size: int, field: str) -> None:
+    if (stray := next((each for each in token_ids if not 0 <= each < vocab_size), None)) is not None:
+        message = f"{field} holds the token id {reprlib.repr(stray)}, outside 0 to {vocab_size - 1}"
+        raise InvalidRequestError(message, field)
+
+
+class RuleMaker:
+    def __init__(self, tokenizer: Tokenizer, grammars: GrammarLink) -> None:
+        self._tokenizer = tokenizer
+        self._grammars = grammars
+        self._ids_of_breaker = functools.lru_cache(256)(self._find_breaker)
+
+    def rules_for(self, params: SamplingParams) -> TokenRules:
+        vocab_size = len(self._tokenizer.token_bytes)
+        for field in _ID_FIELDS:
+            check_token_ids(getattr(params, field) or (), vocab_size, field)
+        allowed = range(vocab_size) if params.allowed_token_ids is None else params.allowed_token_ids
+        banned = set(params.custom_token_bans or ())
+        if banned.issuperset(allowed):
+            field = "custom_token_bans" if allowed else "allowed_token_ids"
+            raise InvalidRequestError(f"{field} leaves no token to draw, and must leave at least one", field)
+        return TokenRules(self.grammar_for(params), self._breaker_ids(params), self._banned_sequences(params))
+
+    def grammar_for(self, params: SamplingParams) -> str | None:
+        """It may wait for another process, but not if the same constraint was asked for lately."""
+        if (field := params.guide_field) is None:
+            return None
+        if not self._tokenizer.vocabulary.eos_token_ids:
+            raise InvalidRequestError(f"{field} needs an end-of-sequence token, and the model has none", field)
+        return self._grammars.compile(field, getattr(params, field), is_strict=params.guided_json_strict)
+
+    @functools.cached_property
+    def _all_tokens(self) -> tuple[bytes, list[int]]:
+        """In one string, parted by a byte that no UTF-8 has, and where each begins."""
+        pieces = self._tokenizer.token_bytes
+        return b"\xff".join(pieces), [0, *itertools.accumulate(len(piece) + 1 for piece in pieces)]
+
+    def _breaker_ids(self, params: SamplingParams) -> tuple[int, ...]:
+        if not params.dry_multiplier:
+            return ()
+        breakers = DEFAULT_DRY_BREAKERS if params.dry_sequence_breakers is None else params.dry_sequence_breakers
+        return tuple(set().union(*map(self._ids_of_breaker, filter(None, breakers))))
+
+    def _find_breaker(self, breaker: str) -> list[int]:
+        """The tokens that hold it. If it takes several tokens, its last stands for it."""
+        text, starts = self._all_tokens
+        found = [bisect.bisect(starts, each.start()) - 1 for each in re.finditer(re.escape(breaker.encode()), text)]
+        return found or self._tokenizer.encode(f"a{breaker}", add_special_tokens=False)[-1:]
+
+    def _banned_sequences(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
+        """A phrase has other tokens after a space, and with some tokenizers at the start of a line."""
+        line = self._tokenizer.encode("\n", add_special_tokens=False) if params.bad_words else []
+        found = set()
+        for phrase in filter(None, params.bad_words or ()):
+            alone, spaced, in_line = (
+                self._tokenizer.encode(start + phrase, add_special_tokens=False) for start in ("", " ", "\n")
+            )
+            found |= {tuple(alone), tuple(spaced), tuple(in_line[len(line) :] if in_line[: len(line)] == line else ())}
+        return tuple(sorted(found - {()}))

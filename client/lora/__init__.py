@@ -1,0 +1,1 @@
+"""LoRA adapters: loading and validating them, and storing them where the ranks can read them."""

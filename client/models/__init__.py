@@ -1,0 +1,1 @@
+"""Model loading on the client: finding the files, and turning config.json into a ModelSpec."""

@@ -1,0 +1,13 @@
+"""Llama 2 to 3.3, and the models that borrow its architecture, such as SmolLM2."""
+
+from client.models.families.decoder import DecoderConfig
+from engine_wire.model.spec import ATTENTION_OUT, GATE_UP, MLP_OUT, QKV
+
+
+class Llama(DecoderConfig, kw_only=True):
+    attention_bias: bool | None = False
+    mlp_bias: bool | None = False
+
+    def biased(self) -> tuple[str, ...]:
+        in_attention = (*QKV, ATTENTION_OUT) if self.attention_bias else ()
+        return (*in_attention, *GATE_UP, MLP_OUT) if self.mlp_bias else in_attention

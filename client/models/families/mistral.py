@@ -1,0 +1,16 @@
+"""Mistral: one sliding window for all layers."""
+
+from client.models.families.decoder import DecoderConfig
+from client.models.families.rope import Size
+
+
+class Mistral(DecoderConfig, kw_only=True):
+    max_position_embeddings: Size = 131_072
+    num_key_value_heads: Size | None = 8
+    sliding_window: Size | None = 4096  # so a config has to say null to have none
+    layer_types: list[str] | None = None
+
+    def windows(self) -> tuple[int, ...]:
+        if self.layer_types is not None:
+            raise ValueError("layer_types makes it a Ministral, which is not supported")
+        return (self.sliding_window,) * self.num_hidden_layers if self.sliding_window else ()

@@ -1,0 +1,16 @@
+"""Qwen3: Qwen2 with an RMS norm on each head of the queries and keys, in place of the biases."""
+
+from client.models.families.qwen2 import Qwen2
+from client.models.families.rope import Size
+from engine_wire.model.spec import ATTENTION_OUT, QKV
+
+
+class Qwen3(Qwen2, kw_only=True):
+    head_dim: Size | None = 128
+    attention_bias: bool | None = False
+
+    def biased(self) -> tuple[str, ...]:
+        return (*QKV, ATTENTION_OUT) if self.attention_bias else ()
+
+    def has_qk_norm(self) -> bool:
+        return True

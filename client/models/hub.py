@@ -1,0 +1,120 @@
+"""Fetching a model's or an adapter's files from the Hugging Face Hub, through its cache.
+
+huggingface_hub is imported only when it is needed, since a model in a folder can start without it.
+"""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from client.telemetry.log import log
+from engine_wire.errors import StartupError
+
+_HUB_TIMEOUT_S = 5.0
+
+
+def cached_snapshot(model: str) -> Path | None:
+    """Return the cache's folder for this model, however much of it is there."""
+    import huggingface_hub
+
+    with contextlib.suppress(ValueError):  # a malformed id, which the download reports
+        if isinstance(config := huggingface_hub.try_to_load_from_cache(model, "config.json"), str):
+            return Path(config).parent
+    return None
+
+
+def fetch_files(model: str, patterns: Sequence[str], snapshot: Path | None) -> Path:
+    """Return a folder with every file of the model that matches: `snapshot` completed, or else the latest revision.
+
+    The Hub is not asked if the cache's list of the repository shows that the snapshot has them all.
+    """
+    import huggingface_hub
+
+    lacking = _lacking(model, patterns, snapshot) if snapshot else None
+    if snapshot and lacking == []:
+        return snapshot
+    log.info("Looking for %s on the Hugging Face Hub", model)
+    revision = snapshot.name if snapshot else None
+    if snapshot and (reason := _why_unreachable(model, snapshot.name)):
+        if lacking := lacking or _unknown_settings(model, snapshot):
+            raise _incomplete(model, snapshot, lacking, reason)
+        return snapshot
+    try:
+        folder = Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:
+        if snapshot:
+            raise _incomplete(model, snapshot, lacking or ["some files"], first_line(error)) from None
+        raise StartupError(
+            f"--model {model!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
+            f"name and the network, and set HF_TOKEN if the model is gated. ({first_line(error)})"
+        ) from None
+    # With no list of the repository, the Hub was out of reach, and this is whatever the cache had.
+    if _lacking(model, patterns, folder) is None and (unknown := _unknown_settings(model, folder)):
+        raise _incomplete(model, folder, unknown, "it does not answer")
+    return folder
+
+
+def fetch_file(model: str, name: str, snapshot: Path) -> None:
+    import huggingface_hub
+
+    log.info("Downloading %s of %s", name, model)
+    try:
+        huggingface_hub.hf_hub_download(model, name, revision=snapshot.name)
+    except Exception as error:
+        raise StartupError(f"Cannot download {name} of {model}: {first_line(error)}") from None
+
+
+def hang_up_on_hub() -> None:
+    """Idle connections would end in CLOSE_WAIT. They are the whole process's, so only a server may close them."""
+    if hub := sys.modules.get("huggingface_hub"):
+        hub.close_session()
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def _lacking(model: str, patterns: Sequence[str], snapshot: Path) -> list[str] | None:
+    """Return the matching files that the snapshot lacks, or None if the cache has no list of the repository."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        names = [file.path for file in get_cached_repo_tree(model, revision=snapshot.name)]
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+    wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+    return [name for name in wanted if not (snapshot / name).is_file()]
+
+
+def _why_unreachable(model: str, revision: str) -> str | None:
+    """snapshot_download has no timeout, and behind a firewall that drops packets it would hold up a cached model."""
+    from huggingface_hub import model_info
+
+    try:
+        model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S)
+    except Exception as error:
+        return first_line(error)
+    return None
+
+
+def _unknown_settings(model: str, snapshot: Path) -> list[str]:
+    """Return the files that are neither cached nor known not to exist, of those that a model would load without.
+
+    It would then have no chat template, or the wrong end tokens.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    names, config = ["tokenizer_config.json", "generation_config.json"], snapshot / "tokenizer_config.json"
+    has_template = config.exists() and b'"chat_template"' in config.read_bytes()
+    if not (has_template or (snapshot / "chat_template.json").exists()):
+        names.append("chat_template.jinja")
+    return [name for name in names if not try_to_load_from_cache(model, name, revision=snapshot.name)]
+
+
+def _incomplete(model: str, snapshot: Path, names: Sequence[str], reason: str) -> StartupError:
+    return StartupError(
+        f"The cached copy of {model} lacks {', '.join(names)}, and the Hugging Face Hub cannot supply the rest "
+        f"({reason}). Start once with the Hub in reach. To serve the copy as it is, give --model {snapshot}."
+    )

@@ -1,0 +1,1 @@
+"""Output processing: the engine's tokens become text deltas, streams and results."""

@@ -1,0 +1,69 @@
+"""What callers get back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from engine_wire.messages.client_messages import FinishReason
+
+
+class TokenLogprob(Struct, frozen=True, gc=False):
+    """An answer may hold millions, and the garbage collector would stop every thread to walk through them."""
+
+    token_id: int
+    token_bytes: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this position, best first
+    rank: int | None = None  # of a prompt's token: 1 if it was the likeliest
+
+    @property
+    def token(self) -> str:
+        """Part of a character shows as an escape, such as \\xe2."""
+        return self.token_bytes.decode(errors="backslashreplace")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One more token. Its text is empty while a character or a stop string may be unfinished."""
+
+    request_id: str
+    index: int  # of the choice; in a call with several prompts, counted on through them
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None = None  # the stop string or stop token that ended it
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # in the first delta of each choice
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None = None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    seed: int | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int = 0  # of the prompt, which the prefix cache held
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, which nothing predicts
+
+
+def join(index: int, deltas: Sequence[Delta]) -> CompletionOutput:
+    logprobs = [each for delta in deltas for each in delta.logprobs or ()]
+    return CompletionOutput(
+        index=index,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        logprobs=None if deltas[-1].logprobs is None else logprobs,
+        finish_reason=deltas[-1].finish_reason,
+        stop_reason=deltas[-1].stop_reason,
+    )

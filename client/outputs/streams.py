@@ -1,0 +1,110 @@
+"""The deltas of one call, for a thread or for a task to read."""
+
+import asyncio
+import functools
+import queue
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+
+from client.outputs.choices import ChoiceReader
+from client.outputs.results import Delta, RequestOutput, join
+from client.session import Session
+from client.supervisor.journal import Event, Sink
+from engine_wire.errors import LockstepError
+from engine_wire.messages.client_messages import Request
+
+_DELTAS_IN_A_TURN = 32
+
+
+class _Call:
+    """Reads need no deadline of their own: the connection ends every request, one way or another."""
+
+    def __init__(self, session: Session, requests: Sequence[Request], sink: Sink) -> None:
+        self.requests = requests
+        self._session = session
+        self._unfinished: set[str] = set()
+        self._ready: Iterator[Delta] = iter(())
+        self._readers: dict[str, ChoiceReader] = {}
+        self.num_choices = 0
+        tokenizer = session.builder.tokenizer
+        for request in requests:
+            self._readers[request.request_id] = ChoiceReader(tokenizer, request, self.num_choices)
+            self.num_choices += request.params.n
+        self._unfinished = set(self._readers)
+        session.submit(requests, sink)
+
+    @property
+    def request_id(self) -> str:
+        return self.requests[0].request_id
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(reader.num_cached_tokens or 0 for reader in self._readers.values())
+
+    def gather(self, deltas: Iterable[Delta]) -> list[RequestOutput]:
+        """The results, from all the deltas."""
+        parts: list[list[Delta]] = [[] for _ in range(self.num_choices)]
+        for delta in deltas:
+            parts[delta.index].append(delta)
+        choices, results = iter(parts), []
+        for request in self.requests:
+            request_id, params = request.request_id, request.params
+            outputs = [join(index, next(choices)) for index in range(params.n)]
+            reader, prompt = self._readers[request_id], list(request.prompt_token_ids)
+            num_cached = reader.num_cached_tokens or 0
+            results.append(RequestOutput(request_id, prompt, params.seed, outputs, num_cached, reader.prompt_logprobs))
+        return results
+
+    def abort(self) -> None:
+        """Each unfinished request ends with the finish reason "abort"."""
+        for request_id in list(self._unfinished):
+            self._session.abort(request_id)
+
+    def __del__(self) -> None:
+        self.abort()
+
+    def _take(self, event: Event) -> None:
+        if isinstance(event, LockstepError):
+            self.abort()
+            self._unfinished.clear()
+            raise event
+        reader = self._readers[event.request_id]
+        self._ready = reader.push(event)
+        if not reader.num_unfinished:
+            self._unfinished.remove(event.request_id)
+
+
+class Stream(_Call, Iterator[Delta]):
+    """Dropping it aborts what is unfinished."""
+
+    def __init__(self, session: Session, requests: Sequence[Request]) -> None:
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        super().__init__(session, requests, self._events.put)
+
+    def __next__(self) -> Delta:
+        while (delta := next(self._ready, None)) is None:
+            if not self._unfinished:
+                raise StopIteration
+            self._take(self._events.get())
+        return delta
+
+    def close(self) -> None:
+        self.abort()
+
+
+class AsyncStream(_Call, AsyncIterator[Delta]):
+    def __init__(self, session: Session, requests: Sequence[Request]) -> None:
+        self._num_read = 0
+        self._events = asyncio.Queue[Event]()
+        super().__init__(session, requests, functools.partial(session.inboxes.of_running_loop().post, self._events))
+
+    async def __anext__(self) -> Delta:
+        self._num_read += 1
+        if self._num_read % _DELTAS_IN_A_TURN == 0:  # a search ends with all its tokens at once
+            await asyncio.sleep(0)
+        while (delta := next(self._ready, None)) is None:
+            if not self._unfinished:
+                raise StopAsyncIteration
+            self._take(event := await self._events.get())
+            if not isinstance(event, LockstepError) and event.prompt_scores:  # each is work, and gives no delta
+                await asyncio.sleep(0)
+        return delta

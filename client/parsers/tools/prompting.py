@@ -1,0 +1,162 @@
+"""Tools and earlier calls, in the shapes that chat templates take. For one that knows none, they become text."""
+
+import collections
+import contextlib
+import hashlib
+import itertools
+import json
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from client.parsers.tools.formats import CallFormat
+from engine_wire.errors import InvalidRequestError
+
+Message = dict[str, Any]
+
+ID_LENGTH = 9  # Mistral's templates refuse any id but nine letters and digits
+
+
+def plain_calls(calls: Any, where: str) -> list[Message]:
+    """OpenAI's protocol has arguments as JSON text, and most templates expect an object."""
+    plain = []
+    call: Any
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        match call:
+            case {"function": {"name": str()}}:
+                function: Any = call["function"]
+                arguments: Any = function.get("arguments") or {}
+                if not arguments:
+                    _check_no_stray_arguments(call, where)
+                with contextlib.suppress(TypeError, ValueError, RecursionError):  # it may have been cut short
+                    arguments = json.loads(arguments)
+                plain.append({"type": "function", **call, "function": {**function, "arguments": arguments}})
+            case _:
+                message = f"{where} must hold calls that each have a function with a name, not {reprlib.repr(calls)}"
+                raise InvalidRequestError(message, "messages")
+    return plain
+
+
+def is_data(value: Any) -> bool:
+    """Whether a value may hold something for the model to read. Numbers and switches are a client's bookkeeping."""
+    return bool(value) and not isinstance(value, int | float)
+
+
+def _check_no_stray_arguments(call: Message, where: str) -> None:
+    inside = (name for name, each in call["function"].items() if name not in ("name", "description") and is_data(each))
+    beside = (name for name in ("arguments", "args", "parameters", "input") if is_data(call.get(name)))
+    for name in itertools.chain(inside, beside):
+        message = f"{where} has a call with {str(name)[:40]!r} and no arguments. Put them in function.arguments."
+        raise InvalidRequestError(message, "messages")
+
+
+def function_of(tool: Message) -> Mapping[str, Any]:
+    """A tool's name, description and parameters. transformers also takes them without the key `function`."""
+    inner = tool.get("function")
+    return inner if isinstance(inner, Mapping) else tool
+
+
+def with_fields(tool: Message, **fields: Any) -> Message:
+    """A tool or a call, with these fields of its function replaced."""
+    function = function_of(tool)
+    return tool | (fields if function is tool else {"function": {**function, **fields}})
+
+
+def with_defaults(tool: Message) -> Message:
+    """A tool with the fields that are optional in OpenAI's protocol, and that some templates need."""
+    function = function_of(tool)
+    parameters = {"type": "object", "properties": {}} | dict(function.get("parameters") or {})
+    return with_fields(tool, description=function.get("description") or "", parameters=parameters)
+
+
+def describe_tools(tools: Sequence[Message], form: CallFormat) -> str:
+    listing = "\n".join(json.dumps(function_of(tool), ensure_ascii=False) for tool in tools)
+    example = form.write([("NAME", {"PARAMETER": "VALUE"})])
+    return (
+        f"You can use these tools:\n{listing}\n\nTo use one, answer in this form:\n{example}\n\n"
+        "Its result will come in <tool_response>. Then, or if you need no tool, answer in plain words."
+    )
+
+
+def with_linked_results(messages: list[Message]) -> list[Message]:
+    """Give each call a short id, and each result the id and name of its call. One without an id answers the next."""
+    linked: list[Message] = []
+    unanswered: collections.OrderedDict[str, str] = collections.OrderedDict()  # names by id
+    for index, message in enumerate(messages):
+        if "tool_calls" in message:
+            numbered = enumerate(message["tool_calls"])
+            calls = [call | {"id": _short(call.get("id") or (index, number))} for number, call in numbered]
+            unanswered = collections.OrderedDict((call["id"], call["function"]["name"]) for call in calls)
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool":
+            call_id = _short(message.get("tool_call_id") or next(iter(unanswered), index))
+            name = unanswered.pop(call_id, None)
+            message = ({"name": name} if name else {}) | message | {"tool_call_id": call_id}
+        linked.append(message)
+    return linked
+
+
+def with_arguments_as_text(messages: list[Message]) -> list[Message]:
+    def written(call: Message) -> Message:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return with_fields(call, arguments=text)
+
+    return [
+        each | {"tool_calls": list(map(written, each["tool_calls"]))} if "tool_calls" in each else each
+        for each in messages
+    ]
+
+
+def with_text_before_calls(messages: list[Message]) -> list[Message]:
+    """Move the text that comes with calls into a message of its own."""
+    split = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            split += [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
+        else:
+            split.append(message)
+    return split
+
+
+def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Give each call its own message. Its result follows it, since such templates pair the two by position."""
+    split: list[list[Message]] = []
+    turns: dict[int, list[Message]] = {}  # of the latest calls that have no result yet
+    numbers: dict[str, int] = {}  # by id
+    for message in messages:
+        if len(calls := message.get("tool_calls", ())) > 1:
+            later = {"role": message["role"], "content": ""}
+            turns = {n: [(later if n else message) | {"tool_calls": [call]}] for n, call in enumerate(calls)}
+            numbers = {str(call["id"]): n for n, call in enumerate(calls) if call.get("id")}
+            split += turns.values()
+        elif message["role"] == "tool" and turns:
+            number = numbers.get(str(message.get("tool_call_id")), -1)
+            turns.pop(number if number in turns else next(iter(turns))).append(message)
+        else:
+            turns = {}
+            split.append([message])
+    return list(itertools.chain.from_iterable(split))
+
+
+def with_calls_as_text(messages: list[Message], form: CallFormat) -> list[Message]:
+    """Results that follow each other become one user turn, since a template may insist that roles alternate."""
+    plain = []
+    for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        written = [_with_calls_written(each, form) if "tool_calls" in each else each for each in run]
+        if are_results:
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in written)
+            written = [{"role": "user", "content": "\n".join(results)}]
+        plain += written
+    return plain
+
+
+def _with_calls_written(message: Message, form: CallFormat) -> Message:
+    calls = form.write((call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"])
+    return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip("\n")}
+
+
+def _short(call_id: object) -> str:
+    is_short = re.fullmatch(f"[A-Za-z0-9]{{{ID_LENGTH}}}", text := str(call_id))
+    return text if is_short else hashlib.sha256(text.encode()).hexdigest()[:ID_LENGTH]

@@ -1,0 +1,243 @@
+"""From a model's text to content and calls, as it arrives. The result does not depend on how the text is cut.
+
+A call is passed on as soon as its name is known and its arguments have begun. Until then it is held, and if it
+turns out to be no call it becomes content, so no text is lost. If the output is cut off while text is held that may
+yet become a call, that text is dropped: it is markup, not content.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Generator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from client.parsers.tools.formats import CallFormat
+from client.parsers.tools.prompting import ID_LENGTH
+
+Result = TypeVar("Result")
+Reading = Generator[None, str, Result]  # it is sent one marker or one character at a time
+
+_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_NAME_CHARACTER = re.compile(r"[\w.:/\ufffd-]")  # U+FFFD is a character that a cut has split
+_OTHER_HEADS = ('{"arguments":', '{"parameters":', '{"type":"function"')  # of calls whose name does not come first
+_THINK, _END_THINK = "<think>", "</think>"
+
+
+@dataclass
+class CallPart:
+    """More of one call. Only its first part has an id and a name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass
+class Parts:
+    content: str = ""
+    calls: list[CallPart] = field(default_factory=list)
+
+
+class _Nesting:
+    """How deep in braces a JSON text is, after its first."""
+
+    def __init__(self) -> None:
+        self.depth = 1
+        self.in_string = self._is_escaped = False
+
+    def read(self, unit: str) -> None:
+        if self.in_string:
+            self.in_string = self._is_escaped or unit != '"'
+            self._is_escaped = not self._is_escaped and unit == "\\"
+        else:
+            self.in_string = unit == '"'
+            self.depth += (unit == "{") - (unit == "}")
+
+
+def _agree(first: str, second: str) -> bool:
+    """Whether one text is the start of the other."""
+    return first.startswith(second) or second.startswith(first)
+
+
+class CallReader:
+    def __init__(self, form: CallFormat, names: Collection[str], *, is_parallel: bool) -> None:
+        self.num_calls = 0
+        self.is_in_arguments = False
+        self._form = form
+        self._names = names
+        self._is_parallel = is_parallel
+        self._markers = [*form.markers, _THINK, _END_THINK]
+        self._units = re.compile("|".join([*map(re.escape, self._markers), "."]), re.DOTALL)
+        self._again = ""  # a unit that was read and put back
+        self._unread = ""  # it may be the start of a marker
+        self._held = ""  # it is content, unless a call comes of it
+        self._follows_call = self._is_in_thought = False
+        self._parts = Parts()
+        self._reading = self._read()
+        next(self._reading)
+
+    def push(self, text: str, *, is_last: bool = False, cut_before: str | None = None) -> Parts:
+        """Read more text. If the model did not end it, `cut_before` is as much as is known of what would come next."""
+        text = self._unread + text
+        end = self._start_of_possible_marker(text)
+        self._unread = text[end:]
+        self._send(text[:end])
+        if is_last and (cut_before is None or not self._is_in_markup(cut_before)):
+            self._send(self._unread)
+            if not (self._follows_call and self._held.isspace()):
+                self._release()
+        parts, self._parts = self._parts, Parts()
+        parts.calls = [call for call in parts.calls if self._is_parallel or not call.index]
+        return parts
+
+    def _send(self, text: str) -> None:
+        for unit in self._units.findall(text):
+            self._reading.send(unit)
+
+    def _is_in_markup(self, following: str) -> bool:
+        """Whether the text that has not been passed on is part of a call, or may be."""
+        if self.is_in_arguments or self._is_in_thought:
+            return False
+        markers = self._form.markers if self._follows_call else [self._form.marker]
+        if self._unread and any(_agree(self._unread + following, marker) for marker in markers):
+            return True
+        if not self._held.strip():
+            return False
+        if self._follows_call or self._form.marker in self._held:
+            return True
+        # A call with no marker, or an answer in JSON. The cut may have split a character.
+        start = "".join((self._held + following).split()).lstrip("[").rstrip("\ufffd")
+        return any(_agree(start, head) for head in (*_OTHER_HEADS, *(f'{{"name":"{name}"' for name in self._names)))
+
+    def _start_of_possible_marker(self, text: str) -> int:
+        starts = (len(text) - n for each in self._markers for n in range(1, len(each)) if text.endswith(each[:n]))
+        return min(starts, default=len(text))
+
+    def _read(self) -> Reading[None]:
+        form, may_call = self._form, not self._form.needs_marker
+        while True:
+            unit = yield from self._next()
+            if self._follows_call and (unit == form.closer or (may_call and unit in (",", ";", "]"))):
+                may_call = unit in (",", ";")
+                continue
+            self._held += unit
+            if unit == form.marker:
+                may_call = True
+            elif unit == _THINK:
+                yield from self._pass_thoughts()
+            elif not (unit.isspace() or (may_call and unit == "[" and not self._follows_call)):
+                may_call = self._follows_call = may_call and (yield from self._read_call(unit))
+                self._release()
+
+    def _pass_thoughts(self) -> Reading[None]:
+        """A call that the model only thinks about is none."""
+        self._follows_call, self._is_in_thought, unit = False, True, _THINK
+        while unit != _END_THINK:
+            self._release()
+            unit = yield from self._hold_next()
+        self._is_in_thought = False
+        self._release()
+
+    def _read_call(self, first: str) -> Reading[bool]:
+        """Return whether it was one."""
+        if first == "{":
+            return (yield from self._read_object())
+        if not self._form.after_name:
+            return False
+        id_marker, arguments_marker = self._form.after_name
+        name, unit = yield from self._read_word(first)
+        if unit == id_marker:  # the call gets one of ours
+            _, unit = yield from self._read_word((yield from self._hold_next()))
+        if not name or unit != arguments_marker:
+            return False
+        while (unit := (yield from self._hold_next())).isspace():
+            pass
+        if unit == "{":
+            yield from self._pass_arguments(name)
+        return unit == "{"
+
+    def _read_word(self, unit: str) -> Reading[tuple[str, str]]:
+        """Return it, and what follows it."""
+        word = ""
+        while _NAME_CHARACTER.fullmatch(unit):
+            word, unit = word + unit, (yield from self._hold_next())
+        return word, unit
+
+    def _read_object(self) -> Reading[bool]:
+        start, nesting, is_first_brace = len(self._held) - 1, _Nesting(), True
+        while nesting.depth:
+            if (unit := (yield from self._next_within(nesting))) is None:
+                return False
+            self._held += unit
+            if nesting.depth == 2 and is_first_brace:
+                is_first_brace = False
+                if (head := _HEAD.fullmatch(self._held, start)) and self._is_tool(head[1]):
+                    yield from self._pass_arguments(head[1])
+                    yield from self._skip_object()
+                    return True
+        return self._take_whole(self._held[start:])
+
+    def _take_whole(self, text: str) -> bool:
+        """For a call whose name is not first, or whose arguments are text or missing."""
+        try:
+            call = json.loads(text)
+        except (ValueError, RecursionError):
+            return False
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
+        has_other_keys = arguments is None and not call.keys() <= {"name", "type", "id", "arguments", "parameters"}
+        if has_other_keys or not (isinstance(name, str) and name.isprintable() and self._is_tool(name)):
+            return False
+        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+        self._open(name, arguments.encode(errors="replace").decode())  # JSON can spell half of a surrogate pair
+        return True
+
+    def _pass_arguments(self, name: str) -> Reading[None]:
+        """After their first brace."""
+        self._open(name, "{")
+        nesting, self.is_in_arguments = _Nesting(), True
+        while nesting.depth and (unit := (yield from self._next_within(nesting))):
+            if not self._parts.calls:
+                self._parts.calls.append(CallPart(self.num_calls - 1))
+            self._parts.calls[-1].arguments += unit
+        self.is_in_arguments = False
+
+    def _skip_object(self) -> Reading[None]:
+        """What is left of a call after its arguments. Models often forget the last brace."""
+        while (unit := (yield from self._next())).isspace():
+            pass
+        self._again, nesting = unit, _Nesting()
+        while unit in (",", "}") and nesting.depth and (yield from self._next_within(nesting)):
+            pass
+
+    def _next(self) -> Reading[str]:
+        unit, self._again = self._again, ""
+        return unit or (yield)
+
+    def _next_within(self, nesting: _Nesting) -> Reading[str | None]:
+        """None at a marker outside a string, which ends JSON that the model has left open."""
+        unit = yield from self._next()
+        if unit in self._markers and not nesting.in_string:
+            self._again = unit
+            return None
+        nesting.read(unit)
+        return unit
+
+    def _hold_next(self) -> Reading[str]:
+        unit = yield from self._next()
+        self._held += unit
+        return unit
+
+    def _is_tool(self, name: str) -> bool:
+        """Without a marker, only the name tells a call from an answer in JSON."""
+        return self._form.needs_marker or name in self._names
+
+    def _open(self, name: str, arguments: str) -> None:
+        self._parts.calls.append(CallPart(self.num_calls, secrets.token_hex(ID_LENGTH)[:ID_LENGTH], name, arguments))
+        self.num_calls += 1
+        self._held = ""
+
+    def _release(self) -> None:
+        self._parts.content += self._held
+        self._held = ""

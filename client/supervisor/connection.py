@@ -1,0 +1,114 @@
+"""The client's I/O thread. It owns the engine process and the journal; any thread may give it work.
+
+Callers only put work on a queue, and take no lock, so a finalizer may abort a request at any moment.
+However the thread ends, every unfinished request gets an error.
+"""
+
+import copy
+import functools
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from client.incidents.store import IncidentLog
+from client.lora.registry import Adapters
+from client.supervisor.engine_supervisor import EngineKeeper
+from client.supervisor.journal import Sink
+from client.telemetry.log import log
+from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError
+from engine_wire.messages.client_messages import Abort, Inject, Replay, Request, Setup
+from engine_wire.transport.reactor import Reactor
+
+_JOIN_TIMEOUT_S = 10.0
+
+_Stacks = Future[dict[int, str]]
+_Work = tuple[Sequence[Request], Sink] | Abort | Inject | Replay | Setup | _Stacks
+
+
+class Connection:
+    def __init__(self, keeper: EngineKeeper, incident_log: IncidentLog, adapters: Adapters) -> None:
+        self.keeper = keeper
+        self.error: LockstepError | None = None  # why it has ended
+        self.ended: Future[LockstepError] = Future()
+        self.ended.set_running_or_notify_cancel()
+        self._incident_log = incident_log
+        self._adapters = adapters
+        self._work: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+        self._closing = False
+        self._doorbell = os.eventfd(0)
+        weakref.finalize(self, os.close, self._doorbell).atexit = False
+        self._thread = threading.Thread(target=self._run, name="lockstep-io", daemon=True)
+        self._thread.start()
+
+    def post(self, work: _Work) -> None:
+        self._work.put(work)
+        os.eventfd_write(self._doorbell, 1)
+        if self.error:
+            self._refuse_work(self.error)
+
+    def close(self) -> None:
+        self._closing = True
+        os.eventfd_write(self._doorbell, 1)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_JOIN_TIMEOUT_S)
+
+    def _run(self) -> None:
+        error: LockstepError = UnavailableError("The engine was closed.")
+        with self._incident_log.scribe, self._incident_log.disk:
+            try:
+                while not self._closing:
+                    reactor = Reactor()
+                    reactor.watch(self._doorbell, self._do_work)
+                    reactor.every(1, self.keeper.dispatcher.end_overdue)
+                    reactor.every(1, lambda: self._adapters.sweep(self._incident_log.disk.do))
+                    self.keeper.run_engine(reactor, lambda: self._closing)
+            except EngineFailedError as failure:
+                incident = failure.incident and self._incident_log.find(failure.incident.id)
+                suffix = f" (incident {incident.id})" if incident else ""
+                error = EngineFailedError(f"{failure}{suffix}", incident=incident)
+            except Exception as failure:
+                say = functools.partial(log.error, "The connection to the engine failed", exc_info=failure)
+                self._incident_log.scribe.do(say)
+                error = EngineFailedError(f"The connection to the engine failed: {failure!r}")
+            self.error = error
+            self.keeper.dispatcher.journal.fail_all(error)
+            self._refuse_work(error)
+        self._adapters.close()
+        if not self.keeper.ready.done():
+            self.keeper.ready.set_exception(StartupError(str(error), incident=error.incident))
+        self.ended.set_result(error)
+
+    def _do_work(self) -> None:
+        os.eventfd_read(self._doorbell)
+        keeper = self.keeper
+        while work := self._take_work():
+            match work:
+                case (requests, sink):
+                    for request in requests:
+                        keeper.dispatcher.open(request, sink)
+                case Abort(request_id):
+                    keeper.dispatcher.abort(request_id)
+                case Inject(fault):
+                    keeper.inject(fault)
+                case Replay():
+                    keeper.replay(work)
+                case Setup():
+                    keeper.set_up(work)
+                case Future():
+                    keeper.ask_for_stacks(work)
+
+    def _take_work(self) -> _Work | None:
+        try:
+            return self._work.get_nowait()
+        except queue.Empty:
+            return None
+
+    def _refuse_work(self, error: LockstepError) -> None:
+        while work := self._take_work():
+            if isinstance(work, tuple):
+                work[1](copy.copy(error))
+            elif isinstance(work, Future):
+                work.set_result({})

@@ -1,0 +1,135 @@
+"""Which of the journal's requests the engine holds: all of them, unless one may be what kills engines.
+
+A new engine gets the whole journal. If that kills it too, the next ones get only the inquest's
+suspects, or a control, and the other requests wait here.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from client.supervisor.journal import Journal, Sink, Witness
+from engine_wire.errors import LockstepError
+from engine_wire.faults.isolator import Inquest
+from engine_wire.faults.poison_streak import Streak
+from engine_wire.messages.client_messages import Abort, FinishReason, Output, Request
+from engine_wire.model.lora import AdapterRef
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        on_guilty: Callable[[str], None],
+        on_server_fault: Callable[[], None] = lambda: None,
+        witness: Witness | None = None,
+    ) -> None:
+        """`on_guilty` must `fail` the request."""
+        self.journal = Journal(witness)
+        self.inquest = Inquest(newest_first=False, on_server_fault=on_server_fault)
+        self._on_guilty = on_guilty
+        self._on_server_fault = on_server_fault
+        self._streak = Streak(on_server_fault)
+        self._control: Request | None = None  # the one to use with this engine
+        self._send: Callable[[Request | Abort], None] | None = None  # while an engine is ready
+        self._sent: set[str] = set()
+        # Sent, then taken back. Tokens count until the engine confirms, and only then may it go again.
+        self._recalled: set[str] = set()
+        # Kept alive, since ranks may read them until the engine confirms.
+        self._aborting: dict[str, AdapterRef | None] = {}
+
+    @property
+    def num_held(self) -> int:
+        return max(0, len(self.journal) - len(self._sent))
+
+    def attach(self, send: Callable[[Request | Abort], None], controls: Sequence[Request]) -> None:
+        self._send, self._control = send, controls[self.inquest.num_failed_controls % len(controls)]
+        self._reconcile()
+
+    def detach(self, symptom: Hashable, *, is_weak: bool) -> list[Request]:
+        """The engine is lost. Return the requests that it held."""
+        running = [request_id for request_id in self.journal if request_id in self._sent]
+        for request_id in running:
+            self.journal.mark(request_id)
+        control = list(filter(self._is_control, self._sent))
+        self.inquest.fail(control or running, symptom, is_weak=is_weak)
+        self._send, self._sent, self._recalled, self._aborting = None, set(), set(), {}
+        return [self.journal.resumed(request_id) for request_id in running]
+
+    def open(self, request: Request, sink: Sink) -> None:
+        self.journal.open(request, sink)
+        if self._send and not self.inquest.is_probing:
+            self._sent.add(request.request_id)
+            self._send(request)
+
+    def abort(self, request_id: str, reason: FinishReason = "abort") -> None:
+        if request_id in self.journal:
+            if self._send and request_id in self._sent:
+                self._aborting[request_id] = self.journal.adapter_of(request_id)
+                self._send(Abort(request_id))
+            self.journal.end(request_id, reason)
+            self._settle(request_id, has_left=True)
+
+    def end_overdue(self) -> None:
+        for request_id in self.journal.overdue():
+            self.abort(request_id, "deadline")
+
+    def fail(self, request_id: str, error: LockstepError) -> None:
+        """End a request that the engine no longer holds."""
+        if request_id in self.journal:
+            self.journal.fail(request_id, error)
+        self._settle(request_id, has_left=True)
+
+    def record(self, output: Output) -> None:
+        if self._is_control(output.request_id) and not output.finish_reason:
+            return
+        if output.finish_reason != "abort":
+            self.inquest.pass_step()
+            if output.finish_reason and self._streak.is_watching and output.request_id in self.journal:
+                self._streak.pass_request(self.journal.length_of(output.request_id))
+            if self.journal.record(output):
+                self._settle(output.request_id, has_left=output.request_id not in self.journal)
+            return
+        self._aborting.pop(output.request_id, None)
+        if output.request_id in self._recalled:
+            self._recalled.remove(output.request_id)
+            self._sent.discard(output.request_id)
+            self._reconcile()
+
+    def _is_control(self, request_id: str) -> bool:
+        return self._control is not None and request_id == self._control.request_id
+
+    def _settle(self, request_id: str, *, has_left: bool) -> None:
+        """A request has got past where an engine was lost, or has ended."""
+        if has_left:
+            self._sent.discard(request_id)
+        was_probing = self.inquest.is_probing
+        if self._is_control(request_id):
+            for guilty in self.inquest.pass_control():
+                self._convict(guilty)
+        elif self.inquest.is_open:
+            self.inquest.clear(request_id)
+        if was_probing or self.inquest.is_probing:
+            self._reconcile()
+
+    def _convict(self, request_id: str) -> None:
+        """Each new engine has reloaded the model, so all that a long streak can add is to lift the convictions."""
+        if self._streak.is_at_limit:
+            self._streak.doubt()
+            self._on_server_fault()
+        self._streak.convict(self.journal.length_of(request_id))
+        self._on_guilty(request_id)
+
+    def _reconcile(self) -> None:
+        if self._send is None or self._control is None:
+            return
+        inquest, control = self.inquest, self._control
+        wanted = (
+            [control.request_id] if inquest.needs_control else inquest.suspects if inquest.is_probing else self.journal
+        )
+        for request_id in self._sent.difference(wanted, self._recalled):
+            self._recalled.add(request_id)
+            self._send(Abort(request_id))
+        if self._recalled and inquest.is_probing:
+            return  # if the next suspects killed the engine before it confirms, they would not count as alone
+        for request_id in wanted:
+            if request_id not in self._sent:
+                self._sent.add(request_id)
+                self._send(control if request_id == control.request_id else self.journal.resumed(request_id))

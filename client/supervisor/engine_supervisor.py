@@ -1,0 +1,264 @@
+"""The engines of one connection, one after another: what each says, and what is done when one is lost."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import msgspec
+import zmq
+
+from client.incidents.store import IncidentLog
+from client.inputs.capacity import Capacity
+from client.lora.registry import Adapters
+from client.supervisor.dispatcher import Dispatcher
+from client.supervisor.engine_process import EngineProcess, Loss
+from client.supervisor.quarantine import Quarantine
+from client.telemetry.collector import Telemetry
+from client.telemetry.log import log, origin
+from engine_wire.errors import EngineFailedError, RequestFailedError
+from engine_wire.faults.incident_tracker import Casebook
+from engine_wire.faults.incidents import Incident, RequestRecord
+from engine_wire.faults.injection import Fault
+from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES
+from engine_wire.messages.client_messages import (
+    FromEngine,
+    IncidentUpdate,
+    Inject,
+    Notice,
+    Ready,
+    Replay,
+    Replayed,
+    Report,
+    Request,
+    ServerFault,
+    Setup,
+    Stacks,
+    StacksWanted,
+    WeightsId,
+)
+from engine_wire.messages.launch import EngineLaunch, Predecessor
+from engine_wire.messages.status import CacheUse, EngineStatus, Status
+from engine_wire.model.spec import ModelSpec
+from engine_wire.options.config import EngineConfig
+from engine_wire.transport.reactor import Reactor
+
+_SPAWN_TIMEOUT_S = 60.0
+_SPAWN_RETRY_S = 0.5
+
+
+class EngineKeeper:
+    """Only the connection's thread calls it. Others may read its attributes."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        spec: ModelSpec,
+        incident_log: IncidentLog,
+        quarantine: Quarantine,
+        adapters: Adapters,
+        telemetry: Telemetry,
+    ) -> None:
+        self.ready: Future[Ready] = Future()  # of the first engine
+        self.replayed: Future[Replayed] = Future()
+        self.status = Status()
+        self.capacity = Capacity(0, config.max_num_seqs, 0, config.block_size)  # known once `ready` is done
+        self.dispatcher = Dispatcher(lambda each: self.casebook.convict(each), self._lift_convictions, telemetry)
+        self.casebook = Casebook(self._take_incident)
+        self._config = config
+        self._spec = spec
+        self._incident_log = incident_log
+        self._quarantine = quarantine
+        self._adapters = adapters
+        self._telemetry = telemetry
+        self._engine: EngineProcess | None = None
+        self._is_ready = False
+        self._setup: Setup | None = None
+        self._faults: list[Fault] = []  # rules, and single faults that no engine has been told of
+        self._unfinished: dict[str, Incident] = {}  # the engine's own incidents, while it recovers
+        self._weights = WeightsId()
+        self._stack_waiters: list[Future[dict[int, str]]] = []
+
+    def run_engine(self, reactor: Reactor, is_closing: Callable[[], bool]) -> None:
+        """Start an engine, and return when it has ended. Raise EngineFailedError if no other should follow."""
+        reactor.every(1, lambda: self._telemetry.tick(self.snapshot))
+        engine = self._engine = self._spawn(reactor, is_closing)
+        with contextlib.closing(engine):
+            try:
+                self.casebook.note(f"Started a new engine (pid {engine.pid}).")
+                reactor.run_until(lambda: is_closing() or engine.loss)
+                loss = engine.examine() if engine.loss else None
+            finally:
+                self._forget_engine()
+            if loss:
+                self._write_up(loss)
+
+    def set_up(self, setup: Setup) -> None:
+        self._setup = setup
+        self._brief_engine()
+
+    def inject(self, fault: Fault | None) -> None:
+        if fault is None:
+            self._faults.clear()
+        elif fault.token is not None or not self._is_ready:
+            self._faults.append(fault)
+        if self._engine and self._is_ready:
+            self._engine.send(Inject(fault))
+
+    def replay(self, replay: Replay) -> None:
+        if self._engine:
+            self._engine.send(replay)
+
+    def snapshot(self) -> Status:
+        """The engine's status, with the requests that are held back from it."""
+        status = self.status
+        counts = msgspec.structs.replace(status.requests, waiting=status.requests.waiting + self.dispatcher.num_held)
+        return msgspec.structs.replace(status, requests=counts)
+
+    def ask_for_stacks(self, answer: Future[dict[int, str]]) -> None:
+        self._stack_waiters.append(answer)
+        if self._engine and self._engine.has_spoken:
+            self._engine.send(StacksWanted())
+        else:
+            self._give_stacks({})
+
+    def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
+        """The program that embeds us may have used up its descriptors for the moment."""
+        predecessor = (
+            Predecessor(self.status, self.capacity.max_model_len, self._weights) if self.ready.done() else None
+        )
+        config = msgspec.structs.replace(self._config, lora_modules=None)  # a launch may not exceed 128 KiB
+        launch = EngineLaunch(config, self._spec, predecessor, self._adapters.fd)
+        start = reactor.ticks
+        while True:
+            try:
+                return EngineProcess(reactor, launch, self._receive)
+            except (OSError, zmq.ZMQError) as error:
+                if predecessor is None or is_closing() or reactor.seconds_since(start) > _SPAWN_TIMEOUT_S:
+                    raise EngineFailedError(f"Cannot start an engine process: {error}") from None
+                reactor.run_until(is_closing, _SPAWN_RETRY_S)
+
+    def _receive(self, message: FromEngine) -> None:
+        match message:
+            case Report(status, outputs, step):
+                if step:
+                    self._telemetry.stepped(step)
+                if status.step > self.status.step:
+                    self.dispatcher.inquest.pass_step()
+                self.status = status
+                self.capacity.num_blocks = status.kv.total_blocks or self.capacity.num_blocks
+                for output in outputs:
+                    self.dispatcher.record(output)
+                self._close_casebook()
+            case Notice(text, is_warning, process, pid, ranks):
+                source = origin(process=process, pid=pid, ranks=ranks)
+                say = functools.partial(log.warning if is_warning else log.info, "%s", text, extra=source)
+                if self.ready.done():
+                    self._incident_log.scribe.do(say)
+                else:
+                    say()
+            case Replayed():
+                self.replayed.set_result(message)
+            case Ready():
+                self._is_ready, self._weights = True, message.weights
+                self.capacity.max_model_len, self.capacity.num_blocks = message.max_model_len, message.num_blocks
+                if not self.ready.done():
+                    self.ready.set_result(message)
+                self._brief_engine()
+            case IncidentUpdate(incident):
+                self._unfinished.pop(incident.id, None)
+                if incident.recovered_after_s is None and incident.kind != "straggler":
+                    self._unfinished[incident.id] = incident
+                self._take_incident(incident)
+            case ServerFault():
+                self._lift_convictions()
+            case Stacks(by_rank):
+                self._give_stacks(by_rank)
+
+    def _brief_engine(self) -> None:
+        if self._engine and self._is_ready and self._setup:
+            self._engine.send(self._setup)
+            for fault in self._faults:
+                self._engine.send(Inject(fault))
+            self._faults = [fault for fault in self._faults if fault.token is not None]
+            self.casebook.note("The new engine is ready.")
+            self.dispatcher.attach(self._engine.send, self._setup.controls)
+
+    def _forget_engine(self) -> None:
+        self._engine, self._is_ready = None, False
+        self._give_stacks({})
+        self.status = msgspec.structs.replace(
+            self.status,
+            engine=EngineStatus(),
+            ranks=(),
+            requests=msgspec.structs.replace(self.status.requests, running=0, waiting=0, swapped=0),
+            kv=CacheUse(self.status.kv.block_size, self.status.kv.total_blocks),
+        )
+
+    def _write_up(self, loss: Loss) -> None:
+        if loss.failure and (loss.failure.incident or not self.ready.done()):
+            raise EngineFailedError(loss.failure.message, incident=loss.failure.incident)
+        is_weak = loss.is_from_outside or loss.failure is not None
+        running = self.dispatcher.detach(loss.kind, is_weak=is_weak)
+        incident = Incident(
+            kind=loss.kind,
+            ranks=(),
+            epoch=self.status.epoch,
+            step=self.status.step,
+            summary=loss.summary,
+            detected_after_s=loss.detected_after_s,
+            requests=tuple(map(self._record, running)),
+            engine_stack=loss.stack,
+            config=msgspec.to_builtins(self._config) | (msgspec.to_builtins(self.status.backends) or {}),
+        )
+        for unfinished in self._unfinished.values():
+            self.casebook.adopt(unfinished)
+        self._unfinished.clear()
+        self.casebook.open(incident, loss.judged_at)
+        inquest = self.dispatcher.inquest
+        if self.ready.done() and inquest.is_hopeless:
+            incident = self.casebook.give_up(f"Gave up: {MAX_FRUITLESS_RECOVERIES} new engines got no step through.")
+        elif not self.ready.done() and inquest.num_fruitless > 1:
+            incident = self.casebook.give_up("That was the second try, so the server cannot start.")
+        else:
+            return
+        raise EngineFailedError(incident.summary, incident=incident)
+
+    def _record(self, request: Request) -> RequestRecord:
+        choice, output = next(iter(request.unfinished.items()))
+        record = RequestRecord(request.request_id, 0, len(request.prompt_token_ids) + len(output), choice=choice)
+        state = request.sampler_states.get(choice)
+        return request.disclose(record, output, state) if self._config.record_prompts else record
+
+    def _with_setting(self, incident: Incident, before: Incident | None) -> Incident:
+        """What only the client knows, and a replay needs, as it was at the first word of the incident."""
+        if before:
+            return msgspec.structs.replace(incident, injected=before.injected, adapters=before.adapters)
+        names = {each.params.get("adapter") for each in incident.requests if each.params}
+        paths = {name: adapter.path for name, adapter in self._adapters.by_name.items() if name in names}
+        rules = tuple(fault for fault in self._faults if names and fault.token is not None)
+        return msgspec.structs.replace(incident, injected=rules, adapters=paths)
+
+    def _close_casebook(self) -> None:
+        inquest = self.dispatcher.inquest
+        if self.casebook.is_open and inquest.num_fruitless == 0 and not inquest.is_probing:
+            self.casebook.close("Replaced the engine", len(self.dispatcher.journal))
+
+    def _take_incident(self, incident: Incident) -> None:
+        before = self._incident_log.find(incident.id)
+        self._telemetry.count_incident(incident, before)
+        incident = self._incident_log.record(self._with_setting(incident, before), is_quiet=not self.ready.done())
+        if request_id := incident.guilty_request:
+            if request_id in self.dispatcher.journal:
+                self._quarantine.add(self.dispatcher.journal.resumed(request_id), incident)
+            message = f"{incident.summary} (incident {incident.id})"
+            self.dispatcher.fail(request_id, RequestFailedError(message, incident=incident))
+
+    def _lift_convictions(self) -> None:
+        if count := self._quarantine.clear():
+            text = "The server itself is at fault, so requests that were convicted are accepted again: %d of them"
+            self._incident_log.scribe.do(lambda: log.warning(text, count))
+
+    def _give_stacks(self, by_rank: dict[int, str]) -> None:
+        while self._stack_waiters:
+            self._stack_waiters.pop().set_result(by_rank)

@@ -1,0 +1,178 @@
+"""Who is to blame for a fault: a pure function of what can be seen of each rank."""
+
+import signal
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from engine_wire.faults.incidents import MAX_ERROR_CHARS, IncidentKind
+from engine_wire.faults.progress import Progress
+from engine_wire.messages.rank_messages import RankFailed
+from engine_wire.system.processes import ProcessState, describe_exit
+
+
+@dataclass(frozen=True)
+class RankView:
+    rank: int
+    process: ProcessState
+    progress: Progress
+    heartbeats: int
+    owes_answer: bool
+    failure: RankFailed | None = None
+    host: str | None = None  # where the ranks may be on several
+
+    @property
+    def label(self) -> str:
+        return f"Rank {self.rank} (pid {self.process.pid}{f' on {self.host}' if self.host else ''})"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: IncidentKind
+    ranks: tuple[int, ...]
+    summary: str
+    detected_after_s: float
+    is_from_outside: bool = False  # it looks like somebody's signal, and not like a request's doing
+    is_out_of_memory: bool = False
+
+
+def judge(views: Sequence[RankView], silent_ranks: Sequence[int], after_s: float) -> Verdict:
+    """Explain a fault that is known to exist. The first rule that fits decides."""
+    desync = _find_desync(views, after_s)
+    dead = [view for view in views if view.process.exit_code is not None]
+    # gloo aborts the rank that receives more than it expects, which need not be the one at fault.
+    if desync and dead and all(_was_aborted_in_a_collective(view) for view in dead):
+        return desync
+    # A stopped rank has usually entered its collective, so its slot would not give it away.
+    if plain := {view.rank: account for view in views if (account := _plain_failure(view))}:
+        is_stopped = any(view.process.is_stopped for view in views)
+        return _blame("rank_dead" if dead else "rank_hung" if is_stopped else "rank_error", plain, views, after_s)
+    if outside := {
+        view.rank: _stuck(view, views) for view in views if view.owes_answer and not view.progress.in_collective
+    }:
+        return _blame("rank_hung", outside, views, after_s)
+    if desync:
+        return desync
+    if silent := {rank: f"has stopped its heartbeat {_where(views[rank])}" for rank in silent_ranks}:
+        return _blame("rank_hung", silent, views, after_s)
+    errors = "".join(f" Rank {view.rank} reports: {_error(view.failure)}." for view in views if view.failure)
+    if hosts := dict.fromkeys(view.host for view in views if view.host):
+        errors = f" The ranks are on {', '.join(hosts)}.{errors}"
+    summary = f"Every rank is alive, but {_collective(views[0])} does not complete: the link has failed.{errors}"
+    return Verdict("link", (), summary, after_s)
+
+
+def reconsider(
+    verdict: Verdict, views: Sequence[RankView], later: Sequence[RankView]
+) -> tuple[Verdict, Sequence[RankView]]:
+    """Ranks that fail together may not all have done so at the moment of the verdict."""
+    more = [new.rank for old, new in zip(views, later, strict=True) if _plain_failure(new) and not _plain_failure(old)]
+    if not more or verdict.kind not in ("rank_dead", "rank_error"):
+        return verdict, views
+    merged = [later[view.rank] if view.rank in more else view for view in views]
+    return judge(merged, (), verdict.detected_after_s), merged
+
+
+def _blame(kind: IncidentKind, accounts: dict[int, str], views: Sequence[RankView], after_s: float) -> Verdict:
+    sentences = [f"{views[rank].label} {text}." for rank, text in accounts.items()]
+    waiting = [view for view in views if view.progress.in_collective and view.rank not in accounts]
+    if waiting and kind == "rank_hung":
+        verb = "has" if len(waiting) == 1 else "have"
+        sentences.append(f"{_name(waiting)} {verb} waited in {_collective(waiting[0])} for {after_s:.1f} s.")
+    culprits = [views[rank] for rank in accounts]
+    return Verdict(
+        kind,
+        tuple(accounts),
+        " ".join(sentences),
+        after_s,
+        is_from_outside=all(view.process.was_signalled_from_outside for view in culprits),
+        is_out_of_memory=any(
+            view.process.near_oom_kill or (view.failure and view.failure.is_out_of_memory) for view in culprits
+        ),
+    )
+
+
+def _plain_failure(view: RankView) -> str | None:
+    """What a rank is guilty of, whatever its peers are doing."""
+    process = view.process
+    if process.exit_code is not None:
+        return f"{describe_exit(process.exit_code, near_oom_kill=process.near_oom_kill)} {_where(view)}"
+    if process.is_stopped:
+        return f"is stopped {_where(view)}"
+    if view.failure and not view.failure.in_collective:
+        return f"failed {_where(view)}: {_error(view.failure)}"
+    return None
+
+
+def _was_aborted_in_a_collective(view: RankView) -> bool:
+    return view.process.exit_code == -signal.SIGABRT and view.progress.in_collective
+
+
+def _stuck(view: RankView, views: Sequence[RankView]) -> str:
+    awaited = [peer for peer in views if peer.progress.in_collective and peer.progress.entered > view.progress.entered]
+    return f"is stuck {_where(view)}" + (f", and never entered {_collective(awaited[0])}" if awaited else "")
+
+
+def _find_desync(views: Sequence[RankView], after_s: float) -> Verdict | None:
+    """Ranks that disagree on their latest collective.
+
+    The culprits are those outside a strict majority. With none, they are those that have got furthest
+    through the step, since they must have left a collective out.
+    """
+    camps: dict[tuple[int, str, int], list[RankView]] = {}
+    for view in views:
+        key = (view.progress.entered, view.progress.collective, view.progress.collective_size)
+        camps.setdefault(key, []).append(view)
+    numbers = {number for number, _, _ in camps}
+    # Being one collective apart is normal, unless the rank behind thinks that the step is over.
+    finished_early = len(numbers) > 1 and any(_has_finished(view) for view in views)
+    if len(numbers) == len(camps) and not finished_early:
+        return None
+    culprits = [view for camp in camps.values() if 2 * len(camp) <= len(views) for view in camp]
+    if len(culprits) == len(views):
+        culprits = [view for view in views if _place(view) == max(map(_place, views))]
+    accounts = [
+        f"{_name(camp).lower()} reached {_collective(camp[0])} of {size:,} elements"
+        + (" and ended the step" if _has_finished(camp[0]) else "")
+        for (_, _, size), camp in camps.items()
+    ]
+    ranks = tuple(sorted(view.rank for view in culprits))
+    return Verdict("desync", ranks, f"The ranks are out of step: {'; '.join(accounts)}.", after_s)
+
+
+def _has_finished(view: RankView) -> bool:
+    return not view.owes_answer and not view.failure
+
+
+def _place(view: RankView) -> tuple[bool, bool, int, bool]:
+    """How far through the step a rank is. Its one all-gather comes last."""
+    progress = view.progress
+    return _has_finished(view), progress.phase != "encoding", progress.layer, progress.collective == "all-gather"
+
+
+def _error(failure: RankFailed) -> str:
+    return textwrap.shorten(failure.error, MAX_ERROR_CHARS, placeholder=" …").rstrip(".")
+
+
+def _where(view: RankView) -> str:
+    progress = view.progress
+    if progress.phase == "forward":
+        return f"in step {progress.step:,}, layer {progress.layer}"
+    if progress.phase == "encoding":
+        return f"in step {progress.step:,}, layer {progress.layer} of the image encoder"
+    if progress.phase == "sampling":
+        return f"in step {progress.step:,}, while sampling"
+    return f"while {progress.phase}"
+
+
+def _collective(view: RankView) -> str:
+    return f"{view.progress.collective} {view.progress.entered:,}"
+
+
+def _name(views: Sequence[RankView]) -> str:
+    return name_ranks(view.rank for view in views)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    *others, last = map(str, ranks)
+    return f"Ranks {', '.join(others)} and {last}" if others else f"Rank {last}"

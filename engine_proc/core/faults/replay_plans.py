@@ -1,0 +1,37 @@
+"""The plans that run a recorded step again: first those that refill the cache, and last the step, row for row."""
+
+import itertools
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from engine_proc.core.scheduler.group import Choices
+from engine_proc.core.scheduler.sequence import Sequence
+from engine_wire.messages.client_messages import Replay, Vocabulary
+from engine_wire.messages.rank_messages import Row, StepPlan
+from engine_wire.options.config import EngineConfig
+
+_NO_LIMIT = 2**62
+
+
+def plans_for(replay: Replay, vocabulary: Vocabulary, config: EngineConfig, epoch: int) -> Iterator[StepPlan]:
+    """Each row has blocks of its own, counted from 0, so nothing else may be in the cache."""
+    groups = [Choices(take.request, vocabulary) for take in replay.takes]
+    briefings = {group.request_id: group.briefing for group in groups}
+    free_blocks, steps, last_rows = itertools.count(), itertools.count(1), []
+
+    def row_until(sequence: Sequence, position: int, budget: int) -> Row:
+        sequence.pause_at, sequence.num_sent_blocks = sequence.prompt.offset + position, 0
+        row = sequence.next_row(budget, 0, with_output=briefings[sequence.request_id].reads_history)
+        sequence.num_computed_tokens = sequence.prompt.offset + row.end
+        return row
+
+    for take, group in zip(replay.takes, groups, strict=True):
+        [sequence] = group.sequences
+        sequence.block_ids = list(itertools.islice(free_blocks, take.num_blocks(config.block_size)))
+        while sequence.num_computed_tokens < sequence.prompt.offset + take.start:
+            row = row_until(sequence, take.start, config.max_num_batched_tokens)
+            yield StepPlan(epoch, next(steps), (row,), briefings={row.request_id: group.briefing})
+        row = row_until(sequence, take.end, _NO_LIMIT)
+        last_rows.append(replace(row, scored=None) if sequence.output else row)
+    yield StepPlan(epoch, max(replay.step, next(steps)), tuple(last_rows), briefings=briefings)

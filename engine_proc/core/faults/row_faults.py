@@ -1,0 +1,41 @@
+"""Rows that fail by themselves, in a step that the ranks complete: NaN, or a sampler that raises.
+
+Such a row runs again. If it fails again, a control runs and its request is computed from the start, in
+case the fault lies in the ranks or in the cache. Only a third failure counts against the request.
+"""
+
+from dataclasses import dataclass
+
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_wire.faults.isolator import Inquest
+from engine_wire.messages.rank_messages import Row
+
+
+@dataclass(frozen=True)
+class RowFault:
+    row: Row
+    error: str
+    count: int = 1
+
+
+class RowFaults:
+    def __init__(self, scheduler: Scheduler, inquest: Inquest) -> None:
+        self.by_request: dict[str, RowFault] = {}
+        self._scheduler = scheduler
+        self._inquest = inquest
+
+    def fail(self, row: Row, error: str) -> None:
+        """At most once a step for each request."""
+        before = self.by_request.get(row.request_id)
+        self.by_request[row.request_id] = fault = RowFault(row, error, before.count + 1 if before else 1)
+        if fault.count == 2:
+            self._inquest.needs_control = True
+            self._scheduler.distrust(row.request_id)
+        elif fault.count > 2:
+            self._inquest.accuse(row.request_id)
+
+    def mend(self, row: Row) -> RowFault | None:
+        """Return the fault that this row has got past, if any."""
+        fault = self.by_request.get(row.request_id)
+        is_past = fault and row.choice == fault.row.choice and row.end >= fault.row.end
+        return self.by_request.pop(row.request_id) if is_past else None

@@ -1,0 +1,1 @@
+"""The paged KV cache: block allocation, prefix caching, swapping and sizing."""

@@ -1,0 +1,83 @@
+"""Whether the model fits, and how large the KV cache is."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from engine_wire.errors import StartupError
+from engine_wire.model.sharding import shards_of
+from engine_wire.model.spec import ITEM_BYTES, ModelSpec
+from engine_wire.options.config import SWAP_SPACE_GIB, EngineConfig
+
+_MIB = 2**20
+_IMPORTS_BYTES = 300 * _MIB  # the tokenizer, the compiler and the other libraries
+_WORKING_BYTES_PER_RANK = 64 * _MIB
+_HOST_SHARE = 0.5  # of the free memory: unlike a GPU, a host has other users
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    num_blocks: int
+    max_model_len: int
+    num_swap_blocks: int = 0
+
+
+def check_weights_fit(
+    config: EngineConfig, spec: ModelSpec, available_bytes: int, *, widened: bool, ranks: Collection[int] = ()
+) -> None:
+    """For these CPU `ranks`, or all. The reference kernels hold weights `widened` to float32."""
+    float_bytes = ITEM_BYTES["float32" if widened else spec.dtype]
+    shards = [shard for rank, shard in enumerate(shards_of(spec, config.tp)) if rank in ranks or not ranks]
+    weight_bytes = sum(shard.weight_bytes(float_bytes) for shard in shards)
+    needed_bytes = weight_bytes + _IMPORTS_BYTES + len(shards) * _WORKING_BYTES_PER_RANK
+    if needed_bytes > available_bytes:
+        raise StartupError(
+            f"Too little memory: {config.model} needs {format_bytes(needed_bytes)} at --tp {config.tp}, "
+            f"{format_bytes(weight_bytes)} of it for weights, and {format_bytes(available_bytes)} is available. "
+            "Free some memory, raise the container's limit, or choose a smaller model."
+        )
+
+
+def block_bytes_by_rank(config: EngineConfig, spec: ModelSpec) -> list[int]:
+    return [shard.cache_bytes_per_token * config.block_size for shard in shards_of(spec, config.tp)]
+
+
+def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int]) -> CacheSize:
+    """`free_bytes` is what the weights have left: of the host's memory, or of each rank's GPU."""
+    block_bytes = block_bytes_by_rank(config, spec)
+    wanted_len = config.max_model_len or spec.context_len
+    request_blocks = -(-wanted_len // config.block_size)
+    if isinstance(free_bytes, list):
+        sharing = min(config.ranks_per_gpu, config.tp)
+        most = default = min(free // (size * sharing) for free, size in zip(free_bytes, block_bytes, strict=True))
+    else:
+        # On a CPU, adapters' slots take memory only as they are filled, which is later.
+        reserved = sum(_WORKING_BYTES_PER_RANK + shard.adapter_bytes(config) for shard in shards_of(spec, config.tp))
+        most = (free_bytes - reserved) // sum(block_bytes)
+        default = min(most, max(request_blocks, int(most * _HOST_SHARE)))
+
+    if config.num_kv_blocks:
+        least, cause = config.num_kv_blocks, f"--num-kv-blocks {config.num_kv_blocks}"
+    elif config.max_model_len:
+        least, cause = request_blocks, f"--max-model-len {wanted_len}"
+    else:
+        least, cause = -(-2 // config.block_size), "the shortest request"
+    if least > most:
+        raise StartupError(
+            f"Too little memory for the KV cache: {cause} needs {format_bytes(least * sum(block_bytes))}, and "
+            f"{format_bytes(max(most, 0) * sum(block_bytes))} is left after the weights. Ask for less, or free some."
+        )
+    image_blocks = config.max_images * spec.blocks_per_image(config.block_size)
+    num_blocks = config.num_kv_blocks or min(default, (request_blocks + image_blocks) * config.max_num_seqs)
+    return CacheSize(num_blocks, min(wanted_len, num_blocks * config.block_size))
+
+
+def size_swap(config: EngineConfig, spec: ModelSpec, host_bytes: int) -> tuple[int, int]:
+    """The blocks of swap space that were asked for, and those that fit in what is left of the host's memory."""
+    block_bytes = block_bytes_by_rank(config, spec)
+    gibibytes = SWAP_SPACE_GIB if config.swap_space is None else config.swap_space
+    wanted = int(gibibytes * 1024 * _MIB) // max(block_bytes) if config.preemption_mode == "swap" else 0
+    return wanted, min(wanted, max(0, int(host_bytes * _HOST_SHARE)) // sum(block_bytes))
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / _MIB / 1024:,.1f} GiB" if count >= 1024 * _MIB else f"{count / _MIB:.0f} MiB"

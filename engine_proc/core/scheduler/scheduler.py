@@ -1,0 +1,252 @@
+"""Continuous batching, one transaction per step:
+
+    plan = scheduler.plan(epoch)
+    scheduler.commit(plan, samples)     # or scheduler.abandon(plan)
+
+Only `commit` advances a request. `plan` reserves blocks, and may preempt or evict. None of that is
+undone by `abandon`, so nothing needs the old content of a slot that a plan writes, however much of
+the plan has run.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Sequence as Ordered
+from typing import NamedTuple
+
+from engine_proc.core.kv_cache.manager import KvCache
+from engine_proc.core.scheduler.beams import BeamSearch
+from engine_proc.core.scheduler.group import Choices, Group, Place
+from engine_proc.core.scheduler.placement import Placement
+from engine_proc.core.scheduler.sequence import Sequence
+from engine_wire.messages.client_messages import Output, Request, Vocabulary
+from engine_wire.messages.rank_messages import Briefing, Row, Sample, Score, StepPlan
+from engine_wire.messages.status import RequestCounts, Status
+from engine_wire.options.config import EngineConfig
+
+Scores = Mapping[int, Ordered[Score]]  # by row
+_Member = tuple[Group, Sequence]
+
+
+class _OpenStep(NamedTuple):
+    plan: StepPlan
+    members: list[_Member]  # by row; none in a control
+
+
+class Scheduler:
+    def __init__(
+        self,
+        config: EngineConfig,
+        num_blocks: int,
+        num_swap_blocks: int = 0,
+        before: Status | None = None,
+        keep_alive: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Its counts go on from those of the engine `before` it. It calls `keep_alive` during work on long tables."""
+        before = before or Status()
+        self.num_steps = before.step
+        self.groups: dict[str, Group] = {}
+        self._config = config
+        self._keep_alive = keep_alive
+        self._placement = Placement(config, KvCache(config, num_blocks, num_swap_blocks, keep_alive), before.requests)
+        self._open: _OpenStep | None = None
+        self._epoch = -1
+        self._plan_number = 0  # it skips one wherever the ranks may not have seen the last plan
+
+    @property
+    def cache(self) -> KvCache:
+        return self._placement.cache
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.groups)
+
+    @property
+    def max_rows(self) -> int:
+        return min(self._config.max_num_seqs, self._config.max_num_batched_tokens)
+
+    def token_budget(self, max_tokens: int | None) -> int:
+        most = self._config.max_num_batched_tokens
+        return min(max_tokens or most, most)
+
+    def counts(self) -> RequestCounts:
+        return self._placement.counts()
+
+    def prompt_of(self, request_id: str) -> tuple[int, ...]:
+        return self.groups[request_id].request.prompt_token_ids
+
+    def add(self, request: Request, vocabulary: Vocabulary) -> None:
+        group = (BeamSearch if request.params.use_beam_search else Choices)(request, vocabulary)
+        self.groups[request.request_id] = group
+        self._placement.add(group)
+
+    def remove(self, request_id: str) -> None:
+        """Forget a request, if it is still here."""
+        assert self._open is None, "requests leave between steps"
+        if group := self.groups.pop(request_id, None):
+            self._placement.remove(group)
+
+    def distrust(self, request_id: str) -> None:
+        """Nothing in its blocks is read again, by it or through the prefix cache."""
+        group = self.groups[request_id]
+        for sequence in group.sequences:
+            self.cache.distrust(sequence)
+        self._placement.restart(group)
+
+    def lose_cache(self) -> None:
+        self.resize(self.cache.pool.num_blocks, self.cache.swap.num_blocks)
+
+    def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
+        """Start over with an empty cache."""
+        for group in self.groups.values():
+            if group.place is not Place.WAITING:
+                self._placement.restart(group)
+        self._placement.cache = KvCache(self._config, num_blocks, num_swap_blocks, self._keep_alive)
+
+    def plan(self, epoch: int, *, only: Ordered[str] = (), max_tokens: int | None = None) -> StepPlan:
+        """With `only`, just those requests run, and the first of them whatever its rank."""
+        self._begin(epoch)
+        rows: list[Row] = []
+        members: list[_Member] = []
+        briefings: dict[str, Briefing] = {}
+        budget = self.token_budget(max_tokens)
+        for member in self._suspects(only) if only else self._everyone(budget):
+            group, sequence = member
+            row = sequence.next_row(budget, self._plan_number, with_output=group.briefing.reads_history)
+            if not row.num_kept_blocks:
+                briefings[group.request_id] = group.briefing
+            rows.append(row)
+            members.append(member)
+            if (budget := budget - row.cost) <= 0:
+                break
+        if self._placement.turns or not all(row.token_ids for row in rows):
+            order = sorted(range(len(rows)), key=lambda index: _place_in_plan(rows[index]))
+            rows, members = [rows[index] for index in order], [members[index] for index in order]
+        return self._publish(epoch, tuple(rows), members, briefings)
+
+    def plan_control(self, epoch: int, rows: tuple[Row, ...], briefing: Briefing) -> StepPlan:
+        """A step that belongs to no request. It makes any moves, so that no request is blamed if those fail."""
+        self._begin(epoch)
+        return self._publish(epoch, rows, [], {row.request_id: briefing for row in rows})
+
+    def commit_control(self, plan: StepPlan) -> None:
+        self._close(plan)
+        self.cache.finish_moves()
+
+    def commit(
+        self, plan: StepPlan, samples: Mapping[int, Sample | str], scores: Scores | None = None
+    ) -> tuple[Output, ...]:
+        """Apply a step's result. A row whose result is an error stays where it was, and so runs again.
+
+        One that was put off computes only its last token again.
+        """
+        members, cache = self._close(plan), self.cache
+        self.num_steps = plan.step
+        cache.finish_moves()
+        outputs: list[Output] = []
+        dead_ends: dict[str, str] = {}
+        for index, (row, (group, sequence)) in enumerate(zip(plan.rows, members, strict=True)):
+            sample = samples.get(index)
+            if isinstance(sample, str):
+                continue
+            is_put_off = row.samples and sample is None
+            assert not is_put_off or group.request.rules.grammar, "a row has no result"
+            cache.advance(sequence, sequence.prompt.offset + row.end - is_put_off)
+            if row.scored:
+                assert scores is not None
+                group.take_scores(sequence, scores[index], outputs)
+            if sample is None:
+                group.branch(cache)
+            elif sample.dead_end:
+                dead_ends[group.request_id] = sample.dead_end
+            else:
+                group.take(sequence, sample, cache, outputs)
+                if not group.sequences:
+                    self.remove(group.request_id)
+        for request_id, reason in dead_ends.items():
+            outputs.append(Output(request_id, dead_end=reason))
+            self.remove(request_id)
+        for group in list(self._placement.outgrown.values()):
+            group.cut_short(cache.pool.num_blocks, outputs)
+            self.remove(group.request_id)
+        return tuple(outputs)
+
+    def abandon(self, plan: StepPlan) -> None:
+        """Drop a step that failed. The next plan does its work again."""
+        self._close(plan)
+        self._plan_number += 1
+
+    def _begin(self, epoch: int) -> None:
+        assert self._open is None, "the last plan is still open"
+        self._plan_number += 1 if epoch == self._epoch else 2
+        self._epoch = epoch
+        self._placement.outgrown.clear()
+        self._placement.turns.end_idle(self._placement.running)
+
+    def _publish(
+        self, epoch: int, rows: tuple[Row, ...], members: list[_Member], briefings: dict[str, Briefing]
+    ) -> StepPlan:
+        plan = StepPlan(epoch, self.num_steps + 1, rows, tuple(self.cache.moves), briefings=briefings)
+        self._open = _OpenStep(plan, members)
+        return plan
+
+    def _close(self, plan: StepPlan) -> list[_Member]:
+        assert self._open and plan is self._open.plan, "not the open plan"
+        members, self._open = self._open.members, None
+        return members
+
+    def _everyone(self, budget: int) -> Iterator[_Member]:
+        """Decodes come first. If a step cannot hold a token of each, sequences take turns instead.
+
+        A request is admitted only when the step has room for it, by when the cache may hold more of its prompt.
+        """
+        self._make_room()
+        placement = self._placement
+        ready = _ready(placement.running)
+        if budget < len(ready):
+            first = self.num_steps * budget % len(ready)
+            yield from ready[first:] + ready[:first]
+        else:
+            prefills = []
+            for member in ready:
+                if member[1].num_computed_tokens + 1 == member[1].num_tokens:
+                    yield member
+                else:
+                    prefills.append(member)
+            yield from prefills
+        for newcomer in placement.admit():
+            yield from _ready([newcomer])
+
+    def _make_room(self) -> None:
+        """All preemption comes before the first row, so a row never loses its blocks."""
+        placement = self._placement
+        running = placement.running
+
+        def claim(group: Group) -> bool:
+            return placement.claim(group, lambda other: other.rank > group.rank)
+
+        for group in running:  # it may shrink from its end meanwhile
+            if not group.has_room() and not claim(group):
+                break  # what is free now is part of what it waits for
+        while running and (first := placement.first_waiting()) and first.rank < running[-1].rank and claim(first):
+            pass
+
+    def _suspects(self, request_ids: Ordered[str]) -> Iterator[_Member]:
+        for number, request_id in enumerate(request_ids):
+            group = self.groups[request_id]
+            if number == 0:
+                self._placement.force_turn(group)
+            if self._placement.claim(group, None if number else lambda other: True):
+                yield from _ready([group])
+
+
+def _place_in_plan(row: Row) -> tuple[bool, bool, int | None]:
+    """The kernels take the tokens of one adapter together, and know nothing of rows without tokens."""
+    return not row.token_ids, row.adapter is None, row.adapter
+
+
+def _ready(groups: list[Group]) -> list[_Member]:
+    return [
+        (group, sequence)
+        for group in groups
+        for sequence in group.sequences
+        if sequence.num_computed_tokens < sequence.num_tokens <= sequence.num_writable_tokens
+    ]

@@ -1,0 +1,77 @@
+"""One choice or beam of a request: its tokens, and how far the cache has caught up with them."""
+
+from collections.abc import Iterable
+
+from engine_proc.core.scheduler.prompt import Prompt
+from engine_wire.messages.client_messages import Request
+from engine_wire.messages.rank_messages import Row
+from engine_wire.model.images import Image
+
+
+class Sequence:
+    """Its counts of tokens include the slots that images take before position 0."""
+
+    def __init__(
+        self, request: Request, prompt: Prompt, root_key: bytes, choice: int, output: Iterable[int] = ()
+    ) -> None:
+        self.request_id = request.request_id
+        self.choice = choice
+        self.adapter = request.adapter_offset
+        self.prompt = prompt
+        self.output = list(output)
+        self.num_tokens = len(prompt.token_ids) + len(self.output)
+        self.tail = b""  # the end of its text, where a stop string may have begun
+        self.pause_at = 0  # if set, it computes no further until a sibling has branched off there
+        self.sampler_state = request.sampler_states.get(choice)
+        self.unscored = range(0)  # positions of the prompt whose next token it has yet to score
+
+        # Only KvCache changes these.
+        self.block_ids: list[int] = []
+        self.num_computed_tokens = 0  # prefill, decode, a prefix hit and recompute are all this count catching up
+        self.num_writable_tokens = 0  # up to here it has blocks, and shares none that it has yet to write
+        self.keys = [root_key]  # and then one for each full block, as far as they were needed
+        self.num_published_blocks = 0
+
+        self.num_sent_blocks = 0  # this much of the table is as in its last row
+        self._last_plan = -1
+
+    @property
+    def max_cached_tokens(self) -> int:
+        """The cache holds no logits, so it has to compute each position that needs some."""
+        return self.prompt.offset + self.unscored.start if self.unscored else self.num_tokens - 1
+
+    def token_ids(self, start: int, end: int) -> tuple[int, ...]:
+        prompt_len = len(self.prompt.token_ids)
+        if start >= prompt_len:
+            return tuple(self.output[start - prompt_len : end - prompt_len])
+        return self.prompt.token_ids[start:end] + tuple(self.output[: max(0, end - prompt_len)])
+
+    def next_row(self, max_tokens: int, plan_number: int, *, with_output: bool) -> Row:
+        """Ranks know the sequences of the plan numbered just before this one."""
+        start, end = self.num_computed_tokens, self.pause_at or self.num_tokens
+        if end > start + max_tokens:
+            end = start + max_tokens
+        kept = self.num_sent_blocks if self._last_plan == plan_number - 1 else 0
+        self.num_sent_blocks, self._last_plan = len(self.block_ids), plan_number
+        prompt, unscored = self.prompt, self.unscored
+        images: tuple[Image, ...] = ()
+        if start < prompt.images_end:
+            end, images = prompt.cut(start, end, max_tokens, was_in_last_plan=kept > 0)
+        is_decoding = start + 1 == self.num_tokens and self.output
+        token_ids = (self.output[-1],) if is_decoding else () if start < prompt.offset else self.token_ids(start, end)
+        stop = end - prompt.offset
+        return Row(
+            self.request_id,
+            start - prompt.offset,
+            token_ids,
+            tuple(self.block_ids[kept:]),
+            end == self.num_tokens,
+            self.choice,
+            kept,
+            tuple(self.output) if with_output and not kept else (),
+            self.sampler_state,
+            (unscored.start, min(stop, unscored.stop)) if unscored and stop > unscored.start else None,
+            self.adapter,
+            images,
+            prompt.attended,
+        )

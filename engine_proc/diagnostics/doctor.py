@@ -1,0 +1,134 @@
+"""For `lockstep doctor`: start ranks as an engine does, under its watchdog, and put them to the test."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from engine_proc.core.kv_cache.sizing import check_weights_fit, format_bytes, size_cache
+from engine_proc.executor.deployment import open_site
+from engine_proc.executor.rank_group import RankFaultError, RankGroup
+from engine_wire.errors import StartupError
+from engine_wire.messages.client_messages import Notice
+from engine_wire.messages.doctor import Check, CheckupLaunch
+from engine_wire.messages.launch import EngineLaunch
+from engine_wire.messages.rank_messages import Briefing, Loaded, Row, StepPlan
+from engine_wire.messages.status import Backends
+from engine_wire.model.sharding import shards_of
+from engine_wire.model.spec import ITEM_BYTES, ModelSpec, Rope
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.sampling_params import SamplingParams
+from engine_wire.system.processes import become_child
+from engine_wire.system.stacks import innermost_line
+from engine_wire.transport.reactor import Reactor
+
+_WIDTH, _LONG_STEP_TOKENS = 4096, 128
+_FAULT_REMEDIES = {
+    "nccl": "Run it again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures it, look at PCIe ACS and the IOMMU.",
+    "gloo": "Check that no firewall stands between the ranks, on loopback or on --network-interface.",
+    "shm": "Try --collectives gloo, and report this.",
+}
+
+
+def examine(launch: CheckupLaunch, notify: Callable[[Notice], None]) -> Iterator[Check]:
+    config, reactor = launch.config, Reactor()
+    with contextlib.ExitStack() as opened:
+        try:
+            site = open_site(reactor, EngineLaunch(config, _weightless(config.tp), None), notify)
+            opened.callback(site.close)
+            ranks, backends = site.prepare_ranks()
+            group = RankGroup(reactor, site.channel, ranks, config.hang_timeout_s(site.device))
+            opened.callback(group.close)
+        except StartupError as error:
+            yield Check("devices", "failed", "Ranks cannot start with these options.", str(error))
+            return
+        yield _devices(config, backends)
+        try:
+            loaded = group.start()
+            if launch.spec:
+                yield _memory(config, launch.spec, loaded, ranks.free_memory_bytes(), backends)
+            yield _stacks(ranks.dump_stacks(may_wake=False).wait())
+            yield _all_reduce(group, backends)
+        except RankFaultError as fault:
+            yield Check("all-reduce", "failed", fault.verdict.summary, _FAULT_REMEDIES[backends.collectives])
+
+
+def _weightless(tp: int) -> ModelSpec:
+    sizes = dict.fromkeys(["vocab_size", "mlp_size", "num_heads", "num_kv_heads"], tp)
+    shape = sizes | {"hidden_size": _WIDTH, "num_layers": 1, "head_size": 16, "context_len": _LONG_STEP_TOKENS}
+    rest = {"dtype": "bfloat16", "norm_eps": 0.0, "rope": Rope("default", 1.0), "tied_embeddings": True}
+    return msgspec.convert(shape | rest, ModelSpec)
+
+
+def _devices(config: EngineConfig, backends: Backends) -> Check:
+    found = f"--tp {config.tp} runs on {backends.device}, with the {backends.kernels} kernels."
+    if backends.kernels == "reference" and config.kernels == "auto":
+        remedy = "They are far slower. The line above that begins with Numba or Triton says what is missing."
+        return Check("devices", "failed", found, remedy)
+    # Not has_gpu_driver(): WSL has its file whoever made the GPU.
+    if backends.device == "cpu" and config.device == "auto" and os.path.exists("/dev/nvidiactl"):
+        remedy = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch."
+        return Check("devices", "warning", f"{found} There is an NVIDIA driver, but torch sees no GPU.", remedy)
+    return Check("devices", "ok", found)
+
+
+def _memory(config: EngineConfig, spec: ModelSpec, loaded: list[Loaded], host_bytes: int, backends: Backends) -> Check:
+    is_widened = backends.kernels == "reference" and backends.device == "cpu"
+    weights = [
+        each.weight_bytes(ITEM_BYTES["float32" if is_widened else spec.dtype]) for each in shards_of(spec, config.tp)
+    ]
+    on_gpus = [
+        each.device_bytes_for_cache - own
+        for each, own in zip(loaded, weights, strict=True)
+        if each.device_bytes_for_cache is not None
+    ]
+    found = f"The weights of {config.model} take {format_bytes(sum(weights))}"
+    try:
+        if not on_gpus:
+            check_weights_fit(config, spec, host_bytes, widened=is_widened)
+        size = size_cache(config, spec, on_gpus or host_bytes - sum(weights))
+    except StartupError as error:
+        return Check("memory", "failed", f"{found}.", str(error))
+    return Check("memory", "ok", f"{found}, and leave room for about {size.num_blocks * config.block_size:,} tokens.")
+
+
+def _stacks(stacks: dict[int, str]) -> Check:
+    remedy = "Allow ptrace: kernel.yama.ptrace_scope of 0 or 1, and in a container the capability SYS_PTRACE."
+    if unread := [stack for stack in stacks.values() if not innermost_line(stack)]:
+        return Check("ptrace", "failed", f"A rank's stack cannot be read. {unread[0]}", remedy)
+    if any("Current thread" in stack for stack in stacks.values()):
+        found = "py-spy cannot read the ranks. Each writes its own stack instead, unless it is stuck in the kernel."
+        return Check("ptrace", "warning", found, remedy)
+    return Check("ptrace", "ok", "py-spy read each rank's stack from outside.")
+
+
+def _all_reduce(group: RankGroup, backends: Backends) -> Check:
+    def seconds_for(num_tokens: int) -> float:
+        row = Row("checkup", 0, (0,) * num_tokens, ())
+        plan = StepPlan(group.epoch, num_tokens, (row,), briefings={row.request_id: Briefing(SamplingParams(seed=0))})
+        return max(group.run(plan).busy_s)
+
+    if group.tp == 1:
+        return Check("all-reduce", "skipped", "One rank has none. Give --tp.")
+    return Check(
+        "all-reduce",
+        "ok",
+        f"{group.tp} ranks over {backends.collectives} got the right sums. {_WIDTH:,} floats take "
+        f"{1e6 * seconds_for(1):,.0f} µs, and {_LONG_STEP_TOKENS} times as many "
+        f"{1e6 * seconds_for(_LONG_STEP_TOKENS):,.0f} µs.",
+    )
+
+
+def main() -> None:
+    launch = become_child("lockstep-doctor", CheckupLaunch)
+
+    def send(message: Check | Notice) -> None:
+        os.write(launch.answer_fd, msgspec.json.encode(message) + b"\n")
+
+    for check in examine(launch, send):
+        send(check)
+
+
+if __name__ == "__main__":
+    main()

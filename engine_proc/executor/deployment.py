@@ -1,0 +1,146 @@
+"""From options to ranks that are ready for a step. Whatever can be refused is refused before loading."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from engine_proc.core.kv_cache.sizing import CacheSize, block_bytes_by_rank, format_bytes, size_cache, size_swap
+from engine_proc.executor.local.executor import OneHost
+from engine_proc.executor.protocols import Ranks, Site
+from engine_proc.executor.rank_group import RankGroup
+from engine_proc.executor.ray.executor import RayCluster
+from engine_proc.executor.weights_guard import WeightsGuard
+from engine_wire.errors import StartupError
+from engine_wire.faults.canary import num_control_blocks
+from engine_wire.messages.client_messages import Notice, WeightsId
+from engine_wire.messages.launch import EngineLaunch
+from engine_wire.messages.rank_messages import Loaded
+from engine_wire.model.spec import ModelSpec
+from engine_wire.options.config import EngineConfig
+from engine_wire.transport.reactor import Reactor
+
+
+def open_site(reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> Site:
+    return (RayCluster if launch.config.distributed_executor_backend == "ray" else OneHost)(reactor, launch, notify)
+
+
+class Deployment:
+    def __init__(self, reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> None:
+        """Get as far as a fork server. No rank runs yet."""
+        self.config, self.spec = launch.config, launch.spec
+        self.full_tp = launch.config.tp
+        self.size: CacheSize | None = None
+        known = launch.predecessor.weights if launch.predecessor else WeightsId()
+        self.weights = WeightsGuard(reactor, self.spec.weight_files, known)
+        self._are_weights_kept = False  # in memory that outlives the ranks, so that new ones read no file
+        self._notify = notify
+        self.site = open_site(reactor, launch, notify)
+        for text in () if launch.predecessor else _idle_options(self.config, self.spec, self.site.device):
+            notify(Notice(text, is_warning=True))
+        first_epoch = 0
+        if launch.predecessor:
+            self._promise_length(launch.predecessor.max_model_len)
+            first_epoch = launch.predecessor.status.epoch + 1
+        hang_timeout_s = self.config.hang_timeout_s(self.site.device)
+        self.group = RankGroup(reactor, self.site.channel, self._prepare_ranks(), hang_timeout_s, first_epoch)
+
+    def start_ranks(self, *, afresh: bool = False) -> CacheSize:
+        """Replace any ranks with ones that can run a step. The first ones settle the size of the cache."""
+        if afresh or not self._are_weights_kept:
+            self._are_weights_kept = False
+            self.weights.check()
+            loaded = self.group.start(afresh=afresh, weights_digest=self.weights.known.digest)
+            self.weights.check()  # they may have changed while the ranks read them
+            self._are_weights_kept = self.backends.cache_outlives_ranks
+        else:
+            loaded = self.group.start()
+        self.size = self.size or self._size_cache(loaded)
+        num_blocks = self.size.num_blocks + num_control_blocks(self.config.block_size)
+        self.group.allocate_cache(num_blocks, self.size.num_swap_blocks)
+        self.group.ranks.newcomers = ()
+        return self.size
+
+    def can_reload(self) -> bool:
+        """False if the checkpoint has changed or gone, while the weights in memory could still serve."""
+        try:
+            if self._are_weights_kept:
+                self.weights.check()
+        except StartupError as error:
+            self._notify(Notice(f"Keeping the weights in memory instead of reloading. {error}", is_warning=True))
+            return False
+        return True
+
+    def give_up_newcomers(self) -> bool:
+        """After a start that failed: go back to the hosts that worked, if there are any. Return whether it will."""
+        if newcomers := self.group.ranks.newcomers:
+            self.site.give_up_seats(newcomers)
+        return bool(newcomers)
+
+    def reseat(self) -> None:
+        """Split the model over the seats that there are now, from the next start on."""
+        self.group.close()
+        if self.size:
+            self._promise_length(self.size.max_model_len)
+        self.size = None
+        self.group.ranks = self._prepare_ranks()
+
+    def close(self) -> None:
+        self.group.close()
+        self.site.close()
+
+    def _promise_length(self, max_model_len: int) -> None:
+        """Requests were admitted up to this length, so a cache that is too small for it is an error."""
+        self.config = msgspec.structs.replace(self.config, max_model_len=max_model_len)
+
+    def _prepare_ranks(self) -> Ranks:
+        ranks, backends = self.site.prepare_ranks()
+        self.backends, self.config = backends, msgspec.structs.replace(self.config, tp=ranks.tp)
+        self._notify(
+            Notice(
+                f"Loading {self.config.model} in {_formats(self.spec)}: tp {ranks.tp} on {backends.device}, "
+                f"{backends.kernels} kernels, {backends.collectives} collectives, threads per rank: {ranks.num_threads}"
+            )
+        )
+        return ranks
+
+    def _size_cache(self, loaded: list[Loaded]) -> CacheSize:
+        config, spec = self.config, self.spec
+        on_devices = [each.device_bytes_for_cache for each in loaded if each.device_bytes_for_cache is not None]
+        host_bytes = self.group.ranks.free_memory_bytes()
+        size = size_cache(config, spec, on_devices or host_bytes)
+        num_tokens = size.num_blocks * config.block_size
+        block_bytes = sum(block_bytes_by_rank(config, spec))
+        num_bytes = size.num_blocks * block_bytes
+        self._notify(
+            Notice(f"KV cache: {size.num_blocks:,} blocks, {num_tokens:,} tokens, up to {format_bytes(num_bytes)}")
+        )
+        if size.max_model_len < (wanted_len := config.max_model_len or spec.context_len):
+            text = f"The KV cache limits a request to {size.max_model_len:,} tokens instead of {wanted_len:,}"
+            self._notify(Notice(text, is_warning=True))
+        wanted, granted = size_swap(config, spec, host_bytes - (0 if on_devices else num_bytes))
+        if wanted:
+            text = f"Swap space: {granted:,} blocks, up to {format_bytes(granted * block_bytes)}"
+            shortfall = ", since the host has too little memory for all of --swap-space" if granted < wanted else ""
+            self._notify(Notice(text + shortfall, is_warning=granted < wanted))
+        return dataclasses.replace(size, num_swap_blocks=granted)
+
+
+def _idle_options(config: EngineConfig, spec: ModelSpec, device: str) -> Iterator[str]:
+    lora_options = ("max_lora_rank", "max_loras", "max_cpu_loras", "fully_sharded_loras")
+    image_options = ("mm_processor_kwargs", "limit_mm_per_prompt", "max_image_pixels", "allowed_media_domains")
+    for names, is_idle, reason in [
+        (["gpu_memory_utilization"], device == "cpu" and config.kernels != "triton", " on CPU"),
+        (["swap_space"], config.preemption_mode != "swap" and config.swap_space, " without --preemption-mode swap"),
+        (["max_seq_len_to_capture"], True, ": CUDA graphs, where there are any, serve every length"),
+        (["network_interface"], config.distributed_executor_backend == "mp", " without Ray"),
+        (lora_options, not config.enable_lora, " without --enable-lora"),
+        (image_options, spec.vision is None, ": this model reads only text"),
+    ]:
+        for name in names:
+            if is_idle and getattr(config, name) != getattr(EngineConfig(), name):
+                yield f"--{name.replace('_', '-')} has no effect{reason}"
+
+
+def _formats(spec: ModelSpec) -> str:
+    return spec.dtype + (", W8A8" if spec.int8 else "") + (", with an fp8 KV cache" if spec.has_fp8_cache else "")

@@ -1,0 +1,52 @@
+"""The usual site: all ranks are children of the engine."""
+
+import os
+from collections.abc import Callable, Collection
+
+from msgspec.structs import replace
+
+from engine_proc.executor.device import choose_device
+from engine_proc.executor.local.ranks import LocalRanks, create_shared_files
+from engine_wire.messages.client_messages import Notice
+from engine_wire.messages.launch import EngineLaunch, RankLaunch
+from engine_wire.messages.rank_messages import FromRank, ToRank
+from engine_wire.messages.status import Backends
+from engine_wire.system.resources import usable_cores
+from engine_wire.transport.channel import Listener
+from engine_wire.transport.reactor import Reactor
+
+
+class OneHost:
+    can_grow = False
+
+    def __init__(self, reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> None:
+        self.channel: Listener[ToRank, FromRank] = Listener(FromRank)
+        self.device = choose_device(launch.config, reactor)
+        self.has_lost_seats = False
+        self._reactor = reactor
+        self._launch = launch
+        self._notify = notify
+        self._seats = list(range(launch.config.tp))  # by rank
+
+    def give_up_seats(self, ranks: Collection[int]) -> None:
+        self._seats = [seat for rank, seat in enumerate(self._seats) if rank not in ranks]
+        self.has_lost_seats = True
+
+    def prepare_ranks(self) -> tuple[LocalRanks, Backends]:
+        config = replace(self._launch.config, tp=len(self._seats))
+        launch = RankLaunch(
+            config,
+            self._launch.spec,
+            self.device,
+            config.threads_per_rank or max(1, usable_cores() // config.tp),
+            os.getpid(),
+            self.channel.address,
+            create_shared_files(config.tp),
+            dict(enumerate(self._seats)),
+            self._launch.adapters_fd,
+        )
+        ranks, self.has_lost_seats = LocalRanks(self._reactor, launch, self._notify), False
+        return ranks, ranks.prepare()
+
+    def close(self) -> None:
+        """It holds nothing but its ranks."""

@@ -1,0 +1,115 @@
+"""The engine's end of its connection to one fork server."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+
+import msgspec
+
+from engine_wire.errors import StartupError
+from engine_wire.messages.client_messages import Failure, Notice
+from engine_wire.messages.launch import MAX_PACKET_BYTES, Fork, FromForkServer, Prepared, RankLaunch
+from engine_wire.messages.status import Backends
+from engine_wire.system.processes import describe_exit, look_at, spawn
+from engine_wire.transport.reactor import Reactor
+
+_PREPARE_SILENCE_S = 180.0  # for the imports, or for compiling one kernel
+_FORK_SILENCE_S = 10.0
+_STOPPED_TIMEOUT_S = 2.0
+
+
+class ForkServerLostError(StartupError):
+    """Another one may do better."""
+
+
+class ForkServerLink:
+    def __init__(self, reactor: Reactor, launch: RankLaunch, notify: Callable[[Notice], None]) -> None:
+        """Start the server, which does its imports and compiles the kernels while the engine goes on."""
+        self.backends: Backends | None = None
+        self._reactor = reactor
+        self._notify = notify
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            # Importing NumPy starts a thread unless OpenBLAS is told that it has one.
+            variables = {"OPENBLAS_NUM_THREADS": "1"}
+            fds = [*launch.files.all(), launch.adapters_fd, launch.spec.tokenizer_fd]
+            self._process = spawn("workers", launch, stdin=theirs.fileno(), fds=fds, variables=variables)
+        self._refusal: str | None = None
+        self._forked_pid: int | None = None
+        self._heard_at = self._seen_running_at = reactor.ticks
+        reactor.watch(self._socket.fileno(), self._read)
+
+    def loss(self) -> str | None:
+        """What has become of it, if it has ended or stays stopped."""
+        if self._process.poll() is not None:
+            return self._describe(describe_exit(self._process.returncode))
+        if not look_at(self._process.pid).is_stopped:
+            self._seen_running_at = self._reactor.ticks
+        is_frozen = self._reactor.seconds_since(self._seen_running_at) >= _STOPPED_TIMEOUT_S
+        return self._describe("is stopped") if is_frozen else None
+
+    def await_backends(self) -> Backends:
+        self._await(lambda: self.backends, _PREPARE_SILENCE_S)
+        assert self.backends is not None
+        return self.backends
+
+    def fork(self, request: Fork) -> int:
+        """Start a rank, which becomes a child of this process, and return its pid."""
+        self._forked_pid = None
+        fds = [request.rendezvous.listener_fd] if request.rendezvous and request.rank == 0 else []
+        with contextlib.suppress(OSError):  # it has died, which the wait reports
+            socket.send_fds(self._socket, [msgspec.msgpack.encode(request)], fds)
+        self._await(lambda: self._forked_pid, _FORK_SILENCE_S)
+        assert self._forked_pid is not None
+        return self._forked_pid
+
+    def kill(self) -> None:
+        """It does not block."""
+        self._process.kill()
+        self._hang_up()
+
+    def close(self) -> None:
+        self.kill()
+        self._reactor.poll_until(lambda: self._process.poll() is not None, _STOPPED_TIMEOUT_S)
+
+    def _hang_up(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._reactor.unwatch(self._socket.fileno())
+            self._socket.close()
+
+    def _read(self) -> None:
+        try:
+            packet = self._socket.recv(MAX_PACKET_BYTES)
+        except ConnectionResetError:
+            packet = b""
+        if not packet:
+            self._hang_up()
+            return
+        self._heard_at = self._reactor.ticks
+        message = msgspec.msgpack.decode(packet, type=FromForkServer)
+        if isinstance(message, Notice):
+            self._notify(message)
+        elif isinstance(message, Failure):
+            self._refusal = message.message
+        elif isinstance(message, Prepared):
+            self.backends = message.backends
+        else:
+            self._forked_pid = message.pid
+
+    def _await(self, answer: Callable[[], object], silence_s: float) -> None:
+        def has_answered() -> bool:
+            if answer():
+                return True
+            if self._refusal:
+                raise StartupError(self._refusal)
+            if loss := self.loss():
+                raise ForkServerLostError(loss)
+            if self._reactor.seconds_since(self._heard_at) >= silence_s:
+                raise ForkServerLostError(self._describe(f"has made no progress for {silence_s:.0f} s"))
+            return False
+
+        self._heard_at = self._reactor.ticks
+        self._reactor.run_until(has_answered)
+
+    def _describe(self, what: str) -> str:
+        return f"The process that starts the ranks (pid {self._process.pid}) {what}."

@@ -1,0 +1,207 @@
+"""Rank processes on this host: starting them, looking at them and killing them."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from engine_proc.core.kv_cache.sizing import check_weights_fit
+from engine_proc.executor.local.fork_server_link import ForkServerLink, ForkServerLostError
+from engine_wire.errors import StartupError
+from engine_wire.faults.progress import Board, Progress, Slot
+from engine_wire.messages.client_messages import Notice
+from engine_wire.messages.launch import Fork, RankLaunch, Rendezvous, SharedFiles
+from engine_wire.messages.rank_messages import StepPlan
+from engine_wire.messages.status import Backends
+from engine_wire.system.processes import ProcessState, adopt_orphans, look_at
+from engine_wire.system.resources import OomWitness, available_memory_bytes
+from engine_wire.system.stacks import StackDump, Subject, create_stack_file, last_words
+from engine_wire.transport.reactor import Reactor
+
+Result = TypeVar("Result")
+
+_REAP_TIMEOUT_S = 5.0
+_FORK_SERVER_ATTEMPTS = 3
+
+
+def create_shared_files(tp: int) -> SharedFiles:
+    """Memory files have no name to leave behind: the kernel frees each with its last holder."""
+    return SharedFiles(
+        board=os.memfd_create("lockstep-board"),
+        exchange=os.memfd_create("lockstep-exchange"),
+        weights=tuple(os.memfd_create(f"lockstep-weights-{rank}") for rank in range(tp)),
+        caches=tuple(os.memfd_create(f"lockstep-cache-{rank}") for rank in range(tp)),
+        stacks=tuple(create_stack_file() for _ in range(tp)),
+        flight_records=tuple(os.memfd_create("lockstep-flight-record") for _ in range(tp)),
+    )
+
+
+class LocalRanks:
+    def __init__(self, reactor: Reactor, launch: RankLaunch, notify: Callable[[Notice], None]) -> None:
+        """Start a fork server for the ranks that have seats in `launch`. It owns the files of that."""
+        self.launch = launch
+        self.tp, self.num_threads = launch.config.tp, launch.num_threads
+        self.pids: dict[int, int] = {}
+        self.newcomers: tuple[int, ...] = ()
+        self._board = Board(launch.files.board, self.tp)
+        self._free_bytes_at_start = available_memory_bytes()
+        self._check_memory(widened=False)
+        self._reactor = reactor
+        self._notify = notify
+        self._ends: dict[int, ProcessState] = {}
+        self._last_seen: dict[int, Progress] = {}
+        self._dump: StackDump[int] | None = None
+        self._oom_witness = OomWitness()
+        self._is_starting = self._is_closed = False
+        # Ranks become our own children: we learn how they end, and they outlive the fork server.
+        adopt_orphans()
+        self._fork_server = ForkServerLink(reactor, launch, notify)
+        self._backends: Backends | None = None
+
+    def prepare(self) -> Backends:
+        """Wait until ranks can be forked."""
+        backends = self._with_fork_server(self._await_backends)
+        if backends.kernels == "reference":
+            self._check_memory(widened=True)
+        return backends
+
+    def start(
+        self, epoch: int, *, afresh: bool = False, weights_digest: str = "", rendezvous: Rendezvous | None = None
+    ) -> None:
+        self.kill()
+        self.prepare()
+        files = self.launch.files
+        self._board.clear()
+        discarded = (*files.weights, *files.caches) if afresh else ()
+        for fd in (files.exchange, *files.stacks, *files.flight_records, *discarded):
+            os.ftruncate(fd, 0)
+        self.pids, self._ends = {}, {}
+        for rank in self.launch.seats:
+            self.pids[rank] = self._fork(Fork(rank, epoch, rendezvous))
+            self.slot(rank).assign_to(self.pids[rank])
+
+    def tend(self) -> None:
+        """A lost fork server is replaced now, so that no recovery has to wait for it."""
+        self._oom_witness.look()
+        # One that never got ready is left for when it is needed: its successors might fare no better.
+        is_spare = not (self._is_starting or self._is_closed) and self._fork_server.backends
+        if is_spare and (loss := self._fork_server.loss()):
+            self._replace_fork_server(loss)
+
+    def supply_adapters(self, plan: StepPlan) -> None:
+        """The ranks share the client's file of them."""
+
+    def host_of(self, rank: int) -> None:
+        return None
+
+    def judge_hosts(self) -> None:
+        return None
+
+    def has_seen(self, tick: int) -> bool:
+        return True
+
+    def free_memory_bytes(self) -> int:
+        return available_memory_bytes()
+
+    def clock_ns(self, rank: int) -> int:
+        return time.monotonic_ns()
+
+    def slot(self, rank: int) -> Slot:
+        return self._board.slots[rank]
+
+    def look_at(self, rank: int) -> ProcessState:
+        pid, progress = self.pids[rank], self.slot(rank).read()
+        # Looking at every thread is dear, and matters only for a rank that may be stuck.
+        all_threads = progress.phase != "idle" and progress == self._last_seen.get(rank)
+        self._last_seen[rank] = progress
+        return self._ends[pid] if self._has_ended(pid) else look_at(pid, all_threads=all_threads)
+
+    def dump_stacks(self, *, may_wake: bool) -> StackDump[int]:
+        """One dump runs at a time. That of an incident, which `may_wake`, cancels any other and is shared."""
+        if self._dump and not may_wake and not self._dump.is_done():
+            return self._dump
+        files = self.launch.files.stacks
+        living = {rank: Subject(pid, files[rank]) for rank, pid in self.pids.items() if not self._has_ended(pid)}
+        self._cancel_dump()
+        dump = self._dump = StackDump(self._reactor, living, may_wake=may_wake)
+        dump.stacks |= {rank: last_words(files[rank]) for rank in self.pids if rank not in living}
+        return dump
+
+    def flight_records(self) -> dict[int, Any]:
+        records = {}
+        for rank, fd in enumerate(self.launch.files.flight_records):
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # none, or half of one
+                records[rank] = msgspec.json.decode(os.pread(fd, os.fstat(fd).st_size, 0))
+        return records
+
+    def kill(self) -> None:
+        """A rank that is stuck in the kernel may not end in time. It will never run its own code again."""
+        self._cancel_dump()
+        for pid in self.pids.values():
+            if not self._has_ended(pid):
+                os.kill(pid, signal.SIGKILL)
+        self._reactor.poll_until(lambda: all(map(self._has_ended, self.pids.values())), _REAP_TIMEOUT_S)
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self.kill()
+        self._fork_server.close()
+        self.pids = {}
+        for fd in self.launch.files.all():
+            os.close(fd)
+
+    def _check_memory(self, *, widened: bool) -> None:
+        launch = self.launch
+        if launch.device == "cpu":
+            check_weights_fit(
+                launch.config, launch.spec, self._free_bytes_at_start, widened=widened, ranks=launch.seats
+            )
+
+    def _cancel_dump(self) -> None:
+        if self._dump:
+            self._dump.cancel()
+
+    def _await_backends(self, server: ForkServerLink) -> Backends:
+        backends = server.await_backends()
+        if backends != (self._backends or backends):
+            raise StartupError(f"New ranks would use {backends}, and not the {self._backends} of the old ones.")
+        self._backends = backends
+        return backends
+
+    def _fork(self, request: Fork) -> int:
+        def fork(server: ForkServerLink) -> int:
+            self._await_backends(server)
+            return server.fork(request)
+
+        return self._with_fork_server(fork)
+
+    def _with_fork_server(self, use: Callable[[ForkServerLink], Result]) -> Result:
+        self._is_starting = True
+        try:
+            for _ in range(_FORK_SERVER_ATTEMPTS - 1):
+                try:
+                    return use(self._fork_server)
+                except ForkServerLostError as loss:
+                    self._replace_fork_server(str(loss))
+            return use(self._fork_server)
+        finally:
+            self._is_starting = False
+
+    def _replace_fork_server(self, loss: str) -> None:
+        self._notify(Notice(f"{loss} Starting another.", is_warning=True))
+        self._fork_server.kill()
+        self._fork_server = ForkServerLink(self._reactor, self.launch, self._notify)
+
+    def _has_ended(self, pid: int) -> bool:
+        if pid not in self._ends:
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if reaped:
+                exit_code = os.waitstatus_to_exitcode(status)
+                self._ends[pid] = ProcessState(pid, "X", 0.0, exit_code, self._oom_witness.explains(exit_code))
+        return pid in self._ends

@@ -1,0 +1,172 @@
+"""The ranks as one unit: a command goes to all of them, and ends in all their answers or in a fault."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from engine_proc.core.faults.diagnosis import RankView, Verdict
+from engine_proc.core.faults.watchdog import Watchdog
+from engine_proc.executor.protocols import Ranks
+from engine_wire.messages.rank_messages import (
+    AllocateCache,
+    CacheAllocated,
+    FromRank,
+    Loaded,
+    RankFailed,
+    Sample,
+    Score,
+    StepDone,
+    StepPlan,
+    ToRank,
+)
+from engine_wire.messages.status import RankStatus
+from engine_wire.transport.channel import Listener, PeerGoneError
+from engine_wire.transport.reactor import TICK_S, Reactor
+
+Expected = TypeVar("Expected", Loaded, CacheAllocated, StepDone)
+
+_TEND_TICKS = 10
+_STALE_TICKS = 3
+
+
+class RankFaultError(Exception):
+    def __init__(self, verdict: Verdict, views: list[RankView]) -> None:
+        super().__init__(verdict.summary)
+        self.verdict = verdict
+        self.views = views
+        self.judged_at = time.monotonic()
+
+
+@dataclass(frozen=True)
+class StepResult:
+    samples: dict[int, Sample | str]
+    scores: dict[int, list[Score]]
+    busy_s: list[float]  # by rank
+    duration_s: float
+    was_slow: bool  # without more patience than usual, it would have been taken for a hang
+
+
+class RankGroup:
+    def __init__(
+        self,
+        reactor: Reactor,
+        channel: Listener[ToRank, FromRank],
+        ranks: Ranks,
+        hang_timeout_s: float,
+        first_epoch: int = 0,
+    ) -> None:
+        self.ranks = ranks
+        self.epoch = first_epoch
+        self._has_started = False
+        self._reactor = reactor
+        self._channel = channel
+        self._hang_timeout_s = hang_timeout_s
+        self._watchdog = Watchdog(hang_timeout_s, TICK_S)
+        self._is_watching = False
+        self._fault: RankFaultError | None = None
+        self._failed_at = 0  # the tick in which a rank last reported an error
+        self._own_host = socket.gethostname()
+        self._peers: dict[int, bytes] = {}
+        self._answers: dict[int, FromRank] = {}  # to the latest command
+        reactor.watch(channel.socket, self._read)
+        reactor.every(1, self._watch)
+        reactor.every(_TEND_TICKS, lambda: self.ranks.tend())
+
+    @property
+    def tp(self) -> int:
+        return len(self.ranks.pids)
+
+    def start(self, *, afresh: bool = False, weights_digest: str = "") -> list[Loaded]:
+        """Begin an epoch with new ranks in place of any old ones, and wait until they hold their weights."""
+        self._is_watching, self._fault = False, None
+        self.epoch += self._has_started
+        self._has_started = True
+        self._peers, self._answers = {}, {}
+        self.ranks.start(self.epoch, afresh=afresh, weights_digest=weights_digest)
+        self._watchdog, self._is_watching = Watchdog(self._hang_timeout_s, TICK_S), True
+        return self._collect(Loaded)
+
+    def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
+        self._broadcast(AllocateCache(self.epoch, num_blocks, num_swap_blocks))
+        self._collect(CacheAllocated)
+
+    def run(self, plan: StepPlan, patience: int = 1) -> StepResult:
+        """`patience` multiplies the hang timeout."""
+        self._watchdog.patience, self._watchdog.has_needed_patience = patience, False
+        start = time.monotonic()
+        self.ranks.supply_adapters(plan)
+        self._broadcast(plan)
+        answers = self._collect(StepDone)
+        samples = {row: sample for answer in answers for row, sample in answer.samples.items()}
+        scores = {row: each for answer in answers for row, each in answer.scores.items()}
+        busy_s = [answer.busy_s for answer in answers]
+        return StepResult(samples, scores, busy_s, time.monotonic() - start, self._watchdog.has_needed_patience)
+
+    def wait_until(self, done: Callable[[], object]) -> None:
+        """Wait under the watchdog, which raises RankFaultError."""
+        self._reactor.run_until(lambda: self._fault or done())
+        if self._fault:
+            raise self._fault
+
+    def close(self) -> None:
+        self._is_watching = False
+        self.ranks.close()
+
+    def views(self) -> list[RankView]:
+        return [self._view(rank) for rank in range(self.tp)]
+
+    def heartbeat_ages_s(self) -> dict[int, float]:
+        return self._watchdog.heartbeat_ages_s()
+
+    def statuses(self) -> tuple[RankStatus, ...]:
+        return tuple(self._status(rank, pid) for rank, pid in self.ranks.pids.items())
+
+    def _status(self, rank: int, pid: int) -> RankStatus:
+        progress = self.ranks.slot(rank).read()
+        place = rank, pid, self.ranks.host_of(rank) or self._own_host, progress.step, progress.phase, progress.layer
+        if not progress.in_collective:
+            return RankStatus(*place)
+        waited_s = round(max(self.ranks.clock_ns(rank) - progress.entered_ns, 0) / 1e9, 3)
+        return RankStatus(*place, f"{progress.collective} {progress.entered:,}", waited_s)
+
+    def _broadcast(self, command: ToRank) -> None:
+        self._answers = {}
+        # A rank that cannot be reached now owes an answer, and the watchdog finds out why. The
+        # others still get the command, or they would look stuck too.
+        for peer in self._peers.values():
+            with contextlib.suppress(PeerGoneError):
+                self._channel.send(peer, command)
+
+    def _collect(self, expected: type[Expected]) -> list[Expected]:
+        def answers() -> list[Expected]:
+            return [answer for _, answer in sorted(self._answers.items()) if isinstance(answer, expected)]
+
+        self.wait_until(lambda: len(answers()) == self.tp)
+        return answers()
+
+    def _read(self) -> None:
+        for peer, answer in self._channel.receive():
+            if answer.epoch == self.epoch:
+                self._peers[answer.rank] = peer
+                self._answers[answer.rank] = answer
+                if isinstance(answer, RankFailed):
+                    self._failed_at = self._reactor.ticks
+
+    def _watch(self) -> None:
+        """The watchdog's time stands still while what we know of some host is old, or older than an error."""
+        if not self._is_watching:
+            return
+        views, verdict = self.views(), self.ranks.judge_hosts()
+        if not verdict and self.ranks.has_seen(max(self._reactor.ticks - _STALE_TICKS, self._failed_at + 1)):
+            verdict = self._watchdog.tick(views)
+        if verdict:
+            self._is_watching, self._fault = False, RankFaultError(verdict, views)
+
+    def _view(self, rank: int) -> RankView:
+        slot, answer = self.ranks.slot(rank), self._answers.get(rank)
+        failure = answer if isinstance(answer, RankFailed) else None
+        process, host = self.ranks.look_at(rank), self.ranks.host_of(rank)
+        return RankView(rank, process, slot.read(), slot.heartbeats, answer is None, failure, host)

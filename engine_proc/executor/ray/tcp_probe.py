@@ -1,0 +1,39 @@
+"""Opening a TCP connection, only to learn what a host's kernel makes of it.
+
+It accepts for a process that is stopped, and refuses for one that has ended. Over a broken link it says nothing.
+"""
+
+import errno
+import select
+import socket
+
+from engine_proc.core.faults.hosts import Reply
+from engine_wire.messages.launch import Address
+
+
+def listen_at(ip: str) -> socket.socket:
+    return socket.create_server((ip, 0), family=_family(ip), backlog=socket.SOMAXCONN)
+
+
+class Knock:
+    def __init__(self, address: Address) -> None:
+        self._socket = socket.socket(_family(address[0]))
+        self._socket.setblocking(False)
+        self._outcome = self._socket.connect_ex(address)
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLOUT)
+
+    @property
+    def reply(self) -> Reply:
+        """So far. It never blocks."""
+        if self._outcome == errno.EINPROGRESS and self._poller.poll(0):
+            self._outcome = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        has_connected = self._outcome in (0, errno.ECONNRESET, errno.EPIPE)
+        return "open" if has_connected else "closed" if self._outcome == errno.ECONNREFUSED else "silent"
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET

@@ -1,0 +1,108 @@
+"""The record of a fault. It holds no prompt text, and token ids only with --record-prompts.
+
+Users keep these as files. To any struct that an incident holds, add only fields with defaults; for any
+other change, raise the version and go on reading the old one.
+"""
+
+import secrets
+import time
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from engine_wire.faults.injection import Fault
+from engine_wire.faults.progress import CollectiveRecord, Progress
+from engine_wire.system.processes import ProcessState
+
+FORMAT_VERSION = 1
+MAX_ERROR_CHARS = 400  # of an exception's text, in a summary
+
+IncidentKind = Literal[
+    "rank_dead",
+    "rank_hung",
+    "rank_error",
+    "desync",
+    "link",
+    "host_dead",
+    "straggler",
+    "bad_request",
+    "engine_dead",
+    "engine_hung",
+]
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+
+
+class ImageRecord(Struct, frozen=True):
+    """An Image without its contents."""
+
+    position: int
+    num_slots: int
+    cost: int
+    num_tiles: int
+    grid: int
+
+
+class RequestRecord(Struct, frozen=True, omit_defaults=True):
+    """A request that was running: in a plan, the tokens from `start` up to `end`.
+
+    They are negative while an image is stored for cross-attention.
+    """
+
+    request_id: str
+    start: int
+    end: int
+    token_ids: tuple[int, ...] | None = None  # the prompt, and the output so far
+    params: dict[str, Any] | None = None
+    choice: int = 0  # which of its choices or beams
+    num_images: int = 0  # that the encoder was to take in this step
+    # These, as the tokens and params, only with --record-prompts:
+    prompt_len: int | None = None
+    sampler_state: float | None = None
+    images: tuple[ImageRecord, ...] = ()
+
+
+class Event(Struct, frozen=True):
+    after_s: float  # since the verdict
+    text: str
+
+
+class Brief(Struct, frozen=True, kw_only=True):
+    """What a list of incidents shows of each."""
+
+    format_version: int = FORMAT_VERSION
+    id: str = field(default_factory=new_id)
+    created: float = field(default_factory=time.time)
+    kind: IncidentKind
+    ranks: tuple[int, ...]  # the culprits
+    epoch: int
+    step: int
+    summary: str
+    detected_after_s: float
+    recovered_after_s: float | None = None
+    guilty_request: str | None = None
+
+
+class Incident(Brief, frozen=True, kw_only=True):
+    timeline: tuple[Event, ...] = ()
+    requests: tuple[RequestRecord, ...] = ()
+    # By rank:
+    hosts: dict[int, str] = {}
+    progress: dict[int, Progress] = {}
+    processes: dict[int, ProcessState] = {}
+    heartbeat_ages_s: dict[int, float] = {}
+    collectives: dict[int, tuple[CollectiveRecord, ...]] = {}
+    stacks: dict[int, str] = {}
+    flight_records: dict[int, Any] = {}
+
+    engine_stack: str | None = None
+    config: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    # With --record-prompts:
+    injected: tuple[Fault, ...] = ()  # the rules that were in force
+    adapters: dict[str, str] = {}  # the paths of those that the requests used
+
+    def brief(self) -> Brief:
+        return Brief(**{name: getattr(self, name) for name in Brief.__struct_fields__})

@@ -1,0 +1,1 @@
+"""The typed messages that the processes exchange, with a file for each link."""

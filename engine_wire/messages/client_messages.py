@@ -1,0 +1,192 @@
+"""Messages between the client and the engine."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from engine_wire.faults.incidents import ImageRecord, Incident, RequestRecord
+from engine_wire.faults.injection import Fault
+from engine_wire.messages.rank_messages import Sample, Score, TokenRules
+from engine_wire.messages.status import Status
+from engine_wire.model.images import Image
+from engine_wire.model.lora import AdapterRef
+from engine_wire.options.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort", "deadline"]
+
+
+class Vocabulary(Struct, frozen=True):
+    """What the engine needs to end a request without a tokenizer."""
+
+    token_bytes: tuple[bytes, ...]  # empty for special tokens
+    eos_token_ids: frozenset[int]
+    special_bytes: dict[int, bytes] = {}
+
+
+class Request(Struct, frozen=True, tag="request"):
+    """Checked by the client: ids are in range, the length fits, and seed and max_tokens are set."""
+
+    request_id: str
+    prompt_token_ids: tuple[int, ...]
+    params: SamplingParams
+    digest: bytes = b""  # equal for requests that their callers made alike
+    # When it is sent again: the tokens so far of each unfinished choice. A beam search has none, and starts over.
+    unfinished: dict[int, tuple[int, ...]] = {}
+    sampler_states: dict[int, float] = {}  # of those choices
+    num_scores: int = 0  # of the prompt, that the client has
+    rules: TokenRules = TokenRules()
+    adapter: AdapterRef | None = None
+    images: tuple[Image, ...] = ()  # in order of position
+    num_image_slots: int = 0  # that they take before position 0, if they are read by cross-attention
+    tenant: bytes = b""  # who sent it. Tenants share no cached prefix and no quarantine.
+    num_cache_blocks: int = 0  # in the KV cache when it was admitted
+
+    @property
+    def adapter_offset(self) -> int | None:
+        return self.adapter.offset if self.adapter else None
+
+    def disclose(self, record: RequestRecord, output: Sequence[int], sampler_state: float | None) -> RequestRecord:
+        """Add to the record of one of its choices all that a replay needs."""
+        return msgspec.structs.replace(
+            record,
+            token_ids=(*self.prompt_token_ids, *output),
+            params=msgspec.to_builtins(self.params),
+            prompt_len=len(self.prompt_token_ids),
+            sampler_state=sampler_state,
+            images=msgspec.convert(self.images, tuple[ImageRecord, ...], from_attributes=True),
+        )
+
+
+class Setup(Struct, frozen=True, tag="setup"):
+    """The first message to an engine that is ready: what only the client's tokenizer can make."""
+
+    vocabulary: Vocabulary
+    controls: tuple[Request, ...]
+
+
+class Take(Struct, frozen=True):
+    """A row of a recorded step. Its request has one unfinished choice."""
+
+    request: Request
+    start: int
+    end: int
+
+    def num_blocks(self, block_size: int) -> int:
+        return -(-(self.request.num_image_slots + max(self.end, 0)) // block_size)
+
+
+class Replay(Struct, frozen=True, tag="replay"):
+    """Only for an engine that has had no request. It is answered by Replayed."""
+
+    takes: tuple[Take, ...]
+    step: int
+
+
+class Abort(Struct, frozen=True, tag="abort"):
+    """Always answered by an Output with the finish reason "abort", after which none follows."""
+
+    request_id: str
+
+
+class Inject(Struct, frozen=True, tag="inject"):
+    fault: Fault | None  # None takes back all that have been injected
+
+
+class StacksWanted(Struct, frozen=True, tag="stacks-wanted"):
+    pass
+
+
+class ClientHeartbeat(Struct, frozen=True, tag="heartbeat"):
+    pass
+
+
+class Shutdown(Struct, frozen=True, tag="shutdown"):
+    """End the ranks and exit, whatever is running."""
+
+
+class Output(Struct, frozen=True, array_like=True, gc=False):
+    """One committed token of a choice, or its end, or both. A beam search holds its tokens back until it ends."""
+
+    request_id: str
+    sample: Sample | None = None
+    finish_reason: FinishReason | None = None
+    stop_bytes: bytes | None = None  # the stop string that matched
+    choice: int = 0
+    num_cached_tokens: int = 0  # of the prompt
+    search_length: int = 0  # set alone, to say how far a beam search has come
+    prompt_scores: tuple[Score, ...] = ()  # the next ones. All come before any token, and belong to no choice.
+    dead_end: str | None = None  # set alone: the whole request has ended, because its constraint cannot go on
+    outgrown_blocks: int = 0  # set alone: the whole request has ended, because the cache has shrunk to so many
+
+
+class StepFacts(Struct, frozen=True, array_like=True, gc=False):
+    duration_s: float
+    busy_s: list[float]  # by rank, outside collectives
+    newcomers: list[str]  # requests that were not in the step before
+
+
+class Report(Struct, frozen=True, tag="report"):
+    """The outputs of a step. With none, it is the engine's heartbeat."""
+
+    status: Status
+    outputs: tuple[Output, ...] = ()
+    step: StepFacts | None = None
+
+
+class Notice(Struct, frozen=True, tag="notice"):
+    """A line for the log."""
+
+    text: str
+    is_warning: bool = False
+    process: str = "engine"
+    pid: int = field(default_factory=os.getpid)
+    ranks: tuple[int, ...] = ()  # that it is about
+
+
+class Replayed(Struct, frozen=True, tag="replayed"):
+    """An incident that the replay has caused comes before it."""
+
+    has_reached_step: bool  # or it failed while it refilled the cache
+    row_errors: dict[str, str] = {}  # by request
+
+
+class WeightsId(Struct, frozen=True):
+    digest: str = ""  # of the contents of the weight files
+    stamp: str = ""  # of their inodes, when they had those contents
+
+
+class Ready(Struct, frozen=True, tag="ready"):
+    max_model_len: int
+    num_blocks: int
+    weights: WeightsId
+
+
+class Stacks(Struct, frozen=True, tag="stacks"):
+    by_rank: dict[int, str]
+
+
+class IncidentUpdate(Struct, frozen=True, tag="incident"):
+    """A new incident, or more of a known one. A request that it finds guilty has left the engine."""
+
+    incident: Incident
+
+
+class ServerFault(Struct, frozen=True, tag="server-fault"):
+    """The server itself has been found at fault, so the requests that were convicted before may be innocent."""
+
+
+class Failure(Struct, frozen=True, tag="failure"):
+    """The last words of the engine, or of a fork server that cannot start.
+
+    With an incident, the engine has given up on its ranks, and another engine would do no better.
+    """
+
+    message: str
+    incident: Incident | None = None
+
+
+ToEngine = Setup | Request | Abort | Inject | Replay | StacksWanted | ClientHeartbeat | Shutdown
+FromEngine = Report | Notice | Ready | Replayed | Stacks | IncidentUpdate | ServerFault | Failure

@@ -1,0 +1,21 @@
+"""What `lockstep doctor` asks of a process that starts real ranks, and what it finds."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from engine_wire.model.spec import ModelSpec
+from engine_wire.options.config import EngineConfig
+
+
+class CheckupLaunch(Struct, frozen=True):
+    config: EngineConfig
+    spec: ModelSpec | None  # to see whether it fits. The ranks load no model.
+    answer_fd: int  # takes a line of JSON for each Check and Notice
+
+
+class Check(Struct, frozen=True, tag="check"):
+    name: str
+    result: Literal["ok", "warning", "failed", "skipped"]
+    found: str
+    remedy: str | None = None

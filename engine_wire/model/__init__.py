@@ -1,0 +1,1 @@
+"""The description of a model that all processes share: shapes, sharding, images and LoRA adapters."""

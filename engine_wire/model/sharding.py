@@ -1,0 +1,94 @@
+"""Which part of a model each rank holds.
+
+Query heads, MLP columns and the vocabulary are split into runs that differ by at most one, as are the heads and MLP
+columns of an image encoder. A rank holds every KV head that its query heads read, so one on a boundary is held twice.
+"""
+
+from dataclasses import dataclass
+
+from engine_wire.model.spec import ATTENTION_OUT, GATE_UP, HEAD, ITEM_BYTES, MLP_OUT, QKV, ModelSpec
+from engine_wire.options.config import EngineConfig
+
+
+def split(size: int, parts: int) -> list[range]:
+    share, extra = divmod(size, parts)
+    edges = [part * share + min(part, extra) for part in range(parts + 1)]
+    return [range(edges[part], edges[part + 1]) for part in range(parts)]
+
+
+@dataclass(frozen=True)
+class Shard:
+    spec: ModelSpec
+    heads: range
+    mlp: range
+    vocab: range
+    encoder_heads: range
+    encoder_mlp: range
+
+    @property
+    def embeddings(self) -> range:
+        """The last rank also has those that follow the vocabulary."""
+        is_last = self.vocab.stop == self.spec.vocab_size
+        return range(self.vocab.start, self.vocab.stop + is_last * self.spec.num_extra_embeddings)
+
+    @property
+    def kv_head_of(self) -> list[int]:
+        """For each of this rank's query heads, which of its KV heads it reads."""
+        group = self.spec.num_heads // self.spec.num_kv_heads
+        return [head // group - self.heads.start // group for head in self.heads]
+
+    @property
+    def kv_heads(self) -> range:
+        start = self.heads.start // (self.spec.num_heads // self.spec.num_kv_heads)
+        return range(start, start + self.kv_head_of[-1] + 1)
+
+    def projections(self) -> dict[str, tuple[range, range]]:
+        """This rank's outputs and inputs of each linear module of a layer."""
+        size, hidden = self.spec.head_size, range(self.spec.hidden_size)
+        queries, keys = (range(heads.start * size, heads.stop * size) for heads in (self.heads, self.kv_heads))
+        return {
+            **dict(zip(QKV, [(queries, hidden), (keys, hidden), (keys, hidden)], strict=True)),
+            ATTENTION_OUT: (hidden, queries),
+            **dict.fromkeys(GATE_UP, (self.mlp, hidden)),
+            MLP_OUT: (hidden, self.mlp),
+        }
+
+    @property
+    def num_weights(self) -> int:
+        return self.weight_bytes(1)
+
+    def weight_bytes(self, float_bytes: int) -> int:
+        """Biases and scales are too small to count."""
+        spec, head = self.spec, len(self.vocab) * self.spec.hidden_size
+        sizes = {"embedding": head, HEAD: 0 if spec.tied_embeddings else head}
+        sizes["encoder"] = self._num_encoder_weights()
+        sizes["norms"] = (2 * spec.num_layers + 1) * spec.hidden_size
+        for name, (outputs, inputs) in self.projections().items():
+            sizes |= {spec.module_name(index, name): len(outputs) * len(inputs) for index in range(spec.num_layers)}
+        return sum(size * (1 if name in spec.int8 else float_bytes) for name, size in sizes.items())
+
+    def adapter_bytes(self, config: EngineConfig) -> int:
+        """The most that its slots for adapters take."""
+        widths = sum(len(outputs) + len(inputs) for outputs, inputs in self.projections().values())
+        slot_bytes = self.spec.num_layers * widths * config.max_lora_rank * ITEM_BYTES[self.spec.dtype]
+        return config.max_loras * slot_bytes if config.enable_lora else 0
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        spec = self.spec
+        return 2 * spec.num_cache_planes * len(self.kv_heads) * spec.head_size * ITEM_BYTES[spec.cache_dtype]
+
+    def _num_encoder_weights(self) -> int:
+        """What comes before and after its layers is on every rank."""
+        if (vision := self.spec.vision) is None:
+            return 0
+        in_layer = 4 * len(self.encoder_heads) * vision.head_size + 2 * len(self.encoder_mlp)
+        patches_and_places = 3 * vision.patch_size**2 + len(vision.grids) * vision.vectors_per_image
+        projector = self.spec.hidden_size * (vision.merged_side**2 + len(vision.tapped_layers))
+        return vision.hidden_size * (vision.num_layers * in_layer + patches_and_places + projector)
+
+
+def shards_of(spec: ModelSpec, tp: int) -> list[Shard]:
+    in_encoder = (spec.vision.num_heads, spec.vision.mlp_size) if spec.vision else (0, 0)
+    runs = (split(size, tp) for size in (spec.num_heads, spec.mlp_size, spec.vocab_size, *in_encoder))
+    return [Shard(spec, *own) for own in zip(*runs, strict=True)]

@@ -1,0 +1,161 @@
+"""The engine's options. Each is a keyword of Engine and, with dashes, a flag of the launcher."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from engine_wire.options.fields import about
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HANG_TIMEOUT_S = {"cpu": 2.0, "cuda": 10.0}
+_INTERPRETED_HANG_TIMEOUT_S = 60.0  # Triton's interpreter takes seconds over one layer
+SWAP_SPACE_GIB = 4.0
+IMAGES_PER_PROMPT = 8
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[str, about("Hugging Face id, or a folder with a safetensors checkpoint.")] = DEFAULT_MODEL
+    chat_template: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=16_384)] | None,
+        about("A Jinja file, or a template itself, to use instead of the model's."),
+    ] = None
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "llama3_json", "mistral"],
+        about("The format of the model's tool calls; auto goes by the chat template."),
+    ] = "auto"
+    tp: Annotated[
+        Count,
+        about(
+            "Rank processes to split the model over, up to its number of query heads.",
+            "-tp",
+            "--tensor-parallel",
+            "--tensor-parallel-size",
+        ),
+    ] = 1
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("Where to compute; auto takes GPUs if there are any.")] = (
+        "auto"
+    )
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        about("Format of the weights and the KV cache; auto follows the checkpoint."),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["auto", "int8", "compressed-tensors"],
+        about("auto follows the checkpoint. int8 turns a float one into W8A8 as it loads.", "-q"),
+    ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"],
+        about(
+            "fp8 is e4m3, with the checkpoint's scales if it has any. auto takes it only if it has, or else --dtype."
+        ),
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "numba", "triton", "reference"],
+        about("auto takes Numba on CPU and Triton on GPUs, and the PyTorch reference where they cannot run."),
+    ] = "auto"
+    collectives: Annotated[
+        Literal["auto", "nccl", "gloo", "shm"],
+        about("How ranks exchange tensors; auto takes shared memory on CPU and NCCL on GPUs."),
+    ] = "auto"
+    distributed_executor_backend: Annotated[
+        Literal["mp", "ray"], about("Where ranks run: mp on this host, ray on the nodes of a running Ray cluster.")
+    ] = "mp"
+    network_interface: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=15)] | None,
+        about("With Ray, the interface that every host uses. By default each uses the one with its Ray address."),
+    ] = None
+    threads_per_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        about("Compute threads in each rank. By default the usable cores are shared out; with Ray it is 1."),
+    ] = None
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
+        about("Most tokens in one request, prompt and output together. By default the model's limit."),
+    ] = None
+    max_num_seqs: Annotated[Count, about("Most sequences that run at once, counting each choice and beam.")] = 128
+    max_waiting_requests: Annotated[Count, about("While this many requests wait, new ones are refused.")] = 4096
+    max_num_batched_tokens: Annotated[Count, about("Most tokens in one step. Longer prompts take several steps.")] = 512
+    block_size: Annotated[Annotated[int, Meta(ge=1, le=1024)], about("Tokens in one block of the KV cache.")] = 16
+    num_kv_blocks: Annotated[
+        Count | None, about("Blocks in the KV cache. By default it is sized from the memory available.")
+    ] = None
+    enable_prefix_caching: Annotated[bool, about("Reuse the KV cache of a prompt's start, if it was seen before.")] = (
+        True
+    )
+    preemption_mode: Annotated[
+        Literal["recompute", "swap"],
+        about("What becomes of the blocks of a request that gives way when the KV cache is full."),
+    ] = "recompute"
+    swap_space: Annotated[
+        Annotated[float, Meta(ge=0, le=65_536)] | None,
+        about("GiB of host memory that each rank may swap to, by default 4. When it is full, requests are recomputed."),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)],
+        about("Share of each GPU's memory to fill. The KV cache gets what is left of it."),
+    ] = 0.9
+    enforce_eager: Annotated[bool, about("Run Python in every layer: no CUDA graphs, or tapes on CPU. Slower.")] = False
+    max_seq_len_to_capture: Annotated[
+        Count | None, about("No effect: CUDA graphs serve every length. Other servers' command lines have it.")
+    ] = None
+    ranks_per_gpu: Annotated[
+        Count, about("Let this many ranks share a GPU, to try --tp on one card. Far too slow for serving.")
+    ] = 1
+    enable_lora: Annotated[bool, about("Serve LoRA adapters beside the model.")] = False
+    lora_modules: Annotated[
+        tuple[str, ...] | None,
+        about('Adapters to load at the start, each NAME=PATH or {"name": …, "path": …}: a PEFT folder or a Hub id.'),
+    ] = None
+    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], about("The highest rank of any adapter.")] = 16
+    max_loras: Annotated[
+        Annotated[int, Meta(ge=1, le=256)], about("Most adapters in one step. Further ones take turns.")
+    ] = 4
+    max_cpu_loras: Annotated[
+        Count | None,
+        about("Most adapters kept in the host's memory, by default twice --max-loras. Others wait on disk."),
+    ] = None
+    fully_sharded_loras: Annotated[
+        bool, about("Split both matrices of an adapter over the ranks, and not one: less memory, more collectives.")
+    ] = False
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        about('Settings of the image processor to use instead of the model\'s, such as {"do_image_splitting": false}.'),
+    ] = None
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image"], Annotated[int, Meta(ge=0, le=256)]] | None,
+        about('Most images in one prompt, as {"image": N} or image=N. By default 8.'),
+    ] = None
+    max_image_pixels: Annotated[
+        Annotated[int, Meta(ge=1, le=80_000_000)], about("Most pixels in one image, before it is scaled.")
+    ] = 64_000_000
+    allowed_media_domains: Annotated[
+        tuple[str, ...] | None,
+        about("Hosts from which images may be fetched by URL, each HOST or HOST:PORT. By default none."),
+    ] = None
+    hang_timeout: Annotated[
+        Annotated[float, Meta(ge=0.5, le=86_400)] | None,
+        about("Seconds without progress by any rank that make a hang. By default 2 on CPU, 10 on GPUs."),
+    ] = None
+    incident_dir: Annotated[
+        str | None, about("Folder for incident files. By default lockstep/incidents in $XDG_STATE_HOME.")
+    ] = None
+    record_prompts: Annotated[
+        bool, about("Put the token ids and sampling fields of a failed step's requests in its incident.")
+    ] = False
+    enable_fault_injection: Annotated[
+        bool, about("Accept POST /faults, with which any caller can crash or hang a process.")
+    ] = False
+
+    def hang_timeout_s(self, device: str) -> float:
+        is_interpreted = (device, self.kernels) == ("cpu", "triton")
+        return self.hang_timeout or (_INTERPRETED_HANG_TIMEOUT_S if is_interpreted else HANG_TIMEOUT_S[device])
+
+    @property
+    def num_cpu_loras(self) -> int:
+        return self.max_cpu_loras or 2 * self.max_loras
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", IMAGES_PER_PROMPT)

@@ -1,0 +1,197 @@
+"""The fields that turn a row of logits into a token. docs/sampling.md has the formulas.
+
+A field whose default is None takes the value in the model's generation_config.json, and is off if that has none.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from engine_wire.options.fields import MAX_INT, about
+
+MAX_TOKEN_IDS = 2**18  # in one field: a whole vocabulary
+MAX_NGRAM = 100  # the work for one token grows with it
+CUTOFF_UNIT = 1e-4
+MIN_TEMPERATURE = 1e-6  # below it, dividing could overflow and the draw is greedy anyway
+
+# Aphrodite's default order, with its number for each stage. Its number 0 stands for top_k and then top_p.
+STAGE_NUMBERS = {
+    "dry": 7,
+    "penalties": 6,
+    "no_repeat_ngram": 8,
+    "temperature": 5,
+    "top_nsigma": 9,
+    "top_k": 0,
+    "top_p": 0,
+    "top_a": 1,
+    "min_p": 2,
+    "tfs": 3,
+    "eta_cutoff": 10,
+    "epsilon_cutoff": 11,
+    "typical_p": 4,
+    "quadratic": 12,
+    "xtc": 13,
+}
+STAGES_BY_NAME: dict[str | int, tuple[str, ...]] = {
+    **{name: (name,) for name in STAGE_NUMBERS},
+    **{number: (name,) for name, number in STAGE_NUMBERS.items()},
+    **dict.fromkeys([0, "top_p_top_k"], ("top_k", "top_p")),
+}
+
+# The fields that turn a sampler on, with the values at which they do not.
+SWITCHES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["temperature", "top_p", "tfs", "typical_p", "repetition_penalty"], (None, 1)),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "dry_multiplier"], (None, 0)),
+    **dict.fromkeys(["top_a", "min_p", "epsilon_cutoff", "eta_cutoff", "nsigma", "xtc_probability"], (None, 0)),
+    **dict.fromkeys(["dynatemp_min", "dynatemp_max", "smoothing_factor", "skew", "mirostat_mode"], (0,)),
+    **dict.fromkeys(["min_tokens", "ban_eos_token"], (None, 0)),
+    **dict.fromkeys(["logit_bias", "custom_token_bans", "bad_words"], (None, (), {})),
+    **dict.fromkeys(["allowed_token_ids", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], (None,)),
+    "top_k": (None, 0, -1),
+}
+GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+
+_TUNED_BY = {
+    ("dry_multiplier",): ("dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"),
+    ("dynatemp_min", "dynatemp_max"): ("dynatemp_exponent",),
+    ("smoothing_factor",): ("smoothing_curve",),
+    ("xtc_probability",): ("xtc_threshold",),
+    ("mirostat_mode",): ("mirostat_tau", "mirostat_eta"),
+}
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e6)]
+Length = Annotated[int, Meta(ge=0, le=MAX_INT)]
+Window = Annotated[int, Meta(ge=-1, le=MAX_INT)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Cutoff = Annotated[float, Meta(ge=0, le=10_000)]
+TokenIds = Annotated[tuple[int, ...], Meta(max_length=MAX_TOKEN_IDS)]
+Phrase = Annotated[str, Meta(max_length=256)]
+
+
+class SamplerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    temperature: Annotated[Amount | None, about("Divides the logits. 0 takes the likeliest token.")] = None
+    top_k: Annotated[Window | None, about("Keep this many likeliest tokens, and any ties. 0 and -1 keep all.")] = None
+    top_p: Annotated[Share | None, about("Keep the fewest tokens that hold this much probability.")] = None
+    min_p: Annotated[Share | None, about("Drop tokens with less than this share of the highest probability.")] = None
+    top_a: Annotated[Amount, about("Drop tokens below this times the square of the highest probability.")] = 0.0
+    tfs: Annotated[Share, about("Tail-free sampling: drop the tail, past this share of the curvature.")] = 1.0
+    typical_p: Annotated[
+        Share | None, about("Keep this much probability, taking first the tokens whose surprise is most usual.")
+    ] = None
+    epsilon_cutoff: Annotated[Cutoff | None, about("Drop tokens below this probability, in units of 1e-4.")] = None
+    eta_cutoff: Annotated[Cutoff | None, about("The same, with a cutoff that falls as the entropy rises.")] = None
+    nsigma: Annotated[Amount, about("Keep logits within this many standard deviations of the highest.")] = 0.0
+    xtc_probability: Annotated[Share, about("How often XTC drops all the top choices but the least likely.")] = 0.0
+    xtc_threshold: Annotated[Amount, about("The probability that makes a token a top choice.")] = 0.1
+
+    dynatemp_min: Annotated[Amount, about("If either bound is set, the temperature when the model is sure.")] = 0.0
+    dynatemp_max: Annotated[Amount, about("The temperature when all tokens are equally likely.")] = 0.0
+    dynatemp_exponent: Annotated[Annotated[float, Meta(gt=0, le=100)], about("Bends the line between them.")] = 1.0
+    smoothing_factor: Annotated[Amount, about("Replace each logit by a parabola around the highest.")] = 0.0
+    smoothing_curve: Annotated[Annotated[float, Meta(ge=0, le=100)], about("Above 1, it turns cubic.")] = 1.0
+    skew: Annotated[
+        Annotated[float, Meta(ge=-100, le=100)], about("Above 0, the draw favours unlikely tokens; below, likely ones.")
+    ] = 0.0
+    mirostat_mode: Annotated[Literal[0, 2], about("2 turns on Mirostat 2, which holds the surprise steady.")] = 0
+    mirostat_tau: Annotated[Annotated[float, Meta(ge=0, le=100)], about("The surprise to aim at, in bits.")] = 5.0
+    mirostat_eta: Annotated[Annotated[float, Meta(ge=0, le=100)], about("How quickly it corrects.")] = 0.1
+
+    repetition_penalty: Annotated[
+        Annotated[float, Meta(gt=0, le=1e6)] | None,
+        about("Divides positive logits, and multiplies negative ones, of tokens in the prompt or the output."),
+    ] = None
+    presence_penalty: Annotated[Penalty | None, about("Taken off the logit of each token in the output.")] = None
+    frequency_penalty: Annotated[Penalty | None, about("The same, for each time that it occurs there.")] = None
+    repetition_penalty_range: Annotated[
+        Window, about("The three penalties see this many of the last tokens. 0 and -1 mean all.")
+    ] = 0
+    no_repeat_ngram_size: Annotated[
+        Annotated[int, Meta(ge=0, le=MAX_NGRAM)] | None, about("Never repeat a run of this many tokens.")
+    ] = None
+    dry_multiplier: Annotated[Amount, about("DRY's penalty for a token that would extend a repeated run.")] = 0.0
+    dry_base: Annotated[
+        Annotated[float, Meta(ge=1, le=1000)], about("It grows by this factor with each further token of the run.")
+    ] = 1.75
+    dry_allowed_length: Annotated[Length, about("Shorter runs may be extended freely.")] = 2
+    dry_range: Annotated[Window, about("DRY sees this many of the last tokens. 0 and -1 mean all.")] = 0
+    dry_sequence_breakers: Annotated[
+        Annotated[tuple[Phrase, ...], Meta(max_length=256)] | None,
+        about("A token that holds one of these ends a run. By default newline, colon, double quote and asterisk."),
+    ] = None
+
+    sampler_priority: Annotated[
+        Annotated[tuple[str | int, ...], Meta(max_length=64)] | None,
+        about("The [stages](sampling.md#order) to run first, by name or number. It overrides `temperature_last`."),
+    ] = None
+    temperature_last: Annotated[bool, about("Apply the temperature after the other stages.")] = False
+    seed: Annotated[
+        Annotated[int, Meta(ge=-MAX_INT - 1, le=MAX_INT)] | None,
+        about("The same seed gives the same tokens. Unset or -1 takes a random one."),
+    ] = None
+
+    logit_bias: Annotated[
+        Annotated[dict[int, float], Meta(max_length=MAX_TOKEN_IDS)] | None,
+        about("By token id, a number to add to its logit. It is clamped to ±100."),
+    ] = None
+    custom_token_bans: Annotated[TokenIds | None, about("Token ids that are never drawn.")] = None
+    allowed_token_ids: Annotated[TokenIds | None, about("The only token ids that may be drawn.")] = None
+    bad_words: Annotated[
+        Annotated[tuple[Phrase, ...], Meta(max_length=4096)] | None,
+        about("Phrases whose last token is never drawn after their other tokens."),
+    ] = None
+    ban_eos_token: Annotated[bool, about("Never draw an end-of-sequence token.")] = False
+    min_tokens: Annotated[Length | None, about("No end of sequence, stop token or stop string before this many.")] = (
+        None
+    )
+
+    guided_json: Annotated[
+        dict[str, Any] | str | None, about("A JSON schema that the output [must follow](structured-output.md).")
+    ] = None
+    guided_json_strict: Annotated[bool, about("Refuse the schema if any part of it cannot be enforced.")] = False
+    guided_regex: Annotated[str | None, about("A regular expression that the whole output must match.")] = None
+    guided_choice: Annotated[
+        Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_TOKEN_IDS)] | None,
+        about("The output must be one of these."),
+    ] = None
+    guided_grammar: Annotated[str | None, about("A grammar for the output, in Lark or GBNF.")] = None
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature is not None and self.temperature < MIN_TEMPERATURE
+
+    @property
+    def has_dynatemp(self) -> bool:
+        return bool(self.dynatemp_min or self.dynatemp_max)
+
+    @property
+    def guide_field(self) -> str | None:
+        """The one that holds its constraint."""
+        return next((name for name in GUIDES if getattr(self, name) is not None), None)
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether a sampler needs the tokens so far."""
+        return not _READ_HISTORY.isdisjoint(self.switched_on())
+
+    def switched_on(self) -> list[str]:
+        return [name for name, neutral in SWITCHES.items() if getattr(self, name) not in neutral]
+
+    def stage_order(self) -> list[str]:
+        """Every stage, on or off."""
+        first = [stage for name in self.sampler_priority or () for stage in STAGES_BY_NAME[name]]
+        if self.temperature_last and not first:
+            first = [stage for stage in STAGE_NUMBERS if stage != "temperature"]
+        return list(dict.fromkeys([*first, *STAGE_NUMBERS]))
+
+
+_READ_HISTORY = frozenset(
+    ["repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "dry_multiplier"]
+).union(["bad_words", "min_tokens", *GUIDES])
+
+
+def without_idle_tuning(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Clients send the whole of a settings panel, and what tunes a sampler that is off may have any value."""
+    idle = {name for switches, names in _TUNED_BY.items() if not any(map(fields.get, switches)) for name in names}
+    return {name: value for name, value in fields.items() if name not in idle}

@@ -1,0 +1,1 @@
+"""Linux plumbing: child processes, cgroup limits and stack dumps."""

@@ -1,0 +1,30 @@
+"""The bytes of an output. The engine looks for stop strings in them, and the client shows them, so both use this."""
+
+from collections.abc import Iterable
+
+from engine_wire.messages.client_messages import Vocabulary
+from engine_wire.options.sampling_params import SamplingParams
+
+
+class Spelling:
+    def __init__(self, vocabulary: Vocabulary, params: SamplingParams) -> None:
+        self._token_bytes = vocabulary.token_bytes
+        self._shown = {} if params.skip_special_tokens else vocabulary.special_bytes
+        self._gap = b" " if params.spaces_between_special_tokens else b""
+
+    def piece(self, previous_id: int | None, token_id: int) -> bytes:
+        """What a token adds to the text."""
+        if token_id not in self._shown and previous_id not in self._shown:
+            return self._token_bytes[token_id]
+        gap = b"" if previous_id is None else self._gap
+        return gap + self._shown.get(token_id, self._token_bytes[token_id])
+
+    def text(self, token_ids: list[int]) -> bytes:
+        return b"".join(map(self.piece, [None, *token_ids], token_ids))
+
+
+def first_stop(stops: Iterable[bytes], before: bytes, piece: bytes) -> tuple[int, bytes] | None:
+    """Of the stop strings that end within `piece`, the one that starts first, and where in `before + piece`."""
+    text = before + piece
+    found = ((text.find(stop, max(0, len(before) - len(stop) + 1)), stop) for stop in stops)
+    return min((each for each in found if each[0] >= 0), key=lambda each: each[0], default=None)

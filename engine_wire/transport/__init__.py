@@ -1,0 +1,1 @@
+"""ZeroMQ channels, and the event loop that reads them."""

@@ -1,0 +1,110 @@
+"""Compile the Triton kernels for GPUs that are not here: `python -m tests.kernels.compile_for_gpus 80 86 90`.
+
+The kernels are called as a rank calls them, with Triton's driver replaced and nothing launched. This prints
+the shared memory that each needs. It is a program because the tests' own Triton is the interpreter.
+"""
+
+import json
+import os
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from engine_wire.faults.progress import Board, Collective
+from engine_wire.messages.rank_messages import Move, Row
+from engine_wire.model.spec import ITEM_BYTES, Rope
+from workers.backends.cuda.device import Interpreter
+from workers.backends.cuda.image_inputs import StepImages
+from workers.backends.cuda.inputs import Limits, StepInputs
+from workers.backends.cuda.kernels.backend import TritonKernels
+from workers.backends.cuda.kernels.tiling import Tiling
+from workers.backends.cuda.progress import StreamSlot
+from workers.backends.cuda.sampling.sampler import DeviceSampler
+from workers.backends.kernels import AttentionShape, LoraShape
+from workers.backends.reference.torch_weights import Int8Matrix
+from workers.layers.rotary import Rotary
+from workers.models.cross_attention_mask import Exposure, ImageShape, Sight
+
+HOST = torch.device("cpu")
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self._capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self._capability, 32)
+
+    def get_current_device(self):
+        return self._capability
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def call_attention(dtype, head_size, is_fp8=False, window=0):
+    shape, kernels = (
+        AttentionShape([head // 4 for head in range(32)], head_size, 16, is_fp8),
+        TritonKernels(dtype, HOST, 1),
+    )
+    rotary = Rotary(Rope("default", 1e4), head_size)
+    tiling, cache = Tiling(shape, ITEM_BYTES[dtype], 100), kernels.allocate_cache(shape, 1, 2)
+    inputs = StepInputs(tiling, Limits(2, 3, 16), rotary, HOST)
+    rows = [Row("", 0, (0, 0), (0,), attended=((0, 1),)), Row("", 0, (0,), (1,), attended=((0, 1),))]
+    extent = inputs.stage(rows)
+    qkv = torch.zeros(3, 48 * head_size, dtype=getattr(torch, dtype))
+    kernels.attention(qkv, cache[0], inputs.for_attention(extent), torch.ones(16), window)
+    kernels.move_blocks([Move(0, 1)])
+    if not window:
+        images = StepImages(tiling, ImageShape(1, 1), 2, 3, 1, HOST)
+        seen = images.stage(Sight.of(rows, ImageShape(1, 1), 16, 1), [2, 1], 0)
+        prepared = images.for_attention(seen, inputs.for_attention(extent).division)
+        attended = kernels.cross_attention(qkv[:, : 32 * head_size].contiguous(), cache, prepared, torch.ones(16))
+        kernels.gate(attended, attended[0, :1], prepared, Exposure.AFTER_AN_IMAGE)
+
+
+def call_all():
+    """At the sizes of Llama 3 8B."""
+    call_attention("bfloat16", 128)
+    call_attention("bfloat16", 128, is_fp8=True, window=4096)
+    kernels, x = TritonKernels("bfloat16", HOST, 1), torch.zeros(1, 4096, dtype=torch.bfloat16)
+    kernels.add_norm(x, x, x[0], 1e-5)
+    kernels.gated_linear(x[:, :1], x.new_zeros(2 * 14_336, 1))
+    kernels.norm_heads(x, x.view(-1, 128), 1e-5)
+    matrix = Int8Matrix(torch.zeros(4096, 4096, dtype=torch.int8), torch.zeros(4096))
+    kernels.linear(x, matrix, x, kernels.row_scales(x))
+    kernels.linear(x.repeat(100, 1), matrix)
+    stack, tiles = kernels.allocate_lora(LoraShape(1, 64, range(4096), 0, (2048, 1024, 1024), 4096)), x.int()[:, :3]
+    kernels.expand(kernels.shrink(x, stack, tiles), stack, tiles, x)
+    sampler = DeviceSampler(1, 128_256, 0, 1, HOST)
+    sampler.launch(x.new_zeros(1, 128_256))
+    sampler.warm_up()
+    slot = StreamSlot(Board(os.memfd_create("board"), 1).slots[0], Interpreter())
+    slot.set_layer(0)
+    slot.enter(Collective.ALL_REDUCE, 1)
+    slot.leave()
+
+
+def main():
+    launch, needs = triton.JITFunction.run, {}
+
+    def compile_only(function, *arguments, warmup, **settings):
+        compiled = launch(function, *arguments, warmup=True, **settings)
+        assert compiled.asm["cubin"]
+        by_name = needs.setdefault(compiled.metadata.target.arch, {})
+        by_name[compiled.name] = max(compiled.metadata.shared, by_name.get(compiled.name, 0))
+
+    triton.JITFunction.run = compile_only
+    for capability in map(int, sys.argv[1:]):
+        triton.runtime.driver.set_active(AbsentGpu(capability))
+        call_all()
+        if capability == 86:  # the other blockings, on the chip with the least shared memory
+            call_attention("float16", 256)
+            call_attention("float32", 256)
+    print(json.dumps(needs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Logits match transformers at every size, and do not depend on the batch."""
+
+import functools
+import random
+
+import pytest
+import torch
+import transformers
+
+from client import Engine, SamplingParams
+from tests.support.checkpoints import write_checkpoint
+from tests.support.servers import REAL_MODEL
+
+LAYOUTS = [(1, "shm"), *[(tp, collectives) for tp in (2, 3, 4) for collectives in ("shm", "gloo")]]
+STORY = "The lighthouse keeper climbed the stairs, lit the lamp and looked out over the harbour. " * 2
+
+
+@functools.cache
+def oracle(model, adapter=None):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return pytest.importorskip("peft").PeftModel.from_pretrained(base, adapter) if adapter else base
+
+
+def tiny_prompt(length, seed=0):
+    return random.Random(length + 1000 * seed).choices(range(19), k=length)
+
+
+def sampled(seed, max_tokens):
+    return SamplingParams(temperature=1.5, seed=seed, max_tokens=max_tokens, logprobs=20, ignore_eos=True)
+
+
+def largest_error(model, result, adapter=None):
+    token_ids = result.prompt_token_ids + result.outputs[0].token_ids
+    with torch.no_grad():
+        return error_against(oracle(str(model), adapter)(torch.tensor([token_ids])).logits[0].log_softmax(-1), result)
+
+
+def error_against(logprobs, result):
+    """The largest, over the sampled token and the 20 likeliest at each position of the answer."""
+    errors = []
+    for entry, row in zip(result.outputs[0].logprobs, logprobs[len(result.prompt_token_ids) - 1 : -1], strict=True):
+        best = row.sort(descending=True).values[:20].tolist()
+        errors += [abs(each.logprob - value) for each, value in zip(entry.top, best, strict=True)]
+        errors += [abs(each.logprob - row[each.token_id].item()) for each in (entry, *entry.top)]
+    return max(errors)
+
+
+def outputs_of(results):
+    return [(result.outputs, result.prompt_logprobs) for result in results]
+
+
+@pytest.mark.parametrize(("tp", "collectives"), [*LAYOUTS, (6, "shm")])
+def test_a_tiny_model_matches_transformers_and_ignores_its_batch(tiny, tp, collectives):
+    prompts = [tiny_prompt(length) for length in (1, 16, 37, 70)]
+    params = [sampled(seed, 8) for seed in range(4)]
+    with Engine(tiny, tp=tp, collectives=collectives, max_num_batched_tokens=48, enable_prefix_caching=False) as engine:
+        assert len({rank["pid"] for rank in engine.status()["ranks"]}) == tp
+        assert engine.status()["backends"] == {"device": "cpu", "kernels": "numba", "collectives": collectives}
+        batched = engine.generate(prompts, params)
+        alone = [engine.generate(prompt, own)[0] for prompt, own in zip(prompts, params, strict=True)]
+    assert max(largest_error(tiny, result) for result in batched) < 1e-4
+    assert outputs_of(batched) == outputs_of(alone)
+
+
+@pytest.mark.parametrize(("tp", "collectives"), LAYOUTS)
+def test_the_real_model_matches_transformers_and_ignores_its_batch(tp, collectives):
+    with Engine(
+        REAL_MODEL, tp=tp, collectives=collectives, max_num_batched_tokens=32, enable_prefix_caching=False
+    ) as engine:
+        [alone] = engine.generate(STORY, sampled(1, 4))
+        batched = engine.generate(["One, two, three,", STORY], [sampled(2, 4), sampled(1, 4)])
+    # The cache and the inputs of products are bfloat16, the oracle's float32; the next test shows that this is all.
+    assert max(largest_error(REAL_MODEL, result) for result in batched) < 0.1
+    assert batched[1].outputs == alone.outputs
+
+
+def test_the_real_model_in_float32_matches_closely():
+    with Engine(REAL_MODEL, tp=4, dtype="float32") as engine:
+        assert largest_error(REAL_MODEL, engine.generate(STORY * 4, sampled(1, 8))[0]) < 5e-4
+
+
+def test_chunking_blocks_threads_and_preemption_change_no_bit():
+    prompts, params = [STORY, STORY[:70], "Once"], [sampled(seed, 24) for seed in range(3)]
+    answers, preemptions = [], []
+    for options in (
+        {},
+        {"max_num_batched_tokens": 1, "threads_per_rank": 2},
+        {"max_num_batched_tokens": 13, "block_size": 5, "num_kv_blocks": 15},
+    ):
+        with Engine(REAL_MODEL, tp=2, **options) as engine:
+            answers.append(outputs_of(engine.generate(prompts, params)))
+            preemptions.append(engine.status()["requests"]["preemptions"])
+            assert engine.status()["kv"]["used_blocks"] == 0
+    assert answers[0] == answers[1] == answers[2]
+    assert preemptions[0] == 0 < preemptions[2]
+
+
+@pytest.mark.parametrize("collectives", ["shm", "gloo"])
+def test_the_reference_kernels_match_transformers(tiny, collectives):
+    with Engine(tiny, tp=4, kernels="reference", collectives=collectives, max_num_batched_tokens=32) as engine:
+        results = engine.generate([tiny_prompt(50), tiny_prompt(3)], sampled(1, 6))
+    assert max(largest_error(tiny, result) for result in results) < 1e-4
+
+
+def test_without_numba_it_falls_back_and_says_so(tiny, tmp_path, monkeypatch, caplog):
+    (tmp_path / "numba.py").write_text("raise ImportError('no Numba on this machine')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Engine(tiny, tp=2) as engine:
+        assert engine.status()["backends"] == {"device": "cpu", "kernels": "reference", "collectives": "gloo"}
+        assert largest_error(tiny, engine.generate(tiny_prompt(20), sampled(1, 4))[0]) < 1e-4
+    assert "no Numba on this machine" in caplog.text
+    assert "reference kernels" in caplog.text
+
+
+def test_collectives_larger_than_the_shared_buffers(tmp_path):
+    model = write_checkpoint(tmp_path, vocab_size=50_001, hidden_size=300, initializer_range=0.05)
+    with Engine(model, tp=3) as engine:
+        results = engine.generate([tiny_prompt(400), *map(tiny_prompt, range(1, 40))], sampled(1, 3))
+    assert max(largest_error(model, result) for result in results) < 1e-4

@@ -1,0 +1,98 @@
+"""A quick share of the simulator's seeds, and the proof that it catches what it is for."""
+
+from collections import Counter
+
+import pytest
+
+from engine_proc.core.kv_cache.block_pool import BlockPool
+from engine_proc.core.kv_cache.manager import KvCache
+from engine_proc.core.scheduler.prompt import Prompt
+from tests.simulator.run import ViolationError, simulate
+
+SEEDS = [445, *range(199)]  # only one seed in a hundred finds a part of a stored image in the prefix cache
+
+
+def test_no_seed_violates_anything_and_together_they_reach_every_corner():
+    events = sum(map(simulate, SEEDS), Counter())
+    corners = {f"{how} of {what}" for how in ("swaps", "recomputes") for what in ("singles", "groups")}
+    corners |= {"swaps with cross-attention", "recomputes with cross-attention", "images stored"}
+    corners |= {"chunks that end in an image", "images encoded again for their rest"}
+    corners |= {f"aborts while {place}" for place in ("waiting", "running", "swapped")}
+    corners |= {"abandoned steps", "abandoned steps with moves", "failed rows", "controls", "lost caches"}
+    corners |= {
+        "lost engines",
+        "server faults",
+        "defects mended",
+        "requests that no longer fit",
+        "copies",
+        "prefix hits",
+        "searches cut short",
+        "convictions",
+        "scored chunks",
+        "rows put off",
+        "waits for a slot",
+    }
+    assert {name for name in corners if events[name] < 5} == set()
+
+
+def free_a_shared_block_twice(patch):
+    release = KvCache.release
+
+    def planted(cache, sequence, *, is_swapped=False):
+        shared = [block for block in sequence.block_ids if cache.pool.num_holders.get(block, 0) > 1]
+        release(cache, sequence, is_swapped=is_swapped)
+        for block in shared[:1]:
+            cache.pool.release(block)
+
+    patch.setattr(KvCache, "release", planted)
+
+
+def miss_the_copy_on_write(patch):
+    patch.setattr(KvCache, "_copy_on_write", lambda cache, sequence, index: None)
+
+
+def reuse_a_swapped_block_before_the_commit(patch):
+    swap_out = KvCache.swap_out
+
+    def planted(cache, siblings):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(BlockPool, "pin", lambda pool, block: None)
+            return swap_out(cache, siblings)
+
+    patch.setattr(KvCache, "swap_out", planted)
+
+
+def keep_the_key_of_an_evicted_block(patch):
+    patch.setattr(BlockPool, "forget", lambda pool, block: None)
+
+
+def leave_images_out_of_the_keys(patch):
+    patch.setattr(Prompt, "digests_in", lambda prompt, start, end: [])
+
+
+def resume_inside_a_stored_image(patch):
+    patch.setattr(Prompt, "resumable", lambda prompt, num_slots: num_slots)
+
+
+def trust_ranks_to_remember_an_image(patch):
+    cut = Prompt.cut
+    patch.setattr(Prompt, "cut", lambda *arguments, was_in_last_plan: cut(*arguments, was_in_last_plan=True))
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (free_a_shared_block_twice, "reference counts differ|KeyError"),
+        (miss_the_copy_on_write, "wrong read"),
+        (reuse_a_swapped_block_before_the_commit, "wrong read"),
+        (keep_the_key_of_an_evicted_block, "wrong read|KeyError"),
+        (leave_images_out_of_the_keys, "wrong read"),
+        (resume_inside_a_stored_image, "is not in list"),
+        (trust_ranks_to_remember_an_image, "wrong image"),
+    ],
+)
+def test_a_planted_bug_is_caught_and_its_seed_is_named(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(ViolationError, match=rf"seed \d+: .*({symptom})"):
+        for seed in SEEDS:
+            simulate(seed)

@@ -1,0 +1,76 @@
+"""On PYTHONPATH, this causes the faults that cannot be injected, as the variable SABOTAGE says.
+
+It is `where:what`, or `where:what:rank`. It has no effect while the server's folder has a file named `healthy`.
+"""
+
+import dataclasses
+import os
+import re
+import sys
+import time
+
+
+def sleep_for_ever():
+    time.sleep(3600)
+
+
+def spin_holding_the_gil():
+    re.fullmatch("(a+)+b", "a" * 100)
+
+
+def raise_error():
+    raise ZeroDivisionError("planted")
+
+
+def before(owner, name, is_due):
+    original = getattr(owner, name)
+
+    def sabotaged(*arguments, **keywords):
+        if not os.path.exists(f"{os.environ['XDG_STATE_HOME']}/healthy") and is_due(*arguments):
+            globals()[what]()
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, sabotaged)
+
+
+def sabotage_rank():
+    import psutil
+
+    from workers.backends.cpu import exchange
+    from workers.layers.mlp import GatedMlp
+    from workers.sampling import chain
+
+    if where == "load":
+        before(GatedMlp, "__init__", lambda _, context, *rest: context.rank == int(rank[0]))
+    elif where == "context":  # only past the first blocks, and in decoding
+        before(chain, "uniform", lambda seed, choice, position: position > 40)
+    elif where == "sum":
+        before(exchange, "all_reduce", lambda *_: psutil.Process().name() == f"lockstep-rank{rank[0]}")
+    elif where == "drift":  # each new rank draws other numbers
+        uniform = chain.uniform
+        chain.uniform = lambda seed, *rest, **keywords: uniform(seed + os.getpid(), *rest, **keywords)
+    elif where == "link":
+        before(exchange, "meet", lambda control, state, abort_flag, number, *_: number == 96)  # an all-gather
+    elif where == "sampler" and rank:
+        before(chain, "uniform", lambda *_: psutil.Process().name() == f"lockstep-rank{rank[0]}")
+    elif where == "sampler":
+        before(chain, "uniform", lambda seed, choice, position: seed == 666 and position == 5)
+
+
+def sabotage_engine():
+    from engine_proc.core.faults.recovery import Recovery
+
+    if where == "engine":
+        before(Recovery, "plan", lambda _, epoch, tp: epoch == 0)
+    elif not os.path.exists(f"{os.environ['XDG_STATE_HOME']}/healthy"):  # "memory": it finds room for `what` blocks
+        from engine_proc.executor import deployment
+
+        size = deployment.size_cache
+        deployment.size_cache = lambda *arguments: dataclasses.replace(size(*arguments), num_blocks=int(what))
+
+
+where, what, *rank = os.environ["SABOTAGE"].split(":")
+if where not in ("engine", "memory"):
+    os.register_at_fork(after_in_child=sabotage_rank)
+elif "engine_proc" in sys.orig_argv:
+    sabotage_engine()

@@ -1,0 +1,109 @@
+"""An answer with calls may be cut off at any byte, and its markup never becomes content."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from client.http.apis.formats import ChatFormat
+from client.http.apis.requests import Common, Order
+from client.http.apis.tool_use import ToolUse
+from client.inputs.chat import Chat
+from client.outputs.results import CompletionOutput, Delta
+from client.parsers.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BARE
+from engine_wire.options.sampling_params import SamplingParams
+
+FORMATS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "bare": MISTRAL_BARE}
+CALLS = [("météo", {"at": ["Zürich <", "[x]"]}), ("clock", {})]
+ARGUMENTS = [json.dumps(arguments, ensure_ascii=False) for _, arguments in CALLS]
+EOS, NEWLINE = 0, 1
+TOKENIZER = SimpleNamespace(vocabulary=SimpleNamespace(eos_token_ids={EOS}), token_bytes=[b"</s>", b"\n"])
+
+
+def answer(form, text, reason, stop_reason=None, start="", last=None):
+    """The content, the calls and the finish reason, which must be the same streamed."""
+    tool_use = ToolUse([], form, frozenset(name for name, _ in CALLS), True, start)
+    chat = Chat([last or {"role": "user"}], continue_final_message=bool(last), answer_start=start)
+    order = Order(Common(), [chat], SamplingParams(), tool_use)
+    whole = ChatFormat(order, [], TOKENIZER).choice(0, CompletionOutput(0, text, [], None, reason, stop_reason), None)
+    calls = [
+        (each["function"]["name"], each["function"]["arguments"]) for each in whole["message"].get("tool_calls", ())
+    ]
+    found = whole["message"]["content"] or "", calls, whole["finish_reason"]
+
+    stream, content, streamed = ChatFormat(order, [], TOKENIZER), "", {}
+    for delta in [
+        *(Delta("", 0, each, [], None, None) for each in text),
+        Delta("", 0, "", [], None, reason, stop_reason),
+    ]:
+        chunk = stream.choice(0, delta, None)
+        content += chunk["delta"]["content"] or ""
+        for call in chunk["delta"].get("tool_calls", ()):
+            name, arguments = streamed.get(call["index"], (call["function"].get("name"), ""))
+            streamed[call["index"]] = name, arguments + call["function"]["arguments"]
+    assert (content, list(streamed.values()), chunk["finish_reason"]) == found
+    return found
+
+
+def outputs(form, choice):
+    """What the prompt ends with, the words before the calls, and the model's whole output."""
+    if choice == "auto":
+        words = "Let me see." if form.needs_marker else ""
+        return "", words, words + form.write(CALLS)
+    if choice == "auto, after a marker":
+        return "", "", ("" if form.needs_marker else form.marker) + form.write(CALLS)
+    start = form.begin + (form.head % CALLS[0][0] if choice == "named" else "")
+    return start, "", form.write(CALLS[:1] if choice == "named" else CALLS).removeprefix(start)
+
+
+@pytest.mark.parametrize("reason", ["length", "deadline", "abort", "stop"])
+@pytest.mark.parametrize("choice", ["auto", "auto, after a marker", "required", "named"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_no_cut_leaks_markup_or_claims_a_finished_call(name, choice, reason):
+    form = FORMATS[name]
+    start, words, text = outputs(form, choice)
+    data = text.encode()
+    for end in range(len(data) + (reason != "stop")):
+        kept = data[:end].decode(errors="ignore" if reason == "stop" else "replace")
+        stop = text[len(kept) :][:3] if reason == "stop" else None
+        content, calls, found_reason = answer(form, kept, reason, stop, start)
+        assert content == words[:end], kept
+        for (found_name, arguments), (call_name, _), whole in zip(calls, CALLS, ARGUMENTS, strict=False):
+            assert (found_name, whole.startswith(arguments.rstrip("\ufffd"))) == (call_name, True)
+        assert len(calls) >= sum(whole in kept for whole in ARGUMENTS)
+        is_complete = reason == "stop" and calls and calls[-1][1] in ARGUMENTS
+        assert found_reason == ("tool_calls" if is_complete else reason), kept
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_text_that_resembles_a_marker_stays_if_the_model_ended_there(name):
+    form = FORMATS[name]
+    for text in (f"So a \n{form.marker[:length]}" for length in range(len(form.marker))):
+        for stop_reason in (None, EOS, NEWLINE, "\n\n"):
+            assert answer(form, text, "stop", stop_reason) == (text, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, "Words, and then\n"),
+        (HERMES, "A <b"),
+        (HERMES, "A </"),
+        (HERMES, "<thi"),
+        (HERMES, "<think>Perhaps <tool_"),
+        (HERMES, '{"name": "clock"'),
+        (MISTRAL, "See [1"),
+        (LLAMA3, '{"age": 3, "name": "cl'),
+        (LLAMA3, '{"name": "Ada'),
+    ],
+)
+def test_text_that_can_be_no_call_survives_a_cut(form, text):
+    assert answer(form, text, "length") == (text, [], "length")
+
+
+@pytest.mark.parametrize("name", ["hermes", "mistral", "bare"])
+def test_a_call_that_the_final_message_began_comes_back_whole(name):
+    text = FORMATS[name].write(CALLS[:1])
+    for cut in (len(FORMATS[name].marker), text.index("Zürich")):
+        last = {"role": "Assistant", "content": f"Let me see. {text[:cut]}"}
+        assert answer(FORMATS[name], text[cut:], "stop", last=last) == ("", [("météo", ARGUMENTS[0])], "tool_calls")

@@ -1,9 +1,0 @@
-import pytest
-
-
-@pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    """By family."""
-    from tests.vision.checkpoints import FAMILIES, write_vision_checkpoint
-
-    return {family: write_vision_checkpoint(tmp_path_factory.mktemp(family), family) for family in FAMILIES}

@@ -1,0 +1,1 @@
+"""Compute backends: Numba on CPUs, Triton on GPUs, and a PyTorch reference."""

@@ -1,0 +1,277 @@
+"""Rotary embedding and causal attention over the paged cache.
+
+A layer's cache is [kv_heads, blocks, 2, block_size * head_size], so that keys share a page with their values. A block
+of keys is stored as [head_size, block_size] and a block of values as [block_size, head_size], which makes each the
+right operand of a product. Keys in bfloat16 are paired along the head, as weights are, and queries rounded for them.
+
+Sizes that are no multiple of 16 are read in whole vectors. The surplus lanes, and lanes past a
+sequence's end, may hold anything, NaN included: they are replaced or left behind, never weighted.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from workers.backends.cpu import bfloat16
+from workers.backends.cpu.jit import Array, Floats, Ints, Pointer, address_of, at, fetch, kernel, routine, shift
+from workers.backends.cpu.threads import parallel
+from workers.backends.cpu.tiles import TILE_ROWS, TILE_VECTORS, multiply, multiply_paged
+from workers.backends.cpu.vectors import (
+    LANES,
+    at_least,
+    between,
+    exp_of_small,
+    lane_max,
+    lane_sum,
+    load,
+    load_first,
+    splat,
+    store,
+    store_first,
+    store_rounded,
+)
+from workers.backends.kernels import AttentionShape
+from workers.runner.batch import Batch
+
+_SPAN_QUERIES = 8 * TILE_ROWS  # queries that share one pass over the keys and values
+_MIN_TABLE_WIDTH = 64
+_VALUES_LEAD = 3  # blocks
+SCALE, TOTAL, _SUMS = 0, 1, LANES  # columns of a query's scratch. Its scores follow its sums.
+
+Place = tuple[int, int, int]  # a KV head, a block and a slot
+Blocks = tuple[int, Pointer, int]  # a KV head, a table, and how many keys from its start
+
+
+class Inputs(NamedTuple):
+    spans: Ints  # [spans, 4]: row, first token, its position, number of tokens
+    tables: Ints  # [rows, blocks]
+    first_heads: Ints  # [kv_heads + 1]: the first query head of each KV head
+    angles: Floats  # [tokens, 2, head_size / 2]: cos and sin
+    block_size: int
+
+
+def prepare(shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats) -> Inputs:
+    length, tables = span_tokens(shape), padded_tables([row.block_ids for row in batch.rows])
+    spans, token = [], 0
+    for index, row in enumerate(batch.rows):
+        for position in range(row.start, row.end, length):
+            spans.append((index, token + position - row.start, position, min(length, row.end - position)))
+        token += len(row.token_ids)
+    angles = np.concatenate([cos, sin], 1).reshape(len(cos), 2, -1)
+    return Inputs(np.array(spans, np.int64), tables, np.array(shape.first_heads), angles, shape.block_size)
+
+
+def padded_tables(tables: Sequence[Sequence[int]]) -> Ints:
+    """The width changes seldom, since each needs a tape of its own. Fetching reads a little past a table's end."""
+    width = 1 << (max(map(len, tables)) + TILE_VECTORS).bit_length()
+    padded = np.zeros((len(tables), max(_MIN_TABLE_WIDTH, width)), np.int64)
+    for index, table in enumerate(tables):
+        padded[index, : len(table)] = table
+    return padded
+
+
+def scratch_shapes(shape: AttentionShape, num_blocks: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """What a thread needs for each query of a span: room for itself, and for notes, its result and its scores."""
+    num_floats = _SUMS + shape.head_size + num_blocks * shape.block_size
+    vectors = num_floats // LANES + 3  # for rounding up the result and the scores, and for surplus lanes
+    vectors |= 1  # so that rows do not compete for the same sets of the cache
+    num_queries = span_tokens(shape) * shape.group
+    return (num_queries, shape.head_size), (num_queries, vectors * LANES)
+
+
+def span_tokens(shape: AttentionShape) -> int:
+    return max(1, _SPAN_QUERIES // shape.group)
+
+
+@routine
+def _rotate(source: Pointer, target: Pointer, angles: Floats, token: int) -> None:
+    half = angles.shape[2]
+    for i in range(0, half, LANES):
+        count = half - i
+        low, high = load_first(shift(source, i), count), load_first(shift(source, half + i), count)
+        cos, sin = load_first(at(angles, token, 0, i), count), load_first(at(angles, token, 1, i), count)
+        store_first(shift(target, i), low * cos - high * sin, count)
+        store_first(shift(target, half + i), high * cos + low * sin, count)
+
+
+@routine
+def _fetch_block(cache: Array, kind: int, kv_head: int, block: int) -> None:
+    fetch(address_of(at(cache, kv_head, block, kind)), cache.strides[2])
+
+
+@routine
+def store_token(key: Pointer, value: Pointer, cache: Array, step: int, place: Place, scales: Floats, size: int) -> None:
+    kv_head, block, slot = place
+    block_size, key_scale, value_scale = cache.shape[3] // size, scales[kv_head], scales[len(cache) + kv_head]
+    keys, values = at(cache, kv_head, block, 0, slot * step), at(cache, kv_head, block, 1, slot * size)
+    for i in range(size):
+        within = i & step - 1
+        store_rounded(shift(keys, (i - within) * block_size + within), key[i] / key_scale)
+    for i in range(size):
+        store_rounded(shift(values, i), value[i] / value_scale)
+
+
+@parallel
+def _store(
+    task: int, thread: int, qkv: Floats, cache: Array, step: int, scales: Floats, inputs: Inputs, scratch: Floats
+) -> None:
+    row, first_token, first_position, num_tokens = inputs.spans[len(inputs.spans) - 1 - task]
+    head_size, num_kv_heads, rotated = 2 * inputs.angles.shape[2], len(cache), at(scratch, thread)
+    for kv_head in range(num_kv_heads):
+        _fetch_block(cache, 0, kv_head, inputs.tables[row, first_position // inputs.block_size])
+    for token in range(first_token, first_token + num_tokens):
+        index, slot = divmod(first_position + token - first_token, inputs.block_size)
+        for kv_head in range(num_kv_heads):
+            key = at(qkv, token, (inputs.first_heads[-1] + kv_head) * head_size)
+            _rotate(key, rotated, inputs.angles, token)
+            place = (kv_head, inputs.tables[row, index], slot)
+            store_token(rotated, shift(key, num_kv_heads * head_size), cache, step, place, scales, head_size)
+
+
+@routine
+def exponentiate(scores: Pointer, scale: float, visible: tuple[int, int], padded: tuple[int, int]) -> float:
+    """Turn the visible scores into softmax numerators, and the padding around them into zeros. Return the sum."""
+    start, stop = visible
+    first, last = start - start % LANES, stop - 1 - (stop - 1) % LANES  # only these two vectors are partly visible
+    top = between(start - last, stop - last, load(shift(scores, last)), -math.inf)
+    top = at_least(top, between(start - first, stop - first, load(shift(scores, first)), -math.inf))
+    for i in range(first + LANES, last, LANES):
+        top = at_least(top, load(shift(scores, i)))
+    peak, total = lane_max(top), splat(0.0)
+    for i in range(padded[0] - padded[0] % LANES, padded[1], LANES):
+        weights = exp_of_small((load(shift(scores, i)) - peak) * scale)
+        if i <= first or i >= last:
+            weights = between(start - i, stop - i, weights, 0.0)
+        store(shift(scores, i), weights)
+        total = total + weights
+    result: float = lane_sum(total)
+    return result
+
+
+@routine
+def first_score(head_size: int) -> int:
+    return _SUMS + -(-head_size // LANES) * LANES
+
+
+@routine
+def score(scratch: Floats, column: int, queries: Array, count: int, keys: Array, step: int, blocks: Blocks) -> None:
+    """Multiply the first `count` queries by the keys, into their scratch from `column` on."""
+    kv_head, table, num_keys = blocks
+    head_size = queries.shape[1]
+    block_size = keys.shape[3] * step // head_size
+    shape = (count, head_size // step, -(-num_keys // block_size))
+    for lane in range((block_size - 1) // LANES * LANES, -1, -LANES):  # backwards, to overwrite surplus lanes
+        products = (at(scratch, 0, column + lane), scratch.shape[1], block_size)
+        columns = (at(keys, kv_head, 0, 0, lane), 2 * keys.shape[3], block_size)
+        multiply_paged(products, (at(queries), head_size), columns, table, shape)
+
+
+@routine
+def mix(scratch: Floats, column: int, count: int, cache: Array, size: int, blocks: Blocks, accumulate: bool) -> None:
+    """Sum the values into each query's result, with the weights in its scratch from `column` on."""
+    kv_head, table, num_keys = blocks
+    block_size, stride = cache.shape[3] // size, scratch.shape[1]
+    for index, start in enumerate(range(0, num_keys, block_size)):
+        values = (at(cache, kv_head, table[index], 1), LANES, size)
+        later = at(cache, kv_head, table[index + _VALUES_LEAD], 1)
+        shape = (count, min(block_size, num_keys - start), -(-size // LANES))
+        weights = (at(scratch, 0, column + start), stride)
+        multiply((at(scratch, 0, _SUMS), stride), weights, values, shape, accumulate or index > 0, later)
+
+
+@routine
+def finish(own: Pointer, target: Pointer, value_scale: np.float32, head_size: int) -> None:
+    """From one query's scratch to its output."""
+    factor = value_scale / own[TOTAL]
+    for i in range(0, head_size, LANES):
+        store_first(shift(target, i), load(shift(own, _SUMS + i)) * factor, head_size - i)
+
+
+@parallel
+def _attend(
+    task: int,
+    thread: int,
+    qkv: Floats,
+    cache: Array,
+    keys: Array,
+    scales: Floats,
+    window: int,
+    inputs: Inputs,
+    queries: Array,
+    scratches: Floats,
+    out: Floats,
+) -> None:
+    # The last spans see the longest contexts, so they start first.
+    span, kv_head = divmod(len(inputs.spans) * len(cache) - 1 - task, len(cache))
+    row, first_token, first_position, num_tokens = inputs.spans[span]
+    head_size, block_size, step = queries.shape[2], inputs.block_size, keys.itemsize // cache.itemsize
+    first_head = inputs.first_heads[kv_head]
+    group = inputs.first_heads[kv_head + 1] - first_head
+    num_queries, length = num_tokens * group, first_position + num_tokens
+    reach = window or length
+    earliest = max(0, first_position + 1 - reach) // block_size * block_size
+    score_scale, value_scale = head_size**-0.5 * scales[kv_head], scales[len(cache) + kv_head]
+
+    table, num_blocks = at(inputs.tables, row, earliest // block_size), -(-(length - earliest) // block_size)
+    for index in range(min(TILE_VECTORS, num_blocks)):  # the products fetch the rest
+        _fetch_block(cache, 0, kv_head, table[index])
+
+    scratch, scores, blocks = scratches[thread], first_score(head_size), (kv_head, table, length - earliest)
+    for query in range(num_queries):
+        token, head = divmod(query, group)
+        source, rotated = at(qkv, first_token + token, (first_head + head) * head_size), at(scratch, query, _SUMS)
+        _rotate(source, rotated, inputs.angles, first_token + token)
+        scratch[query, SCALE] = score_scale * encode(rotated, at(queries, thread, query), head_size, step)
+
+    score(scratch, scores + earliest, queries[thread], num_queries, keys, step, blocks)
+
+    for index in range(min(_VALUES_LEAD, num_blocks)):
+        _fetch_block(cache, 1, kv_head, table[index])
+    for query in range(num_queries):
+        end, own = first_position + query // group + 1, at(scratch, query)
+        own[TOTAL] = exponentiate(shift(own, scores), own[SCALE], (max(0, end - reach), end), (earliest, length))
+
+    mix(scratch, scores + earliest, num_queries, cache, head_size, blocks, False)
+    for query in range(num_queries):
+        token, head = divmod(query, group)
+        finish(
+            at(scratch, query), at(out, first_token + token, (first_head + head) * head_size), value_scale, head_size
+        )
+
+
+@routine
+def encode(query: Pointer, codes: Pointer, size: int, step: int) -> np.float32:
+    """Make it the left operand for keys of this step. Return what its products must be multiplied by."""
+    if step == bfloat16.STEP:
+        return bfloat16.encode_row(query, codes, size)
+    for i in range(size):
+        codes[i] = query[i]
+    return np.float32(1)
+
+
+@kernel
+def attention(
+    pool: Ints,
+    qkv: Floats,
+    cache: Array,
+    keys: Array,
+    scales: Floats,
+    window: int,
+    queries: Array,
+    scratch: Floats,
+    out: Floats,
+    spans: Ints,
+    tables: Ints,
+    first_heads: Ints,
+    angles: Floats,
+    block_size: int,
+) -> None:
+    """`keys` is the cache again, with a step of a product's depth in each element.
+
+    The fields of Inputs arrive one by one, because Numba is slow to inspect a tuple.
+    """
+    inputs = Inputs(spans, tables, first_heads, angles, block_size)
+    _store(pool, len(spans), qkv, cache, keys.itemsize // cache.itemsize, scales, inputs, scratch)
+    _attend(pool, len(spans) * len(cache), qkv, cache, keys, scales, window, inputs, queries, scratch, out)

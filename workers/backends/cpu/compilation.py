@@ -1,0 +1,134 @@
+"""Compiling every kernel before any rank is forked, so that no step ever waits for the compiler."""
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+from numba import boolean, float32, float64, from_dtype, int64, none, types
+
+from engine_wire.model.spec import CacheDType, DType, ModelSpec
+from engine_wire.options.config import EngineConfig
+from workers.backends.cpu import (
+    attention,
+    bfloat16,
+    cross_attention,
+    encoder,
+    exchange,
+    int8,
+    jit,
+    linear,
+    lora,
+    norm,
+    threads,
+)
+from workers.backends.cpu import graphs as tapes
+from workers.backends.cpu import progress as slot
+from workers.backends.cpu.kernels import STORAGE, operand_types
+
+_LOCK_TIMEOUT_S = 120.0
+_DAMAGE = (EOFError, pickle.UnpicklingError)  # a file cut short, as by a power failure
+
+
+class Formats(NamedTuple):
+    """What decides which kernels a server needs."""
+
+    dtype: DType
+    cache_dtype: CacheDType
+    has_int8: bool = False
+    has_adapters: bool = False
+    has_images: bool = False
+
+    @classmethod
+    def of(cls, spec: ModelSpec, config: EngineConfig) -> "Formats":
+        return cls(spec.dtype, spec.cache_dtype, bool(spec.int8), config.enable_lora, spec.vision is not None)
+
+
+def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
+    stored, cached = from_dtype(STORAGE[formats.dtype]), from_dtype(STORAGE[formats.cache_dtype])
+    words, table = int64[::1], int64[:, ::1]
+    vector, rows, cube = float32[::1], float32[:, ::1], float32[:, :, ::1]
+    keys, queries = map(from_dtype, operand_types(STORAGE[formats.cache_dtype]))
+    cache = (cached[:, :, :, ::1], keys[:, :, :, ::1], vector, int64)
+    inputs = (table, table, words, cube, int64)
+    needed = {
+        "threads": (threads.serve, (words, int64)),
+        "tapes": (tapes.replay, (words, words)),
+        "progress": (slot.set_layer, (words, words, int64)),
+        "norm": (norm.add_norm, (words, rows, rows, boolean, vector, float64)),
+        "head norm": (norm.norm_heads, (words, rows, rows, float64)),
+        "attention": (attention.attention, (words, rows, *cache, queries[:, :, ::1], cube, rows, *inputs)),
+        "barrier": (exchange.meet, (table, words, words, int64, int64, int64, words)),
+        "all-reduce": (exchange.all_reduce, (words, table, words, words, words, cube, rows, int64)),
+    }
+    if formats.has_images:
+        needed |= _for_images(formats)
+    updates = {"": none}
+    if formats.has_adapters:
+        needed["adapters"] = (lora.shrink, (words, table, rows, int64, stored[:, :, :, :, ::1], table, rows, rows))
+        updates[" with adapters"] = types.Tuple([table, rows, stored[:, :, ::1], table, table])
+    if formats.has_int8:
+        needed["int8 scales"] = (int8.row_scales, (words, rows, rows))
+        needed["joining"] = (linear.place, (words, rows, rows, rows, int64))
+    packed, codes = from_dtype(int8.PACKED)[:, :, ::1], from_dtype(int8.CODES)[:, ::1]
+    for suffix, update in updates.items():
+        rest = (int64, rows, update, rows, cube, boolean)
+        floats = (words, rows, from_dtype(operand_types(STORAGE[formats.dtype])[0])[:, :, ::1], *rest)
+        if formats.dtype != "bfloat16" or update is none:
+            needed[f"linear{suffix}"] = (linear.linear, floats)
+        if formats.dtype == "bfloat16":
+            rounded = (from_dtype(bfloat16.CODES)[:, ::1], vector)
+            needed[f"bfloat16{suffix}"] = (linear.bfloat16_linear, (*floats, *rounded))
+        if formats.has_int8:
+            needed[f"int8{suffix}"] = (linear.int8_linear, (words, rows, packed, *rest, vector, rows, codes, rows))
+    return needed
+
+
+def _for_images(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
+    words, table, vector, rows = int64[::1], int64[:, ::1], float32[::1], float32[:, ::1]
+    needed = {
+        "layer norm": (encoder.layer_norm, (words, rows, vector, vector, float64, rows)),
+        "GELU": (encoder.gelu, (words, rows, boolean)),
+        "gate": (cross_attention.gate, (words, rows, vector, words, int64)),
+    }
+    for dtype in (formats.dtype, formats.cache_dtype):  # an encoder's own keys are never fp8
+        cache, keys, queries = map(from_dtype, (STORAGE[dtype], *operand_types(STORAGE[dtype])))
+        planes = cache[:, :, :, :, ::1]
+        room = (queries[:, :, ::1], float32[:, :, ::1], rows)
+        needed[f"images in {dtype}"] = (cross_attention.store, (words, rows, planes, int64, vector, words, int64))
+        needed[f"cross-attention in {dtype}"] = (
+            cross_attention.attend,
+            (words, rows, planes, keys[:, :, :, :, ::1], vector, *room, table, table, table, words),
+        )
+    return needed
+
+
+def compile_kernels(formats: Formats, report: Callable[[str], None]) -> None:
+    """Load each kernel from the disk cache, or compile it; raise if Numba cannot run here."""
+    target, directory = jit.instruction_set(), jit.CACHE_DIRECTORY
+
+    def compile_all(*, announce: bool) -> None:
+        kernels = signatures(formats)
+        for number, (name, (kernel, signature)) in enumerate(kernels.items(), 1):
+            if announce:
+                report(f"Compiling kernels for {target}: {name} ({number} of {len(kernels)})")
+            kernel.compile(signature)
+
+    if directory is None:
+        compile_all(announce=True)
+        return
+    marker = directory / f"{'-'.join(map(str, formats))}.complete"
+    if marker.exists():
+        with contextlib.suppress(*_DAMAGE):
+            compile_all(announce=False)
+            return
+    # Two writers at once can cross the entries of Numba's index.
+    with FileLock(directory / "lock", _LOCK_TIMEOUT_S):
+        try:
+            compile_all(announce=not marker.exists())
+        except _DAMAGE:
+            for path in [*directory.rglob("*.nb[ci]"), *directory.glob("*.complete")]:
+                path.unlink()
+            compile_all(announce=True)
+        marker.touch()

@@ -1,0 +1,121 @@
+"""Running a function's kernels again without its Python, as CUDA graphs do on a GPU.
+
+While the function runs, the pool notes each job on a tape: its code, its count of tasks and its arguments, which hold
+arrays by address. Replaying is running those jobs in order. So such a function must do all its work in jobs, on its
+inputs and on arrays that last or come from the workspace. Which jobs it runs may depend on shapes, but not on contents.
+"""
+
+import ctypes
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workers.backends.cpu import exchange
+from workers.backends.cpu.jit import Array, Ints, address_of, at, fetch, kernel
+from workers.backends.cpu.threads import (
+    FAULT,
+    FIRST_JOB,
+    JOB_ARGUMENTS,
+    JOB_FUNCTION,
+    JOB_LENGTH,
+    JOB_TASKS,
+    TAPE,
+    TAPE_CAPACITY,
+    TAPE_LENGTH,
+    run_job,
+)
+
+_MAX_KEPT_BYTES = 2**25  # by all of a function's tapes
+_MAX_WORDS = 2**21  # a layer takes about a thousand
+_LEAD_BYTES = 1024
+
+_Shapes = tuple[tuple[int, ...], ...]
+
+
+class _Place(NamedTuple):
+    """Where an array was. It does not keep the workspace from lending that memory, so all tapes share the same."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def read(self) -> Array:
+        copy = np.empty(self.shape, self.dtype)
+        ctypes.memmove(copy.ctypes.data, self.address, copy.nbytes)
+        return copy
+
+
+class _Tape(NamedTuple):
+    words: Ints
+    inputs: Sequence[Array]
+    output: _Place
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(array.nbytes for array in (self.words, *self.inputs))
+
+
+class Taped:
+    """A function, with a tape for each of the shapes that its arguments have had lately.
+
+    All that differs between calls must be in arrays among the arguments, which may be nested in tuples. A call may
+    overwrite those arrays, and any from the workspace. The result is one of these, and contiguous.
+    """
+
+    def __init__(self, pool: Ints, function: Callable[..., Array]) -> None:
+        self._pool = pool
+        self._function = function
+        self._tapes: OrderedDict[_Shapes, _Tape] = OrderedDict()
+        self._kept_bytes = 0
+
+    def __call__(self, *arguments: object) -> Array:
+        inputs = list(_arrays_in(arguments))
+        shapes = tuple(each.shape for each in inputs)
+        if (tape := self._tapes.get(shapes)) is None:
+            words, output = self._record(arguments)
+            if words is not None:
+                self._keep(shapes, _Tape(words, inputs, _Place(output.ctypes.data, output.shape, output.dtype)))
+            return output
+        self._tapes.move_to_end(shapes)
+        for recorded, new in zip(tape.inputs, inputs, strict=True):
+            recorded[:] = new
+        replay(self._pool, tape.words)
+        exchange.check(self._pool)
+        return tape.output.read()
+
+    def _keep(self, shapes: _Shapes, tape: _Tape) -> None:
+        if tape.num_bytes <= _MAX_KEPT_BYTES // 4:  # a larger step has little to gain, and would push out the rest
+            self._tapes[shapes] = tape
+            self._kept_bytes += tape.num_bytes
+        while self._kept_bytes > _MAX_KEPT_BYTES:
+            self._kept_bytes -= self._tapes.popitem(last=False)[1].num_bytes
+
+    def _record(self, arguments: tuple[object, ...]) -> tuple[Ints | None, Array]:
+        words = np.empty(_MAX_WORDS, np.int64)
+        words[TAPE_LENGTH], words[TAPE_CAPACITY] = FIRST_JOB, len(words)
+        self._pool[TAPE] = words.ctypes.data
+        try:
+            output = self._function(*arguments)
+        finally:
+            self._pool[TAPE] = 0
+        return words[: words[TAPE_LENGTH]].copy() if words[TAPE_LENGTH] <= len(words) else None, output
+
+
+def _arrays_in(values: tuple[object, ...]) -> Iterator[Array]:
+    for value in values:
+        if isinstance(value, np.ndarray):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _arrays_in(value)
+
+
+@kernel
+def replay(pool: Ints, words: Ints) -> None:
+    start = FIRST_JOB
+    while start < len(words) and not pool[FAULT]:
+        job = at(words, start)
+        fetch(address_of(job) + _LEAD_BYTES, 8 * job[JOB_LENGTH])
+        run_job(pool, job[JOB_TASKS], job[JOB_FUNCTION], address_of(job) + 8 * JOB_ARGUMENTS)
+        start += job[JOB_LENGTH]

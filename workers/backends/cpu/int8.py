@@ -1,0 +1,116 @@
+"""Exact products of int8 weights and activations, summed in int32.
+
+Each lane takes STEP products at a time: four with VNNI, and otherwise two, as pairs of 16-bit numbers (AVX2's own
+byte product saturates). VNNI wants one operand unsigned, so weights are stored plus 128. That adds 128 times the sum
+of a token's codes to each of its results, which is taken off at the end.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from workers.backends.cpu.jit import FEATURES, I32, Array, Floats, Ints, Pointer, Site, at, kernel, primitive, routine
+from workers.backends.cpu.threads import ROWS_IN_A_TASK, parallel, rows_of
+from workers.backends.cpu.vectors import FLOATS, LANES, VECTOR, WORDS, Term, emit_word, peak_bits, spread
+from workers.weights.checkpoint import INT8_PEAK, ZERO_ROW_SCALE
+
+_VNNI_BITS = 512 if "avx512vnni" in FEATURES else 256 if "avxvnni" in FEATURES else 0
+STEP = 4 if _VNNI_BITS else 2
+CODES = np.dtype(np.int8 if _VNNI_BITS else np.int16)  # of activations: STEP of them fill 32 bits
+PACKED = np.dtype(f"u{STEP}")  # STEP weights of one output
+SCALE, CODE_SUM = range(2)  # what is noted of each token
+
+_OFFSET = 128
+_ROUNDER = np.float32(1.5 * 2**23)
+_INFINITY_BITS = 0x7F800000
+
+
+def unsigned(weights: Array) -> Array:
+    return weights.view(np.uint8) ^ _OFFSET
+
+
+def _emit_weights(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """One step of the weights of 16 outputs."""
+    stored = WORDS if _VNNI_BITS else ir.VectorType(ir.IntType(8), LANES * STEP)
+    return builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
+
+
+def _emit_step(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+    """`codes` is one word of a token's."""
+    builder, codes = site.builder, spread(site.builder, codes)
+
+    def lanes(first: ir.Value, second: ir.Value, chosen: range) -> ir.Value:
+        return builder.shuffle_vector(first, second, ir.VectorType(I32, len(chosen))(list(chosen)))
+
+    if _VNNI_BITS == 512:
+        return site.call("llvm.x86.avx512.vpdpbusd.512", WORDS, sums, weights, codes)
+    if _VNNI_BITS:
+        halves = [[lanes(each, each, half) for each in (sums, weights, codes)] for half in (range(8), range(8, 16))]
+        low, high = (site.call("llvm.x86.avx512.vpdpbusd.256", half[0].type, *half) for half in halves)
+        return lanes(low, high, range(LANES))
+    # LLVM knows this pattern as pmaddwd.
+    narrow, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I32, 2 * LANES)
+    products = builder.mul(builder.sext(builder.bitcast(codes, narrow), wide), builder.zext(weights, wide))
+    even, odd = (lanes(products, products, range(first, 2 * LANES, 2)) for first in (0, 1))
+    return builder.add(sums, builder.add(even, odd))
+
+
+def _emit_add(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+    return site.builder.bitcast(_emit_step(site, codes, weights, site.builder.bitcast(sums, WORDS)), FLOATS)
+
+
+TERMS = [Term(emit_word, _emit_weights, _emit_add)]
+
+
+@primitive(VECTOR)
+def true_sums(site: Site, sums: ir.Value, code_sum: ir.Value) -> ir.Value:
+    """From the bits that a tile has stored, to floats."""
+    builder = site.builder
+    excess = builder.mul(builder.fptosi(code_sum, I32), I32(_OFFSET))
+    return builder.sitofp(builder.sub(builder.bitcast(sums, WORDS), spread(builder, excess)), FLOATS)
+
+
+@routine
+def _own_scale(row: Pointer, size: int) -> Any:
+    peak = peak_bits(row, size)
+    return np.int32(peak).view(np.float32) / np.float32(INT8_PEAK) if peak < _INFINITY_BITS else np.float32(np.nan)
+
+
+@parallel
+def _quantize(task: int, thread: int, x: Floats, scales: Floats, codes: Array, notes: Floats) -> None:
+    size = x.shape[1]
+    for row in rows_of(task, len(x)):
+        source, target = at(x, row), at(codes, row)
+        scale = _own_scale(source, size)
+        if len(scales) and not np.isnan(scale):
+            scale = scales[row % len(scales), 0]
+        if scale == 0:
+            scale = np.float32(ZERO_ROW_SCALE)
+        total = np.int32(0)
+        for i in range(size):
+            value = source[i] / scale
+            value = value if value > np.float32(-128) else np.float32(-128)
+            value = value if value < np.float32(127) else np.float32(127)
+            code = np.int32((value + _ROUNDER) - _ROUNDER)
+            target[i], total = code, np.int32(total + code)
+        for i in range(size, codes.shape[1]):
+            target[i] = 0
+        notes[row, SCALE], notes[row, CODE_SUM] = scale, total
+
+
+@routine
+def quantize(pool: Ints, x: Floats, scales: Floats, codes: Array, notes: Floats) -> None:
+    """With no `scales`, each row takes its own."""
+    _quantize(pool, -(-len(x) // ROWS_IN_A_TASK), x, scales, codes, notes)
+
+
+@parallel
+def _row_scales(task: int, thread: int, x: Floats, out: Floats) -> None:
+    for row in rows_of(task, len(x)):
+        out[row, 0] = _own_scale(at(x, row), x.shape[1])
+
+
+@kernel
+def row_scales(pool: Ints, x: Floats, out: Floats) -> None:
+    _row_scales(pool, -(-len(x) // ROWS_IN_A_TASK), x, out)

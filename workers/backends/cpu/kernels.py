@@ -1,0 +1,288 @@
+"""The Kernels interface over the compiled CPU kernels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine_wire.messages.rank_messages import Move
+from engine_wire.model.spec import CacheDType, DType
+from workers.backends.cpu import attention, bfloat16, encoder, int8, linear, lora, norm
+from workers.backends.cpu import cross_attention as cross
+from workers.backends.cpu.arena import Arena
+from workers.backends.cpu.jit import Array, Floats, Ints
+from workers.backends.cpu.threads import THREADS
+from workers.backends.cpu.workspace import Workspace
+from workers.backends.kernels import AttentionShape, LoraShape
+from workers.models.cross_attention_mask import Exposure, Sight
+from workers.runner.batch import Batch
+from workers.weights.checkpoint import NUMPY_DTYPES, Weight
+
+_FLOAT32 = np.dtype(np.float32)
+# Numba has no narrow floats, so each format borrows an integer type.
+STORAGE: dict[CacheDType, np.dtype[Any]] = {
+    "bfloat16": np.dtype(np.uint16),
+    "float16": np.dtype(np.int16),
+    "float32": _FLOAT32,
+    "float8_e4m3fn": np.dtype(np.uint8),
+}
+_NO_ROWS = np.empty((0, 0), _FLOAT32)
+_ENCODER_BLOCK_SIZE = 64
+
+
+@dataclass(slots=True)
+class Packed:
+    groups: Array
+    num_outputs: int
+    num_inputs: int
+    scales: Floats | None = None  # of int8 weights, by lane
+    next_bytes: int = 0  # of the matrix that was loaded next, and so is likely to be used next
+
+
+class _Adapted(NamedTuple):
+    """An addend that the linear kernel works out itself, while its sums are in the first-level cache."""
+
+    bias: Floats | None
+    update: linear.Update | None
+
+
+class _ImageInputs(NamedTuple):
+    shape: AttentionShape
+    arrays: cross.Inputs
+    exposures: Ints
+
+
+Addend = Floats | _Adapted | None
+
+
+def operand_types(storage: np.dtype[Any]) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """What holds one step of depth of a product's right operand, and what its left operand is made of."""
+    return (bfloat16.PACKED, bfloat16.CODES) if storage == STORAGE["bfloat16"] else (storage, _FLOAT32)
+
+
+class CpuKernels:
+    def __init__(self, dtype: DType, pool: Ints, weights: Arena, cache_fd: int) -> None:
+        self._dtype = NUMPY_DTYPES[dtype]
+        self._storage = STORAGE[dtype]
+        self._packed = operand_types(self._storage)[0]
+        self._pool = pool
+        self._weights = weights
+        self._cache_fd = cache_fd
+        self._cache: Array
+        self._workspace = Workspace()
+        self._scratch = self._floats(int(pool[THREADS]), linear.BLOCK_ROWS, linear.GROUP)
+        self._last_loaded: Packed | None = None
+
+    def load_vector(self, weight: Weight) -> Floats:
+        vector = self._weights.allocate(weight.shape, _FLOAT32)
+        if not self._weights.is_filled:
+            vector[:] = weight.read()
+        return vector
+
+    def load_scales(self, weight: Weight) -> Floats:
+        return self.load_vector(weight)
+
+    def load_matrix(self, *weights: Weight) -> Packed:
+        return self._pack(weights, sum(weight.shape[0] for weight in weights), gated=False)
+
+    def load_gated_matrix(self, gate: Weight, up: Weight) -> Packed:
+        return self._pack([gate, up], gate.shape[0], gated=True)
+
+    def allocate_lora(self, shape: LoraShape) -> lora.CpuLoraStack:
+        return lora.CpuLoraStack(shape, self._storage)
+
+    def finish_loading(self) -> None:
+        self._weights.mark_filled()
+
+    def allocate_cache(
+        self, shape: AttentionShape, num_planes: int, num_blocks: int, num_swap_blocks: int = 0
+    ) -> Array:
+        size = (num_planes, shape.num_kv_heads, num_blocks + num_swap_blocks, 2, shape.block_size * shape.head_size)
+        storage = STORAGE["float8_e4m3fn"] if shape.is_fp8 else self._storage
+        self._cache = Arena(self._cache_fd, int(np.prod(size)) * storage.itemsize).allocate(size, storage)
+        return self._cache
+
+    def move_blocks(self, moves: Iterable[Move]) -> None:
+        for move in moves:
+            self._cache[:, :, move.target] = self._cache[:, :, move.source]
+
+    def prepare_attention(
+        self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats
+    ) -> tuple[AttentionShape, attention.Inputs]:
+        return shape, attention.prepare(shape, batch, cos, sin)
+
+    def prepare_images(self, shape: AttentionShape, sight: Sight) -> _ImageInputs:
+        return _ImageInputs(shape, cross.prepare_for_images(shape, sight), sight.exposures)
+
+    def prepare_tiles(self, tiles: Sequence[tuple[int, int, int]]) -> Ints:
+        return np.array(tiles, np.int64)
+
+    def embed(self, table: Packed, indices: Ints) -> Floats:
+        inside = np.minimum(np.maximum(indices, 0), table.num_outputs - 1)
+        stored = np.ascontiguousarray(table.groups[inside // linear.GROUP, :, inside % linear.GROUP])
+        rows: Floats = stored.view(self._dtype)[:, : table.num_inputs].astype(_FLOAT32, order="C")
+        rows[inside != indices] = 0
+        return rows
+
+    def add_norm(self, x: Floats, residual: Floats | None, weight: Floats, eps: float) -> tuple[Floats, Floats]:
+        total = self._floats(*x.shape) if residual is None else residual
+        norm.add_norm(self._pool, x, total, residual is None, weight, eps)
+        return x, total
+
+    def norm_heads(self, x: Floats, weights: Floats, eps: float) -> None:
+        norm.norm_heads(self._pool, x, weights, eps)
+
+    def row_scales(self, x: Floats) -> Floats:
+        out = self._floats(len(x), 1)
+        int8.row_scales(self._pool, x, out)
+        return out
+
+    def linear(self, x: Floats, matrix: Packed, addend: Addend = None, scales: Floats | None = None) -> Floats:
+        return self._project(x, matrix, addend, scales, False)
+
+    def exact_linear(self, x: Floats, matrix: Packed) -> Floats:
+        w, out = matrix.groups, self._floats(len(x), matrix.num_outputs)
+        if w.dtype == bfloat16.PACKED and x.shape[1] % bfloat16.STEP:
+            x = np.pad(x, [(0, 0), (0, 1)])  # outside any job, but so is the gather of logits: neither is taped
+        linear.linear(self._pool, x, w, matrix.next_bytes, _NO_ROWS, None, out, self._scratch, False)
+        return out
+
+    def gated_linear(self, x: Floats, matrix: Packed, addend: Addend = None, scales: Floats | None = None) -> Floats:
+        return self._project(x, matrix, addend, scales, True)
+
+    def join(self, products: Sequence[Floats], addend: Addend, *, gated: bool) -> Floats:
+        """As a product of no inputs, to which these are added."""
+        bias, update = addend if isinstance(addend, _Adapted) else (addend, None)
+        joined, left = self._floats(len(products[0]), sum(each.shape[1] for each in products)), 0
+        for product in products:
+            linear.place(self._pool, product, _NO_ROWS if bias is None else bias, joined, left)
+            left += product.shape[1]
+        width = left // 2 if gated else left
+        nothing = Packed(np.empty(linear.packed_shape(width, 0, gated=gated), self._packed), width, 0)
+        return self._project(np.empty((len(joined), 0), _FLOAT32), nothing, _Adapted(joined, update), None, gated)
+
+    def shrink(self, x: Floats, stack: lora.CpuLoraStack, tiles: Ints) -> Floats:
+        low = self._floats(len(x), stack.low_width)
+        lora.shrink(self._pool, tiles, x, stack.shape.inputs.start, stack.a, stack.ranks, stack.scales, low)
+        return low
+
+    def expand(self, low: Floats, stack: lora.CpuLoraStack, tiles: Ints, bias: Floats | None) -> _Adapted:
+        return _Adapted(bias, (tiles, low, stack.b, stack.ranks, stack.groups))
+
+    def attention(
+        self,
+        qkv: Floats,
+        cache: Array,
+        inputs: tuple[AttentionShape, attention.Inputs],
+        scales: Floats,
+        window: int = 0,
+    ) -> Floats:
+        shape, arrays = inputs
+        keys, queries, scratch, out = self._room_to_attend(shape, cache, len(qkv), arrays.tables.shape[1])
+        attention.attention(self._pool, qkv, cache, keys, scales, window, queries, scratch, out, *arrays)
+        return out
+
+    def store_image(
+        self, kv: Floats, cache: Array, shape: AttentionShape, block_ids: Sequence[int], scales: Floats
+    ) -> None:
+        step = operand_types(cache.dtype)[0].itemsize // cache.itemsize
+        cross.store(self._pool, kv, cache, step, scales, np.array(block_ids, np.int64), shape.head_size)
+
+    def cross_attention(self, queries: Floats, cache: Array, inputs: _ImageInputs, scales: Floats) -> Floats:
+        return self._attend_to_runs(queries, cache, inputs.shape, inputs.arrays, scales)
+
+    def gate(self, x: Floats, gain: Floats, inputs: _ImageInputs, least: Exposure) -> None:
+        cross.gate(self._pool, x, gain, inputs.exposures, int(least))
+
+    def from_host(self, values: Floats) -> Floats:
+        return values
+
+    def keep(self, x: Floats) -> Floats:
+        return x.copy()  # a tape may write anywhere in the workspace
+
+    def layer_norm(self, x: Floats, weight: Floats, bias: Floats, eps: float) -> Floats:
+        out = self._floats(*x.shape)
+        encoder.layer_norm(self._pool, x, weight, bias, eps, out)
+        return out
+
+    def gelu(self, x: Floats, with_tanh: bool) -> Floats:
+        encoder.gelu(self._pool, x, with_tanh)
+        return x
+
+    def encoder_attention(self, qkv: Floats, head_size: int, num_real: int) -> Floats:
+        """As cross-attention to a cache of its own. That has a spare block, since vectors are read past the end."""
+        shape = AttentionShape(range(qkv.shape[1] // (3 * head_size)), head_size, _ENCODER_BLOCK_SIZE)
+        table, scales = range(-(-len(qkv) // shape.block_size)), np.ones(2 * shape.num_heads, _FLOAT32)
+        size = (1, shape.num_heads, len(table) + 1, 2, shape.block_size * head_size)
+        cache = self._workspace.empty(size, self._storage)
+        self.store_image(qkv, cache, shape, table, scales)
+        everything, real = ([cross.Run(0, 0, 0, count)] for count in (len(qkv), num_real))
+        inputs = cross.prepare(shape, [table], [(range(num_real), everything), (range(num_real, len(qkv)), real)])
+        return self._attend_to_runs(qkv, cache, shape, inputs, scales)
+
+    def to_host(self, x: Floats) -> Floats:
+        return x
+
+    def _floats(self, *shape: int) -> Floats:
+        return self._workspace.empty(shape, _FLOAT32)
+
+    def _room_to_attend(
+        self, shape: AttentionShape, cache: Array, num_tokens: int, num_blocks: int
+    ) -> tuple[Array, Array, Floats, Floats]:
+        """The cache as a product's operand, each thread's queries and scratch for `num_blocks`, and the output."""
+        packed, codes = operand_types(cache.dtype)
+        queries_shape, scratch_shape = attention.scratch_shapes(shape, num_blocks)
+        queries = self._workspace.empty((len(self._scratch), *queries_shape), codes)
+        scratch = self._floats(len(self._scratch), *scratch_shape)
+        return cache.view(packed), queries, scratch, self._floats(num_tokens, shape.num_heads * shape.head_size)
+
+    def _attend_to_runs(
+        self, x: Floats, cache: Array, shape: AttentionShape, inputs: cross.Inputs, scales: Floats
+    ) -> Floats:
+        keys, queries, scratch, out = self._room_to_attend(shape, cache, len(x), len(cache) * inputs.tables.shape[1])
+        cross.attend(self._pool, x, cache, keys, scales, queries, scratch, out, *inputs)
+        return out
+
+    def _pack(self, weights: Sequence[Weight], num_outputs: int, *, gated: bool) -> Packed:
+        is_int8, depth = weights[0].scales is not None, weights[0].shape[1]
+        packed = int8.PACKED if is_int8 else self._packed
+        step = packed.itemsize // (1 if is_int8 else self._dtype.itemsize)
+        groups = self._weights.allocate(linear.packed_shape(num_outputs, -(-depth // step), gated=gated), packed)
+        scales = self._weights.allocate((len(groups) * linear.GROUP,), _FLOAT32) if is_int8 else None
+        if not self._weights.is_filled:
+            places_by_part = linear.places_of([weight.shape[0] for weight in weights], gated=gated)
+            for weight, places in zip(weights, places_by_part, strict=True):
+                for start, rows in weight.pieces():
+                    stored = linear.in_steps(int8.unsigned(rows) if is_int8 else rows, packed)
+                    linear.pack(stored, places[start : start + len(rows)], groups)
+                if scales is not None and weight.scales:
+                    scales[places] = weight.scales.read()
+        if self._last_loaded:
+            self._last_loaded.next_bytes = groups.nbytes
+        self._last_loaded = Packed(groups, num_outputs, depth, scales)
+        return self._last_loaded
+
+    def _project(self, x: Floats, matrix: Packed, addend: Addend, scales: Floats | None, gated: bool) -> Floats:
+        w, out = matrix.groups, self._floats(len(x), matrix.num_outputs)
+        bias, update = addend if isinstance(addend, _Adapted) else (addend, None)
+        common = (
+            self._pool,
+            x,
+            w,
+            matrix.next_bytes,
+            _NO_ROWS if bias is None else bias,
+            update,
+            out,
+            self._scratch,
+            gated,
+        )
+        if matrix.scales is not None:
+            codes, notes = self._workspace.empty((len(x), w.shape[1] * int8.STEP), int8.CODES), self._floats(len(x), 2)
+            linear.int8_linear(*common, matrix.scales, _NO_ROWS if scales is None else scales, codes, notes)
+        elif w.dtype == bfloat16.PACKED:
+            codes = self._workspace.empty((len(x), w.shape[1] * bfloat16.STEP), bfloat16.CODES)
+            linear.bfloat16_linear(*common, codes, self._floats(len(x)))
+        else:
+            linear.linear(*common)
+        return out

@@ -1,0 +1,65 @@
+"""Adapters in their slots, and their first product. The second is part of the linear kernel.
+
+A slot holds each A and B as panels, packed at the adapter's own rank, so a small adapter costs no more in a large
+slot. A B has its outputs in the same lanes of the same groups as the layer's weight has, and zeros in other lanes.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from workers.backends.cpu.jit import Array, Floats, Ints, at, kernel
+from workers.backends.cpu.linear import GROUP, pack
+from workers.backends.cpu.threads import parallel
+from workers.backends.cpu.tiles import multiply
+from workers.backends.cpu.vectors import LANES
+from workers.backends.kernels import LoraShape
+
+
+class CpuLoraStack:
+    def __init__(self, shape: LoraShape, storage: np.dtype[Any]) -> None:
+        slots, parts, rank_vectors = shape.num_slots, len(shape.part_sizes), -(-shape.max_rank // LANES)
+        self.shape = shape
+        self.low_width = parts * rank_vectors * LANES
+        self._lanes = GROUP // 2 if shape.gated else GROUP  # that a part may have in a group
+        self._starts = [0, 0] if shape.gated else shape.edges[:-1]
+        ends = np.add(self._starts, shape.part_sizes)
+        self.groups = np.stack([np.floor_divide(self._starts, self._lanes), -(-ends // self._lanes)], 1)
+        # Their pages take memory only once they are written.
+        self.a = np.zeros((slots, parts, rank_vectors, len(shape.inputs), LANES), storage)
+        self.b = np.zeros((slots, parts, np.diff(self.groups).max() * self._lanes * shape.max_rank), storage)
+        self.ranks = np.zeros((slots + 1, parts), np.int64)
+        self.scales = np.zeros((slots + 1, parts), np.float32)
+
+    def fill(self, slot: int, part: int, a: Array, b: Array, scale: float) -> None:
+        rank, num_lanes = len(a), (self.groups[part, 1] - self.groups[part, 0]) * self._lanes
+        self.ranks[slot, part], self.scales[slot, part] = rank, scale
+        panels = self.b[slot, part, : num_lanes * rank].reshape(num_lanes // LANES, rank, LANES)
+        panels[:] = 0
+        pack(a.view(self.a.dtype), np.arange(rank), self.a[slot, part])
+        pack(b.view(self.b.dtype), self._starts[part] % self._lanes + np.arange(len(b)), panels)
+
+
+@parallel
+def _shrink(
+    task: int, thread: int, tiles: Ints, x: Floats, first_input: int, a: Array, ranks: Ints, scales: Floats, low: Floats
+) -> None:
+    tile, part = divmod(task, a.shape[1])
+    slot, first, count = tiles[tile]
+    rank, depth, left = ranks[slot, part], a.shape[3], part * a.shape[2] * LANES
+    if rank:
+        source, weights = (at(x, first, first_input), x.shape[1]), (at(a, slot, part), depth * LANES, LANES)
+        multiply(
+            (at(low, first, left), low.shape[1]), source, weights, (count, depth, -(-rank // LANES)), False, weights[0]
+        )
+    for token in range(first, first + count):
+        target = at(low, token, left)
+        for i in range(a.shape[2] * LANES):
+            target[i] = target[i] * scales[slot, part] if i < rank else np.float32(0)
+
+
+@kernel
+def shrink(
+    pool: Ints, tiles: Ints, x: Floats, first_input: int, a: Array, ranks: Ints, scales: Floats, low: Floats
+) -> None:
+    _shrink(pool, len(tiles) * a.shape[1], tiles, x, first_input, a, ranks, scales, low)

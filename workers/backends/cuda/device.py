@@ -1,0 +1,152 @@
+"""What a rank asks of CUDA itself, and the same on a CPU for Triton's interpreter."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import torch
+
+from engine_wire.faults.progress import Collective, Slot
+
+_SPIN_S = 0.1  # longer than most steps, whose end a sleep would notice late
+_SLEEP_S = 0.001
+
+Work = Callable[[], object]
+
+
+class Device(Protocol):
+    place: torch.device
+    num_processors: int
+
+    def share(self, words: memoryview) -> torch.Tensor:
+        """Let kernels write to this memory of the host."""
+
+    def wait(self) -> None:
+        """Until the queued work is done. It raises what the device has to report."""
+
+    def timing(self) -> contextlib.AbstractContextManager[None]:
+        """Time what is queued inside it, by the device's clock."""
+
+    def timed_s(self) -> float:
+        """After a wait."""
+
+    def capture(self, work: Work) -> Work:
+        """Return a function that queues what `work` queues, on the same addresses."""
+
+    def peak_bytes(self, work: Work) -> int:
+        """Run it, and return the most memory that it held."""
+
+    def spare_bytes(self, utilization: float) -> int | None:
+        """What may still be allocated, or None if that is the host's memory."""
+
+
+class Gpu:
+    def __init__(self, index: int, timeout_s: float) -> None:
+        self.place = torch.device("cuda", index)
+        torch.cuda.set_device(self.place)
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+        self.num_processors: int = torch.cuda.get_device_properties(self.place).multi_processor_count
+        self._timeout_s = timeout_s
+        self._done = torch.cuda.Event()
+        self._started, self._stopped = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._graph_memory = torch.cuda.graph_pool_handle()  # one graph runs at a time, so all can share it
+
+    def require_bytes(self, weight_bytes: int) -> None:
+        free, total = torch.cuda.mem_get_info(self.place)
+        if weight_bytes > free:
+            raise MemoryError(
+                f"this rank's weights need {weight_bytes / 2**30:.1f} GiB, and GPU {self.place.index} has "
+                f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free. Raise --tp, or choose a smaller model."
+            )
+
+    def share(self, words: memoryview) -> torch.Tensor:
+        tensor = torch.frombuffer(words, dtype=torch.int64)
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), words.nbytes, 0))
+        return tensor
+
+    def wait(self) -> None:
+        """By polling: a blocking wait has no deadline, and torch's watchdog sees no collective inside a graph."""
+        self._done.record()
+        start = time.monotonic()
+        while not self._done.query():
+            waited_s = time.monotonic() - start
+            if waited_s > self._timeout_s:
+                raise TimeoutError(f"the GPU has not finished after {waited_s:.0f} s")
+            if waited_s > _SPIN_S:
+                time.sleep(_SLEEP_S)
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        self._started.record()
+        yield
+        self._stopped.record()
+
+    def timed_s(self) -> float:
+        return float(self._started.elapsed_time(self._stopped)) / 1000
+
+    def capture(self, work: Work) -> Work:
+        # torch.cuda.graph would also empty the allocator's cache, and so give up what the profiling run reserved.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")  # NCCL's threads call CUDA too
+        work()
+        graph.capture_end()
+        return graph.replay
+
+    def peak_bytes(self, work: Work) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    def spare_bytes(self, utilization: float) -> int:
+        free, total = torch.cuda.mem_get_info(self.place)
+        return free - int(total * (1 - utilization))
+
+
+class Interpreter:
+    """Kernels run as they are launched, so there is nothing to wait for or to capture."""
+
+    place = torch.device("cpu")
+    num_processors = 2
+    _timed_s = 0.0
+
+    def share(self, words: memoryview) -> torch.Tensor:
+        return torch.frombuffer(words, dtype=torch.int64)
+
+    def wait(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._timed_s = time.monotonic() - start
+
+    def timed_s(self) -> float:
+        return self._timed_s
+
+    def capture(self, work: Work) -> Work:
+        return work
+
+    def peak_bytes(self, work: Work) -> int:
+        work()
+        return 0
+
+    def spare_bytes(self, utilization: float) -> None:
+        return None
+
+
+class WaitingSlot(Slot):
+    """For the reference kernels on a GPU. The host writes it, and so must not run ahead across a collective."""
+
+    def __init__(self, slot: Slot, device: Device) -> None:
+        super().__init__(slot.words)
+        self._device = device
+
+    def enter(self, collective: Collective, size: int) -> int:
+        self._device.wait()
+        return super().enter(collective, size)
+
+    def leave(self) -> None:
+        self._device.wait()
+        super().leave()

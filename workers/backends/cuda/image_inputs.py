@@ -1,0 +1,83 @@
+"""What the tokens of a step see of their images, as the attention kernel reads it."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from workers.backends.cuda.kernels.attention import Division, ImageInputs
+from workers.backends.cuda.kernels.tiling import NO_SPAN, SPAN_WORDS, Span, Tiling
+from workers.backends.cuda.staging import Staging
+from workers.models.cross_attention_mask import ImageShape, Sight, View
+
+
+class ImageExtent(NamedTuple):
+    num_tiles: int
+    num_pieces: int
+
+
+class StepImages:
+    """Keys are numbered through a row's images, each with all the room that it has. `fills` hides what lies between."""
+
+    def __init__(
+        self, tiling: Tiling, shape: ImageShape, max_rows: int, max_tokens: int, max_images: int, place: torch.device
+    ) -> None:
+        self._tiling, self._shape = tiling, shape
+        self._room = shape.planes * shape.blocks * tiling.shape.block_size
+        capacities = {
+            "exposures": max_tokens,
+            "piece_edges": max_rows + 1,
+            "tiles": SPAN_WORDS * max_tokens,
+            "pieces": SPAN_WORDS * tiling.max_pieces(max_rows),
+            "block_ids": max_rows * max_images * shape.blocks,
+            "fills": max_tokens * max_images,
+        }
+        self._staging = Staging(capacities, place)
+
+    def stage(self, sight: Sight, lengths: list[int], num_padding: int) -> ImageExtent:
+        """`lengths` is each row's number of tokens."""
+        tiling, staging = self._tiling, self._staging
+        table_starts = [0, *itertools.accumulate(map(len, sight.tables))]
+        fill_starts = itertools.accumulate((len(view.fills) for view in sight.views), initial=0)
+        piece_length = tiling.length_for(sum(len(self._keys(view)) for view in sight.views if lengths[view.row] == 1))
+        tiles: list[Span] = []
+        pieces: list[Span] = []
+        counts = [0] * (len(lengths) + num_padding)
+        for view, fill_start in zip(sight.views, fill_starts, strict=False):
+            keys, places = self._keys(view), (fill_start, table_starts[view.row])
+            if lengths[view.row] == 1:
+                starts = keys[::piece_length]
+                pieces += [
+                    Span(view.first_token, 1, *places, key, min(key + piece_length, keys.stop)) for key in starts
+                ]
+                counts[view.row] = len(starts)
+            else:
+                tokens = range(view.first_token, view.first_token + view.num_tokens)
+                for first in tokens[:: tiling.tile_tokens]:
+                    tiles.append(
+                        Span(first, min(tiling.tile_tokens, tokens.stop - first), *places, keys.start, keys.stop)
+                    )
+        if pieces:
+            pieces += [NO_SPAN] * (tiling.max_pieces(len(counts)) - len(pieces))
+        staging.put("exposures", sight.exposures.tolist(), [0] * num_padding)
+        staging.put("piece_edges", itertools.accumulate(counts, initial=0))
+        staging.put("tiles", *tiles)
+        staging.put("pieces", *pieces)
+        staging.put("block_ids", *sight.tables)
+        staging.put("fills", *(view.fills for view in sight.views))
+        staging.upload()
+        return ImageExtent(len(tiles), len(pieces))
+
+    def for_attention(self, extent: ImageExtent, of_tokens: Division) -> ImageInputs:
+        get = self._staging.get
+        division = of_tokens._replace(
+            block_ids=get("block_ids"),
+            tiles=get("tiles").view(-1, SPAN_WORDS)[: extent.num_tiles],
+            pieces=get("pieces").view(-1, SPAN_WORDS)[: extent.num_pieces],
+            piece_edges=get("piece_edges"),
+        )
+        return ImageInputs(division, self._shape, get("fills"), get("exposures"))
+
+    def _keys(self, view: View) -> range:
+        seen = [image for image, fill in enumerate(view.fills) if fill]
+        return range(seen[0] * self._room, seen[-1] * self._room + view.fills[seen[-1]])

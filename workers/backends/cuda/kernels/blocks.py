@@ -1,0 +1,38 @@
+"""Copies of blocks within the cache, as many as a step has in one launch."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from engine_wire.messages.rank_messages import Move
+
+_WIDTH = 2048
+
+
+def copy_blocks(planes: torch.Tensor, moves: Sequence[Move]) -> None:
+    """`planes` is [planes, blocks, size]. A move may read what an earlier one wrote."""
+    num_planes, _, size = planes.shape
+    # torch lends this pinned memory to no one else until the stream has read it.
+    pairs = torch.tensor([(move.source, move.target) for move in moves], dtype=torch.int64, pin_memory=planes.is_cuda)
+    pairs = pairs.to(planes.device, non_blocking=True)
+    _copy_blocks[(triton.cdiv(size, _WIDTH), num_planes)](planes, pairs, len(moves), planes.stride(0), size, _WIDTH)
+
+
+@triton.jit(do_not_specialize=["num_moves"])
+def _copy_blocks(
+    planes: tl.tensor,
+    pairs: tl.tensor,
+    num_moves: tl.int32,
+    plane_size: tl.int64,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program has the same part of every block, so the moves keep their order."""
+    offsets = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    part = planes + tl.program_id(1).to(tl.int64) * plane_size + offsets
+    for index in range(num_moves):
+        source, target = tl.load(pairs + 2 * index), tl.load(pairs + 2 * index + 1)
+        tl.store(part + target * SIZE, tl.load(part + source * SIZE, offsets < SIZE), offsets < SIZE)
+        tl.debug_barrier()

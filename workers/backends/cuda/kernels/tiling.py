@@ -1,0 +1,89 @@
+"""How a step's attention is divided among the GPU's processors.
+
+A span is some tokens of one row and a run of that row's keys, and one program attends to a span for one KV
+head. A row of several tokens is cut by its tokens, into tiles. A row of one token is cut by its keys, into
+pieces, whose results are merged afterwards. All of a step's pieces have about the same length, so one long
+context among short ones is spread over the whole GPU.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+
+from workers.backends.kernels import AttentionShape
+
+_PROGRAMS_PER_PROCESSOR = 4
+_MIN_DOT_SIZE = 16
+
+
+class Span(NamedTuple):
+    """The kernel reads these fields in this order."""
+
+    first_token: int  # its place in the step
+    num_tokens: int
+    first_position: int  # in cross-attention, where its view's fills begin
+    table_start: int  # where the row's block ids begin, among those of the step
+    key_start: int
+    key_stop: int
+
+
+SPAN_WORDS, NO_SPAN = len(Span._fields), Span(0, 0, 0, 0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """What one program holds at a time. It has to fit the 99 KiB of shared memory of an RTX 3090."""
+
+    queries: int  # tokens times heads
+    keys: int
+    num_warps: int
+    num_stages: int
+
+
+class Tiling:
+    def __init__(self, shape: AttentionShape, item_bytes: int, num_processors: int, window: int = 0) -> None:
+        """No layer sees further back than `window`, if that is set."""
+        self.shape = shape
+        self._window = window
+        self.dims = max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.head_size))
+
+        fewest = max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.group))
+        if item_bytes == 2 and self.dims <= 128:
+            self.tile, self.piece = Blocking(max(fewest, 128), 64, 8, 2), Blocking(fewest, 64, 4, 2)
+        elif item_bytes == 2:
+            self.tile, self.piece = Blocking(max(fewest, 64), 32, 4, 2), Blocking(fewest, 32, 4, 2)
+        else:  # float32 gets no help from the tensor cores
+            self.tile = self.piece = Blocking(fewest, 16, 4, 1)
+        self.tile_tokens = self.tile.queries // shape.group
+        self._spare_pieces = -(-_PROGRAMS_PER_PROCESSOR * num_processors // shape.num_kv_heads)
+
+    def max_tiles(self, num_rows: int, num_tokens: int) -> int:
+        return num_rows + num_tokens // self.tile_tokens
+
+    def max_pieces(self, num_rows: int) -> int:
+        """It does not depend on the rows' lengths, so one graph serves them all."""
+        return num_rows + self._spare_pieces
+
+    def piece_length(self, ends: Iterable[int]) -> int:
+        """For rows of one token that end at these positions."""
+        return self.length_for(sum(end - self._first_key(end) for end in ends))
+
+    def length_for(self, total_keys: int) -> int:
+        return self.piece.keys * -(-total_keys // (self._spare_pieces * self.piece.keys))
+
+    def tiles_of(self, first_token: int, start: int, end: int, table_start: int) -> list[Span]:
+        """Those with the most keys come first, so that the short ones fill the gaps at the end."""
+        tiles = []
+        for position in reversed(range(start, end, self.tile_tokens)):
+            stop = min(position + self.tile_tokens, end)
+            tiles.append(Span(first_token + position - start, stop - position, position, table_start, 0, stop))
+        return tiles
+
+    def pieces_of(self, token: int, end: int, table_start: int, length: int) -> list[Span]:
+        starts = range(self._first_key(end), end, length)
+        return [Span(token, 1, end - 1, table_start, key, min(key + length, end)) for key in starts]
+
+    def _first_key(self, end: int) -> int:
+        return max(0, end - self._window) if self._window else 0

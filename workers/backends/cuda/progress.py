@@ -1,0 +1,93 @@
+"""Progress written by the GPU.
+
+The host queues a whole step and knows nothing of how far it has got, so tiny kernels write the slot, in
+stream order. Inside a graph they are replayed with the rest. They fill the same words as the host would, and
+the engine's verdict needs no case for GPUs.
+"""
+
+import time
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import globaltimer
+
+from engine_wire.faults import progress
+from engine_wire.faults.progress import Collective, Slot
+from workers.backends.cuda.device import Device
+
+_LAYER, _WAITED_NS = map(tl.constexpr, (progress.LAYER, progress.WAITED_NS))
+_ENTERED, _LEFT = map(tl.constexpr, (progress.ENTERED, progress.LEFT))
+_RING, _RING_LENGTH, _RECORD_WORDS = map(tl.constexpr, (progress.RING, progress.RING_LENGTH, progress.RECORD_WORDS))
+_KIND, _SIZE, _AT_LAYER = map(tl.constexpr, (progress.KIND, progress.SIZE, progress.AT_LAYER))
+_ENTERED_NS, _LEFT_NS = map(tl.constexpr, (progress.ENTERED_NS, progress.LEFT_NS))
+# The GPU keeps its own copy of what it has to read, since a read across the bus is slow.
+_NUMBER, _SINCE_NS, _TOTAL_NS = map(tl.constexpr, range(3))
+_HAS_CLOCK = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+class StreamSlot(Slot):
+    def __init__(self, slot: Slot, device: Device) -> None:
+        super().__init__(slot.words)
+        self._shared = device.share(slot.words)
+        self._own = torch.zeros(3, dtype=torch.int64, device=device.place)
+        self._layer = 0
+        clock = torch.zeros(1, dtype=torch.int64, device=device.place)
+        _read_clock[(1,)](clock, num_warps=1)
+        self._clock_offset_ns = -int(clock) + time.monotonic_ns()
+
+    def set_layer(self, layer: int) -> None:
+        self._layer = layer
+        _set_layer[(1,)](self._shared, layer, num_warps=1)
+
+    def enter(self, collective: Collective, size: int) -> int:
+        """Only the GPU knows the number, since each replay of a graph takes new ones. This returns 0."""
+        _enter[(1,)](self._shared, self._own, int(collective), size, self._layer, self._offset_ns(), num_warps=1)
+        return 0
+
+    def leave(self) -> None:
+        _leave[(1,)](self._shared, self._own, self._offset_ns(), num_warps=1)
+
+    def _offset_ns(self) -> int:
+        """From the GPU's clock to the host's. The interpreter's clock stands at zero."""
+        return self._clock_offset_ns if _HAS_CLOCK else time.monotonic_ns()
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _set_layer(words: tl.tensor, layer: tl.int32) -> None:
+    tl.store(words + _LAYER, layer)
+
+
+@triton.jit(do_not_specialize=["kind", "size", "layer", "offset_ns"])
+def _enter(
+    words: tl.tensor, own: tl.tensor, kind: tl.int32, size: tl.int64, layer: tl.int32, offset_ns: tl.int64
+) -> None:
+    number, now_ns = tl.load(own + _NUMBER) + 1, _clock_ns() + offset_ns
+    record = words + _RING + number % _RING_LENGTH * _RECORD_WORDS
+    tl.store(record + _KIND, kind)
+    tl.store(record + _SIZE, size)
+    tl.store(record + _AT_LAYER, layer)
+    tl.store(record + _ENTERED_NS, now_ns)
+    tl.store(words + _ENTERED, number)
+    tl.store(own + _NUMBER, number)
+    tl.store(own + _SINCE_NS, now_ns)
+
+
+@triton.jit(do_not_specialize=["offset_ns"])
+def _leave(words: tl.tensor, own: tl.tensor, offset_ns: tl.int64) -> None:
+    number, now_ns = tl.load(own + _NUMBER), _clock_ns() + offset_ns
+    total_ns = tl.load(own + _TOTAL_NS) + now_ns - tl.load(own + _SINCE_NS)
+    tl.store(words + _RING + number % _RING_LENGTH * _RECORD_WORDS + _LEFT_NS, now_ns)
+    tl.store(words + _WAITED_NS, total_ns)
+    tl.store(words + _LEFT, number)
+    tl.store(own + _TOTAL_NS, total_ns)
+
+
+@triton.jit
+def _read_clock(out: tl.tensor) -> None:
+    tl.store(out, _clock_ns())
+
+
+@triton.jit
+def _clock_ns() -> tl.tensor:
+    return globaltimer() if _HAS_CLOCK else tl.full([], 0, tl.int64)

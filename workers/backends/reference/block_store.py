@@ -1,0 +1,46 @@
+"""The KV cache as torch tensors, with swap space on the host."""
+
+import torch
+
+from engine_wire.messages.rank_messages import Move
+from workers.backends.kernels import AttentionShape
+
+# A power of two, to which torch would round up pinned memory anyway.
+_SLAB_BYTES = 2**26
+
+
+class BlockStore:
+    def __init__(
+        self, shape: AttentionShape, num_planes: int, num_blocks: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        size = (num_planes, 2, num_blocks, shape.block_size, shape.num_kv_heads, shape.head_size)
+        cache = torch.empty(size, dtype=torch.uint8 if shape.is_fp8 else dtype, device=device)
+        self.slots = cache.flatten(2, 3)  # [planes, 2, slots, KV heads, head_size]
+        self.halves = cache.view(2 * num_planes, num_blocks, -1)  # of planes: keys, or values
+        self._blocks = cache.movedim(2, 0)
+        self._blocks_per_slab = max(1, _SLAB_BYTES // self._blocks[0].nbytes)
+        self._slabs: dict[int, torch.Tensor] = {}
+
+    def is_within_cache(self, move: Move) -> bool:
+        return max(move.source, move.target) < len(self._blocks)
+
+    def move(self, move: Move) -> None:
+        """On a GPU it is queued on the stream. The host never reads swap space, so it need not wait."""
+        self._block(move.target).copy_(self._block(move.source), non_blocking=True)
+
+    def _block(self, block_id: int) -> torch.Tensor:
+        blocks = self._blocks
+        if block_id < len(blocks):
+            return blocks[block_id]
+        slab, index = divmod(block_id - len(blocks), self._blocks_per_slab)
+        if slab not in self._slabs:
+            size = (self._blocks_per_slab, *blocks.shape[1:])
+            self._slabs[slab] = torch.empty(size, dtype=blocks.dtype, pin_memory=blocks.is_cuda)
+        return self._slabs[slab][index]
+
+
+def image_places(table: torch.Tensor, block_size: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The plane and the slot of each of the first vectors of an image that has these blocks."""
+    vectors = torch.arange(count, device=table.device)
+    blocks = vectors // block_size
+    return blocks // len(table), table[blocks % len(table)] * block_size + vectors % block_size

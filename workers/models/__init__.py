@@ -1,0 +1,1 @@
+"""Model definitions: the decoder that all families share, and the vision encoders."""

@@ -1,0 +1,78 @@
+"""Which images the tokens of a step attend to, in a model with cross-attention.
+
+A token sees the last image before it, and any that stand right next to that one, but not their padding tiles. As in
+transformers, a token before the first image sees all of them, padding included, and skips only the layers' MLPs.
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine_wire.messages.rank_messages import Row
+from engine_wire.model.spec import ModelSpec
+
+
+class Exposure(enum.IntEnum):
+    NO_IMAGES = 0
+    BEFORE_IMAGES = 1
+    AFTER_AN_IMAGE = 2
+
+
+class ImageShape(NamedTuple):
+    """Where a layer keeps an image: `blocks` of its first plane, then the same blocks of the next, and so on."""
+
+    planes: int
+    blocks: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec, block_size: int) -> "ImageShape":
+        return cls(spec.planes_per_cross_layer, spec.blocks_per_image(block_size))
+
+
+class View(NamedTuple):
+    """Tokens of one row that see the same."""
+
+    row: int
+    first_token: int  # its place in the step
+    num_tokens: int
+    fills: tuple[int, ...]  # for each of the row's images, how many of its vectors, from the first on
+
+
+@dataclass(frozen=True)
+class Sight:
+    shape: ImageShape
+    tables: Sequence[Sequence[int]]  # by row: the blocks of its images
+    views: Sequence[View]
+    exposures: NDArray[np.int64]  # [tokens]
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], shape: ImageShape, vectors_per_tile: int, max_tiles: int) -> "Sight":
+        views, exposures = [], np.zeros(sum(len(row.token_ids) for row in rows), np.int64)
+        end_in_step = 0
+        for index, row in enumerate(rows):
+            end_in_step += len(row.token_ids)
+            edges = [0, *(position for position, _ in row.attended), row.end] if row.attended else []
+            for num_passed in range(len(edges) - 1):
+                start, end = max(row.start, edges[num_passed]), min(row.end, edges[num_passed + 1])
+                if start < end:
+                    first = end_in_step - row.end + start
+                    fills = tuple(vectors_per_tile * count for count in _tiles_seen(row, num_passed, max_tiles))
+                    views.append(View(index, first, end - start, fills))
+                    exposure = Exposure.AFTER_AN_IMAGE if num_passed else Exposure.BEFORE_IMAGES
+                    exposures[first : first + end - start] = exposure
+        return cls(shape, [row.block_ids[: len(row.attended) * shape.blocks] for row in rows], views, exposures)
+
+
+def _tiles_seen(row: Row, num_passed: int, max_tiles: int) -> list[int]:
+    """Of each image, by a token that follows `num_passed` of them."""
+    if not num_passed:
+        return [max_tiles] * len(row.attended)
+    last_position = row.attended[num_passed - 1][0]
+    return [
+        num_tiles if index < num_passed and last_position - position == num_passed - 1 - index else 0
+        for index, (position, num_tiles) in enumerate(row.attended)
+    ]

@@ -1,0 +1,74 @@
+"""The decoder that all model families share. The spec says what each of them adds: biases, norms or windows."""
+
+from collections.abc import Sequence
+
+from workers.backends.kernels import LayerCache, Tensor
+from workers.layers import RankContext, StepContext
+from workers.layers.attention import Attention
+from workers.layers.cross_attention import CrossAttentionLayer
+from workers.layers.low_rank import LowRank
+from workers.layers.mlp import GatedMlp
+from workers.layers.norm import AddNorm
+from workers.layers.token_table import Embedding, Head
+from workers.weights.checkpoint import Checkpoint
+
+
+class DecoderLayer:
+    def __init__(self, context: RankContext, checkpoint: Checkpoint, index: int) -> None:
+        name = context.shard.spec.layer_name(index)
+        self.attention_norm = AddNorm(context, checkpoint, f"{name}.input_layernorm")
+        self.attention = Attention(context, checkpoint, index)
+        self.mlp_norm = AddNorm(context, checkpoint, f"{name}.post_attention_layernorm")
+        self.mlp = GatedMlp(context, checkpoint, index)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm.forward(x, residual)
+        x, residual = self.mlp_norm.forward(self.attention.forward(x, cache, step), residual)
+        return self.mlp.forward(x, step), residual
+
+
+class Decoder:
+    def __init__(self, context: RankContext) -> None:
+        spec = context.shard.spec
+        checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.slot.count_work)
+        self._spec, self._slot = spec, context.slot
+        self.embedding = Embedding(context, checkpoint)
+        self.layers: list[DecoderLayer | CrossAttentionLayer] = []
+        for index in range(spec.num_layers):
+            self._slot.set_layer(index)
+            kind = CrossAttentionLayer if index in spec.cross_layers else DecoderLayer
+            self.layers.append(kind(context, checkpoint, index))
+        self.norm = AddNorm(context, checkpoint, f"{spec.prefix}.norm")
+        self.head = Head(context, checkpoint, self.embedding)
+        checkpoint.close()
+
+    def low_ranks(self) -> list[LowRank]:
+        """Wherever adapters can act."""
+        layers = [each for each in self.layers if isinstance(each, DecoderLayer)]
+        linears = [(each.attention.qkv, each.attention.out, each.mlp.gate_up, each.mlp.down) for each in layers]
+        return [linear.low_rank for four in linears for linear in four if linear.low_rank]
+
+    def caches_in(self, planes: Tensor) -> list[LayerCache]:
+        """By layer: a plane of the cache, or for cross-attention a run of them."""
+        spec, unused, caches = self._spec, iter(planes), []
+        for index in range(spec.num_layers):
+            if index in spec.cross_layers:
+                first = spec.cross_layers.index(index) * spec.planes_per_cross_layer
+                caches.append(planes[first : first + spec.planes_per_cross_layer])
+            else:
+                caches.append(next(unused))
+        return caches
+
+    def forward(self, x: Tensor, caches: Sequence[LayerCache], step: StepContext) -> Tensor:
+        """From embeddings to the last hidden states, both [tokens, hidden].
+
+        This is replayed from CUDA graphs and CPU tapes, which repeat only kernels, collectives and writes to the slot.
+        So layers do no other work on tensors, and never branch on their contents.
+        """
+        residual = None
+        for index, layer in enumerate(self.layers):
+            self._slot.set_layer(index)
+            x, residual = layer.forward(x, residual, caches[index], step)
+        return self.norm.forward(x, residual)[0]

@@ -1,0 +1,46 @@
+"""Idefics3's encoder: SigLIP on one tile, whose patches are then merged in squares and projected."""
+
+import numpy as np
+
+from engine_wire.model.images import Image, VisionSpec
+from workers.backends.kernels import Tensor
+from workers.layers import RankContext
+from workers.models.vision.layers import EncoderLayer, LayerNorm, LayerStyle, load_patch_matrix, patches_of
+from workers.weights.checkpoint import Checkpoint, Weight
+
+_PREFIX = "model.vision_model"
+_STYLE = LayerStyle("layer_norm1", "out_proj", "layer_norm2", has_attention_bias=True)
+
+
+class Idefics3Encoder:
+    def __init__(self, context: RankContext, vision: VisionSpec, checkpoint: Checkpoint) -> None:
+        kernels, size, merged = context.kernels, vision.hidden_size, vision.merged_side
+        self._kernels, self._slot, self._vision = kernels, context.slot, vision
+        # Attention ignores order, so the patches of each square are neighbours from the start.
+        squares = np.arange(vision.side**2).reshape(-1, merged, vision.side // merged, merged)
+        self._order = squares.transpose(0, 2, 1, 3).ravel()
+
+        patches = f"{_PREFIX}.embeddings.patch_embedding"
+        places = checkpoint.weight(f"{_PREFIX}.embeddings.position_embedding.weight", (len(self._order), size))
+        self._patch_matrix = load_patch_matrix(context, vision, checkpoint, patches)
+        self._patch_bias = kernels.load_vector(checkpoint.weight(f"{patches}.bias", (size,)))[None]
+        self._places = kernels.load_vector(Weight.computed(places.shape, lambda: places.read()[self._order]))
+        self.layers = [
+            EncoderLayer(context, vision, checkpoint, f"{_PREFIX}.encoder.layers.{index}", _STYLE)
+            for index in range(vision.num_layers)
+        ]
+        self._norm = LayerNorm(context, checkpoint, f"{_PREFIX}.post_layernorm", size, vision.norm_eps)
+        shape = (context.shard.spec.hidden_size, size * merged**2)
+        self._projector = kernels.load_matrix(
+            checkpoint.weight("model.connector.modality_projection.proj.weight", shape)
+        )
+
+    def encode(self, image: Image) -> Tensor:
+        kernels = self._kernels
+        patches = patches_of(image, self._vision).reshape(len(self._order), -1)[self._order]
+        x = kernels.linear(kernels.from_host(patches), self._patch_matrix, self._patch_bias)
+        x += self._places
+        for index, layer in enumerate(self.layers):
+            self._slot.set_layer(~index)
+            layer.forward(x, len(x))
+        return kernels.linear(self._norm.forward(x).reshape(len(x) // self._vision.merged_side**2, -1), self._projector)

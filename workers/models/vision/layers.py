@@ -1,0 +1,102 @@
+"""The vision transformer that both encoders are made of, split over the ranks as the decoder is.
+
+It is never replayed from a tape or a graph, so it may use the arithmetic that NumPy and torch have in common.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from engine_wire.model.images import Image, VisionSpec
+from workers.backends.kernels import HostFloats, Matrix, Tensor
+from workers.layers import Module, RankContext
+from workers.layers.linear import Product, load_bias, load_gain
+from workers.weights.checkpoint import Checkpoint, Weight
+
+
+def patches_of(image: Image, vision: VisionSpec) -> HostFloats:
+    """[tiles, rows, columns, features], with each patch in the order of a convolution's weights."""
+    side, size = vision.side, vision.patch_size
+    tiles = np.frombuffer(image.pixels, np.uint8).reshape(-1, vision.tile_size, vision.tile_size, 3)
+    by_patch = tiles[:, : side * size, : side * size].reshape(-1, side, size, side, size, 3).transpose(0, 1, 3, 5, 2, 4)
+    patches: HostFloats = by_patch.astype(np.float32, order="C").reshape(-1, side, side, 3, size * size)
+    patches *= np.array(vision.pixel_scales, np.float32)[:, None]
+    patches += np.array(vision.pixel_shifts, np.float32)[:, None]
+    return patches.reshape(-1, side, side, 3 * size * size)
+
+
+def load_patch_matrix(context: RankContext, vision: VisionSpec, checkpoint: Checkpoint, name: str) -> Matrix:
+    stored = checkpoint.weight(f"{name}.weight", (vision.hidden_size, 3, vision.patch_size, vision.patch_size))
+    depth = 3 * vision.patch_size**2
+    flat = Weight((vision.hidden_size, depth), lambda rows: stored.read_rows(rows).reshape(-1, depth))
+    return context.kernels.load_matrix(flat)
+
+
+class LayerNorm:
+    def __init__(self, context: RankContext, checkpoint: Checkpoint, name: str, size: int, eps: float) -> None:
+        self._kernels, self._eps = context.kernels, eps
+        self._weight, self._bias = (
+            self._kernels.load_vector(checkpoint.weight(f"{name}.{part}", (size,))) for part in ("weight", "bias")
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._kernels.layer_norm(x, self._weight, self._bias, self._eps)
+
+
+class Dense:
+    def __init__(self, context: RankContext, checkpoint: Checkpoint, modules: Sequence[Module], has_bias: bool) -> None:
+        self._product = Product(context, checkpoint, modules, None)
+        self._bias = load_bias(context, checkpoint, modules) if has_bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._product.forward(x, self._bias)
+
+
+class LayerStyle(NamedTuple):
+    """How one family's layers differ from the other's."""
+
+    attention_norm: str
+    attention_out: str
+    mlp_norm: str
+    has_attention_bias: bool
+    gates: tuple[str | None, str | None] = (None, None)  # of the attention and of the MLP
+
+
+class EncoderLayer:
+    def __init__(
+        self, context: RankContext, vision: VisionSpec, checkpoint: Checkpoint, name: str, style: LayerStyle
+    ) -> None:
+        self._kernels, self._collectives, self._vision = context.kernels, context.collectives, vision
+        size, heads, mlp = vision.hidden_size, context.shard.encoder_heads, context.shard.encoder_mlp
+        own, whole = range(heads.start * vision.head_size, heads.stop * vision.head_size), range(size)
+
+        def norm(part: str) -> LayerNorm:
+            return LayerNorm(context, checkpoint, f"{name}.{part}", size, vision.norm_eps)
+
+        qkv = [Module(f"{name}.self_attn.{kind}_proj", (size, size), own, whole) for kind in "qkv"]
+        out = Module(f"{name}.self_attn.{style.attention_out}", (size, size), whole, own)
+        up = Module(f"{name}.mlp.fc1", (vision.mlp_size, size), mlp, whole)
+        down = Module(f"{name}.mlp.fc2", (size, vision.mlp_size), whole, mlp)
+        self._attention_norm, self._mlp_norm = norm(style.attention_norm), norm(style.mlp_norm)
+        self._qkv, self._out = (Dense(context, checkpoint, each, style.has_attention_bias) for each in (qkv, [out]))
+        self._up, self._down = (Dense(context, checkpoint, [each], True) for each in (up, down))
+        self._attention_gain, self._mlp_gain = (
+            load_gain(context, checkpoint, f"{name}.{gate}") if gate else None for gate in style.gates
+        )
+
+    def forward(self, x: Tensor, num_real: int) -> None:
+        """In place. The vectors after the first `num_real` are padding."""
+        kernels, vision = self._kernels, self._vision
+        attended = kernels.encoder_attention(
+            self._qkv.forward(self._attention_norm.forward(x)), vision.head_size, num_real
+        )
+        self._add(x, self._out.forward(attended), self._attention_gain)
+        inner = kernels.gelu(self._up.forward(self._mlp_norm.forward(x)), vision.has_tanh_gelu)
+        self._add(x, self._down.forward(inner), self._mlp_gain)
+
+    def _add(self, x: Tensor, part: Tensor, gain: Tensor | None) -> None:
+        whole = self._collectives.all_reduce(part)
+        if gain is not None:
+            whole *= gain
+        x += whole

@@ -1,0 +1,55 @@
+"""What a rank runs in place of a model for `lockstep doctor`: all-reduces, checked and timed."""
+
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from engine_wire.messages.launch import RankLaunch
+from engine_wire.messages.rank_messages import Move, StepPlan
+from workers.collectives import Collectives
+from workers.runner.model_runner import Share
+from workers.sampling.sampler import SequenceSampler
+
+if TYPE_CHECKING:
+    from workers.backends.cuda.device import Gpu
+
+_ROUNDS = 25
+
+
+class Checkup:
+    def __init__(self, launch: RankLaunch, rank: int, collectives: Collectives, gpu: "Gpu | None") -> None:
+        self._launch = launch
+        self._rank = rank
+        self._collectives = collectives
+        self._gpu = gpu
+
+    def finish_loading(self) -> int | None:
+        return self._gpu.spare_bytes(self._launch.config.gpu_memory_utilization) if self._gpu else None
+
+    def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
+        """It has none."""
+
+    def move_blocks(self, moves: Iterable[Move]) -> None:
+        """Likewise."""
+
+    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
+        """The share's time is the median for one all-reduce of the plan's tokens."""
+        tp, shape = self._launch.config.tp, (len(plan.rows[0].token_ids), self._launch.spec.hidden_size)
+        pattern: Any = (np.arange(np.prod(shape), dtype=np.float32) % 251).reshape(shape)  # small, so sums are exact
+        if self._gpu:
+            import torch
+
+            pattern = torch.from_numpy(pattern).to(self._gpu.place)
+        times_s = []
+        for _ in range(_ROUNDS):
+            x = pattern * (self._rank + 1)
+            self._collectives.all_reduce(pattern[:1] * 0)  # so that all begin together
+            start = time.perf_counter()
+            self._collectives.all_reduce(x)
+            times_s.append(time.perf_counter() - start)
+            if not (x == pattern * (tp * (tp + 1) // 2)).all():
+                raise ArithmeticError("an all-reduce gave a wrong sum")
+        return Share({}, statistics.median(times_s), {})

@@ -1,0 +1,58 @@
+"""The adapters that a rank holds ready, and which tokens of a step go to which."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from engine_wire.messages.rank_messages import Row
+from workers.backends.kernels import LORA_TILE_TOKENS
+from workers.layers import RankContext
+from workers.layers.low_rank import LowRank
+from workers.weights.lora_store import StoredAdapter
+
+Tile = tuple[int, int, int]  # a slot, the first token and the number of tokens
+
+
+class AdapterSlots:
+    """The engine never plans more adapters in a step than there are slots. It need not know which are where."""
+
+    def __init__(self, context: RankContext, low_ranks: Sequence[LowRank], store_fd: int) -> None:
+        self._context = context
+        self._low_ranks = low_ranks
+        self._store_fd = store_fd
+        self._num_slots = context.config.max_loras
+        self._slots: OrderedDict[int, int] = OrderedDict()  # by adapter, the least recently used first
+
+    def tiles_for(self, rows: Sequence[Row], num_padding: int = 0) -> list[Tile]:
+        """Load what is missing. The tiles cover every token; the slot after the last stands for no adapter."""
+        wanted = dict.fromkeys(row.adapter for row in rows if row.adapter is not None)
+        assert len(wanted) <= self._num_slots, "more adapters than --max-loras"
+        for adapter in sorted(wanted, key=lambda each: each not in self._slots):
+            if adapter not in self._slots:
+                self._load(adapter)
+            self._slots.move_to_end(adapter)
+
+        none = self._num_slots
+        runs = [(none if row.adapter is None else self._slots[row.adapter], len(row.token_ids)) for row in rows]
+        tiles, end = [], 0
+        for slot, same in itertools.groupby([*runs, (none, num_padding)], lambda run: run[0]):
+            start, end = end, end + sum(length for _, length in same)
+            tiles += [(slot, at, min(LORA_TILE_TOKENS, end - at)) for at in range(start, end, LORA_TILE_TOKENS)]
+        return tiles
+
+    def _load(self, adapter: int) -> None:
+        slot = len(self._slots) if len(self._slots) < self._num_slots else self._slots.popitem(last=False)[1]
+        stored = StoredAdapter(self._store_fd, adapter, self._context.shard.spec.dtype)
+        for low_rank in self._low_ranks:
+            low_rank.load(slot, stored)
+            self._context.slot.count_work()
+        self._slots[adapter] = slot
+
+
+def has_adapters(rows: Sequence[Row]) -> bool:
+    return any(row.adapter is not None for row in rows)
+
+
+def max_tiles(num_slots: int, num_tokens: int) -> int:
+    """The rows of a plan are sorted by adapter, and any padding follows them."""
+    return min(num_tokens, num_slots + 2 + num_tokens // LORA_TILE_TOKENS)

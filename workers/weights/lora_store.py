@@ -1,0 +1,30 @@
+"""Reading an adapter from the file in which the client has put it."""
+
+import mmap
+import os
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine_wire.model.lora import LENGTH_BYTES, AdapterIndex, Factors
+from engine_wire.model.spec import DType
+from workers.weights.checkpoint import NUMPY_DTYPES
+
+_UNADAPTED = Factors(0, 0.0, 0)
+
+
+class StoredAdapter:
+    def __init__(self, fd: int, offset: int, dtype: DType) -> None:
+        self._dtype = NUMPY_DTYPES[dtype]
+        self._contents = mmap.mmap(fd, os.fstat(fd).st_size - offset, access=mmap.ACCESS_READ, offset=offset)
+        self._data_start = LENGTH_BYTES + int.from_bytes(self._contents[:LENGTH_BYTES], "little")
+        self._index = msgspec.msgpack.decode(self._contents[LENGTH_BYTES : self._data_start], type=AdapterIndex)
+
+    def factors(self, module: str, shape: tuple[int, int]) -> tuple[NDArray[Any], NDArray[Any], float]:
+        """A, B and their scale. A module that the adapter leaves alone has the rank 0."""
+        entry, (outputs, inputs) = self._index.get(module, _UNADAPTED), shape
+        start = self._data_start + entry.start
+        a: NDArray[Any] = np.ndarray((entry.rank, inputs), self._dtype, self._contents, start)
+        return a, np.ndarray((outputs, entry.rank), self._dtype, self._contents, start + a.nbytes), entry.scale
