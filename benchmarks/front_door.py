@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.servers import Server, launch
-from engine_wire.messages.rank_messages import Briefing, TokenRules
+from engine_wire.messages.rank_messages import SamplingMetadata, TokenRules
 from engine_wire.options.sampling_params import SamplingParams
-from workers.sampling.chain import Chain, Turn
+from workers.sampling.chain import SamplerChain, SamplingContext
 
 # From a SillyTavern request that once killed another server.
 ROLE_PLAY = {"temperature": 0.5, "top_p": 0.9, "top_k": 1, "repetition_penalty": 1.1, "dry_multiplier": 0.64}
@@ -47,9 +47,11 @@ def _step_ms(server: Server, prompt: list[int], fields: dict[str, Any]) -> float
 
 def _sampler_ms(history: list[int], fields: dict[str, Any]) -> float:
     """With no breakers, which would only end DRY's search sooner."""
-    chain = Chain(Briefing(SamplingParams(seed=0, **fields), TokenRules()))
+    chain = SamplerChain(SamplingMetadata(SamplingParams(seed=0, **fields), TokenRules()))
     logits, prompt = 3 * np.random.default_rng(0).standard_normal(_VOCAB_SIZE, np.float32), np.array(history)
-    return 10 * statistics.median(timeit.repeat(lambda: chain.sample(logits, Turn(0, 0, prompt)), number=100))
+    return 10 * statistics.median(
+        timeit.repeat(lambda: chain.sample(logits, SamplingContext(0, 0, prompt)), number=100)
+    )
 
 
 def _time_samplers(server: Server, num_rounds: int) -> None:

@@ -18,7 +18,7 @@ import msgspec
 from llguidance import LLTokenizer
 
 from client.inputs.grammar.checker import answer
-from client.inputs.grammar.checker_link import Verdict
+from client.inputs.grammar.checker_link import CompileResult
 from engine_wire.errors import InvalidRequestError
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
@@ -34,11 +34,11 @@ _VALIDATORS = (
 )
 
 
-def verdict_on(tokenizer: LLTokenizer, schema: Any, *, is_strict: bool) -> Verdict:
+def compile_schema_of(tokenizer: LLTokenizer, schema: Any, *, is_strict: bool) -> CompileResult:
     try:
         guide = SamplingParams.parse({"guided_json": schema}).guided_json
     except InvalidRequestError as error:
-        return Verdict(problem=str(error))
+        return CompileResult(problem=str(error))
     return answer(tokenizer, msgspec.json.encode(("guided_json", guide, is_strict)))
 
 
@@ -73,16 +73,16 @@ def main() -> None:
     for path in sorted(arguments.folder.glob("data/*/*.json"))[:: arguments.every]:
         name, schema = f"{path.parent.name}---{path.name}", json.loads(path.read_bytes())
         start_s = time.perf_counter()
-        verdict = verdict_on(tokenizer, schema, is_strict=False)
+        result = compile_schema_of(tokenizer, schema, is_strict=False)
         times_s.append(time.perf_counter() - start_s)
-        if verdict.grammar is None:
-            print(f"{name}: refused: {verdict.problem}")
+        if result.grammar is None:
+            print(f"{name}: refused: {result.problem}")
             continue
-        kind = "in full" if verdict_on(tokenizer, schema, is_strict=True).grammar else "in part"
+        kind = "in full" if compile_schema_of(tokenizer, schema, is_strict=True).grammar else "in part"
         counts[f"schemas enforced {kind}"] += 1
         cases = arguments.folder / "maskbench/data" / name
         for case in json.loads(cases.read_bytes()).get("tests", ()) if cases.exists() else ():
-            outcome = outcome_of(tokenizer, verdict.grammar, case["data"], is_valid=case["valid"])
+            outcome = outcome_of(tokenizer, result.grammar, case["data"], is_valid=case["valid"])
             outcome = f"{'valid' if case['valid'] else 'invalid'} instances {outcome}"
             counts[f"schemas enforced {kind}: {outcome}"] += 1
             if outcome == "valid instances stopped" or (outcome, kind) == ("invalid instances passed", "in full"):

@@ -22,7 +22,7 @@ from benchmarks.load import WORKLOADS, Workload
 from benchmarks.servers import Server, launch, wait_for_quiet
 from client.models.config import describe_model
 from client.models.files import ModelFiles
-from engine_wire.faults.progress import Board
+from engine_wire.faults.progress import ProgressTable
 from engine_wire.messages.rank_messages import Row
 from engine_wire.model.sharding import shards_of
 from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
@@ -47,17 +47,17 @@ _PARTS = {
     "add_norm": "norms",
     "norm_heads": "norms",
 }
-_TAPE_WORDS, _NUM_BLOCKS = 2**21, 512
+_GRAPH_WORDS, _NUM_BLOCKS = 2**21, 512
 _CHUNK_TOKENS = EngineConfig().max_num_batched_tokens
 _REPLAYED_TOKENS = 64  # in a round, if a step has fewer
 
 
 @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
-def _replay(pool: Ints, tape: Ints, spent_ns: Ints) -> None:
+def _replay(pool: Ints, graph: Ints, spent_ns: Ints) -> None:
     """Add each job's time at the place where it is on the tape."""
     start = threads.FIRST_JOB
-    while start < tape[threads.TAPE_LENGTH]:
-        job, before_ns = at(tape, start), now_ns()
+    while start < graph[threads.GRAPH_LENGTH]:
+        job, before_ns = at(graph, start), now_ns()
         arguments = address_of(job) + 8 * threads.JOB_ARGUMENTS
         threads.run_job(pool, job[threads.JOB_TASKS], job[threads.JOB_FUNCTION], arguments)
         spent_ns[start] += now_ns() - before_ns
@@ -69,8 +69,8 @@ class Stopwatch:
 
     def __init__(self, config: EngineConfig) -> None:
         spec = describe_model(ModelFiles(config.model), config)
-        shards, slot = shards_of(spec, 1), Board(os.memfd_create("board"), 1).slots[0]
-        self._pool, self._tape = threads.start_pool(usable_cores()), np.zeros(_TAPE_WORDS, np.int64)
+        shards, slot = shards_of(spec, 1), ProgressTable(os.memfd_create("board"), 1).slots[0]
+        self._pool, self._graph = threads.start_pool(usable_cores()), np.zeros(_GRAPH_WORDS, np.int64)
         self._stretches: list[tuple[str, int, int]] = []
         weights = Arena(os.memfd_create("weights"), 8 * shards[0].num_weights)
         self._kernels = CpuKernels(spec.dtype, self._pool, weights, os.memfd_create("cache"))
@@ -81,9 +81,9 @@ class Stopwatch:
 
     def __getattr__(self, name: str) -> Any:
         def noted(*arguments: Any) -> Any:
-            start = self._tape[threads.TAPE_LENGTH]
+            start = self._graph[threads.GRAPH_LENGTH]
             result = getattr(self._kernels, name)(*arguments)
-            self._stretches.append((_PARTS[name], start, self._tape[threads.TAPE_LENGTH]))
+            self._stretches.append((_PARTS[name], start, self._graph[threads.GRAPH_LENGTH]))
             return result
 
         return noted if name in _PARTS else getattr(self._kernels, name)
@@ -103,15 +103,15 @@ class Stopwatch:
         inputs = self._kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
         x = self._model.embedding.embed(batch.token_ids)
 
-        self._stretches, self._pool[threads.TAPE] = [], self._tape.ctypes.data
-        self._tape[[threads.TAPE_LENGTH, threads.TAPE_CAPACITY]] = threads.FIRST_JOB, _TAPE_WORDS
+        self._stretches, self._pool[threads.GRAPH] = [], self._graph.ctypes.data
+        self._graph[[threads.GRAPH_LENGTH, threads.GRAPH_CAPACITY]] = threads.FIRST_JOB, _GRAPH_WORDS
         last = self._model.forward(x, self._caches, StepContext(inputs, None))[batch.sampled_tokens]
         self._model.head.logits(last)
-        self._pool[threads.TAPE] = 0
+        self._pool[threads.GRAPH] = 0
 
-        spent_ns, num_replays = np.zeros_like(self._tape), -(-_REPLAYED_TOKENS // (end - start))
+        spent_ns, num_replays = np.zeros_like(self._graph), -(-_REPLAYED_TOKENS // (end - start))
         for _ in range(num_replays):
-            _replay(self._pool, self._tape, spent_ns)
+            _replay(self._pool, self._graph, spent_ns)
         spent_ms: Counter[str] = Counter()
         for part, first, stop in self._stretches:
             spent_ms[part] += spent_ns[first:stop].sum() / num_replays / 1e6

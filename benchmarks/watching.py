@@ -22,9 +22,9 @@ from client.models.files import ModelFiles
 from engine_proc.core.faults.diagnosis import RankView
 from engine_proc.core.faults.stragglers import Stragglers
 from engine_proc.core.faults.watchdog import Watchdog
-from engine_wire.faults.progress import Board, Collective, Phase, Slot
+from engine_wire.faults.progress import Collective, Phase, ProgressSlot, ProgressTable
 from engine_wire.options.config import HANG_TIMEOUT_S, EngineConfig
-from engine_wire.system.processes import look_at
+from engine_wire.system.processes import process_state
 from engine_wire.system.resources import usable_cores
 from engine_wire.transport.reactor import TICK_S
 from launcher.drill.streams import Story
@@ -55,7 +55,7 @@ def write_all_reduces(words: Ints, count: int) -> None:
         leave(words)
 
 
-def write_one_step(slot: Slot, words: Ints, num_layers: int, tp: int) -> None:
+def write_one_step(slot: ProgressSlot, words: Ints, num_layers: int, tp: int) -> None:
     slot.begin(0, 1, Phase.FORWARD)
     for layer in range(num_layers):
         slot.set_layer(layer)
@@ -70,13 +70,13 @@ def write_one_step(slot: Slot, words: Ints, num_layers: int, tp: int) -> None:
 
 def measure(server: Server, tp: int, num_layers: int) -> str:
     step_s = statistics.median(server.target.measure(WORKLOADS["single"]).gaps_s)
-    slots = Board(os.memfd_create("board"), tp).slots
+    slots = ProgressTable(os.memfd_create("board"), tp).slots
     pids = [rank["pid"] for rank in server.json("/status")["ranks"]]
     watchdog, stragglers = Watchdog(HANG_TIMEOUT_S["cpu"], TICK_S), Stragglers([1] * tp)
 
     def tick() -> None:
         slots[0].count_work()
-        processes = [look_at(pid, all_threads=False) for pid in pids]
+        processes = [process_state(pid, all_threads=False) for pid in pids]
         watchdog.tick([RankView(rank, processes[rank], slot.read(), 0, True) for rank, slot in enumerate(slots)])
 
     write_all_reduces(words := np.frombuffer(slots[0].words, np.int64), 1)

@@ -34,7 +34,7 @@ async def in_thread(work: Callable[[], Result]) -> Result:
     return await asyncio.wrap_future(start_thread(work))
 
 
-class Worker:
+class BackgroundWriter:
     """A thread that runs jobs in order while its `with` block lasts. It drops none."""
 
     def __init__(self, name: str, on_error: Callable[[Exception], None]) -> None:
@@ -60,7 +60,7 @@ class Worker:
                 self._on_error(error)
 
 
-class Scribe(Worker):
+class Scribe(BackgroundWriter):
     """The worker that writes to the log, which blocks when nobody reads it. Give it nothing else to do.
 
     When it is far behind it drops new messages, and says how many once the log moves again.

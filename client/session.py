@@ -12,23 +12,23 @@ from typing import Any
 import msgspec
 
 from client.incidents.injection import checked_fault
-from client.incidents.store import IncidentLog
-from client.inputs.canaries import build_controls
+from client.incidents.store import IncidentStore
+from client.inputs.canaries import build_canaries
 from client.inputs.chat import ChatTemplate, processors_template, read_template
 from client.inputs.grammar.checker_link import GrammarLink
 from client.inputs.images import ImageReader
 from client.inputs.prompt_types import Input
 from client.inputs.request_builder import RequestBuilder
-from client.inputs.token_rules import RuleMaker
+from client.inputs.token_rules import TokenRulesBuilder
 from client.inputs.tokenizer import Tokenizer
 from client.lora.registry import Adapters, named_paths
 from client.models.config import describe_model
 from client.models.files import ModelFiles
-from client.models.generation_config import Defaults
+from client.models.generation_config import GenerationDefaults
 from client.models.tied_head import with_stored_head
 from client.outputs.inbox import Inboxes
 from client.supervisor.connection import Connection
-from client.supervisor.engine_supervisor import EngineKeeper
+from client.supervisor.engine_supervisor import EngineSupervisor
 from client.supervisor.journal import Sink, pixel_bytes_of
 from client.supervisor.quarantine import Quarantine
 from client.telemetry.collector import Telemetry
@@ -63,8 +63,8 @@ class Session:
             raise StartupError(f"Invalid option: {error}") from None
         self.first_adapters = named_paths(self.config)
         self.adapters = Adapters(self.config)
-        self.incident_log = IncidentLog(self.config.incident_dir)
-        self.telemetry = Telemetry(self.incident_log.scribe)
+        self.incident_store = IncidentStore(self.config.incident_dir)
+        self.telemetry = Telemetry(self.incident_store.scribe)
         self.inboxes = Inboxes()
         self._quarantine = Quarantine()
         self._pid = os.getpid()
@@ -81,15 +81,17 @@ class Session:
         files = ModelFiles(self.config.model)
         spec = describe_model(files, self.config)
         own_template = read_template(self.config.chat_template) or (processors_template(files) if spec.vision else None)
-        defaults = Defaults(files.read_settings("generation_config.json"), spec.vocab_size)
+        defaults = GenerationDefaults(files.read_settings("generation_config.json"), spec.vocab_size)
         files.fetch_weights()
         self._spec = spec = msgspec.structs.replace(with_stored_head(spec), tokenizer_fd=create_tokenizer_file())
         with self._lock:
             if self._state != "starting" or self._connection:
                 os.close(spec.tokenizer_fd)
                 raise StartupError("An engine can be started only once.")
-            keeper = EngineKeeper(self.config, spec, self.incident_log, self._quarantine, self.adapters, self.telemetry)
-            self._connection = connection = Connection(keeper, self.incident_log, self.adapters)
+            supervisor = EngineSupervisor(
+                self.config, spec, self.incident_store, self._quarantine, self.adapters, self.telemetry
+            )
+            self._connection = connection = Connection(supervisor, self.incident_store, self.adapters)
         grammars = GrammarLink(spec)
         connection.ended.add_done_callback(lambda _: grammars.close())
         weakref.finalize(connection, os.close, spec.tokenizer_fd).atexit = False
@@ -101,14 +103,14 @@ class Session:
             placeholder = images.placeholder if images else ""
             template = ChatTemplate(tokenizer.wrapper, own_template, self.config.tool_call_parser, placeholder)
             self._load_first_adapters(spec)
-            keeper.ready.result()
-            rules = RuleMaker(tokenizer, grammars)
-            builder = RequestBuilder(tokenizer, template, rules, defaults, keeper.capacity, self.adapters, images)
-            controls = build_controls(builder, defaults, self.config.block_size)
+            supervisor.ready.result()
+            rules = TokenRulesBuilder(tokenizer, grammars)
+            builder = RequestBuilder(tokenizer, template, rules, defaults, supervisor.capacity, self.adapters, images)
+            canaries = build_canaries(builder, defaults, self.config.block_size)
         except BaseException:
             connection.close()
             raise
-        connection.post(Setup(tokenizer.vocabulary, controls))
+        connection.post(Setup(tokenizer.vocabulary, canaries))
         self._builder = builder
         with self._lock:
             if self._state == "starting":
@@ -120,8 +122,8 @@ class Session:
             return self._state
         if isinstance(self._connection.error, EngineFailedError):
             return "failed"
-        keeper = self._connection.keeper
-        is_recovering = keeper.casebook.is_open or keeper.status.state == "recovering"
+        supervisor = self._connection.supervisor
+        is_recovering = supervisor.incident_tracker.is_open or supervisor.status.state == "recovering"
         return "recovering" if is_recovering and self._state == "serving" else self._state
 
     @property
@@ -182,13 +184,13 @@ class Session:
     @property
     def num_outstanding(self) -> int:
         """Those that are unfinished, and those on their way to the journal."""
-        return self._num_submitted - self._connection.keeper.dispatcher.journal.num_left if self._connection else 0
+        return self._num_submitted - self._connection.supervisor.dispatcher.journal.num_left if self._connection else 0
 
     def prepare(self, prompts: Sequence[Input], params: Params, tenant: bytes = b"") -> list[Request]:
         """Tokenize and check every prompt, so that a call runs whole or not at all."""
         builder = self.builder
         assert self._connection is not None
-        num_blocks = self._connection.keeper.capacity.num_blocks
+        num_blocks = self._connection.supervisor.capacity.num_blocks
         self._check_queue()  # already here, so that an overloaded server does not tokenize what it will refuse
         if not isinstance(params, Sequence):
             requests = builder.build(prompts, params or SamplingParams())
@@ -233,10 +235,10 @@ class Session:
         """Once, and in place of any request. An engine that is lost meanwhile never answers."""
         assert self._connection is not None
         self._connection.post(replay)
-        return self._connection.keeper.replayed
+        return self._connection.supervisor.replayed
 
     def snapshot(self) -> Status:
-        status = self._connection.keeper.snapshot() if self._connection else Status()
+        status = self._connection.supervisor.snapshot() if self._connection else Status()
         return msgspec.structs.replace(status, state=self.state)
 
     def status(self) -> dict[str, Any]:
@@ -244,7 +246,7 @@ class Session:
         return plain | ({"adapters": self.adapters.describe()} if self.config.enable_lora else {})
 
     def incidents(self) -> list[dict[str, Any]]:
-        return [_as_json(incident) for incident in self.incident_log.all()]
+        return [_as_json(incident) for incident in self.incident_store.all()]
 
     def stacks(self) -> Future[dict[int, str]]:
         answer: Future[dict[int, str]] = Future()
@@ -276,8 +278,8 @@ class Session:
     def _check_queue(self) -> None:
         """The engine's counts lag, so until it says that some request has to wait, every seat is taken to be usable."""
         assert self._connection is not None
-        keeper, limit = self._connection.keeper, self.config.max_waiting_requests
-        counts = keeper.status.requests
+        supervisor, limit = self._connection.supervisor, self.config.max_waiting_requests
+        counts = supervisor.status.requests
         num_running = counts.running if counts.waiting or counts.swapped else self.config.max_num_seqs
         if (num_waiting := self.num_outstanding - num_running) >= limit:
             raise QueueFullError(
@@ -286,7 +288,7 @@ class Session:
 
     def _check_pixels(self) -> None:
         assert self._connection is not None
-        num_bytes = self._pixel_bytes_submitted - self._connection.keeper.dispatcher.journal.pixel_bytes_left
+        num_bytes = self._pixel_bytes_submitted - self._connection.supervisor.dispatcher.journal.pixel_bytes_left
         if num_bytes >= MAX_QUEUED_PIXEL_BYTES:
             raise QueueFullError(
                 f"Unfinished requests hold {num_bytes} bytes of images, and the limit is {MAX_QUEUED_PIXEL_BYTES}. "

@@ -1,7 +1,7 @@
 import os
 import traceback
 
-from engine_proc.engine import Engine
+from engine_proc.engine import EngineCore
 from engine_wire.messages.launch import EngineLaunch
 from engine_wire.system.processes import become_child
 from engine_wire.system.stacks import offer_stack
@@ -9,7 +9,7 @@ from engine_wire.system.stacks import offer_stack
 launch = become_child("lockstep-engine", EngineLaunch)
 offer_stack(launch.stack_file)
 try:
-    Engine(launch).run()
+    EngineCore(launch).run()
 except Exception:
     # Its state cannot be trusted now. The client reads this, and starts another engine.
     os.write(launch.stack_file, traceback.format_exc().encode(errors="replace"))

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from engine_proc.executor.protocols import Dump
+from engine_proc.executor.protocols import PendingStackDump
 from engine_wire.messages.client_messages import (
     Abort,
     ClientHeartbeat,
@@ -35,11 +35,11 @@ class ClientLink:
     """It sends heartbeats and stacks, and queues commands, whatever the engine is waiting for."""
 
     def __init__(
-        self, reactor: Reactor, address: str, status: Callable[[], Status], dump_stacks: Callable[[], Dump]
+        self, reactor: Reactor, address: str, status: Callable[[], Status], dump_stacks: Callable[[], PendingStackDump]
     ) -> None:
         self.commands: deque[Command] = deque()
         self._dump_stacks = dump_stacks
-        self._dump: Dump | None = None
+        self._dump: PendingStackDump | None = None
         self._reactor = reactor
         self._status = status
         self._channel: Dialer[FromEngine, ToEngine] = Dialer(address, ToEngine)

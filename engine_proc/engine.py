@@ -9,9 +9,9 @@ from engine_proc.core.faults.recovery import Recovery
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_proc.diagnostics.replayer import run_again
 from engine_proc.executor.deployment import Deployment
-from engine_proc.executor.protocols import Dump
+from engine_proc.executor.protocols import PendingStackDump
 from engine_proc.executor.rank_group import RankFaultError, RankGroup
-from engine_proc.supervisor import Supervisor
+from engine_proc.rank_supervisor import RankSupervisor
 from engine_wire.errors import LockstepError
 from engine_wire.messages.client_messages import (
     Abort,
@@ -25,7 +25,7 @@ from engine_wire.messages.client_messages import (
     Request,
     ServerFault,
     Setup,
-    StepFacts,
+    StepStats,
     Vocabulary,
 )
 from engine_wire.messages.launch import EngineLaunch
@@ -37,7 +37,7 @@ _LAST_WORDS_TIMEOUT_S = 60.0
 _LOADING_NOTICE_TICKS = 30
 
 
-class Engine:
+class EngineCore:
     def __init__(self, launch: EngineLaunch) -> None:
         self._launch = launch
         self._reactor = Reactor()
@@ -47,7 +47,7 @@ class Engine:
         self._recovery = Recovery(self._scheduler, lambda: self._client.send(ServerFault()))
         self._injector = Injector()
         self._deployment: Deployment | None = None
-        self._supervisor: Supervisor | None = None
+        self._supervisor: RankSupervisor | None = None
         self._is_ready = False
         self._vocabulary: Vocabulary | None = None
         self._reactor.every(_LOADING_NOTICE_TICKS, self._report_loading)
@@ -64,9 +64,9 @@ class Engine:
         if self._deployment:
             self._deployment.close()
 
-    def _start(self) -> tuple[RankGroup, Supervisor]:
+    def _start(self) -> tuple[RankGroup, RankSupervisor]:
         self._deployment = deployment = Deployment(self._reactor, self._launch, self._client.send)
-        self._supervisor = Supervisor(deployment, self._scheduler, self._recovery, self._client.send)
+        self._supervisor = RankSupervisor(deployment, self._scheduler, self._recovery, self._client.send)
         self._supervisor.start(is_first_engine=self._launch.predecessor is None)
         assert deployment.size is not None
         self._is_ready = True
@@ -74,7 +74,7 @@ class Engine:
         self._client.send(Ready(deployment.size.max_model_len, deployment.size.num_blocks, deployment.weights.known))
         return deployment.group, self._supervisor
 
-    def _serve(self, group: RankGroup, supervisor: Supervisor) -> None:
+    def _serve(self, group: RankGroup, supervisor: RankSupervisor) -> None:
         client, recovery = self._client, self._recovery
         while True:
             plan = None
@@ -93,21 +93,21 @@ class Engine:
                     continue
                 plan = recovery.plan(group.epoch, group.tp)
                 armed = self._injector.arm(plan, recovery.prompt_of)
-                result = group.run(armed, recovery.patience(plan))
-                if verdict := recovery.objection(plan, result.samples):
-                    raise RankFaultError(verdict, group.views())
+                result = group.run(armed, recovery.timeout_multiplier(plan))
+                if diagnosis := recovery.objection(plan, result.samples):
+                    raise RankFaultError(diagnosis, group.views())
             except RankFaultError as fault:
                 supervisor.recover(fault, plan)
             else:
                 outcome = recovery.commit(plan, result.samples, result.scores, was_slow=result.was_slow)
                 supervisor.review(plan, outcome, result.busy_s)
-                facts = StepFacts(result.duration_s, result.busy_s, list(plan.briefings))
+                facts = StepStats(result.duration_s, result.busy_s, list(plan.sampling_metadata))
                 client.send(Report(self._status(), outcome.outputs, facts))
 
     def _apply(self, command: Command) -> None:
         match command:
-            case Setup(vocabulary, controls):
-                self._vocabulary, self._recovery.controls = vocabulary, controls
+            case Setup(vocabulary, canaries):
+                self._vocabulary, self._recovery.canaries = vocabulary, canaries
             case Request():
                 assert self._vocabulary is not None, "the vocabulary comes first"
                 self._scheduler.add(command, self._vocabulary)
@@ -138,7 +138,7 @@ class Engine:
             backends=deployment.backends if deployment else self._before.backends,
         )
 
-    def _dump_stacks(self) -> Dump:
+    def _dump_stacks(self) -> PendingStackDump:
         if self._deployment is None:
             return StackDump(self._reactor, {}, may_wake=False)
         return self._deployment.group.ranks.dump_stacks(may_wake=False)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from engine_proc.core.faults.diagnosis import RankView, Verdict, reconsider
+from engine_proc.core.faults.diagnosis import Diagnosis, RankView, rediagnose
 from engine_proc.core.faults.row_faults import RowFault
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_proc.executor.deployment import Deployment
@@ -22,60 +22,60 @@ class IncidentWriter:
         self._deployment = deployment
         self._scheduler = scheduler
 
-    def of_fault(self, fault: RankFaultError, rows: Sequence[Row]) -> tuple[Incident, Verdict]:
+    def of_fault(self, fault: RankFaultError, rows: Sequence[Row]) -> tuple[Incident, Diagnosis]:
         """Call it before any rank is killed. The verdict gains what else fails while the stacks are read."""
         group = self._deployment.group
-        incident = self._sketch(fault.verdict, fault.views, rows)
+        incident = self._sketch(fault.diagnosis, fault.views, rows)
         stacks = group.ranks.dump_stacks(may_wake=True).wait()
-        verdict, views = reconsider(fault.verdict, fault.views, group.views())
-        verdict = group.ranks.judge_hosts() or verdict
+        diagnosis, views = rediagnose(fault.diagnosis, fault.views, group.views())
+        diagnosis = group.ranks.diagnose_hosts() or diagnosis
         stacks |= {view.rank: view.failure.traceback for view in views if view.failure}
         incident = replace(
             incident,
-            kind=verdict.kind,
-            ranks=verdict.ranks,
-            summary=" ".join([verdict.summary, *_whereabouts(verdict, views, stacks)]),
+            kind=diagnosis.kind,
+            ranks=diagnosis.ranks,
+            summary=" ".join([diagnosis.summary, *_whereabouts(diagnosis, views, stacks)]),
             processes={view.rank: view.process for view in views},
             stacks=dict(sorted(stacks.items())),
             flight_records=group.ranks.flight_records(),
         )
-        return incident, verdict
+        return incident, diagnosis
 
-    def of_straggler(self, verdict: Verdict, rows: Sequence[Row]) -> Incident:
-        return self._sketch(verdict, self._deployment.group.views(), rows)
+    def of_straggler(self, diagnosis: Diagnosis, rows: Sequence[Row]) -> Incident:
+        return self._sketch(diagnosis, self._deployment.group.views(), rows)
 
     def of_guilty_row(self, fault: RowFault) -> Incident:
         request_id = fault.row.request_id
         summary = f"Request {request_id} keeps failing at one place, and a control without it passes. {fault.error}"
         incident = self._of_rows(
-            Verdict("bad_request", (), summary, 0.0), [fault], "It kept failing; failed the request."
+            Diagnosis("bad_request", (), summary, 0.0), [fault], "It kept failing; failed the request."
         )
         return replace(incident, guilty_request=request_id)
 
     def of_mended_rows(self, faults: Sequence[RowFault]) -> Incident:
         rows = "one row" if len(faults) == 1 else f"{len(faults)} rows"
         summary = f"A step failed in {rows}, which passed when run again; no request is to blame. {faults[0].error}"
-        return self._of_rows(Verdict("rank_error", (), summary, 0.0), faults, "They passed.")
+        return self._of_rows(Diagnosis("rank_error", (), summary, 0.0), faults, "They passed.")
 
-    def _of_rows(self, verdict: Verdict, faults: Sequence[RowFault], ending: str) -> Incident:
-        incident = self._sketch(verdict, self._deployment.group.views(), [fault.row for fault in faults])
+    def _of_rows(self, diagnosis: Diagnosis, faults: Sequence[RowFault], ending: str) -> Incident:
+        incident = self._sketch(diagnosis, self._deployment.group.views(), [fault.row for fault in faults])
         return replace(incident, recovered_after_s=0.0, timeline=(Event(0.0, f"Ran the rows again. {ending}"),))
 
-    def _sketch(self, verdict: Verdict, views: Sequence[RankView], rows: Sequence[Row]) -> Incident:
+    def _sketch(self, diagnosis: Diagnosis, views: Sequence[RankView], rows: Sequence[Row]) -> Incident:
         deployment, group = self._deployment, self._deployment.group
         return Incident(
-            kind=verdict.kind,
-            ranks=verdict.ranks,
+            kind=diagnosis.kind,
+            ranks=diagnosis.ranks,
             epoch=group.epoch,
             step=max(self._scheduler.num_steps, *(view.progress.step for view in views)),
-            summary=verdict.summary,
-            detected_after_s=verdict.detected_after_s,
+            summary=diagnosis.summary,
+            detected_after_s=diagnosis.detected_after_s,
             requests=tuple(map(self._record, rows)),
             hosts={status.rank: status.host for status in group.statuses()},
             progress={view.rank: view.progress for view in views},
             processes={view.rank: view.process for view in views},
             heartbeat_ages_s=group.heartbeat_ages_s(),
-            collectives={view.rank: group.ranks.slot(view.rank).recent_collectives() for view in views},
+            collectives={view.rank: group.ranks.progress_slot(view.rank).recent_collectives() for view in views},
             config=msgspec.to_builtins(deployment.config) | msgspec.to_builtins(deployment.backends),
         )
 
@@ -88,11 +88,11 @@ class IncidentWriter:
         return record
 
 
-def _whereabouts(verdict: Verdict, views: Sequence[RankView], stacks: dict[int, str]) -> list[str]:
+def _whereabouts(diagnosis: Diagnosis, views: Sequence[RankView], stacks: dict[int, str]) -> list[str]:
     sentences = []
-    for rank in verdict.ranks if verdict.kind in ("rank_hung", "rank_dead") else ():
+    for rank in diagnosis.ranks if diagnosis.kind in ("rank_hung", "rank_dead") else ():
         if line := innermost_line(stacks[rank]):
             process = views[rank].process
             activity = "ended" if process.exit_code is not None else _ACTIVITIES.get(process.state.upper(), "is")
-            sentences.append(f"{'It' if len(verdict.ranks) == 1 else f'Rank {rank}'} {activity} in `{line}`.")
+            sentences.append(f"{'It' if len(diagnosis.ranks) == 1 else f'Rank {rank}'} {activity} in `{line}`.")
     return sentences

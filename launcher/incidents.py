@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from client.incidents.files import IncidentFolder, read_incident
 from client.incidents.report import incident_report, table, text
 from engine_wire.errors import LockstepError
-from engine_wire.faults.incidents import Brief, Incident
+from engine_wire.faults.incidents import Incident, IncidentSummary
 from launcher.export import save_page
 from launcher.flags import add_flags, read_flags
 from launcher.output import add_json_flag, print_json
@@ -76,11 +76,11 @@ def _export(arguments: argparse.Namespace) -> None:
 
 def _show(arguments: argparse.Namespace) -> None:
     source = _source(arguments)
-    found: Incident | list[Brief]
+    found: Incident | list[IncidentSummary]
     if arguments.id is not None:
         found = find(arguments)
     elif isinstance(source, Remote):
-        found = source.get("/incidents", list[Brief])
+        found = source.get("/incidents", list[IncidentSummary])
     else:
         found = _list(source, must_exist=bool(arguments.incident_dir))
 
@@ -94,7 +94,7 @@ def _show(arguments: argparse.Namespace) -> None:
         print(f"No incidents in {source.path}. See --incident-dir and --port.")
 
 
-def _list(folder: IncidentFolder, must_exist: bool) -> list[Brief]:
+def _list(folder: IncidentFolder, must_exist: bool) -> list[IncidentSummary]:
     try:
         paths = folder.files() if must_exist or folder.path.exists() else []
     except OSError as error:
@@ -108,7 +108,7 @@ def _list(folder: IncidentFolder, must_exist: bool) -> list[Brief]:
     return sorted(briefs, key=lambda brief: brief.created)
 
 
-def _render(briefs: list[Brief]) -> RenderableType:
+def _render(briefs: list[IncidentSummary]) -> RenderableType:
     rows = table("id (UTC)", "kind", "ranks", "summary")
     for column in rows.columns[:3]:
         column.no_wrap = True

@@ -10,7 +10,7 @@ from rich.live import Live
 
 from client.incidents.report import grouped_stacks, moment, table, text
 from engine_wire.errors import LockstepError
-from engine_wire.faults.incidents import Brief
+from engine_wire.faults.incidents import IncidentSummary
 from engine_wire.messages.status import Status
 from launcher.flags import add_flags, read_flags
 from launcher.remote import Remote
@@ -21,7 +21,7 @@ _WATCH_S = 1.0
 @dataclass(frozen=True)
 class _Snapshot:
     status: Status
-    incidents: list[Brief]
+    incidents: list[IncidentSummary]
     stacks: dict[int, str] | None
 
     def as_json(self) -> str:
@@ -42,7 +42,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
     def look() -> _Snapshot:
         stacks = remote.get("/stacks", dict[int, str]) if arguments.stacks else None
-        return _Snapshot(remote.get("/status", Status), remote.get("/incidents", list[Brief]), stacks)
+        return _Snapshot(remote.get("/status", Status), remote.get("/incidents", list[IncidentSummary]), stacks)
 
     def view(snapshot: _Snapshot) -> RenderableType:
         return text(snapshot.as_json()) if arguments.json else _render(snapshot)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine_wire.errors import StartupError
-from engine_wire.faults.progress import Board, Slot
+from engine_wire.faults.progress import ProgressSlot, ProgressTable
 from engine_wire.messages.client_messages import Failure, Notice
 from engine_wire.messages.launch import MAX_PACKET_BYTES, Fork, Forked, FromForkServer, Prepared, RankLaunch
 from engine_wire.messages.status import Backends
@@ -70,10 +70,10 @@ def _fork_orphan() -> int:
     return 0
 
 
-def _await_adoption(slot: Slot) -> None:
+def _await_adoption(progress_slot: ProgressSlot) -> None:
     """If the fork server dies before it reports our pid, the engine cannot end us. Then we must touch nothing."""
     for _ in range(round(_ADOPTION_TIMEOUT_S / _POLL_S)):
-        if slot.owner == os.getpid():
+        if progress_slot.owner == os.getpid():
             return
         time.sleep(_POLL_S)
     os._exit(1)
@@ -81,12 +81,12 @@ def _await_adoption(slot: Slot) -> None:
 
 def _become_rank(launch: RankLaunch, backends: Backends, grammars: Grammars, request: Fork) -> NoReturn:
     try:
-        board = Board(launch.files.board, launch.config.tp)
-        _await_adoption(board.slots[request.rank])
+        progress_table = ProgressTable(launch.files.progress_table, launch.config.tp)
+        _await_adoption(progress_table.slots[request.rank])
         die_with(launch.parent_pid, f"lockstep-rank{request.rank}")
         keep_shared_memory_out_of_core_dumps()
         offer_stack(launch.files.stacks[request.rank])
-        Rank(launch, backends, grammars, board, request.rank, request.epoch).run()
+        Rank(launch, backends, grammars, progress_table, request.rank, request.epoch).run()
     except BaseException:
         traceback.print_exc()
     os._exit(1)

@@ -6,15 +6,15 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
-from engine_wire.faults.progress import Board, Phase
+from engine_wire.faults.progress import Phase, ProgressTable
 from engine_wire.messages.block_tables import BlockTables
 from engine_wire.messages.launch import RankLaunch
 from engine_wire.messages.rank_messages import (
     AllocateCache,
+    BlockCopy,
     CacheAllocated,
     FromRank,
     Loaded,
-    Move,
     RankFailed,
     StepDone,
     StepPlan,
@@ -32,14 +32,20 @@ from workers.sampling.sampler import Samplers
 
 class Rank:
     def __init__(
-        self, launch: RankLaunch, backends: Backends, grammars: Grammars, board: Board, rank: int, epoch: int
+        self,
+        launch: RankLaunch,
+        backends: Backends,
+        grammars: Grammars,
+        progress_table: ProgressTable,
+        rank: int,
+        epoch: int,
     ) -> None:
         self._launch = launch
         self._backends = backends
         self._rank = rank
         self._epoch = epoch
-        self._board = board
-        self._slot = self._board.slots[rank]
+        self._progress_table = progress_table
+        self._progress_slot = self._progress_table.slots[rank]
         self._channel: Dialer[FromRank, ToRank] = Dialer(launch.engine_address, ToRank, launch.engine_keys)
         self._tables = BlockTables()
         self._samplers = Samplers(grammars)
@@ -66,15 +72,15 @@ class Rank:
             self._rank,
             f"{name}: {error}".splitlines()[0],  # CUDA's errors go on with advice, which the traceback keeps
             "".join(traceback.format_exception(error)),
-            in_collective=self._slot.read().in_collective,
+            in_collective=self._progress_slot.read().in_collective,
             is_out_of_memory=isinstance(error, MemoryError) or name == "OutOfMemoryError",  # the second is torch's
         )
         self._channel.send(failure)
-        self._board.abort_flag[0] = 1
+        self._progress_table.abort_flag[0] = 1
 
     def _load(self) -> Runner:
-        self._slot.begin(self._epoch, 0, Phase.LOADING)
-        runner = create_runner(self._launch, self._backends, self._rank, self._board)
+        self._progress_slot.begin(self._epoch, 0, Phase.LOADING)
+        runner = create_runner(self._launch, self._backends, self._rank, self._progress_table)
         self._channel.send(Loaded(self._epoch, self._rank, runner.finish_loading()))
         return runner
 
@@ -88,28 +94,28 @@ class Rank:
                 runner.allocate_cache(command.num_blocks, command.num_swap_blocks)
                 answer = CacheAllocated(self._epoch, self._rank)
             else:
-                self._slot.begin(self._epoch, command.step, Phase.FORWARD)
+                self._progress_slot.begin(self._epoch, command.step, Phase.FORWARD)
                 answer = self._step(runner, command)
-            self._slot.set_phase(Phase.IDLE)
+            self._progress_slot.set_phase(Phase.IDLE)
             self._channel.send(answer)
 
     def _step(self, runner: Runner, plan: StepPlan) -> StepDone:
-        if plan.moves:
-            runner.move_blocks(self._as_progress(plan.moves))
+        if plan.block_copies:
+            runner.copy_blocks(self._as_progress(plan.block_copies))
         return StepDone(self._epoch, self._rank, *runner.run(self._tables.complete(plan), self._samplers.follow(plan)))
 
-    def _as_progress(self, moves: Iterable[Move]) -> Iterator[Move]:
-        for move in moves:
-            yield move
-            self._slot.count_work()
+    def _as_progress(self, block_copies: Iterable[BlockCopy]) -> Iterator[BlockCopy]:
+        for block_copy in block_copies:
+            yield block_copy
+            self._progress_slot.count_work()
 
     def _beat(self) -> None:
         before = saved = None
         while True:
-            self._slot.beat()
+            self._progress_slot.beat()
             time.sleep(HEARTBEAT_TICKS * TICK_S)
             if self._recorder:  # a stall may become an incident, which should not have to wait for us
-                now = self._slot.read()
+                now = self._progress_slot.read()
                 if now == before != saved and now.phase in ("forward", "encoding", "sampling"):
                     self._recorder.save()
                     saved = now

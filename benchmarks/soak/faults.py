@@ -9,7 +9,7 @@ import msgspec
 import psutil
 
 from benchmarks.servers import Server
-from engine_wire.faults.incidents import Brief
+from engine_wire.faults.incidents import IncidentSummary
 from launcher.drill.scenarios import NAMES, Name, Strike, aim, incidents_of, status_of
 from launcher.drill.streams import Story
 
@@ -40,7 +40,7 @@ class Striker:
         if name == "poison":
             self._poison()
         elif name == "fail_control":
-            self._fail_control()
+            self._fail_canary()
         elif name == "kill_fork_server":
             self._await_process("lockstep-forks", set()).kill()
         else:
@@ -96,7 +96,7 @@ class Striker:
         is_told = is_right and (story.error or {}).get("incident") == incidents[-1].id
         self._judge(f"A poison of {kind}", "True", str(is_told), incidents)
 
-    def _fail_control(self) -> None:
+    def _fail_canary(self) -> None:
         """A crash that comes three times takes a step, its rerun and the control after them."""
         strike = aim("crash", self._server, self._rng)
         for story in [self._deliver(strike) for _ in range(3)]:
@@ -109,7 +109,7 @@ class Striker:
         if story.error:
             self._misses.append(f"An innocent request failed: {story.error}")
 
-    def _judge(self, what: str, expected: str, found: str, incidents: list[Brief] | None = None) -> None:
+    def _judge(self, what: str, expected: str, found: str, incidents: list[IncidentSummary] | None = None) -> None:
         if found != expected:
             summaries = "".join(f"\n    {each.id}: {each.summary}" for each in incidents or ())
             self._misses.append(f"{what}: expected {expected}, found {found}{summaries}")
@@ -124,13 +124,13 @@ class Striker:
 
         return self._server.wait_for(find, name)
 
-    def _await_recovery(self) -> list[Brief]:
+    def _await_recovery(self) -> list[IncidentSummary]:
         self._server.wait_for(lambda: status_of(self._server).state == "serving", "the recovery")
         time.sleep(0.1)  # for any last incident
         incidents = self._incidents()
         self._seen |= {each.id for each in incidents}
         return incidents
 
-    def _incidents(self) -> list[Brief]:
+    def _incidents(self) -> list[IncidentSummary]:
         """The new ones."""
         return [each for each in incidents_of(self._server) if each.id not in self._seen]

@@ -14,7 +14,7 @@ from client.async_engine import AsyncEngine
 from client.http.access import HostCheck, KeyCheck, OriginCheck
 from client.http.addresses import is_loopback
 from client.http.apis.models import Models
-from client.http.apis.routes import CallerRoutes
+from client.http.apis.routes import ApiRoutes
 from client.http.config import ServerConfig
 from client.http.errors import respond_to_error
 from client.http.metrics import Metrics
@@ -25,7 +25,7 @@ from engine_wire.errors import LockstepError
 
 def create_app(engine: AsyncEngine, config: ServerConfig, bound_address: str) -> ASGIApp:
     models = Models(engine.session, config)
-    operator, caller = OperatorRoutes(engine), CallerRoutes(engine.session, models)
+    operator, caller = OperatorRoutes(engine), ApiRoutes(engine.session, models)
     admitted = functools.partial(Route, methods=["POST"], middleware=[Middleware(Admission, engine.session)])
     routes = [
         Route("/", operator.page),

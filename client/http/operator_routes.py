@@ -40,10 +40,10 @@ class OperatorRoutes:
         return json_response(self._session.telemetry.history.after(after))
 
     async def incidents(self, _request: Request) -> Response:
-        return json_response([incident.brief() for incident in self._session.incident_log.all()])
+        return json_response([incident.brief() for incident in self._session.incident_store.all()])
 
     async def incident(self, request: Request) -> Response:
-        if incident := self._session.incident_log.find(request.path_params["id"]):
+        if incident := self._session.incident_store.find(request.path_params["id"]):
             return json_response(incident)
         raise HTTPException(404, "There is no such incident. GET /incidents lists them.")
 

@@ -17,9 +17,9 @@ from client.inputs.token_rules import check_token_ids
 from client.session import Session
 from client.supervisor.journal import Event
 from engine_wire.errors import InvalidRequestError, LockstepError
-from engine_wire.faults.canary import CONTROL_PREFIX
+from engine_wire.faults.canary import CANARY_PREFIX
 from engine_wire.faults.incidents import Incident, RequestRecord
-from engine_wire.messages.client_messages import Output, Replay, Request, Take
+from engine_wire.messages.client_messages import Output, Replay, ReplayRow, Request
 from engine_wire.model.images import Image
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.fields import convert
@@ -46,15 +46,15 @@ def replay(incident: Incident, options: Mapping[str, Any]) -> Finding:
     with contextlib.closing(Session(_options_of(incident, has_plan) | dict(options))) as session:
         session.start()
         try:
-            takes = tuple(Take(_request_of(each, session), each.start, each.end) for each in records)
+            rows = tuple(ReplayRow(_request_of(each, session), each.start, each.end) for each in records)
             for rule in incident.injected:
                 session.inject_fault(msgspec.to_builtins(rule))
             if has_plan:
-                _check_step(takes, session)
+                _check_step(rows, session)
         except InvalidRequestError as error:
             raise LockstepError(f"Incident {incident.id} cannot be replayed with these options: {error}") from None
-        answer = session.replay(Replay(takes, incident.step)) if has_plan else None
-        new = _first_incident(session, answer.done if answer else _send_again(takes, session))
+        answer = session.replay(Replay(rows, incident.step)) if has_plan else None
+        new = _first_incident(session, answer.done if answer else _send_again(rows, session))
         replayed = answer.result() if answer and not (new and new.kind.startswith("engine")) else None
 
     errors, is_early = (replayed.row_errors, not replayed.has_reached_step) if replayed else ({}, False)
@@ -79,7 +79,7 @@ def replay(incident: Incident, options: Mapping[str, Any]) -> Finding:
 
 
 def _records_of(incident: Incident) -> list[RequestRecord]:
-    records = [each for each in incident.requests if not each.request_id.startswith(CONTROL_PREFIX)]
+    records = [each for each in incident.requests if not each.request_id.startswith(CANARY_PREFIX)]
     if incident.kind == "straggler":
         raise LockstepError(f"Incident {incident.id} is about a slow rank. No step failed, so none can be replayed.")
     if not records:
@@ -124,11 +124,11 @@ def _request_of(record: RequestRecord, session: Session) -> Request:
     )
 
 
-def _check_step(takes: tuple[Take, ...], session: Session) -> None:
+def _check_step(rows: tuple[ReplayRow, ...], session: Session) -> None:
     """Ranks trust a plan, and a file may have been edited."""
     config, num_blocks = session.config, session.snapshot().kv.total_blocks
     image_slots = session.spec.blocks_per_image(config.block_size) * config.block_size
-    for request, start, end in map(msgspec.structs.astuple, takes):
+    for request, start, end in map(msgspec.structs.astuple, rows):
         num_tokens = len(request.prompt_token_ids) + sum(map(len, request.unfinished.values()))
         if not (request.prompt_token_ids and -request.num_image_slots <= start < end <= num_tokens):
             raise InvalidRequestError(f"a row runs from {start} to {end}, in a sequence of {num_tokens} tokens")
@@ -137,38 +137,41 @@ def _check_step(takes: tuple[Take, ...], session: Session) -> None:
         if request.num_image_slots != image_slots * len(request.images):
             raise InvalidRequestError("its images were stored for another model or --block-size")
     for needed, limit, flag in [
-        (len(takes), config.max_num_seqs, "--max-num-seqs"),
+        (len(rows), config.max_num_seqs, "--max-num-seqs"),
         (
-            sum(max(each.end, 0) - max(each.start, 0) for each in takes),
+            sum(max(each.end, 0) - max(each.start, 0) for each in rows),
             config.max_num_batched_tokens,
             "--max-num-batched-tokens",
         ),
-        (sum(each.num_blocks(config.block_size) for each in takes), num_blocks, "--num-kv-blocks"),
+        (sum(each.num_blocks(config.block_size) for each in rows), num_blocks, "--num-kv-blocks"),
     ]:
         if needed > limit:
             raise InvalidRequestError(f"its step needs {flag} {needed}, and has {limit}")
 
 
-def _send_again(takes: tuple[Take, ...], session: Session) -> Callable[[], bool]:
+def _send_again(rows: tuple[ReplayRow, ...], session: Session) -> Callable[[], bool]:
     """Return what says whether all have got past their places, or have ended."""
     remaining = {
-        take.request.request_id: sum(map(len, take.request.unfinished.values())) + _TOKENS_PAST for take in takes
+        recorded.request.request_id: sum(map(len, recorded.request.unfinished.values())) + _TOKENS_PAST
+        for recorded in rows
     }
-    for take in takes:
-        remaining[take.request.request_id] *= take.request.params.width
+    for recorded in rows:
+        remaining[recorded.request.request_id] *= recorded.request.params.width
 
     def count(event: Event) -> None:
         if isinstance(event, Output):
             remaining[event.request_id] -= 1
 
-    session.submit([replace(take.request, unfinished={}, sampler_states={}, num_scores=0) for take in takes], count)
+    session.submit(
+        [replace(recorded.request, unfinished={}, sampler_states={}, num_scores=0) for recorded in rows], count
+    )
     return lambda: max(remaining.values()) <= 0 or not session.num_outstanding
 
 
 def _first_incident(session: Session, is_done: Callable[[], bool]) -> Incident | None:
     while True:
         was_done = is_done() or session.ended.done()
-        found = next((each for each in session.incident_log.all() if each.kind != "straggler"), None)
+        found = next((each for each in session.incident_store.all() if each.kind != "straggler"), None)
         if found or was_done:
             return found
         time.sleep(_POLL_S)

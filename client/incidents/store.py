@@ -7,7 +7,7 @@ import platform
 
 import msgspec
 
-from client.background import Scribe, Worker
+from client.background import BackgroundWriter, Scribe
 from client.incidents.files import MAX_FILES, IncidentFolder
 from client.incidents.report import as_plain_text, incident_report
 from client.telemetry.log import log, origin
@@ -17,13 +17,13 @@ _PACKAGES = ("lockstep-engine", "torch", "triton", "numba", "numpy", "transforme
 MAX_RECORDED_TOKENS = 2**21  # with --record-prompts, one incident may hold every context
 
 
-class IncidentLog:
+class IncidentStore:
     """One thread records, and any may read."""
 
     def __init__(self, directory: str | None) -> None:
         # A stuck disk and a log that nobody reads must hold up neither a recovery nor each other.
         self.scribe = Scribe()
-        self.disk = Worker("lockstep-disk", self.scribe.report)
+        self.disk = BackgroundWriter("lockstep-disk", self.scribe.report)
         self._unwritten: dict[str, Incident] = {}  # the latest version of each
         self._folder = IncidentFolder(directory)
         self._incidents: dict[str, Incident] = {}

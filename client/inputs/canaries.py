@@ -8,13 +8,13 @@ import contextlib
 
 from client.inputs.chat import Chat
 from client.inputs.request_builder import RequestBuilder
-from client.models.generation_config import Defaults
+from client.models.generation_config import GenerationDefaults
 from engine_wire.errors import InvalidRequestError
-from engine_wire.faults.canary import CONTROL_PREFIX, NUM_DECODE_STEPS, max_control_len
+from engine_wire.faults.canary import CANARY_PREFIX, NUM_DECODE_STEPS, max_canary_len
 from engine_wire.messages.client_messages import Request
 from engine_wire.options.sampling_params import SamplingParams
 
-CONTROL_TEXTS = (
+CANARY_TEXTS = (
     "Describe how rain forms over hills, and why the rivers below rise some hours later. ",
     "beschreibe kurz wie aus mehl wasser und salz ein brot wird ",
     "17+25=42;42-30=12;12*8=96;96/32=3;",
@@ -22,14 +22,14 @@ CONTROL_TEXTS = (
 _TENANT = b"control"
 
 
-def build_controls(builder: RequestBuilder, defaults: Defaults, block_size: int) -> tuple[Request, ...]:
+def build_canaries(builder: RequestBuilder, defaults: GenerationDefaults, block_size: int) -> tuple[Request, ...]:
     """They sample with the model's own settings, as most requests do."""
-    length = min(max_control_len(block_size), builder.max_model_len)
+    length = min(max_canary_len(block_size), builder.max_model_len)
     num_decodes = min(NUM_DECODE_STEPS, length // 2)
     params = defaults.fill(SamplingParams(max_tokens=num_decodes, min_tokens=0, ignore_eos=True, seed=0, logprobs=1))
     return tuple(
-        Request(f"{CONTROL_PREFIX}{number}", _prompt(builder, text, length - num_decodes), params, tenant=_TENANT)
-        for number, text in enumerate(CONTROL_TEXTS)
+        Request(f"{CANARY_PREFIX}{number}", _prompt(builder, text, length - num_decodes), params, tenant=_TENANT)
+        for number, text in enumerate(CANARY_TEXTS)
     )
 
 

@@ -16,7 +16,7 @@ Prompts = Prompt | PromptWithImages | Sequence[Prompt | PromptWithImages]
 
 
 @dataclass(frozen=True)
-class Illustrated:
+class MultimodalPrompt:
     prompt: Prompt | Chat
     sources: Sequence[Source] = ()  # yet to be loaded
     pictures: Sequence[Picture] = ()
@@ -26,7 +26,7 @@ class Illustrated:
         return "messages" if isinstance(self.prompt, Chat) else "prompt"
 
 
-Input = Prompt | Chat | Illustrated
+Input = Prompt | Chat | MultimodalPrompt
 
 
 def as_prompts(prompts: Any) -> list[Input]:
@@ -75,4 +75,4 @@ def _with_images(given: Any) -> Input:
     listed = images if isinstance(images, list | tuple) else [] if images is None else [images]
     sources = [Source(image, f"multi_modal_data.image[{index}]", True) for index, image in enumerate(listed)]
     [prompt] = rest.values()
-    return Illustrated(prompt, sources)
+    return MultimodalPrompt(prompt, sources)

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from client.inputs.capacity import Capacity
 from client.inputs.chat import Chat, ChatTemplate
 from client.inputs.images import ImageReader
-from client.inputs.prompt_types import Illustrated, Input, Prompt
-from client.inputs.token_rules import RuleMaker, check_token_ids
+from client.inputs.prompt_types import Input, MultimodalPrompt, Prompt
+from client.inputs.token_rules import TokenRulesBuilder, check_token_ids
 from client.inputs.tokenizer import Tokenizer
 from client.lora.registry import Adapters
-from client.models.generation_config import Defaults
+from client.models.generation_config import GenerationDefaults
 from engine_wire.errors import ContextLengthError, InvalidRequestError
 from engine_wire.messages.client_messages import Request
 from engine_wire.model.images import Image
@@ -32,8 +32,8 @@ class RequestBuilder:
         self,
         tokenizer: Tokenizer,
         template: ChatTemplate,
-        rules: RuleMaker,
-        defaults: Defaults,
+        rules: TokenRulesBuilder,
+        defaults: GenerationDefaults,
         capacity: Capacity,
         adapters: Adapters,
         images: ImageReader | None,
@@ -79,15 +79,15 @@ class RequestBuilder:
             )
         return requests
 
-    def load_images(self, prompt: Input) -> Illustrated:
+    def load_images(self, prompt: Input) -> MultimodalPrompt:
         """It may wait for other hosts, and for a turn to decode. Doing so again costs nothing."""
-        if not isinstance(given := prompt, Illustrated):
-            given = Illustrated(given, self.template.images_in(given) if isinstance(given, Chat) else ())
+        if not isinstance(given := prompt, MultimodalPrompt):
+            given = MultimodalPrompt(given, self.template.images_in(given) if isinstance(given, Chat) else ())
         if not given.sources:
             return given
         if self._images is None:
             raise InvalidRequestError(f"{given.field} has an image; this model reads only text", given.field)
-        return Illustrated(given.prompt, pictures=self._images.load(given.sources, given.field))
+        return MultimodalPrompt(given.prompt, pictures=self._images.load(given.sources, given.field))
 
     def tokenize(self, prompt: Input, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:
         """A text that `must_fit` is refused unread if it has too many characters for the context."""
@@ -120,7 +120,7 @@ class RequestBuilder:
             )
             raise ContextLengthError.of(-(-num_chars // max_token_bytes), self.max_model_len, details, field)
 
-    def _fitted(self, given: Illustrated, params: SamplingParams) -> tuple[list[int], tuple[Image, ...]]:
+    def _fitted(self, given: MultimodalPrompt, params: SamplingParams) -> tuple[list[int], tuple[Image, ...]]:
         field, num_kept = given.field, params.truncate_prompt_tokens
         token_ids = self.tokenize(given, params.add_special_tokens, must_fit=num_kept is None)
         if not token_ids:

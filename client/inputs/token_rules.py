@@ -23,7 +23,7 @@ def check_token_ids(token_ids: Collection[int], vocab_size: int, field: str) -> 
         raise InvalidRequestError(message, field)
 
 
-class RuleMaker:
+class TokenRulesBuilder:
     def __init__(self, tokenizer: Tokenizer, grammars: GrammarLink) -> None:
         self._tokenizer = tokenizer
         self._grammars = grammars

@@ -64,8 +64,8 @@ class PeftConfig(Struct, kw_only=True):
         found = {}
         for module in modules:
             if is_target(module) and not is_excluded(module) and self._is_in_chosen_layer(module):
-                rank = int(rank_of(module))
-                found[module] = rank, alpha_of(module) / (math.sqrt(rank) if self.use_rslora else rank)
+                lora_rank = int(rank_of(module))
+                found[module] = lora_rank, alpha_of(module) / (math.sqrt(lora_rank) if self.use_rslora else lora_rank)
         return found
 
     def _is_in_chosen_layer(self, module: str) -> bool:

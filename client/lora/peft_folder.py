@@ -36,18 +36,18 @@ class PeftAdapter:
         targets = config.ranks_and_scales([*_TOKEN_TABLES, *shapes])
         if not targets:
             raise ValueError("its target_modules match no module of this model")
-        for module, (rank, scale) in targets.items():
+        for module, (lora_rank, scale) in targets.items():
             if module in _TOKEN_TABLES:
                 raise ValueError(f"its target_modules include {module}, which is not supported")
-            if rank > max_rank:
-                raise ValueError(f"it has the rank {rank} in {module}, and --max-lora-rank is {max_rank}")
+            if lora_rank > max_rank:
+                raise ValueError(f"it has the rank {lora_rank} in {module}, and --max-lora-rank is {max_rank}")
             if not abs(scale) < _MAX_SCALE:
                 raise ValueError(f"its lora_alpha gives {module} the scale {scale}")
             outputs, inputs = shapes[module]
-            self._take(stored, f"base_model.model.{module}.lora_A.weight", (rank, inputs))
-            self._take(stored, f"base_model.model.{module}.lora_B.weight", (outputs, rank))
-            self.index[module] = Factors(rank, scale, self.num_bytes)
-            self.num_bytes += rank * (inputs + outputs) * ITEM_BYTES[spec.dtype]
+            self._take(stored, f"base_model.model.{module}.lora_A.weight", (lora_rank, inputs))
+            self._take(stored, f"base_model.model.{module}.lora_B.weight", (outputs, lora_rank))
+            self.index[module] = Factors(lora_rank, scale, self.num_bytes)
+            self.num_bytes += lora_rank * (inputs + outputs) * ITEM_BYTES[spec.dtype]
         if stored:
             raise ValueError(f"it holds {min(stored)[:200]}, which is no LoRA weight of a module that it targets here")
 

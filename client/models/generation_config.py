@@ -30,7 +30,7 @@ _NOT_APPLIED: dict[str, Any] = {
 }
 
 
-class Defaults:
+class GenerationDefaults:
     def __init__(self, generation_config: dict[str, Any], vocab_size: int) -> None:
         """A value that is wrong or not supported is left out with a warning: the model can be served without it."""
         given = generation_config | ({"temperature": 0} if generation_config.get("do_sample") is False else {})

@@ -6,7 +6,7 @@ from client.inputs.tokenizer import Tokenizer
 from client.outputs.results import Delta, TokenLogprob
 from engine_wire.messages.client_messages import Output, Request
 from engine_wire.messages.rank_messages import Sample, Score
-from engine_wire.text.token_bytes import Spelling, first_stop
+from engine_wire.text.output_bytes import OutputBytes, first_stop
 
 
 class Detokenizer:
@@ -14,7 +14,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._index = index
         self._params = request.params
-        self._spelling = Spelling(tokenizer.vocabulary, request.params)
+        self._output_bytes = OutputBytes(tokenizer.vocabulary, request.params)
         self._stops = request.params.stop_bytes()
         self._previous_id: int | None = None
         self._held = b""  # the end of the output, while it could be the start of a stop string
@@ -28,7 +28,7 @@ class Detokenizer:
             token_id = output.sample.token_id
             is_last_token = output.finish_reason == "stop" and output.stop_bytes is None
             if not is_last_token or params.include_stop_str_in_output:
-                piece = self._spelling.piece(self._previous_id, token_id)
+                piece = self._output_bytes.piece(self._previous_id, token_id)
             if is_last_token and token_id in (params.stop_token_ids or ()):
                 stop_reason = token_id
             self._previous_id = token_id

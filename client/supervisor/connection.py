@@ -13,9 +13,9 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from client.incidents.store import IncidentLog
+from client.incidents.store import IncidentStore
 from client.lora.registry import Adapters
-from client.supervisor.engine_supervisor import EngineKeeper
+from client.supervisor.engine_supervisor import EngineSupervisor
 from client.supervisor.journal import Sink
 from client.telemetry.log import log
 from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError
@@ -29,76 +29,76 @@ _Work = tuple[Sequence[Request], Sink] | Abort | Inject | Replay | Setup | _Stac
 
 
 class Connection:
-    def __init__(self, keeper: EngineKeeper, incident_log: IncidentLog, adapters: Adapters) -> None:
-        self.keeper = keeper
+    def __init__(self, supervisor: EngineSupervisor, incident_store: IncidentStore, adapters: Adapters) -> None:
+        self.supervisor = supervisor
         self.error: LockstepError | None = None  # why it has ended
         self.ended: Future[LockstepError] = Future()
         self.ended.set_running_or_notify_cancel()
-        self._incident_log = incident_log
+        self._incident_store = incident_store
         self._adapters = adapters
         self._work: queue.SimpleQueue[_Work] = queue.SimpleQueue()
         self._closing = False
-        self._doorbell = os.eventfd(0)
-        weakref.finalize(self, os.close, self._doorbell).atexit = False
+        self._wakeup_fd = os.eventfd(0)
+        weakref.finalize(self, os.close, self._wakeup_fd).atexit = False
         self._thread = threading.Thread(target=self._run, name="lockstep-io", daemon=True)
         self._thread.start()
 
     def post(self, work: _Work) -> None:
         self._work.put(work)
-        os.eventfd_write(self._doorbell, 1)
+        os.eventfd_write(self._wakeup_fd, 1)
         if self.error:
             self._refuse_work(self.error)
 
     def close(self) -> None:
         self._closing = True
-        os.eventfd_write(self._doorbell, 1)
+        os.eventfd_write(self._wakeup_fd, 1)
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_TIMEOUT_S)
 
     def _run(self) -> None:
         error: LockstepError = UnavailableError("The engine was closed.")
-        with self._incident_log.scribe, self._incident_log.disk:
+        with self._incident_store.scribe, self._incident_store.disk:
             try:
                 while not self._closing:
                     reactor = Reactor()
-                    reactor.watch(self._doorbell, self._do_work)
-                    reactor.every(1, self.keeper.dispatcher.end_overdue)
-                    reactor.every(1, lambda: self._adapters.sweep(self._incident_log.disk.do))
-                    self.keeper.run_engine(reactor, lambda: self._closing)
+                    reactor.watch(self._wakeup_fd, self._do_work)
+                    reactor.every(1, self.supervisor.dispatcher.end_overdue)
+                    reactor.every(1, lambda: self._adapters.sweep(self._incident_store.disk.do))
+                    self.supervisor.run_engine(reactor, lambda: self._closing)
             except EngineFailedError as failure:
-                incident = failure.incident and self._incident_log.find(failure.incident.id)
+                incident = failure.incident and self._incident_store.find(failure.incident.id)
                 suffix = f" (incident {incident.id})" if incident else ""
                 error = EngineFailedError(f"{failure}{suffix}", incident=incident)
             except Exception as failure:
                 say = functools.partial(log.error, "The connection to the engine failed", exc_info=failure)
-                self._incident_log.scribe.do(say)
+                self._incident_store.scribe.do(say)
                 error = EngineFailedError(f"The connection to the engine failed: {failure!r}")
             self.error = error
-            self.keeper.dispatcher.journal.fail_all(error)
+            self.supervisor.dispatcher.journal.fail_all(error)
             self._refuse_work(error)
         self._adapters.close()
-        if not self.keeper.ready.done():
-            self.keeper.ready.set_exception(StartupError(str(error), incident=error.incident))
+        if not self.supervisor.ready.done():
+            self.supervisor.ready.set_exception(StartupError(str(error), incident=error.incident))
         self.ended.set_result(error)
 
     def _do_work(self) -> None:
-        os.eventfd_read(self._doorbell)
-        keeper = self.keeper
+        os.eventfd_read(self._wakeup_fd)
+        supervisor = self.supervisor
         while work := self._take_work():
             match work:
                 case (requests, sink):
                     for request in requests:
-                        keeper.dispatcher.open(request, sink)
+                        supervisor.dispatcher.open(request, sink)
                 case Abort(request_id):
-                    keeper.dispatcher.abort(request_id)
+                    supervisor.dispatcher.abort(request_id)
                 case Inject(fault):
-                    keeper.inject(fault)
+                    supervisor.inject(fault)
                 case Replay():
-                    keeper.replay(work)
+                    supervisor.replay(work)
                 case Setup():
-                    keeper.set_up(work)
+                    supervisor.set_up(work)
                 case Future():
-                    keeper.ask_for_stacks(work)
+                    supervisor.ask_for_stacks(work)
 
     def _take_work(self) -> _Work | None:
         try:

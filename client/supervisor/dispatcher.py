@@ -6,9 +6,9 @@ suspects, or a control, and the other requests wait here.
 
 from collections.abc import Callable, Hashable, Sequence
 
-from client.supervisor.journal import Journal, Sink, Witness
+from client.supervisor.journal import Journal, JournalObserver, Sink
 from engine_wire.errors import LockstepError
-from engine_wire.faults.isolator import Inquest
+from engine_wire.faults.isolator import FaultIsolator
 from engine_wire.faults.poison_streak import Streak
 from engine_wire.messages.client_messages import Abort, FinishReason, Output, Request
 from engine_wire.model.lora import AdapterRef
@@ -19,15 +19,15 @@ class Dispatcher:
         self,
         on_guilty: Callable[[str], None],
         on_server_fault: Callable[[], None] = lambda: None,
-        witness: Witness | None = None,
+        observer: JournalObserver | None = None,
     ) -> None:
         """`on_guilty` must `fail` the request."""
-        self.journal = Journal(witness)
-        self.inquest = Inquest(newest_first=False, on_server_fault=on_server_fault)
+        self.journal = Journal(observer)
+        self.isolator = FaultIsolator(newest_first=False, on_server_fault=on_server_fault)
         self._on_guilty = on_guilty
         self._on_server_fault = on_server_fault
         self._streak = Streak(on_server_fault)
-        self._control: Request | None = None  # the one to use with this engine
+        self._canary: Request | None = None  # the one to use with this engine
         self._send: Callable[[Request | Abort], None] | None = None  # while an engine is ready
         self._sent: set[str] = set()
         # Sent, then taken back. Tokens count until the engine confirms, and only then may it go again.
@@ -39,8 +39,8 @@ class Dispatcher:
     def num_held(self) -> int:
         return max(0, len(self.journal) - len(self._sent))
 
-    def attach(self, send: Callable[[Request | Abort], None], controls: Sequence[Request]) -> None:
-        self._send, self._control = send, controls[self.inquest.num_failed_controls % len(controls)]
+    def attach(self, send: Callable[[Request | Abort], None], canaries: Sequence[Request]) -> None:
+        self._send, self._canary = send, canaries[self.isolator.num_failed_canaries % len(canaries)]
         self._reconcile()
 
     def detach(self, symptom: Hashable, *, is_weak: bool) -> list[Request]:
@@ -48,14 +48,14 @@ class Dispatcher:
         running = [request_id for request_id in self.journal if request_id in self._sent]
         for request_id in running:
             self.journal.mark(request_id)
-        control = list(filter(self._is_control, self._sent))
-        self.inquest.fail(control or running, symptom, is_weak=is_weak)
+        canary = list(filter(self._is_canary, self._sent))
+        self.isolator.fail(canary or running, symptom, is_weak=is_weak)
         self._send, self._sent, self._recalled, self._aborting = None, set(), set(), {}
         return [self.journal.resumed(request_id) for request_id in running]
 
     def open(self, request: Request, sink: Sink) -> None:
         self.journal.open(request, sink)
-        if self._send and not self.inquest.is_probing:
+        if self._send and not self.isolator.is_probing:
             self._sent.add(request.request_id)
             self._send(request)
 
@@ -78,10 +78,10 @@ class Dispatcher:
         self._settle(request_id, has_left=True)
 
     def record(self, output: Output) -> None:
-        if self._is_control(output.request_id) and not output.finish_reason:
+        if self._is_canary(output.request_id) and not output.finish_reason:
             return
         if output.finish_reason != "abort":
-            self.inquest.pass_step()
+            self.isolator.pass_step()
             if output.finish_reason and self._streak.is_watching and output.request_id in self.journal:
                 self._streak.pass_request(self.journal.length_of(output.request_id))
             if self.journal.record(output):
@@ -93,20 +93,20 @@ class Dispatcher:
             self._sent.discard(output.request_id)
             self._reconcile()
 
-    def _is_control(self, request_id: str) -> bool:
-        return self._control is not None and request_id == self._control.request_id
+    def _is_canary(self, request_id: str) -> bool:
+        return self._canary is not None and request_id == self._canary.request_id
 
     def _settle(self, request_id: str, *, has_left: bool) -> None:
         """A request has got past where an engine was lost, or has ended."""
         if has_left:
             self._sent.discard(request_id)
-        was_probing = self.inquest.is_probing
-        if self._is_control(request_id):
-            for guilty in self.inquest.pass_control():
+        was_probing = self.isolator.is_probing
+        if self._is_canary(request_id):
+            for guilty in self.isolator.pass_canary():
                 self._convict(guilty)
-        elif self.inquest.is_open:
-            self.inquest.clear(request_id)
-        if was_probing or self.inquest.is_probing:
+        elif self.isolator.is_open:
+            self.isolator.clear(request_id)
+        if was_probing or self.isolator.is_probing:
             self._reconcile()
 
     def _convict(self, request_id: str) -> None:
@@ -118,18 +118,18 @@ class Dispatcher:
         self._on_guilty(request_id)
 
     def _reconcile(self) -> None:
-        if self._send is None or self._control is None:
+        if self._send is None or self._canary is None:
             return
-        inquest, control = self.inquest, self._control
+        isolator, canary = self.isolator, self._canary
         wanted = (
-            [control.request_id] if inquest.needs_control else inquest.suspects if inquest.is_probing else self.journal
+            [canary.request_id] if isolator.needs_canary else isolator.suspects if isolator.is_probing else self.journal
         )
         for request_id in self._sent.difference(wanted, self._recalled):
             self._recalled.add(request_id)
             self._send(Abort(request_id))
-        if self._recalled and inquest.is_probing:
+        if self._recalled and isolator.is_probing:
             return  # if the next suspects killed the engine before it confirms, they would not count as alone
         for request_id in wanted:
             if request_id not in self._sent:
                 self._sent.add(request_id)
-                self._send(control if request_id == control.request_id else self.journal.resumed(request_id))
+                self._send(canary if request_id == canary.request_id else self.journal.resumed(request_id))

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from engine_wire.faults.incidents import MAX_ERROR_CHARS, IncidentKind
 from engine_wire.messages.client_messages import ClientHeartbeat, Failure, FromEngine, Shutdown, ToEngine
 from engine_wire.messages.launch import EngineLaunch
-from engine_wire.system.processes import ProcessState, describe_exit, look_at, spawn
-from engine_wire.system.resources import OomWitness
-from engine_wire.system.stacks import StackDump, Subject, create_stack_file, innermost_line, last_words
+from engine_wire.system.processes import ProcessState, describe_exit, process_state, spawn
+from engine_wire.system.resources import OomMonitor
+from engine_wire.system.stacks import StackDump, StackTarget, create_stack_file, innermost_line, read_crash_dump
 from engine_wire.transport.channel import Listener, PeerGoneError
 from engine_wire.transport.reactor import HEARTBEAT_TICKS, TICK_S, Reactor
 
@@ -29,7 +29,7 @@ _SPARE_DESCRIPTORS = 24
 
 
 @dataclass
-class Loss:
+class EngineLoss:
     """How an engine ended."""
 
     kind: IncidentKind
@@ -38,7 +38,7 @@ class Loss:
     stack: str | None = None
     is_from_outside: bool = False
     failure: Failure | None = None  # if it said so itself
-    judged_at: float = field(default_factory=time.monotonic)
+    detected_at: float = field(default_factory=time.monotonic)
 
 
 def _check_for_spare_descriptors() -> None:
@@ -50,12 +50,12 @@ def _check_for_spare_descriptors() -> None:
 
 class EngineProcess:
     def __init__(self, reactor: Reactor, launch: EngineLaunch, receive: Callable[[FromEngine], None]) -> None:
-        self.loss: Loss | None = None  # once it is set, `receive` hears nothing more
+        self.loss: EngineLoss | None = None  # once it is set, `receive` hears nothing more
         self._reactor = reactor
         self._receive = receive
         self._silence_s = max(_MIN_SILENCE_S, launch.config.hang_timeout or 0)
         _check_for_spare_descriptors()
-        self._oom_witness = OomWitness()
+        self._oom_monitor = OomMonitor()
         self._channel: Listener[ToEngine, FromEngine] = Listener(FromEngine)
         self._stack_file = create_stack_file()
         self._close_stack_file = weakref.finalize(self, os.close, self._stack_file)
@@ -70,7 +70,7 @@ class EngineProcess:
         reactor.watch(self._channel.socket, self._read)
         reactor.every(1, self._check)
         reactor.every(HEARTBEAT_TICKS, lambda: self.send(ClientHeartbeat()))
-        reactor.every(_OOM_TICKS, self._oom_witness.look)
+        reactor.every(_OOM_TICKS, self._oom_monitor.look)
 
     @property
     def pid(self) -> int:
@@ -86,12 +86,12 @@ class EngineProcess:
             with contextlib.suppress(PeerGoneError):
                 self._channel.send(self._peer, message)
 
-    def examine(self) -> Loss:
+    def examine(self) -> EngineLoss:
         """Complete the loss with the stack of an engine that hangs, and kill that."""
         loss = self.loss
         assert loss is not None
         if loss.kind == "engine_hung":
-            subjects = {"engine": Subject(self.pid, self._stack_file)}
+            subjects = {"engine": StackTarget(self.pid, self._stack_file)}
             loss.stack = StackDump(self._reactor, subjects, may_wake=True).wait()["engine"]
             self._process.kill()
             if line := innermost_line(loss.stack):
@@ -117,7 +117,7 @@ class EngineProcess:
                 continue
             if isinstance(message, Failure):
                 summary = f"The engine (pid {self.pid}) cannot go on. {message.message}"
-                self.loss = Loss("engine_dead", summary, 0.0, failure=message)
+                self.loss = EngineLoss("engine_dead", summary, 0.0, failure=message)
             else:
                 self._receive(message)
 
@@ -131,7 +131,7 @@ class EngineProcess:
             self._when_suspected = None
         else:
             try:
-                process = look_at(self.pid)
+                process = process_state(self.pid)
             except OSError:  # no descriptor to spare, and so no telling whether it has an excuse
                 process = ProcessState(self.pid, "D")
             self._when_suspected = self._when_suspected or process
@@ -140,13 +140,13 @@ class EngineProcess:
             if silence_s >= max(self._silence_s, _STARVED_SILENCE_S if has_excuse else 0):
                 state = "is stopped, and " if process.is_stopped else ""
                 summary = f"The engine (pid {self.pid}) {state}has sent no heartbeat for {silence_s:.1f} s."
-                self.loss = Loss("engine_hung", summary, round(silence_s, 3), is_from_outside=process.is_stopped)
+                self.loss = EngineLoss("engine_hung", summary, round(silence_s, 3), is_from_outside=process.is_stopped)
 
-    def _death(self, exit_code: int) -> Loss:
-        process = ProcessState(self.pid, "X", 0.0, exit_code, self._oom_witness.explains(exit_code))
-        stack = last_words(self._stack_file)
+    def _death(self, exit_code: int) -> EngineLoss:
+        process = ProcessState(self.pid, "X", 0.0, exit_code, self._oom_monitor.explains(exit_code))
+        stack = read_crash_dump(self._stack_file)
         what = describe_exit(exit_code, near_oom_kill=process.near_oom_kill)
         if stack.startswith("Traceback"):
             what = f"raised {stack.splitlines()[-1][:MAX_ERROR_CHARS].rstrip('.')}"
         summary = f"The engine (pid {self.pid}) {what}."
-        return Loss("engine_dead", summary, TICK_S, stack, process.was_signalled_from_outside)
+        return EngineLoss("engine_dead", summary, TICK_S, stack, process.was_signalled_from_outside)

@@ -8,16 +8,16 @@ from concurrent.futures import Future
 import msgspec
 import zmq
 
-from client.incidents.store import IncidentLog
+from client.incidents.store import IncidentStore
 from client.inputs.capacity import Capacity
 from client.lora.registry import Adapters
 from client.supervisor.dispatcher import Dispatcher
-from client.supervisor.engine_process import EngineProcess, Loss
+from client.supervisor.engine_process import EngineLoss, EngineProcess
 from client.supervisor.quarantine import Quarantine
 from client.telemetry.collector import Telemetry
 from client.telemetry.log import log, origin
 from engine_wire.errors import EngineFailedError, RequestFailedError
-from engine_wire.faults.incident_tracker import Casebook
+from engine_wire.faults.incident_tracker import IncidentTracker
 from engine_wire.faults.incidents import Incident, RequestRecord
 from engine_wire.faults.injection import Fault
 from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES
@@ -47,14 +47,14 @@ _SPAWN_TIMEOUT_S = 60.0
 _SPAWN_RETRY_S = 0.5
 
 
-class EngineKeeper:
+class EngineSupervisor:
     """Only the connection's thread calls it. Others may read its attributes."""
 
     def __init__(
         self,
         config: EngineConfig,
         spec: ModelSpec,
-        incident_log: IncidentLog,
+        incident_store: IncidentStore,
         quarantine: Quarantine,
         adapters: Adapters,
         telemetry: Telemetry,
@@ -63,11 +63,13 @@ class EngineKeeper:
         self.replayed: Future[Replayed] = Future()
         self.status = Status()
         self.capacity = Capacity(0, config.max_num_seqs, 0, config.block_size)  # known once `ready` is done
-        self.dispatcher = Dispatcher(lambda each: self.casebook.convict(each), self._lift_convictions, telemetry)
-        self.casebook = Casebook(self._take_incident)
+        self.dispatcher = Dispatcher(
+            lambda each: self.incident_tracker.convict(each), self._lift_convictions, telemetry
+        )
+        self.incident_tracker = IncidentTracker(self._take_incident)
         self._config = config
         self._spec = spec
-        self._incident_log = incident_log
+        self._incident_store = incident_store
         self._quarantine = quarantine
         self._adapters = adapters
         self._telemetry = telemetry
@@ -85,17 +87,17 @@ class EngineKeeper:
         engine = self._engine = self._spawn(reactor, is_closing)
         with contextlib.closing(engine):
             try:
-                self.casebook.note(f"Started a new engine (pid {engine.pid}).")
+                self.incident_tracker.note(f"Started a new engine (pid {engine.pid}).")
                 reactor.run_until(lambda: is_closing() or engine.loss)
                 loss = engine.examine() if engine.loss else None
             finally:
                 self._forget_engine()
             if loss:
-                self._write_up(loss)
+                self._report_loss(loss)
 
     def set_up(self, setup: Setup) -> None:
         self._setup = setup
-        self._brief_engine()
+        self._send_setup()
 
     def inject(self, fault: Fault | None) -> None:
         if fault is None:
@@ -144,17 +146,17 @@ class EngineKeeper:
                 if step:
                     self._telemetry.stepped(step)
                 if status.step > self.status.step:
-                    self.dispatcher.inquest.pass_step()
+                    self.dispatcher.isolator.pass_step()
                 self.status = status
                 self.capacity.num_blocks = status.kv.total_blocks or self.capacity.num_blocks
                 for output in outputs:
                     self.dispatcher.record(output)
-                self._close_casebook()
+                self._close_incidents()
             case Notice(text, is_warning, process, pid, ranks):
                 source = origin(process=process, pid=pid, ranks=ranks)
                 say = functools.partial(log.warning if is_warning else log.info, "%s", text, extra=source)
                 if self.ready.done():
-                    self._incident_log.scribe.do(say)
+                    self._incident_store.scribe.do(say)
                 else:
                     say()
             case Replayed():
@@ -164,7 +166,7 @@ class EngineKeeper:
                 self.capacity.max_model_len, self.capacity.num_blocks = message.max_model_len, message.num_blocks
                 if not self.ready.done():
                     self.ready.set_result(message)
-                self._brief_engine()
+                self._send_setup()
             case IncidentUpdate(incident):
                 self._unfinished.pop(incident.id, None)
                 if incident.recovered_after_s is None and incident.kind != "straggler":
@@ -175,14 +177,14 @@ class EngineKeeper:
             case Stacks(by_rank):
                 self._give_stacks(by_rank)
 
-    def _brief_engine(self) -> None:
+    def _send_setup(self) -> None:
         if self._engine and self._is_ready and self._setup:
             self._engine.send(self._setup)
             for fault in self._faults:
                 self._engine.send(Inject(fault))
             self._faults = [fault for fault in self._faults if fault.token is not None]
-            self.casebook.note("The new engine is ready.")
-            self.dispatcher.attach(self._engine.send, self._setup.controls)
+            self.incident_tracker.note("The new engine is ready.")
+            self.dispatcher.attach(self._engine.send, self._setup.canaries)
 
     def _forget_engine(self) -> None:
         self._engine, self._is_ready = None, False
@@ -195,7 +197,7 @@ class EngineKeeper:
             kv=CacheUse(self.status.kv.block_size, self.status.kv.total_blocks),
         )
 
-    def _write_up(self, loss: Loss) -> None:
+    def _report_loss(self, loss: EngineLoss) -> None:
         if loss.failure and (loss.failure.incident or not self.ready.done()):
             raise EngineFailedError(loss.failure.message, incident=loss.failure.incident)
         is_weak = loss.is_from_outside or loss.failure is not None
@@ -212,14 +214,16 @@ class EngineKeeper:
             config=msgspec.to_builtins(self._config) | (msgspec.to_builtins(self.status.backends) or {}),
         )
         for unfinished in self._unfinished.values():
-            self.casebook.adopt(unfinished)
+            self.incident_tracker.adopt(unfinished)
         self._unfinished.clear()
-        self.casebook.open(incident, loss.judged_at)
-        inquest = self.dispatcher.inquest
-        if self.ready.done() and inquest.is_hopeless:
-            incident = self.casebook.give_up(f"Gave up: {MAX_FRUITLESS_RECOVERIES} new engines got no step through.")
-        elif not self.ready.done() and inquest.num_fruitless > 1:
-            incident = self.casebook.give_up("That was the second try, so the server cannot start.")
+        self.incident_tracker.open(incident, loss.detected_at)
+        isolator = self.dispatcher.isolator
+        if self.ready.done() and isolator.is_hopeless:
+            incident = self.incident_tracker.give_up(
+                f"Gave up: {MAX_FRUITLESS_RECOVERIES} new engines got no step through."
+            )
+        elif not self.ready.done() and isolator.num_fruitless > 1:
+            incident = self.incident_tracker.give_up("That was the second try, so the server cannot start.")
         else:
             return
         raise EngineFailedError(incident.summary, incident=incident)
@@ -239,15 +243,15 @@ class EngineKeeper:
         rules = tuple(fault for fault in self._faults if names and fault.token is not None)
         return msgspec.structs.replace(incident, injected=rules, adapters=paths)
 
-    def _close_casebook(self) -> None:
-        inquest = self.dispatcher.inquest
-        if self.casebook.is_open and inquest.num_fruitless == 0 and not inquest.is_probing:
-            self.casebook.close("Replaced the engine", len(self.dispatcher.journal))
+    def _close_incidents(self) -> None:
+        isolator = self.dispatcher.isolator
+        if self.incident_tracker.is_open and isolator.num_fruitless == 0 and not isolator.is_probing:
+            self.incident_tracker.close("Replaced the engine", len(self.dispatcher.journal))
 
     def _take_incident(self, incident: Incident) -> None:
-        before = self._incident_log.find(incident.id)
+        before = self._incident_store.find(incident.id)
         self._telemetry.count_incident(incident, before)
-        incident = self._incident_log.record(self._with_setting(incident, before), is_quiet=not self.ready.done())
+        incident = self._incident_store.record(self._with_setting(incident, before), is_quiet=not self.ready.done())
         if request_id := incident.guilty_request:
             if request_id in self.dispatcher.journal:
                 self._quarantine.add(self.dispatcher.journal.resumed(request_id), incident)
@@ -257,7 +261,7 @@ class EngineKeeper:
     def _lift_convictions(self) -> None:
         if count := self._quarantine.clear():
             text = "The server itself is at fault, so requests that were convicted are accepted again: %d of them"
-            self._incident_log.scribe.do(lambda: log.warning(text, count))
+            self._incident_store.scribe.do(lambda: log.warning(text, count))
 
     def _give_stacks(self, by_rank: dict[int, str]) -> None:
         while self._stack_waiters:

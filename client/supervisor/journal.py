@@ -18,7 +18,7 @@ Sink = Callable[[Event], None]  # must not block or raise
 _LOST_REPORTS = 16  # at most so many of its last steps are taken to go unreported when an engine dies
 
 
-class Witness(Protocol):
+class JournalObserver(Protocol):
     def opened(self, request: Request) -> None: ...
 
     def produced(self, output: Output) -> None: ...
@@ -68,8 +68,8 @@ class _Entry:
 class Journal:
     """Each request leaves exactly once, and its sink hears of that. Only one thread may change it."""
 
-    def __init__(self, witness: Witness | None = None) -> None:
-        self._witness = witness
+    def __init__(self, observer: JournalObserver | None = None) -> None:
+        self._observer = observer
         self.num_left = self.pixel_bytes_left = 0  # of the requests that have left
         self._entries: dict[str, _Entry] = {}
         self._deadlines: dict[str, float] = {}
@@ -87,8 +87,8 @@ class Journal:
     def open(self, request: Request, sink: Sink) -> None:
         params = request.params
         self._entries[request.request_id] = _Entry(request, sink, {n: [] for n in range(params.num_engine_choices)})
-        if self._witness:
-            self._witness.opened(request)
+        if self._observer:
+            self._observer.opened(request)
         if params.deadline_s:
             self._deadlines[request.request_id] = time.monotonic() + params.deadline_s
 
@@ -137,8 +137,8 @@ class Journal:
             entry.num_scores += len(output.prompt_scores)
             entry.sink(output)
             return not entry.unmoved
-        if self._witness:
-            self._witness.produced(output)
+        if self._observer:
+            self._observer.produced(output)
         if output.finish_reason:
             del entry.unfinished[output.choice]
         elif output.sample:
@@ -163,8 +163,8 @@ class Journal:
             self.fail(request_id, error)
 
     def _remove(self, request_id: str, reason: str) -> _Entry:
-        if self._witness:
-            self._witness.closed(request_id, reason)
+        if self._observer:
+            self._observer.closed(request_id, reason)
         self.num_left += 1
         self.pixel_bytes_left += pixel_bytes_of(self._entries[request_id].request)
         self._deadlines.pop(request_id, None)

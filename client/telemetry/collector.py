@@ -9,7 +9,7 @@ from client.telemetry.history import History
 from client.telemetry.instruments import Instruments
 from client.telemetry.log import log
 from engine_wire.faults.incidents import Incident
-from engine_wire.messages.client_messages import Output, Request, StepFacts
+from engine_wire.messages.client_messages import Output, Request, StepStats
 from engine_wire.messages.status import Status
 
 
@@ -43,9 +43,9 @@ class Telemetry:
     def opened(self, request: Request) -> None:
         self._lives[request.request_id] = _Life(len(request.prompt_token_ids), request.params.adapter, self._clock())
 
-    def stepped(self, step: StepFacts) -> None:
+    def stepped(self, step: StepStats) -> None:
         began_at, quickest_s = self._clock() - step.duration_s, min(step.busy_s)
-        for life in self._known(step.newcomers):
+        for life in self._known(step.new_request_ids):
             if life.began_at is None:  # a new engine names it again
                 life.began_at = max(began_at, life.arrived_at)
                 self.instruments.queue_s.observe(life.began_at - life.arrived_at)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from engine_proc.core.kv_cache.sizing import check_weights_fit, format_bytes, size_cache
-from engine_proc.executor.deployment import open_site
+from engine_proc.executor.deployment import create_executor
 from engine_proc.executor.rank_group import RankFaultError, RankGroup
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Notice
-from engine_wire.messages.doctor import Check, CheckupLaunch
+from engine_wire.messages.doctor import Check, DoctorLaunch
 from engine_wire.messages.launch import EngineLaunch
-from engine_wire.messages.rank_messages import Briefing, Loaded, Row, StepPlan
+from engine_wire.messages.rank_messages import Loaded, Row, SamplingMetadata, StepPlan
 from engine_wire.messages.status import Backends
 from engine_wire.model.sharding import shards_of
 from engine_wire.model.spec import ITEM_BYTES, ModelSpec, Rope
@@ -31,14 +31,14 @@ _FAULT_REMEDIES = {
 }
 
 
-def examine(launch: CheckupLaunch, notify: Callable[[Notice], None]) -> Iterator[Check]:
+def examine(launch: DoctorLaunch, notify: Callable[[Notice], None]) -> Iterator[Check]:
     config, reactor = launch.config, Reactor()
     with contextlib.ExitStack() as opened:
         try:
-            site = open_site(reactor, EngineLaunch(config, _weightless(config.tp), None), notify)
-            opened.callback(site.close)
-            ranks, backends = site.prepare_ranks()
-            group = RankGroup(reactor, site.channel, ranks, config.hang_timeout_s(site.device))
+            executor = create_executor(reactor, EngineLaunch(config, _weightless(config.tp), None), notify)
+            opened.callback(executor.close)
+            ranks, backends = executor.prepare_ranks()
+            group = RankGroup(reactor, executor.channel, ranks, config.hang_timeout_s(executor.device))
             opened.callback(group.close)
         except StartupError as error:
             yield Check("devices", "failed", "Ranks cannot start with these options.", str(error))
@@ -51,7 +51,7 @@ def examine(launch: CheckupLaunch, notify: Callable[[Notice], None]) -> Iterator
             yield _stacks(ranks.dump_stacks(may_wake=False).wait())
             yield _all_reduce(group, backends)
         except RankFaultError as fault:
-            yield Check("all-reduce", "failed", fault.verdict.summary, _FAULT_REMEDIES[backends.collectives])
+            yield Check("all-reduce", "failed", fault.diagnosis.summary, _FAULT_REMEDIES[backends.collectives])
 
 
 def _weightless(tp: int) -> ModelSpec:
@@ -106,7 +106,12 @@ def _stacks(stacks: dict[int, str]) -> Check:
 def _all_reduce(group: RankGroup, backends: Backends) -> Check:
     def seconds_for(num_tokens: int) -> float:
         row = Row("checkup", 0, (0,) * num_tokens, ())
-        plan = StepPlan(group.epoch, num_tokens, (row,), briefings={row.request_id: Briefing(SamplingParams(seed=0))})
+        plan = StepPlan(
+            group.epoch,
+            num_tokens,
+            (row,),
+            sampling_metadata={row.request_id: SamplingMetadata(SamplingParams(seed=0))},
+        )
         return max(group.run(plan).busy_s)
 
     if group.tp == 1:
@@ -121,7 +126,7 @@ def _all_reduce(group: RankGroup, backends: Backends) -> Check:
 
 
 def main() -> None:
-    launch = become_child("lockstep-doctor", CheckupLaunch)
+    launch = become_child("lockstep-doctor", DoctorLaunch)
 
     def send(message: Check | Notice) -> None:
         os.write(launch.answer_fd, msgspec.json.encode(message) + b"\n")

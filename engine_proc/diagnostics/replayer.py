@@ -4,16 +4,19 @@ from engine_proc.core.faults.injection import Injector
 from engine_proc.core.faults.replay_plans import plans_for
 from engine_proc.executor.deployment import Deployment
 from engine_proc.executor.rank_group import RankFaultError
-from engine_proc.supervisor import Supervisor
+from engine_proc.rank_supervisor import RankSupervisor
 from engine_wire.messages.client_messages import Replay, Replayed, Vocabulary
 from engine_wire.messages.rank_messages import StepPlan
 
 
 def run_again(
-    replay: Replay, vocabulary: Vocabulary, deployment: Deployment, supervisor: Supervisor, injector: Injector
+    replay: Replay, vocabulary: Vocabulary, deployment: Deployment, supervisor: RankSupervisor, injector: Injector
 ) -> Replayed:
     """A fault of the ranks becomes an incident as any other does, before this returns."""
-    group, prompts = deployment.group, {take.request.request_id: take.request.prompt_token_ids for take in replay.takes}
+    group, prompts = (
+        deployment.group,
+        {recorded.request.request_id: recorded.request.prompt_token_ids for recorded in replay.rows},
+    )
     plans = plans_for(replay, vocabulary, deployment.config, group.epoch)
     plan: StepPlan | None = next(plans)
     while plan:

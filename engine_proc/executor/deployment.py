@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from engine_proc.core.kv_cache.sizing import CacheSize, block_bytes_by_rank, format_bytes, size_cache, size_swap
-from engine_proc.executor.local.executor import OneHost
-from engine_proc.executor.protocols import Ranks, Site
+from engine_proc.executor.local.executor import LocalExecutor
+from engine_proc.executor.protocols import Executor, RankProcesses
 from engine_proc.executor.rank_group import RankGroup
-from engine_proc.executor.ray.executor import RayCluster
+from engine_proc.executor.ray.executor import RayExecutor
 from engine_proc.executor.weights_guard import WeightsGuard
 from engine_wire.errors import StartupError
-from engine_wire.faults.canary import num_control_blocks
+from engine_wire.faults.canary import num_canary_blocks
 from engine_wire.messages.client_messages import Notice, WeightsId
 from engine_wire.messages.launch import EngineLaunch
 from engine_wire.messages.rank_messages import Loaded
@@ -21,8 +21,10 @@ from engine_wire.options.config import EngineConfig
 from engine_wire.transport.reactor import Reactor
 
 
-def open_site(reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> Site:
-    return (RayCluster if launch.config.distributed_executor_backend == "ray" else OneHost)(reactor, launch, notify)
+def create_executor(reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> Executor:
+    return (RayExecutor if launch.config.distributed_executor_backend == "ray" else LocalExecutor)(
+        reactor, launch, notify
+    )
 
 
 class Deployment:
@@ -35,30 +37,30 @@ class Deployment:
         self.weights = WeightsGuard(reactor, self.spec.weight_files, known)
         self._are_weights_kept = False  # in memory that outlives the ranks, so that new ones read no file
         self._notify = notify
-        self.site = open_site(reactor, launch, notify)
-        for text in () if launch.predecessor else _idle_options(self.config, self.spec, self.site.device):
+        self.executor = create_executor(reactor, launch, notify)
+        for text in () if launch.predecessor else _idle_options(self.config, self.spec, self.executor.device):
             notify(Notice(text, is_warning=True))
         first_epoch = 0
         if launch.predecessor:
             self._promise_length(launch.predecessor.max_model_len)
             first_epoch = launch.predecessor.status.epoch + 1
-        hang_timeout_s = self.config.hang_timeout_s(self.site.device)
-        self.group = RankGroup(reactor, self.site.channel, self._prepare_ranks(), hang_timeout_s, first_epoch)
+        hang_timeout_s = self.config.hang_timeout_s(self.executor.device)
+        self.group = RankGroup(reactor, self.executor.channel, self._prepare_ranks(), hang_timeout_s, first_epoch)
 
-    def start_ranks(self, *, afresh: bool = False) -> CacheSize:
+    def start_ranks(self, *, reload: bool = False) -> CacheSize:
         """Replace any ranks with ones that can run a step. The first ones settle the size of the cache."""
-        if afresh or not self._are_weights_kept:
+        if reload or not self._are_weights_kept:
             self._are_weights_kept = False
             self.weights.check()
-            loaded = self.group.start(afresh=afresh, weights_digest=self.weights.known.digest)
+            loaded = self.group.start(reload=reload, weights_digest=self.weights.known.digest)
             self.weights.check()  # they may have changed while the ranks read them
             self._are_weights_kept = self.backends.cache_outlives_ranks
         else:
             loaded = self.group.start()
         self.size = self.size or self._size_cache(loaded)
-        num_blocks = self.size.num_blocks + num_control_blocks(self.config.block_size)
+        num_blocks = self.size.num_blocks + num_canary_blocks(self.config.block_size)
         self.group.allocate_cache(num_blocks, self.size.num_swap_blocks)
-        self.group.ranks.newcomers = ()
+        self.group.ranks.unproven_ranks = ()
         return self.size
 
     def can_reload(self) -> bool:
@@ -71,13 +73,13 @@ class Deployment:
             return False
         return True
 
-    def give_up_newcomers(self) -> bool:
+    def drop_unproven_hosts(self) -> bool:
         """After a start that failed: go back to the hosts that worked, if there are any. Return whether it will."""
-        if newcomers := self.group.ranks.newcomers:
-            self.site.give_up_seats(newcomers)
-        return bool(newcomers)
+        if unproven_ranks := self.group.ranks.unproven_ranks:
+            self.executor.drop_device_slots(unproven_ranks)
+        return bool(unproven_ranks)
 
-    def reseat(self) -> None:
+    def reshard(self) -> None:
         """Split the model over the seats that there are now, from the next start on."""
         self.group.close()
         if self.size:
@@ -87,14 +89,14 @@ class Deployment:
 
     def close(self) -> None:
         self.group.close()
-        self.site.close()
+        self.executor.close()
 
     def _promise_length(self, max_model_len: int) -> None:
         """Requests were admitted up to this length, so a cache that is too small for it is an error."""
         self.config = msgspec.structs.replace(self.config, max_model_len=max_model_len)
 
-    def _prepare_ranks(self) -> Ranks:
-        ranks, backends = self.site.prepare_ranks()
+    def _prepare_ranks(self) -> RankProcesses:
+        ranks, backends = self.executor.prepare_ranks()
         self.backends, self.config = backends, msgspec.structs.replace(self.config, tp=ranks.tp)
         self._notify(
             Notice(

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from engine_proc.core.faults.diagnosis import RankView, Verdict
+from engine_proc.core.faults.diagnosis import Diagnosis, RankView
 from engine_proc.core.faults.watchdog import Watchdog
-from engine_proc.executor.protocols import Ranks
+from engine_proc.executor.protocols import RankProcesses
 from engine_wire.messages.rank_messages import (
     AllocateCache,
     CacheAllocated,
@@ -28,16 +28,16 @@ from engine_wire.transport.reactor import TICK_S, Reactor
 
 Expected = TypeVar("Expected", Loaded, CacheAllocated, StepDone)
 
-_TEND_TICKS = 10
+_MAINTENANCE_TICKS = 10
 _STALE_TICKS = 3
 
 
 class RankFaultError(Exception):
-    def __init__(self, verdict: Verdict, views: list[RankView]) -> None:
-        super().__init__(verdict.summary)
-        self.verdict = verdict
+    def __init__(self, diagnosis: Diagnosis, views: list[RankView]) -> None:
+        super().__init__(diagnosis.summary)
+        self.diagnosis = diagnosis
         self.views = views
-        self.judged_at = time.monotonic()
+        self.detected_at = time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class RankGroup:
         self,
         reactor: Reactor,
         channel: Listener[ToRank, FromRank],
-        ranks: Ranks,
+        ranks: RankProcesses,
         hang_timeout_s: float,
         first_epoch: int = 0,
     ) -> None:
@@ -73,19 +73,19 @@ class RankGroup:
         self._answers: dict[int, FromRank] = {}  # to the latest command
         reactor.watch(channel.socket, self._read)
         reactor.every(1, self._watch)
-        reactor.every(_TEND_TICKS, lambda: self.ranks.tend())
+        reactor.every(_MAINTENANCE_TICKS, lambda: self.ranks.maintain())
 
     @property
     def tp(self) -> int:
         return len(self.ranks.pids)
 
-    def start(self, *, afresh: bool = False, weights_digest: str = "") -> list[Loaded]:
+    def start(self, *, reload: bool = False, weights_digest: str = "") -> list[Loaded]:
         """Begin an epoch with new ranks in place of any old ones, and wait until they hold their weights."""
         self._is_watching, self._fault = False, None
         self.epoch += self._has_started
         self._has_started = True
         self._peers, self._answers = {}, {}
-        self.ranks.start(self.epoch, afresh=afresh, weights_digest=weights_digest)
+        self.ranks.start(self.epoch, reload=reload, weights_digest=weights_digest)
         self._watchdog, self._is_watching = Watchdog(self._hang_timeout_s, TICK_S), True
         return self._collect(Loaded)
 
@@ -93,9 +93,9 @@ class RankGroup:
         self._broadcast(AllocateCache(self.epoch, num_blocks, num_swap_blocks))
         self._collect(CacheAllocated)
 
-    def run(self, plan: StepPlan, patience: int = 1) -> StepResult:
+    def run(self, plan: StepPlan, timeout_multiplier: int = 1) -> StepResult:
         """`patience` multiplies the hang timeout."""
-        self._watchdog.patience, self._watchdog.has_needed_patience = patience, False
+        self._watchdog.timeout_multiplier, self._watchdog.has_needed_longer_timeout = timeout_multiplier, False
         start = time.monotonic()
         self.ranks.supply_adapters(plan)
         self._broadcast(plan)
@@ -103,7 +103,7 @@ class RankGroup:
         samples = {row: sample for answer in answers for row, sample in answer.samples.items()}
         scores = {row: each for answer in answers for row, each in answer.scores.items()}
         busy_s = [answer.busy_s for answer in answers]
-        return StepResult(samples, scores, busy_s, time.monotonic() - start, self._watchdog.has_needed_patience)
+        return StepResult(samples, scores, busy_s, time.monotonic() - start, self._watchdog.has_needed_longer_timeout)
 
     def wait_until(self, done: Callable[[], object]) -> None:
         """Wait under the watchdog, which raises RankFaultError."""
@@ -125,7 +125,7 @@ class RankGroup:
         return tuple(self._status(rank, pid) for rank, pid in self.ranks.pids.items())
 
     def _status(self, rank: int, pid: int) -> RankStatus:
-        progress = self.ranks.slot(rank).read()
+        progress = self.ranks.progress_slot(rank).read()
         place = rank, pid, self.ranks.host_of(rank) or self._own_host, progress.step, progress.phase, progress.layer
         if not progress.in_collective:
             return RankStatus(*place)
@@ -159,14 +159,14 @@ class RankGroup:
         """The watchdog's time stands still while what we know of some host is old, or older than an error."""
         if not self._is_watching:
             return
-        views, verdict = self.views(), self.ranks.judge_hosts()
-        if not verdict and self.ranks.has_seen(max(self._reactor.ticks - _STALE_TICKS, self._failed_at + 1)):
-            verdict = self._watchdog.tick(views)
-        if verdict:
-            self._is_watching, self._fault = False, RankFaultError(verdict, views)
+        views, diagnosis = self.views(), self.ranks.diagnose_hosts()
+        if not diagnosis and self.ranks.has_seen(max(self._reactor.ticks - _STALE_TICKS, self._failed_at + 1)):
+            diagnosis = self._watchdog.tick(views)
+        if diagnosis:
+            self._is_watching, self._fault = False, RankFaultError(diagnosis, views)
 
     def _view(self, rank: int) -> RankView:
-        slot, answer = self.ranks.slot(rank), self._answers.get(rank)
+        progress_slot, answer = self.ranks.progress_slot(rank), self._answers.get(rank)
         failure = answer if isinstance(answer, RankFailed) else None
-        process, host = self.ranks.look_at(rank), self.ranks.host_of(rank)
-        return RankView(rank, process, slot.read(), slot.heartbeats, answer is None, failure, host)
+        process, host = self.ranks.process_state(rank), self.ranks.host_of(rank)
+        return RankView(rank, process, progress_slot.read(), progress_slot.heartbeats, answer is None, failure, host)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from engine_wire.faults.incidents import Event, Incident, new_id
 
 
-class Casebook:
+class IncidentTracker:
     """It publishes an incident when it opens, and again when it ends."""
 
     def __init__(self, publish: Callable[[Incident], None]) -> None:
@@ -21,13 +21,13 @@ class Casebook:
     def is_open(self) -> bool:
         return bool(self._open)
 
-    def open(self, incident: Incident, judged_at: float) -> None:
-        """`judged_at` is the monotonic time of the verdict."""
-        self._open.append((judged_at, incident))
+    def open(self, incident: Incident, detected_at: float) -> None:
+        """`detected_at` is the monotonic time of the verdict."""
+        self._open.append((detected_at, incident))
         self._passed_steps = None
-        self._events.append((judged_at, f"Verdict: {incident.kind} (incident {incident.id})."))
+        self._events.append((detected_at, f"Verdict: {incident.kind} (incident {incident.id})."))
         self.note("Collected the evidence.")
-        self._publish(self._with_timeline(judged_at, incident))
+        self._publish(self._with_timeline(detected_at, incident))
 
     def adopt(self, incident: Incident) -> None:
         """Take over one that a lost process had opened and published."""
@@ -65,20 +65,20 @@ class Casebook:
     def close(self, what_was_done: str, num_requests: int) -> None:
         self.note("Serving again.")
         continued = f"{num_requests} request{'' if num_requests == 1 else 's'} continued"
-        for judged_at, incident in self._open:
-            after_s = time.monotonic() - judged_at
+        for detected_at, incident in self._open:
+            after_s = time.monotonic() - detected_at
             summary = f"{incident.summary} {what_was_done} in {after_s:.1f} s; {continued}."
             ended = replace(incident, summary=summary, recovered_after_s=round(after_s, 3))
-            self._publish(self._with_timeline(judged_at, ended))
+            self._publish(self._with_timeline(detected_at, ended))
         self._open, self._events = [], []
 
     def give_up(self, reason: str) -> Incident:
         """Return the last incident, which now ends with the reason."""
         self.note(reason)
-        judged_at, last = self._open[-1]
-        self._open[-1] = (judged_at, replace(last, summary=f"{last.summary} {reason}"))
-        for judged_at, incident in self._open:
-            self._publish(last := self._with_timeline(judged_at, incident))
+        detected_at, last = self._open[-1]
+        self._open[-1] = (detected_at, replace(last, summary=f"{last.summary} {reason}"))
+        for detected_at, incident in self._open:
+            self._publish(last := self._with_timeline(detected_at, incident))
         self._open, self._events = [], []
         return last
 

@@ -69,7 +69,7 @@ class Event(Struct, frozen=True):
     text: str
 
 
-class Brief(Struct, frozen=True, kw_only=True):
+class IncidentSummary(Struct, frozen=True, kw_only=True):
     """What a list of incidents shows of each."""
 
     format_version: int = FORMAT_VERSION
@@ -85,7 +85,7 @@ class Brief(Struct, frozen=True, kw_only=True):
     guilty_request: str | None = None
 
 
-class Incident(Brief, frozen=True, kw_only=True):
+class Incident(IncidentSummary, frozen=True, kw_only=True):
     timeline: tuple[Event, ...] = ()
     requests: tuple[RequestRecord, ...] = ()
     # By rank:
@@ -104,5 +104,5 @@ class Incident(Brief, frozen=True, kw_only=True):
     injected: tuple[Fault, ...] = ()  # the rules that were in force
     adapters: dict[str, str] = {}  # the paths of those that the requests used
 
-    def brief(self) -> Brief:
-        return Brief(**{name: getattr(self, name) for name in Brief.__struct_fields__})
+    def brief(self) -> IncidentSummary:
+        return IncidentSummary(**{name: getattr(self, name) for name in IncidentSummary.__struct_fields__})

@@ -16,16 +16,16 @@ that no step or whole control interrupts are counted, and after too many the cal
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 
-from engine_wire.faults.canary import CONTROL_PREFIX
+from engine_wire.faults.canary import CANARY_PREFIX
 
 MAX_FRUITLESS_RECOVERIES = 5
 _PROOF = 3
 
 
-class Inquest:
+class FaultIsolator:
     def __init__(self, *, newest_first: bool, on_server_fault: Callable[[], None]) -> None:
-        self.needs_control = False
-        self.num_failed_controls = 0
+        self.needs_canary = False
+        self.num_failed_canaries = 0
         self.num_fruitless = 0  # faults since anything last passed
         self._newest_first = newest_first
         self._on_server_fault = on_server_fault
@@ -37,12 +37,12 @@ class Inquest:
 
     @property
     def is_open(self) -> bool:
-        return self.needs_control or bool(self._parts)
+        return self.needs_canary or bool(self._parts)
 
     @property
     def is_probing(self) -> bool:
         """More is needed than to run the same requests again."""
-        return self.needs_control or self._num_faults > 1
+        return self.needs_canary or self._num_faults > 1
 
     @property
     def is_hopeless(self) -> bool:
@@ -65,16 +65,16 @@ class Inquest:
         """
         self.num_fruitless += 1
         if not running:
-            self.needs_control = self.needs_control or not self._parts
-        elif running[0].startswith(CONTROL_PREFIX) and self.needs_control:
-            self.num_failed_controls += 1
+            self.needs_canary = self.needs_canary or not self._parts
+        elif running[0].startswith(CANARY_PREFIX) and self.needs_canary:
+            self.num_failed_canaries += 1
             self._accused.clear()
             self._evidence.clear()
             if not is_weak:
                 self._on_server_fault()
         else:
             self._num_faults += 1
-            self.needs_control = self._num_faults > 1
+            self.needs_canary = self._num_faults > 1
             if len(running) == 1 and self._num_faults > 2:
                 self._evidence[running[0]] += 1 if is_weak or symptom != self._last_symptom else _PROOF
                 if self._evidence[running[0]] >= _PROOF:
@@ -85,12 +85,12 @@ class Inquest:
     def accuse(self, request_id: str) -> None:
         """It is guilty if the next control passes."""
         self._accused.append(request_id)
-        self.needs_control = True
+        self.needs_canary = True
 
-    def pass_control(self) -> list[str]:
+    def pass_canary(self) -> list[str]:
         """Return the requests that are now known to be guilty."""
         guilty, self._accused = self._accused, []
-        self.needs_control = False
+        self.needs_canary = False
         self.pass_step()
         for request_id in guilty:
             self.clear(request_id)
@@ -98,7 +98,7 @@ class Inquest:
 
     def pass_step(self) -> None:
         """Part of a control does not count, or one that always fails near its end would be tried for ever."""
-        if not self.needs_control:
+        if not self.needs_canary:
             self.num_fruitless = 0
 
     def clear(self, request_id: str) -> None:
@@ -110,7 +110,7 @@ class Inquest:
         self._parts = deque(filter(None, self._parts))
         if not self._parts:
             # If the suspects have only hung up, nothing has yet shown that the recovery worked.
-            self.needs_control |= self.num_fruitless > 0
+            self.needs_canary |= self.num_fruitless > 0
             self._num_faults = 0
             self._evidence.clear()
 

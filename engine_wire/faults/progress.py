@@ -61,7 +61,7 @@ KIND, SIZE, AT_LAYER, ENTERED_NS, LEFT_NS, RECORD_WORDS = range(6)
 _SLOT_WORDS = RING + RING_LENGTH * RECORD_WORDS  # whole cache lines
 
 
-class Slot:
+class ProgressSlot:
     def __init__(self, words: memoryview) -> None:
         self.words = words
         self.work_counter = words[WORK : WORK + 1]
@@ -69,7 +69,7 @@ class Slot:
         self._ring = [words[start : start + RECORD_WORDS] for start in starts]
 
     @classmethod
-    def copied(cls, data: bytes | None) -> "Slot":
+    def copied(cls, data: bytes | None) -> "ProgressSlot":
         """To be read, from the bytes of another's `words`. With none, it is as a rank finds it."""
         return cls(memoryview(data or bytes(8 * _SLOT_WORDS)).cast("q"))
 
@@ -152,7 +152,7 @@ def _name(kind: type[enum.IntEnum], value: int) -> str:
         return "unknown"
 
 
-class Board:
+class ProgressTable:
     """Every rank's slot, and a flag that tells ranks to stop waiting for each other."""
 
     def __init__(self, fd: int, tp: int) -> None:
@@ -160,7 +160,7 @@ class Board:
         os.ftruncate(fd, size)
         self._memory = mmap.mmap(fd, size)
         words = memoryview(self._memory).cast("q")
-        self.slots = [Slot(words[rank * _SLOT_WORDS : (rank + 1) * _SLOT_WORDS]) for rank in range(tp)]
+        self.slots = [ProgressSlot(words[rank * _SLOT_WORDS : (rank + 1) * _SLOT_WORDS]) for rank in range(tp)]
         self.abort_flag = words[-1:]
 
     def clear(self) -> None:

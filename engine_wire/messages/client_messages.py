@@ -64,10 +64,10 @@ class Setup(Struct, frozen=True, tag="setup"):
     """The first message to an engine that is ready: what only the client's tokenizer can make."""
 
     vocabulary: Vocabulary
-    controls: tuple[Request, ...]
+    canaries: tuple[Request, ...]
 
 
-class Take(Struct, frozen=True):
+class ReplayRow(Struct, frozen=True):
     """A row of a recorded step. Its request has one unfinished choice."""
 
     request: Request
@@ -81,7 +81,7 @@ class Take(Struct, frozen=True):
 class Replay(Struct, frozen=True, tag="replay"):
     """Only for an engine that has had no request. It is answered by Replayed."""
 
-    takes: tuple[Take, ...]
+    rows: tuple[ReplayRow, ...]
     step: int
 
 
@@ -122,10 +122,10 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     outgrown_blocks: int = 0  # set alone: the whole request has ended, because the cache has shrunk to so many
 
 
-class StepFacts(Struct, frozen=True, array_like=True, gc=False):
+class StepStats(Struct, frozen=True, array_like=True, gc=False):
     duration_s: float
     busy_s: list[float]  # by rank, outside collectives
-    newcomers: list[str]  # requests that were not in the step before
+    new_request_ids: list[str]  # requests that were not in the step before
 
 
 class Report(Struct, frozen=True, tag="report"):
@@ -133,7 +133,7 @@ class Report(Struct, frozen=True, tag="report"):
 
     status: Status
     outputs: tuple[Output, ...] = ()
-    step: StepFacts | None = None
+    step: StepStats | None = None
 
 
 class Notice(Struct, frozen=True, tag="notice"):

@@ -8,7 +8,7 @@ from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
 
 
-class CheckupLaunch(Struct, frozen=True):
+class DoctorLaunch(Struct, frozen=True):
     config: EngineConfig
     spec: ModelSpec | None  # to see whether it fits. The ranks load no model.
     answer_fd: int  # takes a line of JSON for each Check and Notice

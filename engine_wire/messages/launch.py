@@ -44,7 +44,7 @@ class GpuProbe(Struct, frozen=True):
 class SharedFiles(Struct, frozen=True):
     """Descriptors of memory that the engine holds, so that it outlives any rank."""
 
-    board: int
+    progress_table: int
     exchange: int  # the buffers of shared-memory collectives, or torch.distributed's rendezvous
     weights: tuple[int, ...]  # by rank
     caches: tuple[int, ...]
@@ -52,7 +52,7 @@ class SharedFiles(Struct, frozen=True):
     flight_records: tuple[int, ...]
 
     def all(self) -> list[int]:
-        return [self.board, self.exchange, *self.weights, *self.caches, *self.stacks, *self.flight_records]
+        return [self.progress_table, self.exchange, *self.weights, *self.caches, *self.stacks, *self.flight_records]
 
 
 class Rendezvous(Struct, frozen=True):
@@ -71,13 +71,15 @@ class RankLaunch(Struct, frozen=True):
     parent_pid: int  # the engine, or its agent on another host
     engine_address: str
     files: SharedFiles
-    seats: dict[int, int]  # by rank, for those of this host. A GPU has --ranks-per-gpu seats, and so usually one.
+    device_slots: dict[
+        int, int
+    ]  # by rank, for those of this host. A GPU has --ranks-per-gpu seats, and so usually one.
     adapters_fd: int = -1
     engine_keys: Keys | None = None
     rendezvous: Rendezvous | None = None  # the fork server sets it for each rank
 
     def device_index(self, rank: int) -> int:
-        return self.seats[rank] // self.config.ranks_per_gpu
+        return self.device_slots[rank] // self.config.ranks_per_gpu
 
 
 class Prepared(Struct, frozen=True, tag="prepared"):

@@ -15,7 +15,7 @@ class TokenRules(Struct, frozen=True, omit_defaults=True):
     banned_sequences: tuple[tuple[int, ...], ...] = ()
 
 
-class Briefing(Struct, frozen=True, omit_defaults=True):
+class SamplingMetadata(Struct, frozen=True, omit_defaults=True):
     """What ranks need to know of a request to sample for it."""
 
     params: SamplingParams
@@ -71,7 +71,7 @@ class Score(Struct, frozen=True, array_like=True, gc=False):
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
-class Move(Struct, frozen=True, array_like=True, gc=False):
+class BlockCopy(Struct, frozen=True, array_like=True, gc=False):
     """A copy of one block. The ids of swap space follow those of the cache."""
 
     source: int
@@ -90,32 +90,32 @@ class StepPlan(Struct, frozen=True, tag="plan"):
     epoch: int
     step: int
     rows: tuple[Row, ...]
-    moves: tuple[Move, ...] = ()
+    block_copies: tuple[BlockCopy, ...] = ()
     faults: tuple[PlannedFault, ...] = ()
-    briefings: dict[str, Briefing] = {}  # by request, for each row that keeps no blocks
+    sampling_metadata: dict[str, SamplingMetadata] = {}  # by request, for each row that keeps no blocks
 
 
-class Answer(Struct, frozen=True):
+class RankReply(Struct, frozen=True):
     epoch: int
     rank: int
 
 
-class Loaded(Answer, frozen=True, tag="loaded"):
+class Loaded(RankReply, frozen=True, tag="loaded"):
     device_bytes_for_cache: int | None  # None on CPU, where ranks share the host's memory
 
 
-class CacheAllocated(Answer, frozen=True, tag="cache-allocated"):
+class CacheAllocated(RankReply, frozen=True, tag="cache-allocated"):
     pass
 
 
-class StepDone(Answer, frozen=True, tag="step-done"):
+class StepDone(RankReply, frozen=True, tag="step-done"):
     # By row, for this rank's share: a token, or what is wrong with the row. A slow constraint may put one off.
     samples: dict[int, Sample | str]
     busy_s: float = 0.0  # in the forward pass, outside collectives
     scores: dict[int, list[Score]] = {}  # by row, likewise
 
 
-class RankFailed(Answer, frozen=True, tag="failed"):
+class RankFailed(RankReply, frozen=True, tag="failed"):
     error: str
     traceback: str
     in_collective: bool  # then the cause may be a peer

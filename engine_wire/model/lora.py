@@ -25,7 +25,7 @@ class AdapterRef(Struct, frozen=True, array_like=True, weakref=True):
 class Factors(Struct, frozen=True, array_like=True):
     """One module's A [rank, inputs] and then its B [outputs, rank], in the model's dtype."""
 
-    rank: int
+    lora_rank: int
     scale: float
     start: int  # in bytes, from the end of the index
 
@@ -38,5 +38,5 @@ def stored_bytes(fd: int, offset: int, spec: ModelSpec) -> int:
     index_bytes = int.from_bytes(os.pread(fd, LENGTH_BYTES, offset), "little")
     index = msgspec.msgpack.decode(os.pread(fd, index_bytes, offset + LENGTH_BYTES), type=AdapterIndex)
     shapes, item_bytes = spec.linear_modules(), ITEM_BYTES[spec.dtype]
-    ends = (each.start + each.rank * sum(shapes[module]) * item_bytes for module, each in index.items())
+    ends = (each.start + each.lora_rank * sum(shapes[module]) * item_bytes for module, each in index.items())
     return LENGTH_BYTES + index_bytes + max(ends, default=0)

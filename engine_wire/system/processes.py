@@ -137,7 +137,7 @@ class ProcessState(msgspec.Struct, frozen=True):
         return self.state == "R" and self.cpu_s - before.cpu_s < period_s / 2
 
 
-def look_at(pid: int, *, all_threads: bool = False) -> ProcessState:
+def process_state(pid: int, *, all_threads: bool = False) -> ProcessState:
     """The state of a child that has not been reaped. With `all_threads`, it is runnable if any thread is."""
     stat = _read_stat(f"/proc/{pid}")
     state = stat[0]

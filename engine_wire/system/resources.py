@@ -45,7 +45,7 @@ def usable_cores(root: Path = _ROOT) -> int:
     return min(counts)
 
 
-class OomWitness:
+class OomMonitor:
     """It tells whether the kernel has just killed for lack of memory. Call `look` about every second."""
 
     def __init__(self, root: Path = _ROOT) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from engine_wire.system.processes import allow_tracing_by, look_at
+from engine_wire.system.processes import allow_tracing_by, process_state
 from engine_wire.transport.reactor import Reactor
 
 Key = TypeVar("Key")
@@ -48,7 +48,7 @@ def read_text(fd: int) -> str:
     return os.pread(fd, _MAX_BYTES, 0).decode(errors="replace").strip()
 
 
-def last_words(fd: int) -> str:
+def read_crash_dump(fd: int) -> str:
     """What a process that has ended wrote as it did."""
     text = read_text(fd)
     crash = _CRASH.search(text)
@@ -71,7 +71,7 @@ def innermost_line(stack: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Subject:
+class StackTarget:
     pid: int  # of a child that has not been reaped
     stack_file: int
 
@@ -82,7 +82,7 @@ class StackDump(Generic[Key]):
     With `may_wake`, a stopped process is continued if only it can tell its stack.
     """
 
-    def __init__(self, reactor: Reactor, subjects: Mapping[Key, Subject], *, may_wake: bool) -> None:
+    def __init__(self, reactor: Reactor, subjects: Mapping[Key, StackTarget], *, may_wake: bool) -> None:
         self.stacks: dict[Key, str] = {}
         self._reactor = reactor
         self._steps = self._take(subjects, may_wake)
@@ -94,7 +94,7 @@ class StackDump(Generic[Key]):
         self._reactor.poll_until(self.is_done)
         return self.stacks
 
-    def _take(self, subjects: Mapping[Key, Subject], may_wake: bool) -> Generator[bool, None, None]:
+    def _take(self, subjects: Mapping[Key, StackTarget], may_wake: bool) -> Generator[bool, None, None]:
         complaints = yield from self._ask_py_spy(subjects)
         yield from self._ask_faulthandler({key: subjects[key] for key in complaints}, may_wake)
         for key, complaint in complaints.items():
@@ -104,7 +104,7 @@ class StackDump(Generic[Key]):
         """Call it before the subjects are reaped, or their files closed."""
         self._steps.close()
 
-    def _ask_py_spy(self, subjects: Mapping[Key, Subject]) -> Generator[bool, None, dict[Key, str]]:
+    def _ask_py_spy(self, subjects: Mapping[Key, StackTarget]) -> Generator[bool, None, dict[Key, str]]:
         """Return why it failed, where it did."""
         search_path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
         py_spy = shutil.which("py-spy", path=search_path) or "py-spy"
@@ -129,11 +129,11 @@ class StackDump(Generic[Key]):
                     complaints[key] = text.partition("\n")[0] or "py-spy timed out"
         return complaints
 
-    def _ask_faulthandler(self, subjects: Mapping[Key, Subject], may_wake: bool) -> Generator[bool, None, None]:
+    def _ask_faulthandler(self, subjects: Mapping[Key, StackTarget], may_wake: bool) -> Generator[bool, None, None]:
         asked, start = [], self._reactor.ticks
         for subject in subjects.values():
             with contextlib.suppress(OSError):  # it has ended since
-                process = look_at(subject.pid)
+                process = process_state(subject.pid)
                 if process.state != "Z" and (may_wake or not process.is_stopped):
                     os.ftruncate(subject.stack_file, 0)
                     os.kill(subject.pid, signal.SIGUSR1)

@@ -14,7 +14,7 @@ from client.models.config import describe_model
 from client.models.files import ModelFiles
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Notice
-from engine_wire.messages.doctor import Check, CheckupLaunch
+from engine_wire.messages.doctor import Check, DoctorLaunch
 from engine_wire.options.config import EngineConfig
 from engine_wire.system.processes import describe_exit
 from launcher.children import only_child
@@ -57,7 +57,7 @@ def _checks(config: EngineConfig) -> Iterator[Check]:
         yield Check("memory", "failed", "It is not known what the model needs.", str(error))
 
     reader, writer = os.pipe()
-    launch = CheckupLaunch(msgspec.structs.replace(config, lora_modules=None), spec, writer)
+    launch = DoctorLaunch(msgspec.structs.replace(config, lora_modules=None), spec, writer)
     with open(reader, "rb") as lines, only_child("engine_proc.diagnostics.doctor", launch, [writer]) as child:
         os.close(writer)
         for line in lines:

@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from client.inputs.canaries import CONTROL_TEXTS
+from client.inputs.canaries import CANARY_TEXTS
 from engine_wire.errors import LockstepError
 
 Value = TypeVar("Value")
@@ -51,7 +51,7 @@ class Endpoint:
 
     def unused_token(self, chats: Iterable[list[dict[str, Any]]] = ()) -> int:
         """An id for a poison request. A fault on one that the controls hold would be the server's own."""
-        used, text = set(self.common_tokens), "".join(CONTROL_TEXTS)
+        used, text = set(self.common_tokens), "".join(CANARY_TEXTS)
         samples = ([{"role": "user", "content": text}], *chats)
         bodies: list[dict[str, Any]] = [{"prompt": text}, *({"messages": each} for each in samples)]
         for body in bodies:

@@ -13,7 +13,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from engine_wire.faults.incidents import Brief, IncidentKind
+from engine_wire.faults.incidents import IncidentKind, IncidentSummary
 from engine_wire.faults.injection import FaultKind
 from engine_wire.messages.status import Status
 from launcher.drill.endpoint import Endpoint
@@ -70,7 +70,7 @@ class Strike:
             server.json("/faults", {"kind": self.name, "rank": self.rank, "seconds": seconds})
         return Story(server, seed, 1, 1)
 
-    def verdict_of(self, incidents: Sequence[Brief]) -> str:
+    def verdict_of(self, incidents: Sequence[IncidentSummary]) -> str:
         """In the form of `expected`. The faults by which a poison request is found are left out."""
         verdicts = [_spell(each.kind, each.ranks) for each in incidents]
         if self.name == "poison" and "bad_request" in verdicts:
@@ -94,9 +94,11 @@ def status_of(server: Endpoint) -> Status:
     return msgspec.convert(server.json("/status"), Status)
 
 
-def incidents_of(server: Endpoint) -> list[Brief]:
+def incidents_of(server: Endpoint) -> list[IncidentSummary]:
     """Without reports of stragglers, which a busy host may earn at any time."""
-    return [each for each in msgspec.convert(server.json("/incidents"), list[Brief]) if each.kind != "straggler"]
+    return [
+        each for each in msgspec.convert(server.json("/incidents"), list[IncidentSummary]) if each.kind != "straggler"
+    ]
 
 
 def _aim_signal(name: Name, status: Status, rng: random.Random) -> Strike | None:

@@ -49,17 +49,17 @@ def own_server(config: EngineConfig, timeout_s: float, say: Callable[[str], None
 
 def _await_url(child: subprocess.Popen[bytes], log_path: Path, say: Callable[[str], None]) -> str:
     """There is no deadline here: a download may take hours, and the server has its own for the rest."""
-    last_words, num_read = "It logged nothing.", 0
+    last_output, num_read = "It logged nothing.", 0
     while True:
         exit_code = child.poll()
         lines = log_path.read_text(errors="replace").split("\n")[num_read:-1]
         num_read += len(lines)
-        for last_words in map(_message_of, filter(None, lines)):
-            if serving := re.fullmatch(r"Serving .* at (\S+)/v1", last_words):
+        for last_output in map(_message_of, filter(None, lines)):
+            if serving := re.fullmatch(r"Serving .* at (\S+)/v1", last_output):
                 return serving[1]
-            say(last_words)
+            say(last_output)
         if exit_code is not None:
-            raise StartupError(f"The server {describe_exit(exit_code)} as it started. {last_words}")
+            raise StartupError(f"The server {describe_exit(exit_code)} as it started. {last_output}")
         time.sleep(_POLL_S)
 
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 from client.models.config import describe_model
 from client.models.files import ModelFiles
 from engine_wire.errors import LockstepError
-from engine_wire.faults.incidents import Brief
+from engine_wire.faults.incidents import IncidentSummary
 from engine_wire.options.config import EngineConfig
 from launcher.drill.endpoint import Endpoint, NoAnswerError
 from launcher.drill.scenarios import Name, NotApplicableError, Strike, aim, incidents_of, status_of
@@ -43,7 +43,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     streams_interrupted: int = 0
     output_changed: bool | None = None
     reasons: list[str] = []  # why it is a miss, or was skipped
-    incidents: list[Brief] = []
+    incidents: list[IncidentSummary] = []
 
 
 class Drill:

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from client.http.apis import aliases as dialects
+from client.http.apis import aliases
 from client.http.apis.requests import CHAT_FIELDS
 from tests.support.checkpoints import edited_copy
 from tests.support.servers import CHAT, COMPLETIONS, Server, wait_for
@@ -145,7 +145,7 @@ VALUES = SCALARS | st.recursive(
     max_leaves=8,
 )
 NAMES = {*CHAT_FIELDS, "prompt", "tokens", "response_format", "structured_outputs", "do_sample", "dynamic_temperature"}
-NAMES |= {*dialects._UNSUPPORTED, *dialects._GUIDE_NAMES, *(name for each in dialects._NAMES.values() for name in each)}
+NAMES |= {*aliases._UNSUPPORTED, *aliases._GUIDE_NAMES, *(name for each in aliases._NAMES.values() for name in each)}
 NAMES |= {"dynatemp_low", "dynatemp_high", "dynatemp_range"}
 TOOLS = st.builds(lambda schema: [{"function": {"name": "a", "strict": True, "parameters": schema}}], VALUES)
 MESSAGES = st.builds(

@@ -12,10 +12,10 @@ import pytest
 from client.incidents import files as incident_files
 from client.incidents.files import IncidentFolder, read_incident
 from client.incidents.report import as_plain_text, grouped_stacks, incident_report
-from client.incidents.store import MAX_RECORDED_TOKENS, IncidentLog
+from client.incidents.store import MAX_RECORDED_TOKENS, IncidentStore
 from engine_wire.errors import LockstepError
 from engine_wire.faults.incidents import Incident, RequestRecord
-from engine_wire.system.resources import OomWitness
+from engine_wire.system.resources import OomMonitor
 from tests.support.servers import ROOT, Launched, Server, wait_for
 
 SECRET = [7, 11, 13, 7, 11, 13]
@@ -155,7 +155,7 @@ def test_only_a_sigkill_just_after_the_oom_count_rose_is_put_down_to_it(tmp_path
     events = tmp_path / "sys/fs/cgroup/pod/memory.events"
     events.parent.mkdir(parents=True)
     events.write_text("oom 3\noom_kill 3\n")
-    witness = OomWitness(tmp_path)
+    witness = OomMonitor(tmp_path)
     assert not witness.explains(-signal.SIGKILL)
     events.write_text("oom 4\noom_kill 4\n")
     witness.look()
@@ -171,7 +171,7 @@ def test_a_report_tells_the_choices_of_a_request_apart():
 
 
 def test_incidents_with_recorded_prompts_do_not_fill_the_memory(tmp_path):
-    log = IncidentLog(str(tmp_path))
+    log = IncidentStore(str(tmp_path))
 
     def kept_after(number, share):
         request = RequestRecord("abc", 0, 1, token_ids=(0,) * int(share * MAX_RECORDED_TOKENS))

@@ -9,7 +9,7 @@ import pytest
 
 from client import AsyncEngine, Engine, RequestFailedError, SamplingParams, UnavailableError
 from client.background import MAX_QUEUED_MESSAGES
-from client.incidents.store import IncidentLog
+from client.incidents.store import IncidentStore
 from client.supervisor.quarantine import Quarantine
 from client.telemetry.log import log
 from engine_wire.faults.incidents import Incident
@@ -167,14 +167,14 @@ def test_a_blocked_log_stops_no_incident_file_and_says_what_it_dropped(tmp_path)
             assert is_read.wait(60)
             lines.append(record.getMessage())
 
-    incident_log, incidents = IncidentLog(str(tmp_path)), [incident_of("link") for _ in range(3)]
+    incident_store, incidents = IncidentStore(str(tmp_path)), [incident_of("link") for _ in range(3)]
     log.addHandler(handler := BlockedPipe())
     try:
-        with incident_log.scribe, incident_log.disk:
+        with incident_store.scribe, incident_store.disk:
             for _ in range(MAX_QUEUED_MESSAGES + 10):
-                incident_log.scribe.do(lambda: log.warning("filler"))
+                incident_store.scribe.do(lambda: log.warning("filler"))
             for incident in incidents:
-                incident_log.record(incident, is_quiet=False)
+                incident_store.record(incident, is_quiet=False)
             wait_for(lambda: {path.stem for path in tmp_path.glob("*.json")} == {each.id for each in incidents})
             is_read.set()
             wait_for(lambda: any("messages were dropped" in line for line in lines))

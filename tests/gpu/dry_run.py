@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from tests.kernels.compile_for_gpus import AbsentGpu
 from workers.backends.cuda import device, runner
 from workers.rank import Rank
-from workers.runner.lora_slots import AdapterSlots
+from workers.runner.lora_slots import LoraSlots
 
 aten = torch.ops.aten
 _COPIES = (aten.copy_.default, aten._to_copy.default)
@@ -107,7 +107,7 @@ def plant():
     device.Interpreter, triton.JITFunction.run, Rank._step = Meta, launch_nothing, inspected_step
     distributed.all_reduce = distributed.all_gather = lambda *_: None
     # The two documented exceptions to one wait in a step.
-    AdapterSlots._load = inspector.setting("may_stall")(AdapterSlots._load)
+    LoraSlots._load = inspector.setting("may_stall")(LoraSlots._load)
     runner.GpuRunner._to_host = inspector.setting("may_stall")(runner.GpuRunner._to_host)
     triton.runtime.driver.set_active(AbsentGpu(90))
     triton.knobs.runtime.jit_cache_hook = inspector.check_compilation

@@ -29,7 +29,7 @@ def plant(name):
 
     def build_badly(self, context, checkpoint, layer):
         build(self, context, checkpoint, layer)
-        self.slot = context.slot
+        self.slot = context.progress_slot
         self.is_trapped = context.rank == len(context.shards) - 1 and layer == LAYER
 
     def forward_badly(self, x, step):

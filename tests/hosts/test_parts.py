@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from client import Engine, StartupError
-from engine_proc.core.faults.hosts import judge_silence, most_cut_off, pack
-from engine_proc.executor.ray.tcp_probe import Knock, listen_at
+from engine_proc.core.faults.hosts import diagnose_silence, most_cut_off, pack
+from engine_proc.executor.ray.tcp_probe import TcpProbe, listen_at
 from engine_wire.transport.channel import Dialer, Keys, TcpListener
 from engine_wire.transport.reactor import Reactor
 from tests.support.servers import wait_for
@@ -37,7 +37,7 @@ def test_ranks_take_as_few_nodes_as_possible(num_ranks, free, preferred):
     ],
 )
 def test_the_verdict_on_a_silent_host(agent, node, kinds):
-    losses = [judge_silence("far", agent, node, silence_s, timeout_s=2) for silence_s in (0.4, 2, 6)]
+    losses = [diagnose_silence("far", agent, node, silence_s, timeout_s=2) for silence_s in (0.4, 2, 6)]
     assert [loss and loss.kind for loss in losses] == kinds
     assert "far" in losses[-1].account
 
@@ -48,9 +48,9 @@ def test_the_host_that_is_given_up_mends_the_most_links_and_costs_the_fewest_ran
 
 
 def test_a_knock_tells_a_listener_from_one_that_has_ended():
-    with listen_at("127.0.0.1") as door, contextlib.closing(Knock(address := door.getsockname())) as knock:
+    with listen_at("127.0.0.1") as door, contextlib.closing(TcpProbe(address := door.getsockname())) as knock:
         wait_for(lambda: knock.reply == "open")
-    with contextlib.closing(Knock(address)) as knock:
+    with contextlib.closing(TcpProbe(address)) as knock:
         wait_for(lambda: knock.reply == "closed")
 
 

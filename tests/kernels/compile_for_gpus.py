@@ -12,20 +12,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine_wire.faults.progress import Board, Collective
-from engine_wire.messages.rank_messages import Move, Row
+from engine_wire.faults.progress import Collective, ProgressTable
+from engine_wire.messages.rank_messages import BlockCopy, Row
 from engine_wire.model.spec import ITEM_BYTES, Rope
 from workers.backends.cuda.device import Interpreter
 from workers.backends.cuda.image_inputs import StepImages
 from workers.backends.cuda.inputs import Limits, StepInputs
 from workers.backends.cuda.kernels.backend import TritonKernels
 from workers.backends.cuda.kernels.tiling import Tiling
-from workers.backends.cuda.progress import StreamSlot
+from workers.backends.cuda.progress import StreamProgressSlot
 from workers.backends.cuda.sampling.sampler import DeviceSampler
 from workers.backends.kernels import AttentionShape, LoraShape
 from workers.backends.reference.torch_weights import Int8Matrix
 from workers.layers.rotary import Rotary
-from workers.models.cross_attention_mask import Exposure, ImageShape, Sight
+from workers.models.cross_attention_mask import CrossAttentionMask, Exposure, ImageShape
 
 HOST = torch.device("cpu")
 
@@ -56,10 +56,10 @@ def call_attention(dtype, head_size, is_fp8=False, window=0):
     extent = inputs.stage(rows)
     qkv = torch.zeros(3, 48 * head_size, dtype=getattr(torch, dtype))
     kernels.attention(qkv, cache[0], inputs.for_attention(extent), torch.ones(16), window)
-    kernels.move_blocks([Move(0, 1)])
+    kernels.copy_blocks([BlockCopy(0, 1)])
     if not window:
         images = StepImages(tiling, ImageShape(1, 1), 2, 3, 1, HOST)
-        seen = images.stage(Sight.of(rows, ImageShape(1, 1), 16, 1), [2, 1], 0)
+        seen = images.stage(CrossAttentionMask.of(rows, ImageShape(1, 1), 16, 1), [2, 1], 0)
         prepared = images.for_attention(seen, inputs.for_attention(extent).division)
         attended = kernels.cross_attention(qkv[:, : 32 * head_size].contiguous(), cache, prepared, torch.ones(16))
         kernels.gate(attended, attended[0, :1], prepared, Exposure.AFTER_AN_IMAGE)
@@ -81,7 +81,7 @@ def call_all():
     sampler = DeviceSampler(1, 128_256, 0, 1, HOST)
     sampler.launch(x.new_zeros(1, 128_256))
     sampler.warm_up()
-    slot = StreamSlot(Board(os.memfd_create("board"), 1).slots[0], Interpreter())
+    slot = StreamProgressSlot(ProgressTable(os.memfd_create("board"), 1).slots[0], Interpreter())
     slot.set_layer(0)
     slot.enter(Collective.ALL_REDUCE, 1)
     slot.leave()

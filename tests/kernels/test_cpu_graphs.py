@@ -7,8 +7,8 @@ from client import Engine
 from tests.models.test_formats import EVERYTHING, Built
 from tests.models.test_parity import outputs_of, sampled, tiny_prompt
 from tests.support.kernel_cases import cpu_kernels, numbers, pool, weight
-from workers.backends.cpu import graphs as tapes
-from workers.backends.cpu.graphs import Taped
+from workers.backends.cpu import graphs
+from workers.backends.cpu.graphs import CpuGraphs
 from workers.backends.cpu.workspace import Workspace
 
 
@@ -30,41 +30,41 @@ def inputs(rows, seed):
     return numbers(rows, 70, seed=seed), (None, (numbers(1, 70, seed=seed),))
 
 
-def check(taped, sizes):
+def check(graphed, sizes):
     plain = Model()
     for seed, rows in enumerate(sizes):
-        assert np.array_equal(taped(*inputs(rows, seed)), plain(*inputs(rows, seed)))
+        assert np.array_equal(graphed(*inputs(rows, seed)), plain(*inputs(rows, seed)))
 
 
 def test_python_runs_once_for_each_shape():
     model = Model()
-    check(Taped(pool(2), model), [1, 1, 3, 200, 1, 3, 200, 2, 1])
+    check(CpuGraphs(pool(2), model), [1, 1, 3, 200, 1, 3, 200, 2, 1])
     assert model.num_calls == 4
 
 
 def test_the_tape_that_was_used_least_lately_makes_room(monkeypatch):
-    monkeypatch.setattr(tapes, "_MAX_KEPT_BYTES", 4 * 35_000)  # for four tapes of about a hundred rows
-    taped = Taped(pool(2), model := Model())
-    check(taped, [100, 101, 102, 103, 100, 104, 100, 102])
+    monkeypatch.setattr(graphs, "_MAX_KEPT_BYTES", 4 * 35_000)  # for four tapes of about a hundred rows
+    graphed = CpuGraphs(pool(2), model := Model())
+    check(graphed, [100, 101, 102, 103, 100, 104, 100, 102])
     assert model.num_calls == 5
-    check(taped, [101, 500, 500, 100])
+    check(graphed, [101, 500, 500, 100])
     assert model.num_calls == 8
 
 
 def test_a_function_too_long_for_a_tape_is_run_each_time(monkeypatch):
-    monkeypatch.setattr(tapes, "_MAX_WORDS", 100)
+    monkeypatch.setattr(graphs, "_MAX_WORDS", 100)
     model = Model()
-    check(Taped(pool(2), model), [1, 1, 1])
+    check(CpuGraphs(pool(2), model), [1, 1, 1])
     assert model.num_calls == 3
 
 
 def test_a_call_that_raises_leaves_no_tape():
-    taped = Taped(pool(2), model := Model())
+    graphed = CpuGraphs(pool(2), model := Model())
     matrix, model.matrix = model.matrix, None
     with pytest.raises(AttributeError):
-        taped(*inputs(1, 0))
+        graphed(*inputs(1, 0))
     model.matrix = matrix
-    check(taped, [1, 1])
+    check(graphed, [1, 1])
     assert model.num_calls == 2
 
 
@@ -82,10 +82,10 @@ def test_the_workspace_gives_memory_out_again_only_when_its_last_view_is_gone():
 
 
 def test_tapes_share_their_workspace():
-    taped = Taped(pool(2), model := Model())
-    check(taped, [100, 101])
+    graphed = CpuGraphs(pool(2), model := Model())
+    check(graphed, [100, 101])
     before = sum(map(len, model.kernels._workspace._free.values()))
-    check(taped, [*range(102, 110)] * 2)
+    check(graphed, [*range(102, 110)] * 2)
     assert sum(map(len, model.kernels._workspace._free.values())) == before
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from client import Engine, SamplingParams, StartupError
 from engine_proc.executor import device
-from engine_wire.faults.progress import Board, Collective
+from engine_wire.faults.progress import Collective, ProgressTable
 from engine_wire.messages.rank_messages import Row
 from engine_wire.options.config import EngineConfig
 from engine_wire.transport.reactor import Reactor
@@ -25,7 +25,7 @@ from tests.support.servers import ROOT, Launched
 from workers.backends.cuda.device import Interpreter
 from workers.backends.cuda.graphs import graph_sizes, size_for
 from workers.backends.cuda.kernels.tiling import Tiling
-from workers.backends.cuda.progress import StreamSlot
+from workers.backends.cuda.progress import StreamProgressSlot
 from workers.backends.kernels import AttentionShape
 
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227}
@@ -102,8 +102,8 @@ def test_a_step_waits_once_compiles_nothing_and_keeps_to_its_device(tmp_path, pl
 
 
 def test_kernels_write_a_slot_as_the_host_does():
-    host, written = Board(os.memfd_create("board"), 2).slots
-    for slot in (host, StreamSlot(written, Interpreter())):
+    host, written = ProgressTable(os.memfd_create("board"), 2).slots
+    for slot in (host, StreamProgressSlot(written, Interpreter())):
         for layer in range(11):
             slot.set_layer(layer)
             slot.enter(Collective.ALL_REDUCE, 2**40 + layer)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine_wire.messages.rank_messages import Move, Row
+from engine_wire.messages.rank_messages import BlockCopy, Row
 from engine_wire.model.spec import ITEM_BYTES, Rope
 from tests.support.kernel_cases import (
     FP8_EDGES,
@@ -204,11 +204,11 @@ def test_attention_over_long_contexts(group, head_size):
 def test_moves_keep_their_order_within_the_cache_and_through_swap_space(is_fp8):
     """Blocks are larger than one program's part. Ids from 6 up are swap space."""
     shape = AttentionShape(range(3), 150, 5, is_fp8)
-    moves = [Move(*each) for each in [(0, 1), (1, 2), (3, 1), (1, 7), (4, 1), (7, 4), (4, 5)]]
+    block_copies = [BlockCopy(*each) for each in [(0, 1), (1, 2), (3, 1), (1, 7), (4, 1), (7, 4), (4, 5)]]
     kernels = both("float16")[0]
     parts = [part for layer in kernels.allocate_cache(shape, 2, 6, 2) for part in layer]
     for seed, part in enumerate(parts):
         part.copy_(torch.tensor(np.abs(30 * numbers(*part.shape, seed=seed))))
     expected = torch.stack(parts).view(4, 6, -1)[:, [0, 4, 0, 3, 3, 3]]
-    kernels.move_blocks(iter(moves))
+    kernels.copy_blocks(iter(block_copies))
     assert torch.equal(torch.stack(parts).view(4, 6, -1), expected)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 
-from engine_wire.messages.rank_messages import Briefing, Row, Sample, StepPlan, TokenRules
+from engine_wire.messages.rank_messages import Row, Sample, SamplingMetadata, StepPlan, TokenRules
 from engine_wire.options.sampling_params import SamplingParams
 from tests.kernels.test_triton_kernels import DTYPES, ON_GPU, PLACE, needs_gpu, pair
 from tests.support.kernel_cases import numbers
@@ -64,8 +64,10 @@ class Step:
             for n, fields in enumerate(each_fields)
         )
         each_params = [SamplingParams(**{"seed": n} | (fields or {})) for n, fields in enumerate(each_fields)]
-        briefings = {str(n): Briefing(each, rules, {EOS}, True, tuple(PROMPT)) for n, each in enumerate(each_params)}
-        plan = StepPlan(0, 0, self.rows, briefings=briefings)
+        sampling_metadata = {
+            str(n): SamplingMetadata(each, rules, {EOS}, True, tuple(PROMPT)) for n, each in enumerate(each_params)
+        }
+        plan = StepPlan(0, 0, self.rows, sampling_metadata=sampling_metadata)
         self.samplers = sampling.Samplers(SimpleNamespace(compile=str)).follow(plan)
         self.logits = logits
         self.device = device_sampling.DeviceSampler(len(self.rows), logits.shape[1], 0, 1, PLACE)
@@ -86,7 +88,7 @@ class Step:
         samples = self.on_device()
         for index, sampler in enumerate(self.samplers):
             found, expected = samples[index], self.on_host(index)
-            assert found.token_id == expected.token_id, sampler.request.briefing.params
+            assert found.token_id == expected.token_id, sampler.request.metadata.params
             assert found.sampler_state == pytest.approx(expected.sampler_state, abs=1e-5)
             assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
             np.testing.assert_allclose(found.top_logprobs, expected.top_logprobs, rtol=0, atol=1e-5)
@@ -157,7 +159,7 @@ def test_a_constraint_is_obeyed_and_its_dead_end_or_error_stays_in_its_row(monke
             raise answer
         return answer
 
-    monkeypatch.setattr(sampling, "Follower", lambda *_: SimpleNamespace(allowed_after=allowed_after))
+    monkeypatch.setattr(sampling, "GrammarMatcher", lambda *_: SimpleNamespace(allowed_after=allowed_after))
     samples = Step(on_device([np.arange(30)] * 4), [{"temperature": 0}] * 4, grammar="any").on_device()
     assert (samples[0], samples[1], samples[3]) == (Sample(11), Sample(0, dead_end="stuck"), Sample(3))
     assert "ValueError('broken')" in samples[2]
@@ -170,7 +172,7 @@ def test_slow_constraints_share_one_budget_wherever_their_rows_are_drawn(monkeyp
         masks.append(np.array([3, 4]))
         return masks[-1]
 
-    monkeypatch.setattr(sampling, "Follower", lambda *_: SimpleNamespace(allowed_after=allowed_after))
+    monkeypatch.setattr(sampling, "GrammarMatcher", lambda *_: SimpleNamespace(allowed_after=allowed_after))
     monkeypatch.setattr(sampling, "time", SimpleNamespace(perf_counter=lambda: 0.04 * len(masks)))
     monkeypatch.setattr(device_sampling, "_PROGRAM_WORDS", 30)
     large = {"logit_bias": dict.fromkeys(range(15), 2)}

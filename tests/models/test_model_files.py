@@ -19,7 +19,7 @@ import transformers
 from client import Engine, SamplingParams, StartupError
 from client.http.apis.aliases import Fields
 from client.inputs.chat.template_files import read_template
-from client.models.generation_config import Defaults
+from client.models.generation_config import GenerationDefaults
 from tests.support.checkpoints import edited_copy, tokenizer_and_spec, write_checkpoint
 from tests.support.servers import Launched
 
@@ -173,7 +173,7 @@ def write_tekken(folder):
         "config": {"pattern": r" ?\p{L}+|\S|\s+", "default_vocab_size": 263, "default_num_special_tokens": 3},
         "vocab": [{"rank": n, "token_bytes": base64.b64encode(each).decode()} for n, each in enumerate(pieces)],
         "special_tokens": [
-            {"rank": n, "token_str": each, "is_control": True} for n, each in enumerate(["<unk>", "<s>", "</s>"])
+            {"rank": n, "token_str": each, "is_canary": True} for n, each in enumerate(["<unk>", "<s>", "</s>"])
         ],
     }
     (folder / "tekken.json").write_text(json.dumps(tekken))
@@ -200,14 +200,14 @@ def test_a_generation_setting_is_applied_or_named_in_a_warning(caplog):
         "begin_suppress_tokens": [6],
         "num_beams": 1,
     }
-    params = Defaults(config, 10).fill(SamplingParams())
+    params = GenerationDefaults(config, 10).fill(SamplingParams())
     assert (params.stop, params.custom_token_bans, params.logit_bias) == (("END",), (1, 2), {5: -2.5})
     emptied = SamplingParams.parse(Fields({"stop": [], "custom_token_bans": "", "logit_bias": {}}).values)
-    params = Defaults({name: config[name] for name in ("stop_strings", "suppress_tokens", "sequence_bias")}, 10).fill(
-        emptied
-    )
+    params = GenerationDefaults(
+        {name: config[name] for name in ("stop_strings", "suppress_tokens", "sequence_bias")}, 10
+    ).fill(emptied)
     assert not any([params.stop, params.custom_token_bans, params.logit_bias])
-    assert Defaults({"suppress_tokens": [10]}, 10).fill(SamplingParams()).custom_token_bans is None
+    assert GenerationDefaults({"suppress_tokens": [10]}, 10).fill(SamplingParams()).custom_token_bans is None
     warnings = [
         record.getMessage().partition(" generation_config")[0]
         for record in caplog.records

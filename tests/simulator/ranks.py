@@ -48,7 +48,7 @@ def score_from(content: int, next_token_id: int) -> Score:
 
 
 def _check_history(sampler: SequenceSampler, row: Row, token_ids: tuple[int, ...]) -> None:
-    if sampler.request.briefing.reads_history:
+    if sampler.request.metadata.reads_history:
         assert (*sampler.request.prompt.tolist(), *sampler.output.tolist()) == token_ids, f"wrong history: {row}"
 
 
@@ -71,8 +71,8 @@ class Ranks:
     ) -> tuple[dict[int, Sample | str], dict[int, list[Score]]]:
         """A failing row leaves garbage where it writes."""
         rows, blocks = self._tables.complete(plan).rows, self._blocks
-        for move in plan.moves:
-            blocks[move.target] = list(blocks[move.source])
+        for block_copy in plan.block_copies:
+            blocks[block_copy.target] = list(blocks[block_copy.source])
         truths = list(map(truth, rows))
         self._check_images(rows, [request for request, _ in truths])
         expected = [contents(*each)[: self._slots(row).stop] for row, each in zip(rows, truths, strict=True)]
@@ -85,24 +85,24 @@ class Ranks:
             if index not in failing_rows:
                 found = [slot for block in row.block_ids for slot in blocks[block]][: self._slots(row).stop]
                 assert found == expected[index], f"wrong read: {row}"
-                briefing = sampler.request.briefing
+                metadata = sampler.request.metadata
                 if row.samples:
                     _check_history(sampler, row, truths[index][1])
-                    samples[index] = sample_from(expected[index][-1], briefing.params, row.choice, row.sampler_state)
+                    samples[index] = sample_from(expected[index][-1], metadata.params, row.choice, row.sampler_state)
                 if row.scored:
                     assert row.start <= row.scored[0] < row.scored[1] <= row.end, f"it has no such logits: {row}"
-                    prompt, by_position = briefing.prompt_token_ids, expected[index][-row.end :]
+                    prompt, by_position = metadata.prompt_token_ids, expected[index][-row.end :]
                     scores[index] = [score_from(by_position[at], prompt[at + 1]) for at in range(*row.scored)]
         return samples, scores
 
     def crash(self, plan: StepPlan, rng: random.Random) -> None:
         """Get part of the way through a step, and leave garbage in whatever was being written."""
         rows, blocks = self._tables.complete(plan).rows, self._blocks
-        num_moves = rng.choice([len(plan.moves), rng.randint(0, len(plan.moves))])
-        for move in plan.moves[:num_moves]:
-            blocks[move.target] = list(blocks[move.source])
-        if num_moves < len(plan.moves):
-            blocks[plan.moves[num_moves].target] = [_GARBAGE] * self._block_size
+        num_copies = rng.choice([len(plan.block_copies), rng.randint(0, len(plan.block_copies))])
+        for block_copy in plan.block_copies[:num_copies]:
+            blocks[block_copy.target] = list(blocks[block_copy.source])
+        if num_copies < len(plan.block_copies):
+            blocks[plan.block_copies[num_copies].target] = [_GARBAGE] * self._block_size
             return
         for row in rows:
             if rng.random() < 0.8:

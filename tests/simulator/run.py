@@ -7,18 +7,18 @@ from collections import Counter, defaultdict
 from msgspec.structs import replace
 
 from client.supervisor.journal import Journal
-from engine_proc.core.faults.diagnosis import Verdict
-from engine_proc.core.faults.recovery import Recovery, Remedy, is_control
-from engine_proc.core.scheduler.group import Place
+from engine_proc.core.faults.diagnosis import Diagnosis
+from engine_proc.core.faults.recovery import Recovery, RecoveryAction, is_canary
+from engine_proc.core.scheduler.group import GroupStatus
 from engine_proc.core.scheduler.scheduler import Scheduler
-from engine_wire.faults.canary import num_control_blocks
+from engine_wire.faults.canary import num_canary_blocks
 from engine_wire.messages.client_messages import Output, Request
 from engine_wire.messages.rank_messages import Row, Sample, Score, StepPlan
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
 from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks
 from tests.simulator.workload import (
-    CONTROL,
+    CANARY,
     Defect,
     Machine,
     Poison,
@@ -28,8 +28,8 @@ from tests.simulator.workload import (
     random_requests,
 )
 
-_KILL = Verdict("rank_dead", (0,), "", 0.0, is_from_outside=True)
-_CRASH = Verdict("rank_dead", (0,), "", 0.0)
+_KILL = Diagnosis("rank_dead", (0,), "", 0.0, is_from_outside=True)
+_CRASH = Diagnosis("rank_dead", (0,), "", 0.0)
 _MAX_FAULTS_IN_AN_INQUEST = 4  # more could rightly convict a request
 _MAX_MISHAPS = 40
 _MAX_STEPS = 50_000
@@ -101,7 +101,7 @@ class Server:
             while arrivals and rng.random() < arrival_rate:
                 self._admit(arrivals.pop())
             for group in list(self._scheduler.groups.values()):
-                if rng.random() < abort_rate * (4 if group.place is Place.SWAPPED else 1):
+                if rng.random() < abort_rate * (4 if group.status is GroupStatus.SWAPPED else 1):
                     self._abort(group.request_id)
             if self._is_mishap(0.1):
                 self.events["lost engines"] += 1
@@ -121,9 +121,9 @@ class Server:
         machine = self._machine
         self._scheduler = Scheduler(machine.config, machine.num_blocks, machine.num_swap_blocks)
         self._recovery = Recovery(self._scheduler, lambda: self.events.update(["server faults"]))
-        self._recovery.controls = [CONTROL]
+        self._recovery.canaries = [CANARY]
         self._fairness, self._epoch, self._num_faults = Fairness(), 0, 0
-        num_blocks = machine.num_blocks + num_control_blocks(machine.config.block_size)
+        num_blocks = machine.num_blocks + num_canary_blocks(machine.config.block_size)
         self._ranks = Ranks(machine.config.block_size, num_blocks, machine.num_swap_blocks, machine.slots_per_image)
         for request_id in self._journal:
             self._scheduler.add(self._journal.resumed(request_id), VOCABULARY)
@@ -131,26 +131,28 @@ class Server:
     def _admit(self, request: Request) -> None:
         self._journal.open(request, lambda event: None)
         self._scheduler.add(request, VOCABULARY)
-        self._fairness.gained(self._scheduler.groups[request.request_id].rank)
+        self._fairness.gained(self._scheduler.groups[request.request_id].priority_key)
 
     def _abort(self, request_id: str) -> None:
-        self.events[f"aborts while {self._scheduler.groups[request_id].place.name.lower()}"] += 1
+        self.events[f"aborts while {self._scheduler.groups[request_id].status.name.lower()}"] += 1
         self.aborted.add(request_id)
         self._journal.end(request_id, "abort")
         self._recovery.remove(request_id)
         self._fairness = Fairness()
 
     def _step(self) -> None:
-        busy = {group.adapter for group in self._scheduler.groups.values() if group.place is Place.RUNNING}
+        busy = {group.adapter for group in self._scheduler.groups.values() if group.status is GroupStatus.RUNNING}
         plan = self._plan()
         poisoned = [index for index, row in enumerate(plan.rows) if self._is_poisoned(row)]
-        has_swaps = any(max(move.source, move.target) > self._machine.num_blocks for move in plan.moves)
+        has_swaps = any(
+            max(block_copy.source, block_copy.target) > self._machine.num_blocks for block_copy in plan.block_copies
+        )
         is_unlucky = (
-            self._is_mishap(25 if has_swaps else 3 if plan.moves else 1)
+            self._is_mishap(25 if has_swaps else 3 if plan.block_copies else 1)
             and self._num_faults < _MAX_FAULTS_IN_AN_INQUEST
         )
         if is_unlucky or any(self._poison[plan.rows[index].request_id].crashes for index in poisoned):
-            self.events["abandoned steps with moves" if plan.moves else "abandoned steps"] += 1
+            self.events["abandoned steps with moves" if plan.block_copies else "abandoned steps"] += 1
             self._ranks.crash(plan, self._rng)
             self._fault(plan)
             return
@@ -160,15 +162,15 @@ class Server:
             self._fault(plan, _CRASH)
             return
         samples, scores = self._ranks.run(plan, self._truth, poisoned or defective or self._failing_rows(plan))
-        if verdict := self._recovery.objection(plan, samples):
-            self._fault(plan, verdict)
+        if diagnosis := self._recovery.objection(plan, samples):
+            self._fault(plan, diagnosis)
             return
-        for index, row in enumerate(() if is_control(plan) else plan.rows):
+        for index, row in enumerate(() if is_canary(plan) else plan.rows):
             is_constrained = self._scheduler.groups[row.request_id].request.rules.grammar
             if is_constrained and isinstance(samples.get(index), Sample) and self._is_mishap(10):
                 self.events["rows put off"] += 1
                 del samples[index]
-            self._fairness.gained(self._scheduler.groups[row.request_id].rank)
+            self._fairness.gained(self._scheduler.groups[row.request_id].priority_key)
         first = self._first_in_rank(busy)
         outcome = self._recovery.commit(plan, samples, scores)
         is_passed_over = first in self._scheduler.groups and all(row.request_id != first for row in plan.rows)
@@ -186,8 +188,8 @@ class Server:
     def _first_in_rank(self, busy_adapters: set[int | None]) -> str | None:
         """Unless suspects go first, a step is so small that sequences take turns, or other adapters have all slots."""
         groups = self._scheduler.groups.values()
-        num_seats = sum(group.num_seats for group in groups if group.place is Place.RUNNING)
-        if self._recovery.is_open or num_seats > (
+        num_seqs = sum(group.num_seqs for group in groups if group.status is GroupStatus.RUNNING)
+        if self._recovery.is_open or num_seqs > (
             self._recovery.max_tokens or self._machine.config.max_num_batched_tokens
         ):
             return None
@@ -207,17 +209,17 @@ class Server:
 
     def _plan(self) -> StepPlan:
         scheduler = self._scheduler
-        running = [group for group in scheduler.groups.values() if group.place is Place.RUNNING]
+        running = [group for group in scheduler.groups.values() if group.status is GroupStatus.RUNNING]
         if self._recovery.is_open:
             self._fairness = Fairness()  # suspects go first, whatever their rank
         plan = self._recovery.plan(self._epoch, tp=1)
         audit_plan(scheduler, plan, self._machine.config)
         audit_blocks(scheduler)
         for group in running:
-            if group.place is not Place.RUNNING:
-                self._fairness.preempted(group.rank)
-                kind = "swaps" if group.place is Place.SWAPPED else "recomputes"
-                self.events[f"{kind} of {'groups' if group.num_seats > 1 else 'singles'}"] += 1
+            if group.status is not GroupStatus.RUNNING:
+                self._fairness.preempted(group.priority_key)
+                kind = "swaps" if group.status is GroupStatus.SWAPPED else "recomputes"
+                self.events[f"{kind} of {'groups' if group.num_seqs > 1 else 'singles'}"] += 1
                 self.events[f"{kind} with cross-attention"] += group.request.num_image_slots > 0
         for row in plan.rows:
             self.events["images stored"] += not row.token_ids
@@ -226,21 +228,23 @@ class Server:
             )
             self.events["images encoded again for their rest"] += any(each.position < row.start for each in row.images)
         self.events["steps"] += 1
-        self.events["controls"] += is_control(plan)
-        self.events["copies"] += sum(max(move.source, move.target) < self._machine.num_blocks for move in plan.moves)
+        self.events["controls"] += is_canary(plan)
+        self.events["copies"] += sum(
+            max(block_copy.source, block_copy.target) < self._machine.num_blocks for block_copy in plan.block_copies
+        )
         return plan
 
-    def _fault(self, plan: StepPlan | None, verdict: Verdict = _KILL) -> None:
+    def _fault(self, plan: StepPlan | None, diagnosis: Diagnosis = _KILL) -> None:
         if plan is None and self._num_faults >= _MAX_FAULTS_IN_AN_INQUEST:
             return
         self._num_faults += 1
         self._epoch += 1
-        remedy = self._recovery.abandon(plan, verdict)
-        assert remedy is not Remedy.GIVE_UP, "it gave up"
-        if remedy is Remedy.RELOAD and self._defect:
+        action = self._recovery.abandon(plan, diagnosis)
+        assert action is not RecoveryAction.GIVE_UP, "it gave up"
+        if action is RecoveryAction.RELOAD and self._defect:
             self.events["defects mended"] += 1
             self._defect = None
-        keeps_cache = remedy is Remedy.REPLACE and self._rng.random() < 0.8
+        keeps_cache = action is RecoveryAction.REPLACE and self._rng.random() < 0.8
         self._ranks.replace(keeps_cache=keeps_cache)
         if not keeps_cache:
             self.events["lost caches"] += 1
@@ -248,7 +252,7 @@ class Server:
 
     def _failing_rows(self, plan: StepPlan) -> list[int]:
         """Twice at most for one request: a third time could rightly convict it."""
-        if not plan.rows or is_control(plan) or not self._is_mishap(1):
+        if not plan.rows or is_canary(plan) or not self._is_mishap(1):
             return []
         request_id = self._rng.choice(plan.rows).request_id
         if self._failed_rows[request_id] == 2:
@@ -267,8 +271,8 @@ class Server:
     def _truth(self, row: Row) -> tuple[Request, tuple[int, ...]]:
         """A choice's tokens are those that the client has received. Only the engine knows a beam's."""
         if row.request_id not in self._journal:
-            prompt = CONTROL.prompt_token_ids
-            return CONTROL, (prompt + prompt[len(prompt) // 2 :])[: row.end]
+            prompt = CANARY.prompt_token_ids
+            return CANARY, (prompt + prompt[len(prompt) // 2 :])[: row.end]
         request = self._journal.resumed(row.request_id)
         if request.params.use_beam_search:
             [beam] = (each for each in self._scheduler.groups[row.request_id].sequences if each.choice == row.choice)

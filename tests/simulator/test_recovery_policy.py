@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from client.supervisor.dispatcher import Dispatcher
-from engine_proc.core.faults.diagnosis import Verdict
-from engine_proc.core.faults.recovery import Recovery, Remedy, is_control
+from engine_proc.core.faults.diagnosis import Diagnosis
+from engine_proc.core.faults.recovery import Recovery, RecoveryAction, is_canary
 from engine_proc.core.faults.stragglers import NUM_STEPS, Stragglers
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.errors import RequestFailedError
@@ -17,11 +17,11 @@ from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 from tests.simulator.test_scheduler import Ranks, add, next_token
 
-CRASH = Verdict("rank_dead", (1,), "", 0.1)
-KILL = Verdict("rank_dead", (1,), "", 0.1, is_from_outside=True)
-OUT_OF_MEMORY = Verdict("rank_error", (0,), "", 0.1, is_out_of_memory=True)
+CRASH = Diagnosis("rank_dead", (1,), "", 0.1)
+KILL = Diagnosis("rank_dead", (1,), "", 0.1, is_from_outside=True)
+OUT_OF_MEMORY = Diagnosis("rank_error", (0,), "", 0.1, is_out_of_memory=True)
 NUM_TOKENS = 6
-CONTROLS = [
+CANARIES = [
     Request(f"control-{n}", tuple(range(2000 + 20 * n, 2020 + 20 * n)), SamplingParams(max_tokens=4)) for n in range(3)
 ]
 
@@ -42,18 +42,18 @@ class Run:
         self.scheduler = Scheduler(EngineConfig(block_size=4, max_num_batched_tokens=budget), num_blocks)
         self.tokens = {str(number): list(prompt) for number, prompt in enumerate(prompts)}
         self.expected = {request_id: undisturbed(prompt) for request_id, prompt in self.tokens.items()}
-        self.guilty, self.remedies, self.served = set(), [], []
+        self.guilty, self.actions, self.served = set(), [], []
         self.num_server_faults = 0
         recovery, ranks = Recovery(self.scheduler, self._count_server_fault), Ranks(4)
-        recovery.controls = CONTROLS
+        recovery.canaries = CANARIES
         for request_id, prompt in self.tokens.items():
             add(self.scheduler, request_id, prompt, max_tokens=NUM_TOKENS, ignore_eos=True, n=n)
-        while recovery.has_work and Remedy.GIVE_UP not in self.remedies:
-            assert len(self.remedies) < 1000
+        while recovery.has_work and RecoveryAction.GIVE_UP not in self.actions:
+            assert len(self.actions) < 1000
             plan = recovery.plan(0, tp=2)
             samples = ranks.run(plan) | {index: "NaN" for index, row in enumerate(plan.rows) if is_bad(row)}
-            if verdict := fault_in(plan) or recovery.objection(plan, samples):
-                self.remedies.append(recovery.abandon(plan, verdict))
+            if diagnosis := fault_in(plan) or recovery.objection(plan, samples):
+                self.actions.append(recovery.abandon(plan, diagnosis))
                 if loses_cache:
                     ranks.slots.clear()
                     self.scheduler.lose_cache()
@@ -97,7 +97,7 @@ def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_bloc
         return what if row.start <= position < row.end and (is_shared or row.choice == n - 1) else None
 
     def fault_in(plan):
-        return next((what for what in map(effect, plan.rows) if isinstance(what, Verdict)), None)
+        return next((what for what in map(effect, plan.rows) if isinstance(what, Diagnosis)), None)
 
     run = Run(
         prompts,
@@ -113,23 +113,28 @@ def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_bloc
 
 @pytest.mark.parametrize("count", [1, 8])
 @pytest.mark.parametrize(("verdict", "num_faults"), [(CRASH, 1), (CRASH, 2), (KILL, 4)])
-def test_a_fault_that_stops_blames_nobody_even_if_it_spares_the_controls(count, verdict, num_faults):
-    faults = [verdict] * num_faults
-    run = Run([[n] for n in range(count)], lambda plan: faults.pop() if faults and not is_control(plan) else None)
+def test_a_fault_that_stops_blames_nobody_even_if_it_spares_the_controls(count, diagnosis, num_faults):
+    faults = [diagnosis] * num_faults
+    run = Run([[n] for n in range(count)], lambda plan: faults.pop() if faults and not is_canary(plan) else None)
     run.assert_served_all_but([])
-    assert run.remedies == [Remedy.REPLACE] * num_faults
+    assert run.actions == [RecoveryAction.REPLACE] * num_faults
 
 
 def test_the_newest_of_many_is_found_with_three_faults():
     run = Run([[n] for n in range(16)], lambda plan: CRASH if plan.rows[-1].request_id == "15" else None)
     run.assert_served_all_but(["15"])
-    assert len(run.remedies) == 3
+    assert len(run.actions) == 3
 
 
 @pytest.mark.parametrize("is_nan", [False, True])
 def test_ranks_that_fail_whatever_they_run_are_reloaded_and_then_given_up(is_nan):
     run = Run([[1], [2]], lambda plan: None if is_nan else CRASH, lambda row: is_nan)
-    assert run.remedies == [*[Remedy.REPLACE] * 3, Remedy.RELOAD, Remedy.REPLACE, Remedy.GIVE_UP]
+    assert run.actions == [
+        *[RecoveryAction.REPLACE] * 3,
+        RecoveryAction.RELOAD,
+        RecoveryAction.REPLACE,
+        RecoveryAction.GIVE_UP,
+    ]
     assert not run.guilty
 
 
@@ -147,7 +152,10 @@ def test_a_fault_that_spares_the_first_tokens_or_the_prefill_is_the_servers(is_n
         lambda plan: CRASH if not is_nan and any(map(is_hit, plan.rows)) else None,
         lambda row: is_nan and is_hit(row),
     )
-    assert (run.remedies[-3:], run.guilty) == ([Remedy.RELOAD, Remedy.REPLACE, Remedy.GIVE_UP], set())
+    assert (run.actions[-3:], run.guilty) == (
+        [RecoveryAction.RELOAD, RecoveryAction.REPLACE, RecoveryAction.GIVE_UP],
+        set(),
+    )
     assert run.num_server_faults
 
 
@@ -176,14 +184,14 @@ def test_when_every_request_fails_but_the_controls_the_model_is_reloaded_ever_mo
         lambda row: is_nan and is_hit(row),
     )
     run.assert_served_all_but(run.tokens)
-    assert run.remedies.count(Remedy.RELOAD) == run.num_server_faults == 3, "after 3, 6 and 12 in a row"
+    assert run.actions.count(RecoveryAction.RELOAD) == run.num_server_faults == 3, "after 3, 6 and 12 in a row"
 
 
 def test_requests_that_end_short_of_where_others_fail_do_not_vouch_for_the_server():
     prompts = [[number] * (40 if number % 2 else 3) for number in range(6)]
     run = Run(prompts, lambda plan: None, lambda row: row.end > 30, num_blocks=12)
     run.assert_served_all_but("135")
-    assert run.remedies == [Remedy.RELOAD]
+    assert run.actions == [RecoveryAction.RELOAD]
 
 
 def test_a_streak_lifts_its_convictions_once_the_fault_is_gone_and_is_later_forgotten():
@@ -213,15 +221,15 @@ def test_when_every_request_kills_the_engine_but_the_controls_the_convictions_ar
         dispatcher.fail(request_id, RequestFailedError(""))
 
     dispatcher = Dispatcher(convict, refused.clear)
-    dispatcher.attach(sent.append, CONTROLS)
+    dispatcher.attach(sent.append, CANARIES)
     for request_id in "abcde":
         dispatcher.open(Request(request_id, (1, 2), SamplingParams()), print)
         while request_id in dispatcher.journal:
-            if sent[-1] in CONTROLS:
+            if sent[-1] in CANARIES:
                 dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
             else:
                 dispatcher.detach("engine_dead", is_weak=False)
-                dispatcher.attach(sent.append, CONTROLS)
+                dispatcher.attach(sent.append, CANARIES)
     assert refused == set("cde")
     for prompt, still_refused in [((1,), set("cde")), ((1, 2), set())]:
         dispatcher.open(Request("f", prompt, SamplingParams()), print)
@@ -250,31 +258,31 @@ def test_nan_in_two_steps_or_in_the_cache_blames_nobody():
 
 
 def test_a_poison_request_whose_caller_always_hangs_up_uses_up_no_recoveries_and_no_patience():
-    scheduler, ranks, hang = Scheduler(EngineConfig(), 10), Ranks(16), Verdict("rank_hung", (0,), "", 2.0)
+    scheduler, ranks, hang = Scheduler(EngineConfig(), 10), Ranks(16), Diagnosis("rank_hung", (0,), "", 2.0)
     recovery, dispatcher, sent = Recovery(scheduler), Dispatcher(pytest.fail), []
-    recovery.controls = CONTROLS
-    dispatcher.attach(sent.append, CONTROLS)
+    recovery.canaries = CANARIES
+    dispatcher.attach(sent.append, CANARIES)
     for request_id in "abcdefghij":
         add(scheduler, request_id, [1])
-        assert recovery.patience(plan := recovery.plan(0, tp=1)) == 1
-        assert recovery.abandon(plan, hang) is Remedy.REPLACE
+        assert recovery.timeout_multiplier(plan := recovery.plan(0, tp=1)) == 1
+        assert recovery.abandon(plan, hang) is RecoveryAction.REPLACE
         recovery.remove(request_id)
         while recovery.has_work:
-            recovery.commit(control := recovery.plan(0, tp=1), ranks.run(control))
+            recovery.commit(canary := recovery.plan(0, tp=1), ranks.run(canary))
 
         dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
         dispatcher.detach("engine_dead", is_weak=False)
         dispatcher.abort(request_id)
-        dispatcher.attach(sent.append, CONTROLS)
+        dispatcher.attach(sent.append, CANARIES)
         dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
-        assert dispatcher.inquest.num_fruitless == 0
+        assert dispatcher.isolator.num_fruitless == 0
 
 
 @pytest.mark.parametrize(("verdict", "most_faults"), [(OUT_OF_MEMORY, 2), (CRASH, 6)])
-def test_steps_that_fail_by_their_size_get_smaller(verdict, most_faults):
-    run = Run([[n] for n in range(12)], lambda plan: verdict if len(plan.rows) > 8 else None)
+def test_steps_that_fail_by_their_size_get_smaller(diagnosis, most_faults):
+    run = Run([[n] for n in range(12)], lambda plan: diagnosis if len(plan.rows) > 8 else None)
     run.assert_served_all_but([])
-    assert len(run.remedies) <= most_faults
+    assert len(run.actions) <= most_faults
     assert len(set(run.served[-18:])) == 12, "they take turns"
 
 
@@ -289,8 +297,13 @@ def test_steps_that_fail_by_their_size_get_smaller(verdict, most_faults):
 )
 def test_a_rank_is_done_without_when_it_keeps_failing_to_start(tp, culprits, is_from_outside, shrinks):
     recovery = Recovery(Scheduler(EngineConfig(), 1))
-    *first, last = [recovery.fail_start(Verdict("rank_dead", (rank,), "", 0, is_from_outside), tp) for rank in culprits]
-    assert (set(first), last) == ({Remedy.REPLACE}, Remedy.SHRINK if shrinks else Remedy.REPLACE)
+    *first, last = [
+        recovery.fail_start(Diagnosis("rank_dead", (rank,), "", 0, is_from_outside), tp) for rank in culprits
+    ]
+    assert (set(first), last) == (
+        {RecoveryAction.REPLACE},
+        RecoveryAction.SHRINK if shrinks else RecoveryAction.REPLACE,
+    )
 
 
 @given(st.randoms(use_true_random=False), st.integers(1, 20))
@@ -300,7 +313,7 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
     poison = {request_id: rng.randrange(NUM_TOKENS) for request_id in received if rng.random() < 0.2}
     dispatcher = Dispatcher(lambda guilty: dispatcher.fail(guilty, RequestFailedError("")))
     arrivals, commands, outputs, running = list(received), [], [], {}
-    dispatcher.attach(commands.append, CONTROLS)
+    dispatcher.attach(commands.append, CANARIES)
     for _ in range(5000):
         if arrivals and rng.random() < 0.5:
             request_id = arrivals.pop()
@@ -318,9 +331,9 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
             for output in outputs:
                 dispatcher.record(output)
             dispatcher.detach("engine_dead", is_weak=False)
-            assert not dispatcher.inquest.is_hopeless
+            assert not dispatcher.isolator.is_hopeless
             commands, outputs, running = [], [], {}
-            dispatcher.attach(commands.append, CONTROLS)
+            dispatcher.attach(commands.append, CANARIES)
             continue
         for request_id, left in list(running.items()):
             outputs.append(Output(request_id, Sample(left.pop(0)), None if left else "length"))
@@ -341,14 +354,14 @@ def test_engines_that_die_late_in_every_control_blame_no_request_and_are_given_u
     dispatcher = Dispatcher(pytest.fail, lambda: server_faults.append(True))
     dispatcher.open(Request("a", (1,), SamplingParams()), print)
     for _ in range(6):
-        assert not dispatcher.inquest.is_hopeless
-        dispatcher.attach(sent.append, CONTROLS)
-        if sent[-1] in CONTROLS:
-            dispatcher.inquest.pass_step()
+        assert not dispatcher.isolator.is_hopeless
+        dispatcher.attach(sent.append, CANARIES)
+        if sent[-1] in CANARIES:
+            dispatcher.isolator.pass_step()
             dispatcher.record(Output(sent[-1].request_id, Sample(0)))
         dispatcher.detach("engine_dead", is_weak=False)
-    assert dispatcher.inquest.is_hopeless
-    assert (sent[2:], len(server_faults)) == ([*CONTROLS, CONTROLS[0]], 4)
+    assert dispatcher.isolator.is_hopeless
+    assert (sent[2:], len(server_faults)) == ([*CANARIES, CANARIES[0]], 4)
 
 
 def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
@@ -356,9 +369,9 @@ def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
     for request_id in ("old", "new"):
         dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
     for _ in range(2):
-        dispatcher.attach(sent.append, CONTROLS)
+        dispatcher.attach(sent.append, CANARIES)
         dispatcher.detach("engine_dead", is_weak=False)
-    dispatcher.attach(sent.append, CONTROLS)
+    dispatcher.attach(sent.append, CANARIES)
     dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))  # the control
     dispatcher.record(Output("old", Sample(0)))
     assert sent[-1] == Abort("old")
@@ -368,14 +381,14 @@ def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
 
 def test_a_suspect_of_the_engine_is_cleared_only_when_each_of_its_choices_has_moved():
     dispatcher = Dispatcher(pytest.fail)
-    dispatcher.attach(print, CONTROLS)
+    dispatcher.attach(print, CANARIES)
     dispatcher.open(Request("a", (1,), SamplingParams(n=2)), print)
     dispatcher.detach("engine_dead", is_weak=False)
-    dispatcher.attach(print, CONTROLS)
+    dispatcher.attach(print, CANARIES)
     dispatcher.record(Output("a", Sample(0), choice=0))
-    assert dispatcher.inquest.suspects == ["a"]
+    assert dispatcher.isolator.suspects == ["a"]
     dispatcher.record(Output("a", Sample(0), choice=1))
-    assert not dispatcher.inquest.is_open
+    assert not dispatcher.isolator.is_open
 
 
 @pytest.mark.parametrize(
@@ -385,24 +398,24 @@ def test_a_search_is_held_to_blame_only_for_engines_that_die_at_one_length_of_it
     guilty, sent = [], []
     dispatcher = Dispatcher(guilty.append)
     dispatcher.open(Request("a", (1,), SamplingParams(n=2, use_beam_search=True)), print)
-    dispatcher.attach(sent.append, CONTROLS)
+    dispatcher.attach(sent.append, CANARIES)
     for length in lengths:
         assert not guilty
         for reached in range(1, length + 1):
             dispatcher.record(Output("a", search_length=reached))
-        assert is_guilty or not dispatcher.inquest.is_open, "it holds nobody up"
+        assert is_guilty or not dispatcher.isolator.is_open, "it holds nobody up"
         dispatcher.detach("engine_dead", is_weak=False)
-        dispatcher.attach(sent.append, CONTROLS)
-        if dispatcher.inquest.needs_control:
+        dispatcher.attach(sent.append, CANARIES)
+        if dispatcher.isolator.needs_canary:
             dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
     assert guilty == ["a"] * is_guilty
 
 
 def test_moves_that_keep_failing_are_blamed_on_no_request():
     faults = [CRASH] * 4
-    run = Run([[1, 2]], lambda plan: faults.pop() if plan.moves and faults else None, n=2)
+    run = Run([[1, 2]], lambda plan: faults.pop() if plan.block_copies and faults else None, n=2)
     run.assert_served_all_but([])
-    assert run.remedies[-1] is Remedy.RELOAD
+    assert run.actions[-1] is RecoveryAction.RELOAD
 
 
 @pytest.mark.parametrize(
@@ -418,4 +431,4 @@ def test_moves_that_keep_failing_are_blamed_on_no_request():
 )
 def test_a_straggler_is_late_beyond_its_share_for_many_steps(shares, busy_s_at, late):
     stragglers = Stragglers(shares)
-    assert [verdict.ranks for step in range(100) if (verdict := stragglers.observe(busy_s_at(step)))] == late
+    assert [diagnosis.ranks for step in range(100) if (diagnosis := stragglers.observe(busy_s_at(step)))] == late

@@ -5,7 +5,7 @@ import itertools
 import msgspec
 import pytest
 
-from engine_proc.core.scheduler import placement
+from engine_proc.core.scheduler import queues
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.messages.block_tables import BlockTables
 from engine_wire.messages.client_messages import Request, Vocabulary
@@ -35,8 +35,10 @@ class Ranks:
             return row.block_ids[position // self.block_size], position % self.block_size
 
         rows = self._tables.complete(plan).rows
-        for move in plan.moves:
-            self.slots |= {(move.target, i): self.slots.get((move.source, i)) for i in range(self.block_size)}
+        for block_copy in plan.block_copies:
+            self.slots |= {
+                (block_copy.target, i): self.slots.get((block_copy.source, i)) for i in range(self.block_size)
+            }
         for row in rows:
             self.slots |= {slot(row, row.start + i): token for i, token in enumerate(row.token_ids)}
         contexts = [[self.slots[slot(row, position)] for position in range(row.end)] for row in rows]
@@ -149,7 +151,7 @@ def test_choices_compute_and_store_their_prompt_once():
     bench.add("a", range(42), n=3, max_tokens=3)
     bench.finish()
     assert bench.num_computed() == 41 + 3 * 3
-    assert sum(len(plan.moves) for plan in bench.plans) == 2
+    assert sum(len(plan.block_copies) for plan in bench.plans) == 2
     assert [output.choice for output in bench.outputs] == [0, 1, 2] * 3
 
 
@@ -237,7 +239,7 @@ def test_the_engine_can_send_heartbeats_between_the_forks_and_the_releases_of_on
 
 
 def test_neither_urgent_nor_small_requests_starve_another(monkeypatch):
-    monkeypatch.setattr(placement, "ARRIVALS_PER_PRIORITY", 30)
+    monkeypatch.setattr(queues, "ARRIVALS_PER_PRIORITY", 30)
     bench = Bench(8)
     bench.add("large", range(28), max_tokens=4)
     for number in range(60):

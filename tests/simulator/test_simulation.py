@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from engine_proc.core.kv_cache.block_pool import BlockPool
-from engine_proc.core.kv_cache.manager import KvCache
+from engine_proc.core.kv_cache.manager import KvCacheManager
 from engine_proc.core.scheduler.prompt import Prompt
 from tests.simulator.run import ViolationError, simulate
 
@@ -36,7 +36,7 @@ def test_no_seed_violates_anything_and_together_they_reach_every_corner():
 
 
 def free_a_shared_block_twice(patch):
-    release = KvCache.release
+    release = KvCacheManager.release
 
     def planted(cache, sequence, *, is_swapped=False):
         shared = [block for block in sequence.block_ids if cache.pool.num_holders.get(block, 0) > 1]
@@ -44,22 +44,22 @@ def free_a_shared_block_twice(patch):
         for block in shared[:1]:
             cache.pool.release(block)
 
-    patch.setattr(KvCache, "release", planted)
+    patch.setattr(KvCacheManager, "release", planted)
 
 
 def miss_the_copy_on_write(patch):
-    patch.setattr(KvCache, "_copy_on_write", lambda cache, sequence, index: None)
+    patch.setattr(KvCacheManager, "_copy_on_write", lambda cache, sequence, index: None)
 
 
 def reuse_a_swapped_block_before_the_commit(patch):
-    swap_out = KvCache.swap_out
+    swap_out = KvCacheManager.swap_out
 
     def planted(cache, siblings):
         with pytest.MonkeyPatch.context() as inner:
             inner.setattr(BlockPool, "pin", lambda pool, block: None)
             return swap_out(cache, siblings)
 
-    patch.setattr(KvCache, "swap_out", planted)
+    patch.setattr(KvCacheManager, "swap_out", planted)
 
 
 def keep_the_key_of_an_evicted_block(patch):

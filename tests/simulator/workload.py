@@ -17,7 +17,7 @@ from engine_wire.options.sampling_params import SamplingParams
 
 _MAX_LEN = 48
 _IMAGE_TOKEN = 8  # the size of the vocabulary
-CONTROL = Request("control-0", (0, 1, 2, 4, 5, 6, 7) * 2, SamplingParams(max_tokens=3, seed=0, repetition_penalty=2))
+CANARY = Request("control-0", (0, 1, 2, 4, 5, 6, 7) * 2, SamplingParams(max_tokens=3, seed=0, repetition_penalty=2))
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Defect:
 
 
 def random_defect(rng: random.Random) -> Defect:
-    return Defect(rng.randrange(10), rng.randrange(1, len(CONTROL.prompt_token_ids) + 2), rng.random() < 0.5)
+    return Defect(rng.randrange(10), rng.randrange(1, len(CANARY.prompt_token_ids) + 2), rng.random() < 0.5)
 
 
 def random_poison(rng: random.Random, requests: list[Request]) -> dict[str, Poison]:

@@ -51,8 +51,8 @@ class Story(threading.Thread):
         return self
 
     def assert_undisturbed(self):
-        afresh = {"max_tokens": len(self.tokens), "cache_salt": uuid.uuid4().hex}
-        status, answer = self._server.request("POST", "/v1/completions", self.body | afresh)
+        reload = {"max_tokens": len(self.tokens), "cache_salt": uuid.uuid4().hex}
+        status, answer = self._server.request("POST", "/v1/completions", self.body | reload)
         assert status == 200, answer
         assert self.tokens == _tokens(answer)
 

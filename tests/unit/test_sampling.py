@@ -12,14 +12,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
 
-from client.models.generation_config import Defaults
-from engine_wire.messages.rank_messages import Briefing, Row, StepPlan, TokenRules
+from client.models.generation_config import GenerationDefaults
+from engine_wire.messages.rank_messages import Row, SamplingMetadata, StepPlan, TokenRules
 from engine_wire.options.fields import fields_of
 from engine_wire.options.sampler_settings import STAGES_BY_NAME, SamplerSettings
 from engine_wire.options.sampling_params import SamplingParams
 from tests.support import naive_samplers as naive
 from workers.sampling import sampler as sampling
-from workers.sampling.chain import Chain, Turn
+from workers.sampling.chain import SamplerChain, SamplingContext
 
 VOCAB_SIZE, EOS = 30, 2
 ROWS = [np.random.default_rng(seed).standard_normal(VOCAB_SIZE, np.float32) * (1 + seed % 3) for seed in range(12)]
@@ -28,16 +28,18 @@ PROMPT, OUTPUT = [5, 6, 7, 8, 5, 6, 9, 1], [3, 3, 4, 3, 5, 6]
 
 
 def chain_of(rules=None, **fields):
-    return Chain(Briefing(SamplingParams(**{"seed": 7} | fields).checked(), rules or TokenRules(), frozenset([EOS])))
+    return SamplerChain(
+        SamplingMetadata(SamplingParams(**{"seed": 7} | fields).checked(), rules or TokenRules(), frozenset([EOS]))
+    )
 
 
-def turn_at(prompt=PROMPT, output=OUTPUT, **more):
-    return Turn(len(prompt) + len(output), 0, np.array(prompt, np.intp), np.array(output, np.intp), **more)
+def context_at(prompt=PROMPT, output=OUTPUT, **more):
+    return SamplingContext(len(prompt) + len(output), 0, np.array(prompt, np.intp), np.array(output, np.intp), **more)
 
 
-def narrowed(logits, turn=None, rules=None, **fields):
+def narrowed(logits, context=None, rules=None, **fields):
     """The logits after all stages, with minus infinity for what was dropped."""
-    candidates = chain_of(rules, **fields).narrow(np.asarray(logits, np.float32), turn or turn_at())
+    candidates = chain_of(rules, **fields).narrow(np.asarray(logits, np.float32), context or context_at())
     result = np.full(len(logits), -np.inf)
     result[candidates.token_ids] = candidates.scores
     return result
@@ -52,7 +54,10 @@ def by_transformers(logits, *processors, history=PROMPT + OUTPUT):
 
 
 def shares(chain, logits=LOGITS, count=6000):
-    return np.bincount([chain.sample(logits, Turn(at)).token_id for at in range(count)], minlength=len(logits)) / count
+    return (
+        np.bincount([chain.sample(logits, SamplingContext(at)).token_id for at in range(count)], minlength=len(logits))
+        / count
+    )
 
 
 WITH_PROCESSOR = [
@@ -122,7 +127,9 @@ HISTORIES = st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=4), min_si
 @given(HISTORIES, st.sets(st.integers(0, 3), max_size=1), st.integers(0, 5), st.integers(-1, 30))
 def test_dry_follows_its_definition(history, breakers, allowed, window):
     fields = {"dry_multiplier": 0.8, "dry_base": 1.1, "dry_allowed_length": allowed, "dry_range": window}
-    found = narrowed([0] * 4, turn_at(history[:3], history[3:]), TokenRules(dry_breaker_ids=tuple(breakers)), **fields)
+    found = narrowed(
+        [0] * 4, context_at(history[:3], history[3:]), TokenRules(dry_breaker_ids=tuple(breakers)), **fields
+    )
     expected = naive.dry([0] * 4, history[-window:] if window > 0 else history, breakers, 0.8, 1.1, allowed)
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 
@@ -131,7 +138,7 @@ def test_dry_follows_its_definition(history, breakers, allowed, window):
 def test_no_repeat_ngram_sees_prompt_and_output(history, size):
     expected = by_transformers(LOGITS, hf.NoRepeatNGramLogitsProcessor(size), history=history)
     np.testing.assert_array_equal(
-        narrowed(LOGITS, turn_at(history[:3], history[3:]), no_repeat_ngram_size=size), expected
+        narrowed(LOGITS, context_at(history[:3], history[3:]), no_repeat_ngram_size=size), expected
     )
 
 
@@ -139,7 +146,7 @@ def test_an_id_past_the_logits_in_the_history_is_no_index():
     """Incident 4."""
     fields = {"dry_multiplier": 0.64, "repetition_penalty": 1.1, "presence_penalty": 1, "no_repeat_ngram_size": 4}
     history = [1, 2, 3, VOCAB_SIZE, 1, 2, 3]
-    assert kept(LOGITS, turn_at(history, history), **fields) == list(set(range(VOCAB_SIZE)) - {1})
+    assert kept(LOGITS, context_at(history, history), **fields) == list(set(range(VOCAB_SIZE)) - {1})
 
 
 def test_stages_run_in_aphrodites_order_unless_the_request_has_its_own():
@@ -174,10 +181,10 @@ def test_only_what_is_on_becomes_a_stage():
 
 
 def test_a_limit_that_would_leave_nothing_gives_way_and_the_grammar_never_does():
-    turn = turn_at(allowed_by_grammar=np.array([EOS, 7, VOCAB_SIZE + 1]))
-    assert kept(LOGITS, turn, allowed_token_ids=[9], min_tokens=10) == [7]
-    assert kept(LOGITS, turn, custom_token_bans=[7], min_tokens=10) == [EOS]
-    assert kept([0, 1], turn_at([0, 1], []), no_repeat_ngram_size=1) == [0, 1]
+    context = context_at(allowed_by_grammar=np.array([EOS, 7, VOCAB_SIZE + 1]))
+    assert kept(LOGITS, context, allowed_token_ids=[9], min_tokens=10) == [7]
+    assert kept(LOGITS, context, custom_token_bans=[7], min_tokens=10) == [EOS]
+    assert kept([0, 1], context_at([0, 1], []), no_repeat_ngram_size=1) == [0, 1]
 
 
 def test_draws_follow_the_scores():
@@ -201,7 +208,7 @@ def test_mirostat_moves_its_bound_by_the_surprise_and_so_holds_it():
     chain, state, surprises = chain_of(mirostat_mode=2, mirostat_tau=2, mirostat_eta=0.2), None, []
     for position in range(600):
         logits, mu = ROWS[position % 12], 4 if state is None else state
-        result = chain.sample(logits, Turn(position, sampler_state=state))
+        result = chain.sample(logits, SamplingContext(position, sampler_state=state))
         surprises.append(-math.log2(naive.softmax(naive.mirostat(logits.tolist(), mu))[result.token_id]))
         state = result.sampler_state
         assert state == pytest.approx(mu - 0.2 * (surprises[-1] - 2), abs=1e-5)
@@ -210,14 +217,17 @@ def test_mirostat_moves_its_bound_by_the_surprise_and_so_holds_it():
 
 def test_a_draw_depends_only_on_seed_choice_and_position():
     def draws(seed, choice=0):
-        return [chain_of(seed=seed, xtc_probability=0.5).sample(LOGITS, Turn(at, choice)).token_id for at in range(50)]
+        return [
+            chain_of(seed=seed, xtc_probability=0.5).sample(LOGITS, SamplingContext(at, choice)).token_id
+            for at in range(50)
+        ]
 
     assert draws(1, 1) != draws(1) == draws(1) != draws(2)
 
 
 def test_logprobs_are_those_of_the_raw_model():
     chain = chain_of(temperature=5, top_k=3, logit_bias={4: 100}, repetition_penalty=2, logprobs=6)
-    result, expected = chain.sample(LOGITS, turn_at()), torch.tensor(LOGITS).log_softmax(0)
+    result, expected = chain.sample(LOGITS, context_at()), torch.tensor(LOGITS).log_softmax(0)
     assert (result.token_id, result.logprob) == (4, pytest.approx(expected[4].item(), abs=1e-6))
     assert [token for token, _ in result.top_logprobs] == expected.topk(6).indices.tolist()
     assert [value for _, value in result.top_logprobs] == pytest.approx(expected.topk(6).values.tolist(), abs=1e-6)
@@ -232,19 +242,23 @@ def test_the_first_of_equals_is_the_likeliest_but_top_k_keeps_ties(fields, drawn
 
 
 def test_greedy_takes_the_best_after_penalties_and_xtc_whatever_the_order():
-    logits, turn = np.array([3, 2.9, 2.8, 0], np.float32), turn_at([0], [])
+    logits, context = np.array([3, 2.9, 2.8, 0], np.float32), context_at([0], [])
     greedy = {"temperature": 0, "top_k": 1, "sampler_priority": ["temperature", "top_k"]}
-    assert chain_of(**greedy, repetition_penalty=2).sample(logits, turn).token_id == 1
-    assert chain_of(**greedy, xtc_probability=1).sample(logits, turn).token_id == 2
+    assert chain_of(**greedy, repetition_penalty=2).sample(logits, context).token_id == 1
+    assert chain_of(**greedy, xtc_probability=1).sample(logits, context).token_id == 2
 
 
 def test_slow_constraints_share_a_budget_and_take_turns(monkeypatch):
     clock = itertools.count(step=0.03)
     monkeypatch.setattr(sampling.time, "perf_counter", lambda: next(clock))
-    monkeypatch.setattr(sampling, "Follower", lambda *_: SimpleNamespace(allowed_after=lambda *_: np.array([3])))
+    monkeypatch.setattr(sampling, "GrammarMatcher", lambda *_: SimpleNamespace(allowed_after=lambda *_: np.array([3])))
     rows = tuple(Row(str(n), 0, (1,), (), samples=True) for n in range(5))
-    briefings = {str(n): Briefing(SamplingParams(seed=0), TokenRules("slow" if n < 4 else None)) for n in range(5)}
-    samplers = sampling.Samplers(SimpleNamespace(compile=str)).follow(StepPlan(0, 0, rows, briefings=briefings))
+    sampling_metadata = {
+        str(n): SamplingMetadata(SamplingParams(seed=0), TokenRules("slow" if n < 4 else None)) for n in range(5)
+    }
+    samplers = sampling.Samplers(SimpleNamespace(compile=str)).follow(
+        StepPlan(0, 0, rows, sampling_metadata=sampling_metadata)
+    )
     steps = [sampling.sample_rows(rows, samplers, dict.fromkeys(range(5), LOGITS), lambda: None) for _ in range(3)]
     assert list(map(sorted, steps)) == [[0, 1, 4], [2, 3, 4], [0, 1, 4]]
 
@@ -283,20 +297,20 @@ ANY_LOGITS = st.lists(
 def test_no_accepted_settings_raise_or_give_nan(logits, fields, prompt, output):
     logits, chain, state = np.array(logits, np.float32), chain_of(max_tokens=None, **fields), None
     for length in range(3):
-        turn = turn_at(prompt, output[:length], sampler_state=state)
-        result = chain.sample(logits, turn)
+        context = context_at(prompt, output[:length], sampler_state=state)
+        result = chain.sample(logits, context)
         state = result.sampler_state
         assert 0 <= result.token_id < len(logits)
         assert len(result.top_logprobs) == min(fields["logprobs"], len(logits))
         assert np.isfinite([result.logprob, state or 0, *(value for _, value in result.top_logprobs)]).all()
-        assert np.isfinite(chain.narrow(logits, turn).scores).all()
+        assert np.isfinite(chain.narrow(logits, context).scores).all()
 
 
 def test_unset_fields_take_the_models_values_and_a_wrong_one_is_left_out(caplog):
     config = {"temperature": 0.6, "top_p": 0.9, "top_k": None, "eta_cutoff": 3e-4, "suppress_tokens": [4], "min_p": 7}
-    params = Defaults(config, 100).fill(SamplingParams(top_p=1))
+    params = GenerationDefaults(config, 100).fill(SamplingParams(top_p=1))
     assert (params.temperature, params.top_p, params.top_k, params.min_p) == (0.6, 1, None, None)
     assert (params.eta_cutoff, params.custom_token_bans) == (pytest.approx(3), (4,))
     assert "Ignoring min_p" in caplog.text
-    assert Defaults(config | {"do_sample": False}, 100).fill(SamplingParams()).is_greedy
-    assert Defaults(config, 100).fill(SamplingParams(use_beam_search=True)).switched_on() == []
+    assert GenerationDefaults(config | {"do_sample": False}, 100).fill(SamplingParams()).is_greedy
+    assert GenerationDefaults(config, 100).fill(SamplingParams(use_beam_search=True)).switched_on() == []

@@ -28,15 +28,15 @@ class Checker:
 
     def schema(self, schema, *, is_strict=False):
         """A function that tells whether the grammar allows a text."""
-        return self._follower(self.link.compile("guided_json", json.dumps(schema), is_strict=is_strict))
+        return self._matcher(self.link.compile("guided_json", json.dumps(schema), is_strict=is_strict))
 
     def tools(self, **schemas):
         """A function that tells whether the grammar allows a call."""
         start, guide = CallGrammar(HERMES, schemas, {}, is_parallel=False).required()
-        allows = self._follower(self.link.compile("guided_grammar", guide))
+        allows = self._matcher(self.link.compile("guided_grammar", guide))
         return lambda name, arguments: allows(HERMES.write([(name, arguments)]).removeprefix(start))
 
-    def _follower(self, grammar):
+    def _matcher(self, grammar):
         def allows(text):
             matcher, token_ids = new_matcher(self._tokenizer, grammar), self._tokenizer.tokenize_str(text)
             return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()

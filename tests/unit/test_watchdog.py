@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine_proc.core.faults.diagnosis import RankView, judge, reconsider
+from engine_proc.core.faults.diagnosis import RankView, diagnose, rediagnose
 from engine_proc.core.faults.watchdog import Watchdog
 from engine_wire.faults.progress import Progress
 from engine_wire.messages.rank_messages import RankFailed
@@ -53,9 +53,9 @@ def views(*ranks):
     ],
 )
 def test_verdicts(ranks, silent, kind, culprits, words):
-    verdict = judge(views(*ranks), silent, 2.0)
-    assert (verdict.kind, verdict.ranks) == (kind, culprits)
-    assert words in verdict.summary
+    diagnosis = diagnose(views(*ranks), silent, 2.0)
+    assert (diagnosis.kind, diagnosis.ranks) == (kind, culprits)
+    assert words in diagnosis.summary
 
 
 @pytest.mark.parametrize(
@@ -68,14 +68,14 @@ def test_verdicts(ranks, silent, kind, culprits, words):
     ],
 )
 def test_a_verdict_says_what_may_lie_behind_it(rank, is_from_outside, is_out_of_memory):
-    verdict = judge(views(WAITING, rank), [], 2.0)
-    assert (verdict.is_from_outside, verdict.is_out_of_memory) == (is_from_outside, is_out_of_memory)
+    diagnosis = diagnose(views(WAITING, rank), [], 2.0)
+    assert (diagnosis.is_from_outside, diagnosis.is_out_of_memory) == (is_from_outside, is_out_of_memory)
 
 
 def test_a_rank_that_dies_just_after_the_verdict_joins_it():
     first = views({"exit_code": -11}, WAITING, WAITING)
     later = views({"exit_code": -11}, {"error": "reset"}, {"exit_code": -11})
-    assert reconsider(judge(first, [], 0.1), first, later)[0].ranks == (0, 2)
+    assert rediagnose(diagnose(first, [], 0.1), first, later)[0].ranks == (0, 2)
 
 
 def seconds_until_verdict(ranks_at):
@@ -109,5 +109,5 @@ def test_when_a_fault_is_called(name):
 def test_an_error_in_a_collective_waits_for_its_cause_to_show():
     watchdog = Watchdog(2.0, 0.1)
     assert watchdog.tick(views({"error": "connection reset"}, WAITING)) is None
-    verdict = watchdog.tick(views({"error": "connection reset"}, {"exit_code": -9}))
-    assert (verdict.kind, verdict.ranks) == ("rank_dead", (1,))
+    diagnosis = watchdog.tick(views({"error": "connection reset"}, {"exit_code": -9}))
+    assert (diagnosis.kind, diagnosis.ranks) == ("rank_dead", (1,))

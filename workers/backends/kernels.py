@@ -14,9 +14,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_wire.messages.rank_messages import Move
+from engine_wire.messages.rank_messages import BlockCopy
 from engine_wire.model.sharding import Shard
-from workers.models.cross_attention_mask import Exposure, Sight
+from workers.models.cross_attention_mask import CrossAttentionMask, Exposure
 from workers.runner.batch import Batch
 from workers.weights.checkpoint import Weight
 
@@ -104,7 +104,7 @@ class Kernels(Protocol):
         Swap space is on the host, and takes memory only as it is used. Its ids start at `num_blocks`.
         """
 
-    def move_blocks(self, moves: Iterable[Move]) -> None:
+    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
         """In order, each a block of every plane, in the cache that was allocated last."""
 
     def embed(self, table: Matrix, indices: Tensor) -> Tensor:
@@ -190,7 +190,7 @@ class HostKernels(Kernels, Protocol):
     ) -> AttentionInputs:
         """Once for each step. cos and sin are [tokens, head_size / 2]."""
 
-    def prepare_images(self, shape: AttentionShape, sight: Sight) -> ImageInputs: ...
+    def prepare_images(self, shape: AttentionShape, mask: CrossAttentionMask) -> ImageInputs: ...
 
     def prepare_tiles(self, tiles: Sequence[tuple[int, int, int]]) -> Tensor: ...
 

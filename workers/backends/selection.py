@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from engine_wire.errors import StartupError
-from engine_wire.faults.progress import Board, Slot
+from engine_wire.faults.progress import ProgressSlot, ProgressTable
 from engine_wire.messages.client_messages import Notice
 from engine_wire.messages.launch import RankLaunch
 from engine_wire.messages.status import Backends
@@ -19,7 +19,7 @@ from engine_wire.model.spec import ITEM_BYTES
 from workers.backends.kernels import HostKernels, Kernels
 from workers.collectives import Collectives, Transport
 from workers.layers import RankContext
-from workers.runner.doctor import Checkup
+from workers.runner.doctor import DoctorRunner
 from workers.runner.model_runner import HostRunner, Runner
 
 if TYPE_CHECKING:
@@ -92,58 +92,70 @@ def _prepare_triton(launch: RankLaunch, notify: Callable[[Notice], None]) -> boo
     return True
 
 
-def create_runner(launch: RankLaunch, backends: Backends, rank: int, board: Board) -> Runner:
+def create_runner(launch: RankLaunch, backends: Backends, rank: int, progress_table: ProgressTable) -> Runner:
     """In a rank."""
-    config, shards, slot = launch.config, shards_of(launch.spec, launch.config.tp), board.slots[rank]
+    config, shards, progress_slot = launch.config, shards_of(launch.spec, launch.config.tp), progress_table.slots[rank]
 
-    def context_of(kernels: Kernels, slot: Slot, pool: "Ints | None" = None) -> RankContext:
-        transport = _transport(launch, backends, rank, slot, board, pool) if len(shards) > 1 else None
-        return RankContext(config, rank, shards, kernels, Collectives(transport), slot)
+    def context_of(kernels: Kernels, progress_slot: ProgressSlot, pool: "Ints | None" = None) -> RankContext:
+        transport = _transport(launch, backends, rank, progress_slot, progress_table, pool) if len(shards) > 1 else None
+        return RankContext(config, rank, shards, kernels, Collectives(transport), progress_slot)
 
     if not launch.spec.weight_files:
-        return _checkup(launch, backends, rank, board)
+        return _checkup(launch, backends, rank, progress_table)
     if backends.kernels == "numba":
-        from workers.backends.cpu.graphs import Taped
-        from workers.backends.cpu.progress import TapedSlot
+        from workers.backends.cpu.graphs import CpuGraphs
+        from workers.backends.cpu.progress import CapturedProgressSlot
         from workers.backends.cpu.threads import start_pool
 
-        pool = start_pool(launch.num_threads, np.frombuffer(slot.work_counter, np.int64))
+        pool = start_pool(launch.num_threads, np.frombuffer(progress_slot.work_counter, np.int64))
         kernels = _cpu_kernels(launch, rank, shards[rank], pool)
-        can_tape = not config.enforce_eager and (config.tp == 1 or backends.collectives == "shm")
-        tape = functools.partial(Taped, pool) if can_tape else None
-        return HostRunner(context_of(kernels, TapedSlot(slot, pool), pool), kernels, launch.adapters_fd, tape)
+        can_capture = not config.enforce_eager and (config.tp == 1 or backends.collectives == "shm")
+        graph = functools.partial(CpuGraphs, pool) if can_capture else None
+        return HostRunner(
+            context_of(kernels, CapturedProgressSlot(progress_slot, pool), pool), kernels, launch.adapters_fd, graph
+        )
 
     import torch
 
-    from workers.backends.cuda.device import Interpreter, WaitingSlot
+    from workers.backends.cuda.device import Interpreter, SyncingProgressSlot
 
     torch.set_num_threads(launch.num_threads)
     gpu = _open_gpu(launch, rank, shards[rank]) if launch.device == "cuda" else None
     if backends.kernels == "reference":
         from workers.backends.reference.kernels import ReferenceKernels
 
-        kernels = ReferenceKernels(launch.spec.dtype, launch.device, slot.count_work, config.gpu_memory_utilization)
-        return HostRunner(context_of(kernels, WaitingSlot(slot, gpu) if gpu else slot), kernels, launch.adapters_fd)
+        kernels = ReferenceKernels(
+            launch.spec.dtype, launch.device, progress_slot.count_work, config.gpu_memory_utilization
+        )
+        return HostRunner(
+            context_of(kernels, SyncingProgressSlot(progress_slot, gpu) if gpu else progress_slot),
+            kernels,
+            launch.adapters_fd,
+        )
 
     from workers.backends.cuda.kernels.backend import TritonKernels
-    from workers.backends.cuda.progress import StreamSlot
+    from workers.backends.cuda.progress import StreamProgressSlot
     from workers.backends.cuda.runner import GpuRunner
 
     device = gpu or Interpreter()
-    context = context_of(TritonKernels(launch.spec.dtype, device.place, launch.num_threads), StreamSlot(slot, device))
+    context = context_of(
+        TritonKernels(launch.spec.dtype, device.place, launch.num_threads), StreamProgressSlot(progress_slot, device)
+    )
     goes_through_host = gpu is not None and config.tp > 1 and backends.collectives == "gloo"  # no graph can hold that
     return GpuRunner(context, device, launch.adapters_fd, use_graphs=not (config.enforce_eager or goes_through_host))
 
 
-def _checkup(launch: RankLaunch, backends: Backends, rank: int, board: Board) -> Checkup:
-    gpu, slot = None, board.slots[rank]
+def _checkup(launch: RankLaunch, backends: Backends, rank: int, progress_table: ProgressTable) -> DoctorRunner:
+    gpu, progress_slot = None, progress_table.slots[rank]
     if launch.device == "cuda":
-        from workers.backends.cuda.device import Gpu, WaitingSlot
+        from workers.backends.cuda.device import Gpu, SyncingProgressSlot
 
         gpu = Gpu(launch.device_index(rank), _timeout_s(launch))
-        slot = WaitingSlot(slot, gpu)
-    transport = _transport(launch, backends, rank, slot, board, None) if launch.config.tp > 1 else None
-    return Checkup(launch, rank, Collectives(transport), gpu)
+        progress_slot = SyncingProgressSlot(progress_slot, gpu)
+    transport = (
+        _transport(launch, backends, rank, progress_slot, progress_table, None) if launch.config.tp > 1 else None
+    )
+    return DoctorRunner(launch, rank, Collectives(transport), gpu)
 
 
 def _open_gpu(launch: RankLaunch, rank: int, shard: Shard) -> "Gpu":
@@ -166,7 +178,12 @@ def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, pool: "Ints") -> H
 
 
 def _transport(
-    launch: RankLaunch, backends: Backends, rank: int, slot: Slot, board: Board, pool: "Ints | None"
+    launch: RankLaunch,
+    backends: Backends,
+    rank: int,
+    progress_slot: ProgressSlot,
+    progress_table: ProgressTable,
+    pool: "Ints | None",
 ) -> Transport:
     timeout_s = _timeout_s(launch)
     if backends.collectives == "shm":
@@ -178,10 +195,10 @@ def _transport(
             launch.files.exchange,
             rank,
             launch.config.tp,
-            slot,
+            progress_slot,
             pool,
             max_columns=launch.spec.vocab_size,
-            abort_flag=board.abort_flag,
+            abort_flag=progress_table.abort_flag,
             timeout_s=timeout_s,
         )
     import torch
@@ -189,7 +206,7 @@ def _transport(
     from workers.collectives.distributed import DistributedTransport
 
     torch.set_num_threads(launch.num_threads if backends.kernels == "reference" else 1)
-    return DistributedTransport(launch, rank, slot, backend=backends.collectives, timeout_s=timeout_s)
+    return DistributedTransport(launch, rank, progress_slot, backend=backends.collectives, timeout_s=timeout_s)
 
 
 def _timeout_s(launch: RankLaunch) -> float:

@@ -9,7 +9,7 @@ from torch import distributed
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from engine_wire.faults.progress import Collective, Slot
+from engine_wire.faults.progress import Collective, ProgressSlot
 from engine_wire.messages.launch import RankLaunch
 from workers.backends.kernels import Tensor
 
@@ -37,7 +37,9 @@ def _open_store(launch: RankLaunch, timeout: timedelta) -> Store:
 
 
 class DistributedTransport:
-    def __init__(self, launch: RankLaunch, rank: int, slot: Slot, *, backend: str, timeout_s: float) -> None:
+    def __init__(
+        self, launch: RankLaunch, rank: int, progress_slot: ProgressSlot, *, backend: str, timeout_s: float
+    ) -> None:
         tp, interface = launch.config.tp, launch.rendezvous.interface if launch.rendezvous else "lo"
         os.environ.update(_VARIABLES, GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
         if (
@@ -52,12 +54,12 @@ class DistributedTransport:
             backend, store=store, rank=rank, world_size=tp, timeout=timeout, device_id=device
         )
         self._tp = tp
-        self._slot = slot
+        self._progress_slot = progress_slot
         self._backend = backend
 
     def reduce(self, x: Tensor, kind: Collective) -> None:
         tensor = torch.as_tensor(x)
-        self._slot.enter(kind, tensor.numel())
+        self._progress_slot.enter(kind, tensor.numel())
         if kind is Collective.ALL_MAX:
             distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
         elif self._backend == "nccl":
@@ -67,13 +69,13 @@ class DistributedTransport:
             torch.add(first, second, out=tensor)
             for part in others:
                 tensor += part
-        self._slot.leave()
+        self._progress_slot.leave()
 
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
-        self._slot.enter(Collective.ALL_GATHER, len(x) * columns[-1].stop)
+        self._progress_slot.enter(Collective.ALL_GATHER, len(x) * columns[-1].stop)
         padded = functional.pad(torch.as_tensor(x), (0, max(map(len, columns)) - x.shape[1]))
         whole = torch.cat([part[:, : len(run)] for part, run in zip(self._gather(padded), columns, strict=True)], 1)
-        self._slot.leave()
+        self._progress_slot.leave()
         return whole if isinstance(x, torch.Tensor) else whole.numpy()
 
     def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine_wire.faults.progress import Collective, Slot
+from engine_wire.faults.progress import Collective, ProgressSlot
 from workers.backends.cpu import exchange
 from workers.backends.cpu.jit import Ints
 from workers.backends.cpu.waiting import SLEEP_NS
@@ -23,7 +23,7 @@ class SharedMemoryTransport:
         fd: int,
         rank: int,
         tp: int,
-        slot: Slot,
+        progress_slot: ProgressSlot,
         pool: Ints,
         *,
         max_columns: int,
@@ -39,8 +39,8 @@ class SharedMemoryTransport:
         memory = mmap.mmap(fd, size)
         self._rank = rank
         self._pool = pool
-        self._slot = slot
-        self._slot_words = np.frombuffer(slot.words, np.int64)
+        self._progress_slot = progress_slot
+        self._slot_words = np.frombuffer(progress_slot.words, np.int64)
         self._control = np.ndarray(control_shape, np.int64, memory)
         self._buffers = np.ndarray(buffers_shape, np.float32, memory, control_bytes)
         self._abort_flag = np.frombuffer(abort_flag, np.int64)
@@ -63,7 +63,7 @@ class SharedMemoryTransport:
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> HostFloats:
         own, width = columns[self._rank], columns[-1].stop
         size = len(x) * width
-        number = self._slot.enter(Collective.ALL_GATHER, size)
+        number = self._progress_slot.enter(Collective.ALL_GATHER, size)
 
         def gather(rows: Tensor) -> HostFloats:
             side = self._buffers[self._state[exchange.ROUND] % 2].reshape(-1)
@@ -79,5 +79,5 @@ class SharedMemoryTransport:
             whole = np.empty((len(x), width), np.float32)
             for start in range(0, len(x), _ROWS_IN_A_ROUND):
                 whole[start : start + _ROWS_IN_A_ROUND] = gather(x[start : start + _ROWS_IN_A_ROUND])
-        self._slot.leave()
+        self._progress_slot.leave()
         return whole

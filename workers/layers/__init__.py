@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine_wire.faults.progress import Slot
+from engine_wire.faults.progress import ProgressSlot
 from engine_wire.model.sharding import Shard
 from engine_wire.options.config import EngineConfig
 from workers.backends.kernels import AttentionInputs, ImageInputs, Kernels, Tensor
@@ -20,13 +20,13 @@ class RankContext:
     shards: Sequence[Shard]
     kernels: Kernels
     collectives: Collectives
-    slot: Slot
+    progress_slot: ProgressSlot
 
     @property
     def shard(self) -> Shard:
         return self.shards[self.rank]
 
-    def has_turn_at(self, row_index: int) -> bool:
+    def owns_row(self, row_index: int) -> bool:
         """All ranks get all the logits, and the rows are dealt out to them for sampling."""
         return row_index % len(self.shards) == self.rank
 

@@ -43,14 +43,14 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sight:
+class CrossAttentionMask:
     shape: ImageShape
     tables: Sequence[Sequence[int]]  # by row: the blocks of its images
     views: Sequence[View]
     exposures: NDArray[np.int64]  # [tokens]
 
     @classmethod
-    def of(cls, rows: Sequence[Row], shape: ImageShape, vectors_per_tile: int, max_tiles: int) -> "Sight":
+    def of(cls, rows: Sequence[Row], shape: ImageShape, vectors_per_tile: int, max_tiles: int) -> "CrossAttentionMask":
         views, exposures = [], np.zeros(sum(len(row.token_ids) for row in rows), np.int64)
         end_in_step = 0
         for index, row in enumerate(rows):

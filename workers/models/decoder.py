@@ -32,12 +32,12 @@ class DecoderLayer:
 class Decoder:
     def __init__(self, context: RankContext) -> None:
         spec = context.shard.spec
-        checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.slot.count_work)
-        self._spec, self._slot = spec, context.slot
+        checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.progress_slot.count_work)
+        self._spec, self._progress_slot = spec, context.progress_slot
         self.embedding = Embedding(context, checkpoint)
         self.layers: list[DecoderLayer | CrossAttentionLayer] = []
         for index in range(spec.num_layers):
-            self._slot.set_layer(index)
+            self._progress_slot.set_layer(index)
             kind = CrossAttentionLayer if index in spec.cross_layers else DecoderLayer
             self.layers.append(kind(context, checkpoint, index))
         self.norm = AddNorm(context, checkpoint, f"{spec.prefix}.norm")
@@ -69,6 +69,6 @@ class Decoder:
         """
         residual = None
         for index, layer in enumerate(self.layers):
-            self._slot.set_layer(index)
+            self._progress_slot.set_layer(index)
             x, residual = layer.forward(x, residual, caches[index], step)
         return self.norm.forward(x, residual)[0]

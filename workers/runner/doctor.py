@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from engine_wire.messages.launch import RankLaunch
-from engine_wire.messages.rank_messages import Move, StepPlan
+from engine_wire.messages.rank_messages import BlockCopy, StepPlan
 from workers.collectives import Collectives
 from workers.runner.model_runner import Share
 from workers.sampling.sampler import SequenceSampler
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _ROUNDS = 25
 
 
-class Checkup:
+class DoctorRunner:
     def __init__(self, launch: RankLaunch, rank: int, collectives: Collectives, gpu: "Gpu | None") -> None:
         self._launch = launch
         self._rank = rank
@@ -32,7 +32,7 @@ class Checkup:
     def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
         """It has none."""
 
-    def move_blocks(self, moves: Iterable[Move]) -> None:
+    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
         """Likewise."""
 
     def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:

@@ -13,7 +13,7 @@ from workers.weights.lora_store import StoredAdapter
 Tile = tuple[int, int, int]  # a slot, the first token and the number of tokens
 
 
-class AdapterSlots:
+class LoraSlots:
     """The engine never plans more adapters in a step than there are slots. It need not know which are where."""
 
     def __init__(self, context: RankContext, low_ranks: Sequence[LowRank], store_fd: int) -> None:
@@ -45,7 +45,7 @@ class AdapterSlots:
         stored = StoredAdapter(self._store_fd, adapter, self._context.shard.spec.dtype)
         for low_rank in self._low_ranks:
             low_rank.load(slot, stored)
-            self._context.slot.count_work()
+            self._context.progress_slot.count_work()
         self._slots[adapter] = slot
 
 

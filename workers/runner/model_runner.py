@@ -7,15 +7,15 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from engine_wire.faults.progress import Phase
-from engine_wire.messages.rank_messages import Move, Row, Sample, Score, StepPlan
+from engine_wire.messages.rank_messages import BlockCopy, Row, Sample, Score, StepPlan
 from workers.backends.kernels import AttentionShape, HostFloats, HostKernels, LayerCache, Tensor
 from workers.layers import RankContext, StepContext
 from workers.layers.rotary import Rotary
 from workers.models.decoder import Decoder
-from workers.models.vision import Scene, load_vision
+from workers.models.vision import MultimodalBatch, load_vision
 from workers.runner.batch import Batch
 from workers.runner.injection import injected
-from workers.runner.lora_slots import AdapterSlots, has_adapters
+from workers.runner.lora_slots import LoraSlots, has_adapters
 from workers.runner.scoring import score_prompts
 from workers.sampling.sampler import SequenceSampler, not_finite, sample_rows
 
@@ -36,7 +36,7 @@ class Runner(Protocol):
 
     def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None: ...
 
-    def move_blocks(self, moves: Iterable[Move]) -> None: ...
+    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None: ...
 
     def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share: ...
 
@@ -49,7 +49,7 @@ class HostRunner:
         context: RankContext,
         kernels: HostKernels,
         adapters_fd: int,
-        tape: Callable[[Layers], Layers] | None = None,
+        graph: Callable[[Layers], Layers] | None = None,
     ) -> None:
         """`tape` makes a function that repeats the kernels of another without its Python."""
         spec = context.shard.spec
@@ -57,12 +57,12 @@ class HostRunner:
         self._kernels = kernels
         self._model = Decoder(context)
         self._vision = load_vision(context, self._model)
-        self._adapters = AdapterSlots(context, self._model.low_ranks(), adapters_fd)
+        self._adapters = LoraSlots(context, self._model.low_ranks(), adapters_fd)
         self._rotary = Rotary(spec.rope, spec.head_size)
         self._shape = AttentionShape.of(context.shard, context.config.block_size)
         self._caches: list[LayerCache] = []
-        self._tape = tape
-        self._taped_layers: Layers = self._layers
+        self._graph = graph
+        self._graphed_layers: Layers = self._layers
 
     def finish_loading(self) -> int | None:
         return self._kernels.finish_loading()
@@ -71,27 +71,27 @@ class HostRunner:
         num_planes = self._context.shard.spec.num_cache_planes
         planes = self._kernels.allocate_cache(self._shape, num_planes, num_blocks, num_swap_blocks)
         self._caches = self._model.caches_in(planes)
-        if self._tape:  # only now, since tapes hold the caches by address
-            self._taped_layers = self._tape(self._layers)
+        if self._graph:  # only now, since tapes hold the caches by address
+            self._graphed_layers = self._graph(self._layers)
 
-    def move_blocks(self, moves: Iterable[Move]) -> None:
-        self._kernels.move_blocks(moves)
+    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
+        self._kernels.copy_blocks(block_copies)
 
     def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
-        context, slot = self._context, self._context.slot
-        start_ns = time.monotonic_ns() - slot.waited_ns
+        context, progress_slot = self._context, self._context.progress_slot
+        start_ns = time.monotonic_ns() - progress_slot.waited_ns
         faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
-        scene = self._vision.take_in(plan.rows, faults, self._caches)
-        if not (rows := scene.rows):
+        mm_batch = self._vision.encode_images(plan.rows, faults, self._caches)
+        if not (rows := mm_batch.rows):
             return Share({}, 0.0, {})
         if faults:
             with injected(faults, self._model.layers, [len(row.token_ids) for row in plan.rows], context.collectives):
-                hidden, logits = self._forward(scene, self._layers)
+                hidden, logits = self._forward(mm_batch, self._layers)
         else:
-            hidden, logits = self._forward(scene, self._taped_layers)
-        busy_s = (time.monotonic_ns() - slot.waited_ns - start_ns) / 1e9
+            hidden, logits = self._forward(mm_batch, self._graphed_layers)
+        busy_s = (time.monotonic_ns() - progress_slot.waited_ns - start_ns) / 1e9
 
-        slot.set_phase(Phase.SAMPLING)
+        progress_slot.set_phase(Phase.SAMPLING)
         samples = self._sample(rows, samplers, hidden, logits)
         scores = score_prompts(context, self._model.head, self._kernels.to_host, hidden, rows, samplers, samples)
         return Share(samples, busy_s, scores)
@@ -99,13 +99,15 @@ class HostRunner:
     def _layers(self, x: Tensor, step: StepContext) -> Tensor:
         return self._model.forward(x, self._caches, step)
 
-    def _forward(self, scene: Scene, layers: Layers) -> tuple[Tensor, HostFloats]:
+    def _forward(self, mm_batch: MultimodalBatch, layers: Layers) -> tuple[Tensor, HostFloats]:
         """Fill the cache. Return the last hidden states, and logits [rows that sample, vocabulary]."""
-        kernels, model, batch = self._kernels, self._model, Batch.of(scene.rows)
+        kernels, model, batch = self._kernels, self._model, Batch.of(mm_batch.rows)
         inputs = kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
         tiles = kernels.prepare_tiles(self._adapters.tiles_for(batch.rows)) if has_adapters(batch.rows) else None
-        images = kernels.prepare_images(self._shape, scene.sight) if scene.sight else None
-        hidden = layers(scene.insert_into(model.embedding.embed(batch.token_ids)), StepContext(inputs, tiles, images))
+        images = kernels.prepare_images(self._shape, mm_batch.mask) if mm_batch.mask else None
+        hidden = layers(
+            mm_batch.insert_into(model.embedding.embed(batch.token_ids)), StepContext(inputs, tiles, images)
+        )
         if not batch.sampled_tokens:
             return hidden, np.empty((0, 0), np.float32)
         return hidden, kernels.to_host(model.head.logits(hidden[batch.sampled_tokens]))
@@ -117,7 +119,7 @@ class HostRunner:
         own_logits, end, num_sampling = {}, 0, 0
         for index, row in enumerate(rows):
             end, num_sampling = end + len(row.token_ids), num_sampling + row.samples
-            if not self._context.has_turn_at(index):
+            if not self._context.owns_row(index):
                 continue
             # Under a window, a NaN that a chunk has stored need not reach its last token. Logits are checked anyway.
             start, stop = end - len(row.token_ids), end - row.samples
@@ -125,4 +127,4 @@ class HostRunner:
                 samples[index] = not_finite("hidden state", row)
             elif row.samples:
                 own_logits[index] = logits[num_sampling - 1]
-        return samples | sample_rows(rows, samplers, own_logits, self._context.slot.count_work)
+        return samples | sample_rows(rows, samplers, own_logits, self._context.progress_slot.count_work)

@@ -31,10 +31,10 @@ def score_prompts(
         for first in range(start, end, _POSITIONS_AT_ONCE):
             positions, offset = range(first, min(first + _POSITIONS_AT_ONCE, end)), end_in_step - row.end
             logits = head.logits(hidden[offset + positions.start : offset + positions.stop])
-            if context.has_turn_at(index):
+            if context.owns_row(index):
                 if np.isfinite(logits := to_host(logits)).all():
                     scores.setdefault(index, []).extend(map(samplers[index].score, positions, logits))
                 else:
                     samples[index] = not_finite("output", row)
-            context.slot.count_work()
+            context.progress_slot.count_work()
     return scores

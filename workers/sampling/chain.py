@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine_wire.messages.rank_messages import Briefing, Sample
+from engine_wire.messages.rank_messages import Sample, SamplingMetadata
 from workers.backends.kernels import HostFloats
 from workers.sampling import filters, repetition, shaping
 from workers.sampling.candidates import Candidates, TokenIds
@@ -33,7 +33,7 @@ def _no_tokens() -> TokenIds:
 
 
 @dataclass(frozen=True)
-class Turn:
+class SamplingContext:
     """Where a sequence stands when a token is drawn for it. Its tokens are given only if a sampler reads them."""
 
     position: int
@@ -53,7 +53,7 @@ class Operation(NamedTuple):
     arguments: tuple[Any, ...]  # after the candidates
 
 
-Stage = Callable[[Turn], Iterable[Operation]]
+Stage = Callable[[SamplingContext], Iterable[Operation]]
 
 
 def uniform(seed: int, choice: int, position: int, *, purpose: bytes = b"") -> float:
@@ -62,10 +62,10 @@ def uniform(seed: int, choice: int, position: int, *, purpose: bytes = b"") -> f
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-class Chain:
-    def __init__(self, briefing: Briefing) -> None:
-        self._briefing = briefing
-        self._params = params = briefing.params
+class SamplerChain:
+    def __init__(self, metadata: SamplingMetadata) -> None:
+        self._metadata = metadata
+        self._params = params = metadata.params
         self._limits = self._build_limits()
         available = self._build_stages()
         names = [name for name in params.stage_order() if not (params.is_greedy and name in _IDLE_WHEN_GREEDY)]
@@ -75,7 +75,7 @@ class Chain:
     def is_plain(self) -> bool:
         """It is no more than a temperature, then top-k, then top-p."""
         params = self._params
-        has_more = self._limits or self._briefing.rules.grammar or params.skew or params.mirostat_mode
+        has_more = self._limits or self._metadata.rules.grammar or params.skew or params.mirostat_mode
         in_order = [name for name in _PLAIN_STAGES if name in self._stages]
         return not (has_more or params.has_dynatemp) and list(self._stages) == in_order
 
@@ -84,30 +84,30 @@ class Chain:
         """It looks at all tokens in order of probability."""
         return "tfs" in self._stages or bool(self._params.skew and not self._params.is_greedy)
 
-    def sample(self, logits: HostFloats, turn: Turn) -> Sample:
+    def sample(self, logits: HostFloats, context: SamplingContext) -> Sample:
         """`logits` must be finite. Among equals, the lowest token id counts as the likeliest."""
         token_id, state = (
-            (int(logits.argmax()), None) if self._is_argmax else self._draw(self.narrow(logits, turn), turn)
+            (int(logits.argmax()), None) if self._is_argmax else self._draw(self.narrow(logits, context), context)
         )
         if (num_likeliest := self._params.num_likeliest) is None:
             return Sample(token_id, sampler_state=state)
         return Sample(token_id, *logprobs_of(logits, token_id, num_likeliest), state)
 
-    def narrow(self, logits: HostFloats, turn: Turn) -> Candidates:
+    def narrow(self, logits: HostFloats, context: SamplingContext) -> Candidates:
         """What is left to draw from."""
         candidates = Candidates.of(logits)
         with np.errstate(over="ignore"):  # what overflows is clipped
-            for function, arguments in self.operations(turn):
+            for function, arguments in self.operations(context):
                 candidates = function(candidates, *arguments)
         return candidates
 
-    def operations(self, turn: Turn) -> Iterator[Operation]:
+    def operations(self, context: SamplingContext) -> Iterator[Operation]:
         """All that comes before the draw. The grammar is first, so that nothing can overrule it."""
-        if turn.allowed_by_grammar is not None:
-            yield Operation(Candidates.only, (turn.allowed_by_grammar,))
+        if context.allowed_by_grammar is not None:
+            yield Operation(Candidates.only, (context.allowed_by_grammar,))
         for stage in (*self._limits, *self._stages.values()):
-            yield from stage(turn)
-        if (bound := self._surprise_bound(turn.sampler_state)) is not None:
+            yield from stage(context)
+        if (bound := self._surprise_bound(context.sampler_state)) is not None:
             yield Operation(filters.within_surprise, (bound,))
 
     def state_after(self, state: float | None, surprise_bits: float) -> float | None:
@@ -124,13 +124,15 @@ class Chain:
             return None
         return 2 * self._params.mirostat_tau if state is None else state
 
-    def _draw(self, candidates: Candidates, turn: Turn) -> tuple[int, float | None]:
+    def _draw(self, candidates: Candidates, context: SamplingContext) -> tuple[int, float | None]:
         """The token, and the sampler's next state."""
         if self._params.is_greedy:
             return int(candidates.token_ids[candidates.scores.argmax()]), None
-        place, state = self._pick(candidates.weights, self._uniform(turn)), None
+        place, state = self._pick(candidates.weights, self._uniform(context)), None
         if self._params.mirostat_mode:
-            state = self.state_after(turn.sampler_state, math.log2(candidates.total / float(candidates.weights[place])))
+            state = self.state_after(
+                context.sampler_state, math.log2(candidates.total / float(candidates.weights[place]))
+            )
         return int(candidates.token_ids[place]), state
 
     def _pick(self, weights: HostFloats, point: float) -> int:
@@ -142,26 +144,26 @@ class Chain:
         place = int(np.searchsorted(edges, target, side="right"))
         return place if order is None else int(order[place])
 
-    def _uniform(self, turn: Turn, purpose: bytes = b"") -> float:
+    def _uniform(self, context: SamplingContext, purpose: bytes = b"") -> float:
         assert self._params.seed is not None
-        return uniform(self._params.seed, turn.choice, turn.position, purpose=purpose)
+        return uniform(self._params.seed, context.choice, context.position, purpose=purpose)
 
     def _build_limits(self) -> list[Stage]:
         """They come before all stages. One that would leave no token gives way to those before it."""
-        params, briefing = self._params, self._briefing
+        params, metadata = self._params, self._metadata
         limits: list[Stage] = []
         if params.allowed_token_ids:
             limits.append(_simply(Candidates.only, _distinct(params.allowed_token_ids)))
         if params.custom_token_bans:
             limits.append(_simply(Candidates.without, _distinct(params.custom_token_bans)))
-        if briefing.rules.banned_sequences:
-            limits.append(_BannedSequences(briefing.rules.banned_sequences))
+        if metadata.rules.banned_sequences:
+            limits.append(_BannedSequences(metadata.rules.banned_sequences))
         if params.ban_eos_token:
-            limits.append(_simply(Candidates.without, _distinct(briefing.eos_token_ids)))
+            limits.append(_simply(Candidates.without, _distinct(metadata.eos_token_ids)))
         if min_tokens := params.min_tokens:
-            ends = _distinct([*briefing.eos_token_ids, *(params.stop_token_ids or ())])
+            ends = _distinct([*metadata.eos_token_ids, *(params.stop_token_ids or ())])
             limits.append(
-                lambda turn: [Operation(Candidates.without, (ends,))] if len(turn.output) < min_tokens else []
+                lambda context: [Operation(Candidates.without, (ends,))] if len(context.output) < min_tokens else []
             )
         if params.logit_bias:
             biases = np.fromiter(params.logit_bias.values(), np.float64).clip(-MAX_BIAS, MAX_BIAS)
@@ -201,28 +203,28 @@ class Chain:
 
     @functools.cached_property
     def _breakers(self) -> TokenIds:
-        return _distinct(self._briefing.rules.dry_breaker_ids)
+        return _distinct(self._metadata.rules.dry_breaker_ids)
 
-    def _dry(self, turn: Turn) -> Iterator[Operation]:
-        params, history = self._params, _last(turn.history, self._params.dry_range)
+    def _dry(self, context: SamplingContext) -> Iterator[Operation]:
+        params, history = self._params, _last(context.history, self._params.dry_range)
         tuning = params.dry_multiplier, params.dry_base, params.dry_allowed_length
         yield Operation(Candidates.minus, repetition.dry_penalties(history, self._breakers, *tuning))
 
-    def _penalties(self, turn: Turn) -> Iterator[Operation]:
+    def _penalties(self, context: SamplingContext) -> Iterator[Operation]:
         params, window = self._params, self._params.repetition_penalty_range
         if params.repetition_penalty not in (None, 1):
             penalty = max(params.repetition_penalty or 0, repetition.MIN_PENALTY)
-            yield Operation(repetition.repetition_penalty, (_last(turn.history, window), penalty))
+            yield Operation(repetition.repetition_penalty, (_last(context.history, window), penalty))
         amounts = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
         if any(amounts):
-            yield Operation(Candidates.minus, repetition.count_penalties(_last(turn.output, window), *amounts))
+            yield Operation(Candidates.minus, repetition.count_penalties(_last(context.output, window), *amounts))
 
-    def _no_repeat_ngram(self, turn: Turn) -> Iterator[Operation]:
+    def _no_repeat_ngram(self, context: SamplingContext) -> Iterator[Operation]:
         size = self._params.no_repeat_ngram_size or 0
-        yield Operation(Candidates.without, (repetition.repeating_ngram(turn.history, size),))
+        yield Operation(Candidates.without, (repetition.repeating_ngram(context.history, size),))
 
-    def _xtc(self, turn: Turn) -> Iterator[Operation]:
-        if self._uniform(turn, b"xtc") < self._params.xtc_probability:
+    def _xtc(self, context: SamplingContext) -> Iterator[Operation]:
+        if self._uniform(context, b"xtc") < self._params.xtc_probability:
             yield Operation(filters.exclude_top_choices, (self._params.xtc_threshold,))
 
 
@@ -233,8 +235,8 @@ class _BannedSequences:
             self._last_after[tuple(start)].append(last)
         self._lengths = {len(start) for start in self._last_after}
 
-    def __call__(self, turn: Turn) -> Iterator[Operation]:
-        end = tuple(turn.history[-max(self._lengths) - 1 :].tolist())
+    def __call__(self, context: SamplingContext) -> Iterator[Operation]:
+        end = tuple(context.history[-max(self._lengths) - 1 :].tolist())
         starts = (end[len(end) - length :] for length in self._lengths if length <= len(end))
         banned = _distinct(each for start in starts for each in self._last_after.get(start, ()))
         yield Operation(Candidates.without, (banned,))

@@ -29,7 +29,7 @@ class Grammars:
         return new_matcher(self._tokenizer, grammar)
 
 
-class Follower:
+class GrammarMatcher:
     """One sequence's place in a grammar. It is a cache: it catches up with whatever output it has not seen."""
 
     def __init__(self, start: LLMatcher, eos_token_ids: frozenset[int]) -> None:

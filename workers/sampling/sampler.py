@@ -14,11 +14,11 @@ from typing import TypeVar
 import numpy as np
 from llguidance import LLMatcher
 
-from engine_wire.messages.rank_messages import Briefing, Row, Sample, Score, StepPlan
+from engine_wire.messages.rank_messages import Row, Sample, SamplingMetadata, Score, StepPlan
 from workers.backends.kernels import HostFloats
 from workers.sampling.candidates import TokenIds
-from workers.sampling.chain import Chain, Turn
-from workers.sampling.grammar import DeadEndError, Follower, Grammars
+from workers.sampling.chain import SamplerChain, SamplingContext
+from workers.sampling.grammar import DeadEndError, GrammarMatcher, Grammars
 from workers.sampling.logprobs import MIN_LOGPROB, logprobs_of, rank_of
 
 _QUICK_S = 0.005  # for one row
@@ -30,65 +30,65 @@ T = TypeVar("T")
 class RequestSampler:
     """What the choices of a request share. Each part is built by the first row that needs it on this rank."""
 
-    def __init__(self, briefing: Briefing, grammars: Grammars | None) -> None:
-        self.briefing = briefing
+    def __init__(self, metadata: SamplingMetadata, grammars: Grammars | None) -> None:
+        self.metadata = metadata
         self._grammars = grammars
 
     @functools.cached_property
-    def chain(self) -> Chain:
-        return Chain(self.briefing)
+    def chain(self) -> SamplerChain:
+        return SamplerChain(self.metadata)
 
     @functools.cached_property
     def prompt(self) -> TokenIds:
-        return np.array(self.briefing.prompt_token_ids, np.intp)
+        return np.array(self.metadata.prompt_token_ids, np.intp)
 
     @functools.cached_property
     def grammar(self) -> LLMatcher:
-        assert self._grammars is not None and self.briefing.rules.grammar is not None
-        return self._grammars.compile(self.briefing.rules.grammar)
+        assert self._grammars is not None and self.metadata.rules.grammar is not None
+        return self._grammars.compile(self.metadata.rules.grammar)
 
 
 class SequenceSampler:
     def __init__(self, request: RequestSampler, row: Row) -> None:
         self.request = request
         self.output = np.array(row.output, np.intp)
-        self.may_be_slow = request.briefing.rules.grammar is not None  # until its grammar has proved quick
+        self.may_be_slow = request.metadata.rules.grammar is not None  # until its grammar has proved quick
         self.num_waits = 0
-        self._follower: Follower | None = None
+        self._matcher: GrammarMatcher | None = None
 
     def note(self, row: Row) -> None:
         """Of a sequence that was in the last plan, only the token sampled there can be new."""
-        briefing = self.request.briefing
-        if briefing.reads_history and row.end > len(briefing.prompt_token_ids) + len(self.output):
+        metadata = self.request.metadata
+        if metadata.reads_history and row.end > len(metadata.prompt_token_ids) + len(self.output):
             self.output = np.append(self.output, row.token_ids[-1])
 
     def sample(self, row: Row, logits: HostFloats, count_work: Callable[[], None] = lambda: None) -> Sample | str:
         if not np.isfinite(logits).all():
             return not_finite("output", row)
-        return contained(lambda: self.request.chain.sample(logits, self.turn(row, count_work)))
+        return contained(lambda: self.request.chain.sample(logits, self.context(row, count_work)))
 
-    def turn(self, row: Row, count_work: Callable[[], None]) -> Turn:
+    def context(self, row: Row, count_work: Callable[[], None]) -> SamplingContext:
         """A constraint may be slow here, or raise."""
         allowed = self._allowed(count_work)
-        return Turn(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed)
+        return SamplingContext(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed)
 
     def score(self, position: int, logits: HostFloats) -> Score:
         """The prompt's token after `position`, by that position's logits."""
-        briefing = self.request.briefing
-        token_id = briefing.prompt_token_ids[position + 1]
+        metadata = self.request.metadata
+        token_id = metadata.prompt_token_ids[position + 1]
         is_predictable = token_id < len(logits)  # Mllama's image token has no logit
-        logprob, likeliest = logprobs_of(logits, token_id * is_predictable, briefing.params.prompt_logprobs or 0)
+        logprob, likeliest = logprobs_of(logits, token_id * is_predictable, metadata.params.prompt_logprobs or 0)
         if not is_predictable:
             return Score(MIN_LOGPROB, len(logits) + 1, likeliest)
         return Score(logprob, rank_of(logits, token_id), likeliest)
 
     def _allowed(self, count_work: Callable[[], None]) -> TokenIds | None:
-        briefing = self.request.briefing
-        if briefing.rules.grammar is None:
+        metadata = self.request.metadata
+        if metadata.rules.grammar is None:
             return None
         start = time.perf_counter()
-        self._follower = self._follower or Follower(self.request.grammar, briefing.eos_token_ids)
-        allowed = self._follower.allowed_after(self.output, count_work)
+        self._matcher = self._matcher or GrammarMatcher(self.request.grammar, metadata.eos_token_ids)
+        allowed = self._matcher.allowed_after(self.output, count_work)
         self.may_be_slow = time.perf_counter() - start > _QUICK_S
         return allowed
 
@@ -100,15 +100,16 @@ class Samplers:
 
     def follow(self, plan: StepPlan) -> list[SequenceSampler]:
         """One for each row. It must see every plan, as the engine sent it."""
-        briefed = {
-            request_id: RequestSampler(briefing, self._grammars) for request_id, briefing in plan.briefings.items()
+        requests = {
+            request_id: RequestSampler(metadata, self._grammars)
+            for request_id, metadata in plan.sampling_metadata.items()
         }
         samplers = []
         for row in plan.rows:
             if row.num_kept_blocks:
                 (sampler := self._last[row.request_id, row.choice]).note(row)
             else:
-                sampler = SequenceSampler(briefed[row.request_id], row)
+                sampler = SequenceSampler(requests[row.request_id], row)
             samplers.append(sampler)
         self._last = {(row.request_id, row.choice): each for row, each in zip(plan.rows, samplers, strict=True)}
         return samplers

@@ -26,5 +26,5 @@ class StoredAdapter:
         """A, B and their scale. A module that the adapter leaves alone has the rank 0."""
         entry, (outputs, inputs) = self._index.get(module, _UNADAPTED), shape
         start = self._data_start + entry.start
-        a: NDArray[Any] = np.ndarray((entry.rank, inputs), self._dtype, self._contents, start)
-        return a, np.ndarray((outputs, entry.rank), self._dtype, self._contents, start + a.nbytes), entry.scale
+        a: NDArray[Any] = np.ndarray((entry.lora_rank, inputs), self._dtype, self._contents, start)
+        return a, np.ndarray((outputs, entry.lora_rank), self._dtype, self._contents, start + a.nbytes), entry.scale

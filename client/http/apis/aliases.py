@@ -182,14 +182,14 @@ class Fields:
         self._translate_order()
 
     def _translate_order(self) -> None:
-        order = self.values.get("sampler_priority")
-        if not (isinstance(order, list) and all(isinstance(each, str) for each in order)):
+        api_request = self.values.get("sampler_priority")
+        if not (isinstance(api_request, list) and all(isinstance(each, str) for each in api_request)):
             return
-        if not _WEBUI_STAGES.keys().isdisjoint(order):
-            order = [stage for name in order if (stage := _WEBUI_STAGES.get(name, name)) is not None]
+        if not _WEBUI_STAGES.keys().isdisjoint(api_request):
+            api_request = [stage for name in api_request if (stage := _WEBUI_STAGES.get(name, name)) is not None]
             if self.values.get("temperature_last") is True:  # there, it applies on top of the order
-                order.sort(key=lambda stage: stage == "temperature")
-            self.values["sampler_priority"] = order
+                api_request.sort(key=lambda stage: stage == "temperature")
+            self.values["sampler_priority"] = api_request
 
 
 @contextlib.contextmanager
@@ -204,7 +204,7 @@ def in_callers_words(sent_as: Mapping[str, str]) -> Iterator[None]:
 
 
 def _whole(value: Any) -> Any:
-    """Many languages write 4 as 4.0."""
+    """Many languages write 4.0."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from client.http.apis.requests import Order
+from client.http.apis.requests import ApiRequest
 from client.inputs.chat import Chat
 from client.inputs.chat.contents import text_of
 from client.inputs.tokenizer import Tokenizer
 from client.outputs.results import CompletionOutput, Delta, TokenLogprob
 from client.parsers.tools.reader import CallPart, CallReader
 from engine_wire.messages.client_messages import Request
-from engine_wire.text.token_bytes import Spelling
+from engine_wire.text.output_bytes import OutputBytes
 
 Json = dict[str, Any]
 PromptLogprobs = list[TokenLogprob | None] | None
@@ -21,7 +21,7 @@ class Format(Protocol):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None: ...
+    def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None: ...
 
     def opening_choices(self) -> list[Json]: ...
 
@@ -35,19 +35,19 @@ class Format(Protocol):
 class CompletionFormat:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
-        self._order = order
+    def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        self._api_request = api_request
         self._requests = requests
         self._tokenizer = tokenizer
-        self._spelling = Spelling(tokenizer.vocabulary, order.params)
-        self._echoes = list(map(self._echo_of, order.prompts, requests))
+        self._output_bytes = OutputBytes(tokenizer.vocabulary, api_request.params)
+        self._echoes = list(map(self._echo_of, api_request.prompts, requests))
         self._ends: dict[int, tuple[int, int | None]] = {}  # by choice: its characters so far, and its last token
 
     def opening_choices(self) -> list[Json]:
         return []
 
     def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
-        common, number = self._order.common, index // self._order.params.n
+        common, number = self._api_request.common, index // self._api_request.params.n
         echo = "" if index in self._ends else self._echoes[number]
         self._ends.setdefault(index, (len(echo), None))
         logprobs = (
@@ -64,15 +64,15 @@ class CompletionFormat:
         return {}
 
     def _echo_of(self, prompt: object, request: Request) -> str:
-        params = self._order.params
-        if not self._order.common.echo:
+        params = self._api_request.params
+        if not self._api_request.common.echo:
             return ""
         if isinstance(prompt, str) and params.truncate_prompt_tokens is None:
             return prompt
         return self._tokenizer.decode(request.prompt_token_ids, skip_special_tokens=params.skip_special_tokens)
 
     def _logprobs(self, entries: Sequence[TokenLogprob], offsets: Iterable[int]) -> dict[str, list[Any]]:
-        count = self._order.params.logprobs
+        count = self._api_request.params.logprobs
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
@@ -90,7 +90,7 @@ class CompletionFormat:
     def _offsets(self, index: int, token_ids: list[int]) -> Iterator[int]:
         for token_id in token_ids:
             offset, previous_id = self._ends[index]
-            self._ends[index] = offset + _num_characters(self._spelling.piece(previous_id, token_id)), token_id
+            self._ends[index] = offset + _num_characters(self._output_bytes.piece(previous_id, token_id)), token_id
             yield offset
 
     def _offsets_in(self, text: bytes, entries: list[TokenLogprob]) -> Iterator[int]:
@@ -108,21 +108,25 @@ class CompletionFormat:
 class ChatFormat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
-        [chat] = order.prompts
+    def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        [chat] = api_request.prompts
         assert isinstance(chat, Chat)
-        last, indexes = chat.messages[-1], range(order.params.n)
+        last, indexes = chat.messages[-1], range(api_request.params.n)
         echo = ""
         if last["role"].strip().lower() == "assistant":
             said = text_of(last.get("content"), on_image=lambda *_: "")
-            if order.common.echo:
+            if api_request.common.echo:
                 echo = said
-            elif order.tool_use and chat.continue_final_message:  # the rest of a call makes sense only with its start
-                echo = order.tool_use.form.unfinished_call(said)
-        self._order = order
+            elif (
+                api_request.tool_use and chat.continue_final_message
+            ):  # the rest of a call makes sense only with its start
+                echo = api_request.tool_use.form.unfinished_call(said)
+        self._api_request = api_request
         self._tokenizer = tokenizer
         self._starts = dict.fromkeys(indexes, echo + chat.answer_start)  # until each choice has begun
-        self._readers: dict[int, CallReader] = {each: order.tool_use.reader() for each in indexes if order.tool_use}
+        self._readers: dict[int, CallReader] = {
+            each: api_request.tool_use.reader() for each in indexes if api_request.tool_use
+        }
 
     def opening_choices(self) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
@@ -154,14 +158,14 @@ class ChatFormat:
         }
 
     def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
-        return _prompt_logprobs(prompt_logprobs, self._order.common.prompt_logprobs)
+        return _prompt_logprobs(prompt_logprobs, self._api_request.common.prompt_logprobs)
 
     def _cut_before(self, part: CompletionOutput | Delta) -> str | None:
         """None if the model ended the output itself. Otherwise the stop text that was left out of it, if any."""
         stop = part.stop_reason
         if part.finish_reason == "stop" and (stop is None or stop in self._tokenizer.vocabulary.eos_token_ids):
             return None
-        if stop is None or self._order.params.include_stop_str_in_output:
+        if stop is None or self._api_request.params.include_stop_str_in_output:
             return ""
         return stop if isinstance(stop, str) else self._tokenizer.token_bytes[stop].decode(errors="ignore")
 

@@ -62,14 +62,14 @@ CHAT_FIELDS = {*COMPLETION_FIELDS - {"prompt"}, *ChatFields.__struct_fields__, *
 
 
 @dataclass(frozen=True)
-class Order:
+class ApiRequest:
     common: Common
     prompts: list[Input]
     params: SamplingParams
     tool_use: ToolUse | None = None
 
 
-def completion_order(fields: Fields, _builder: RequestBuilder) -> Order:
+def parse_completion(fields: Fields, _builder: RequestBuilder) -> ApiRequest:
     body = convert(fields.values, _Completion)
     if fields.values.get("tools"):
         raise InvalidRequestError("tools is set, and needs messages: use /v1/chat/completions", "tools")
@@ -80,20 +80,20 @@ def completion_order(fields: Fields, _builder: RequestBuilder) -> Order:
     if body.echo and num_logprobs is not None:
         num_scored = max(num_logprobs, num_scored or 0)
     params = SamplingParams.parse(fields.values | {"logprobs": num_logprobs, "prompt_logprobs": num_scored})
-    return _checked(Order(body, prompts, params))
+    return _checked(ApiRequest(body, prompts, params))
 
 
-def chat_order(fields: Fields, builder: RequestBuilder) -> Order:
+def parse_chat(fields: Fields, builder: RequestBuilder) -> ApiRequest:
     common, body = convert(fields.values, Common), convert(fields.values, ChatFields)
     if fields.sent_as.get("add_special_tokens") == "add_bos_token":  # it asks for one, and templates write their own
         del fields.values["add_special_tokens"]
     tool_use = plan_tool_use(fields, builder)
     chat = replace(body.chat(tool_use.tools), answer_start=tool_use.answer_start) if tool_use else body.chat(None)
     params = SamplingParams.parse({"max_tokens": None} | fields.values | {"logprobs": _num_logprobs(common)})
-    return _checked(Order(common, [chat], params, tool_use))
+    return _checked(ApiRequest(common, [chat], params, tool_use))
 
 
-def check_copies(order: Order, requests: list[Request]) -> None:
+def check_copies(api_request: ApiRequest, requests: list[Request]) -> None:
     """Each prompt takes a copy of the settings to the engine, and each choice has one of what is said of its prompt."""
     params, rules = requests[0].params, requests[0].rules
     id_lists = params.logit_bias, params.custom_token_bans, params.allowed_token_ids, rules.dry_breaker_ids
@@ -101,9 +101,9 @@ def check_copies(order: Order, requests: list[Request]) -> None:
     if len(requests) > 1:
         num_bytes = len(requests) * (len(msgspec.msgpack.encode((params, rules))) + _BYTES_PER_ID * num_ids)
         _check_count("prompts * the bytes that the sampling fields take", num_bytes, MAX_SETTINGS_BYTES, "prompt")
-    if order.common.echo or params.prompt_logprobs is not None:
+    if api_request.common.echo or params.prompt_logprobs is not None:
         count = sum(len(each.prompt_token_ids) for each in requests) * params.n * (1 + (params.prompt_logprobs or 0))
-        field = "echo" if order.common.echo else "prompt_logprobs"
+        field = "echo" if api_request.common.echo else "prompt_logprobs"
         _check_count(f"With {field}, prompt tokens * n * (1 + logprobs)", count, MAX_ANSWER_ENTRIES, field)
 
 
@@ -118,13 +118,13 @@ def _num_logprobs(common: Common) -> int | None:
     return max(common.logprobs, common.top_logprobs)
 
 
-def _checked(order: Order) -> Order:
-    params, field = order.params, "prompt" if len(order.prompts) > 1 else "n"
-    if (num_sequences := len(order.prompts) * params.width) > 1:
+def _checked(api_request: ApiRequest) -> ApiRequest:
+    params, field = api_request.params, "prompt" if len(api_request.prompts) > 1 else "n"
+    if (num_sequences := len(api_request.prompts) * params.width) > 1:
         num_entries = num_sequences * (params.max_tokens or 0) * (1 + (params.logprobs or 0))
         _check_count("prompts * choices", num_sequences, MAX_SEQUENCES, field)
         _check_count("prompts * choices * max_tokens * (1 + logprobs)", num_entries, MAX_ANSWER_ENTRIES, field)
-    return order
+    return api_request
 
 
 def _check_count(what: str, count: int, limit: int, field: str) -> None:

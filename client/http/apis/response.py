@@ -47,7 +47,7 @@ class _Events:
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
 
-class Answer(Response):
+class ApiResponse(Response):
     """A caller that hangs up aborts its requests, whether it streams or not."""
 
     def __init__(

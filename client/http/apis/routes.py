@@ -9,13 +9,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from client.background import in_thread
-from client.http.apis import requests as orders
-from client.http.apis import tokenize as tokens
 from client.http.apis.aliases import Fields, in_callers_words
 from client.http.apis.formats import ChatFormat, CompletionFormat, Format
 from client.http.apis.models import Models
-from client.http.apis.requests import Order
-from client.http.apis.response import Answer
+from client.http.apis.requests import (
+    CHAT_FIELDS,
+    COMPLETION_FIELDS,
+    ApiRequest,
+    check_copies,
+    parse_chat,
+    parse_completion,
+)
+from client.http.apis.response import ApiResponse
+from client.http.apis.tokenize import Turn, detokenize, tokenize
 from client.http.bodies import parse_body, read_body
 from client.http.errors import json_response
 from client.http.tenants import tenant_of
@@ -29,7 +35,7 @@ _LARGE_BODY_BYTES = 2**16
 _MAX_UNKNOWN_NAMES = 256
 
 
-class CallerRoutes:
+class ApiRoutes:
     def __init__(self, session: Session, models: Models) -> None:
         self._session = session
         self._models = models
@@ -37,46 +43,44 @@ class CallerRoutes:
         self._large_body_lock = threading.Lock()
 
     async def completions(self, request: Request) -> Response:
-        return await self._answer(request, orders.completion_order, orders.COMPLETION_FIELDS, CompletionFormat)
+        return await self._answer(request, parse_completion, COMPLETION_FIELDS, CompletionFormat)
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self._answer(request, orders.chat_order, orders.CHAT_FIELDS, ChatFormat)
+        return await self._answer(request, parse_chat, CHAT_FIELDS, ChatFormat)
 
     async def tokenize(self, request: Request) -> Response:
-        return await self._compute(request, tokens.tokenize)
+        return await self._compute(request, tokenize)
 
     async def detokenize(self, request: Request) -> Response:
-        return await self._compute(request, tokens.detokenize)
+        return await self._compute(request, detokenize)
 
     async def _answer(
         self,
         request: Request,
-        read_order: Callable[[Fields, RequestBuilder], Order],
+        read_request: Callable[[Fields, RequestBuilder], ApiRequest],
         known: Collection[str],
         form: type[Format],
     ) -> Response:
-        def prepare() -> tuple[Fields, Order, list[client_messages.Request], Format]:
+        def prepare() -> tuple[Fields, ApiRequest, list[client_messages.Request], Format]:
             fields, builder = self._fields_of(body), self._session.builder
             self._note_unknown([name for name in fields.values if name not in known])
             with in_callers_words(fields.sent_as):
                 with self._turn_for(body):
-                    order = read_order(fields, builder)
+                    api_request = read_request(fields, builder)
                 # These wait for others, so no body should wait for them.
-                builder.rules.grammar_for(order.params)
-                prompts = list(map(builder.load_images, order.prompts))
+                builder.rules.grammar_for(api_request.params)
+                prompts = list(map(builder.load_images, api_request.prompts))
                 with self._turn_for(body):
-                    requests = self._session.prepare(prompts, order.params, tenant_of(request))
-                    orders.check_copies(order, requests)
-                    return fields, order, requests, form(order, requests, builder.tokenizer)
+                    requests = self._session.prepare(prompts, api_request.params, tenant_of(request))
+                    check_copies(api_request, requests)
+                    return fields, api_request, requests, form(api_request, requests, builder.tokenizer)
 
         body = await read_body(request)
-        fields, order, requests, formatter = await in_thread(prepare)
-        name = order.params.adapter or self._models.base_name
-        return Answer(AsyncStream(self._session, requests), order.common, formatter, name, fields.sent_as)
+        fields, api_request, requests, formatter = await in_thread(prepare)
+        name = api_request.params.adapter or self._models.base_name
+        return ApiResponse(AsyncStream(self._session, requests), api_request.common, formatter, name, fields.sent_as)
 
-    async def _compute(
-        self, request: Request, work: Callable[[Fields, RequestBuilder, tokens.Turn], object]
-    ) -> Response:
+    async def _compute(self, request: Request, work: Callable[[Fields, RequestBuilder, Turn], object]) -> Response:
         def respond() -> Response:
             result = work(self._fields_of(body), self._session.builder, self._turn_for(body))
             with self._turn_for(body):
@@ -101,4 +105,4 @@ class CallerRoutes:
         shown = (ascii(name[:64]) for name in names[:_MAX_UNKNOWN_NAMES])
         if new := [name for name in shown if len(seen) < _MAX_UNKNOWN_NAMES and seen.setdefault(name, mark) is mark]:
             say = functools.partial(log.warning, "Ignoring unknown request fields: %s", ", ".join(new))
-            self._session.incident_log.scribe.do(say)
+            self._session.incident_store.scribe.do(say)

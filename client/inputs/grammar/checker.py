@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NoReturn
 import msgspec
 from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 
-from client.inputs.grammar.checker_link import MAX_COMPILE_S, MAX_SEARCH_S, RuleSchema, SchemaGrammar, Verdict
+from client.inputs.grammar.checker_link import MAX_COMPILE_S, MAX_SEARCH_S, CompileResult, RuleSchema, SchemaGrammar
 from client.inputs.grammar.schema_compiler import compile_schemas
 from client.inputs.json_text import decode_json
 from engine_wire.errors import InvalidRequestError
@@ -32,20 +32,20 @@ _MAX_EXTRA_BYTES = 2**30
 def main() -> None:
     spec = become_child("lockstep-guides", ModelSpec)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    tokenizer: LLTokenizer | Verdict
+    tokenizer: LLTokenizer | CompileResult
     try:
         tokenizer = load_tokenizer(spec)
     except (ValueError, OSError) as error:
-        tokenizer = Verdict(problem=f"llguidance cannot use this model's tokenizer: {error}"[:MAX_PROBLEM_CHARS])
+        tokenizer = CompileResult(problem=f"llguidance cannot use this model's tokenizer: {error}"[:MAX_PROBLEM_CHARS])
     # A dying client hangs up a moment before the kernel kills us.
     with contextlib.suppress(ConnectionError), socket.socket(fileno=0).makefile("rwb") as link:
         for line in link:
-            verdict = tokenizer if isinstance(tokenizer, Verdict) else answer(tokenizer, line)
-            link.write(msgspec.json.encode(verdict) + b"\n")
+            result = tokenizer if isinstance(tokenizer, CompileResult) else answer(tokenizer, line)
+            link.write(msgspec.json.encode(result) + b"\n")
             link.flush()
 
 
-def answer(tokenizer: LLTokenizer, question: bytes) -> Verdict:
+def answer(tokenizer: LLTokenizer, question: bytes) -> CompileResult:
     """The verdict on a field, its value and whether it is strict. Only children look into the value."""
     field, guide, is_strict = msgspec.json.decode(question)
     if field != "guided_json" and not (field == "guided_grammar" and guide.startswith("{")):
@@ -57,31 +57,31 @@ def answer(tokenizer: LLTokenizer, question: bytes) -> Verdict:
         return problem_of(_started(tokenizer, grammar))
 
     def isolated_trial(grammar: str) -> str:
-        return _in_child(lambda: Verdict(problem=trial(grammar)), MAX_COMPILE_S).problem
+        return _in_child(lambda: CompileResult(problem=trial(grammar)), MAX_COMPILE_S).problem
 
-    verdict = _in_child(lambda: search(trial), MAX_COMPILE_S)
-    if verdict.has_crashed:  # a fork for each trial is slow, but then only the keyword that does it is lost
+    result = _in_child(lambda: search(trial), MAX_COMPILE_S)
+    if result.has_crashed:  # a fork for each trial is slow, but then only the keyword that does it is lost
         return _in_child(lambda: search(isolated_trial), MAX_SEARCH_S)
-    return verdict
+    return result
 
 
-def _in_child(work: Callable[[], Verdict], limit_s: float) -> Verdict:
+def _in_child(work: Callable[[], CompileResult], limit_s: float) -> CompileResult:
     (reader, writer), parent = os.pipe(), os.getpid()
     with open(reader, "rb") as incoming, open(writer, "wb") as outgoing:
         if not (pid := os.fork()):
             _run_limited(parent, work, limit_s, outgoing)
         outgoing.close()
-        verdict = incoming.read()
+        result = incoming.read()
     match os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
         case 0:
-            return msgspec.json.decode(verdict, type=Verdict)
+            return msgspec.json.decode(result, type=CompileResult)
         case code if code == -signal.SIGPROF:
-            return Verdict(problem=f"it takes over the limit of {limit_s:g} s", has_crashed=True)
+            return CompileResult(problem=f"it takes over the limit of {limit_s:g} s", has_crashed=True)
         case _:
-            return Verdict(problem="it is too deep or too large for the compiler", has_crashed=True)
+            return CompileResult(problem="it is too deep or too large for the compiler", has_crashed=True)
 
 
-def _run_limited(parent: int, work: Callable[[], Verdict], limit_s: float, outgoing: BinaryIO) -> NoReturn:
+def _run_limited(parent: int, work: Callable[[], CompileResult], limit_s: float, outgoing: BinaryIO) -> NoReturn:
     try:
         die_with(parent, "lockstep-guide")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a panic would print the caller's text
@@ -98,29 +98,31 @@ def _run_limited(parent: int, work: Callable[[], Verdict], limit_s: float, outgo
         os._exit(1)
 
 
-def _try_schemas(field: str, guide: str, is_strict: bool, deadline: float, trial: Callable[[str], str]) -> Verdict:
+def _try_schemas(
+    field: str, guide: str, is_strict: bool, deadline: float, trial: Callable[[str], str]
+) -> CompileResult:
     try:
         if field == "guided_json":
             schema = decode_json(guide, dict[str, Any], field="schema")
             grammar = SchemaGrammar([], {"start": RuleSchema(schema, is_strict)})
         else:
             grammar = msgspec.json.decode(guide, type=SchemaGrammar)
-        return Verdict(compile_schemas(grammar, trial, deadline))
+        return CompileResult(compile_schemas(grammar, trial, deadline))
     except InvalidRequestError as error:
-        return Verdict(problem=str(error), param="tools" if error.param == "tools" else None)
+        return CompileResult(problem=str(error), param="tools" if error.param == "tools" else None)
     except msgspec.DecodeError as error:
-        return Verdict(problem=str(error)[:MAX_PROBLEM_CHARS])
+        return CompileResult(problem=str(error)[:MAX_PROBLEM_CHARS])
 
 
-def _try_guide(tokenizer: LLTokenizer, field: str, guide: Any) -> Verdict:
+def _try_guide(tokenizer: LLTokenizer, field: str, guide: Any) -> CompileResult:
     try:
         grammar = _grammar_of(field, guide)
     except Exception as error:  # GBNF's converter raises all kinds
-        return Verdict(problem=str(error)[:MAX_PROBLEM_CHARS] or type(error).__name__)
+        return CompileResult(problem=str(error)[:MAX_PROBLEM_CHARS] or type(error).__name__)
     matcher = _started(tokenizer, grammar)
     # A warning says that some part would be approximated or ignored.
     problem = problem_of(matcher) or "; ".join(matcher.get_grammar_warnings())
-    return Verdict(problem=problem[:MAX_PROBLEM_CHARS]) if problem else Verdict(grammar)
+    return CompileResult(problem=problem[:MAX_PROBLEM_CHARS]) if problem else CompileResult(grammar)
 
 
 def _started(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

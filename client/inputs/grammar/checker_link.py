@@ -25,7 +25,7 @@ _CLOSE_TIMEOUT_S = 2.0
 _NUM_CACHED = 32
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class CompileResult(msgspec.Struct, frozen=True):
     grammar: str | None = None
     problem: str = ""
     param: str | None = None  # the field at fault, if it is not the constraint's own
@@ -54,18 +54,18 @@ class GrammarLink:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
-        self._questions: queue.SimpleQueue[tuple[bytes, Future[Verdict]] | None] = queue.SimpleQueue()
+        self._questions: queue.SimpleQueue[tuple[bytes, Future[CompileResult]] | None] = queue.SimpleQueue()
         self._is_closed = False
-        self._verdict_on = functools.lru_cache(_NUM_CACHED)(self._ask)
+        self._compile_in_child = functools.lru_cache(_NUM_CACHED)(self._ask)
         self._ended = start_thread(self._serve)
 
     def compile(self, field: str, guide: Any, *, is_strict: bool = False) -> str:
         """The grammar for the value of a guided_ field. `is_strict` is for guided_json."""
-        verdict = self._verdict_on(msgspec.json.encode((field, guide, is_strict)) + b"\n")
-        if verdict.grammar is None:
-            param = verdict.param or field
-            raise InvalidRequestError(f"{param} cannot be compiled: {verdict.problem}", param)
-        return verdict.grammar
+        result = self._compile_in_child(msgspec.json.encode((field, guide, is_strict)) + b"\n")
+        if result.grammar is None:
+            param = result.param or field
+            raise InvalidRequestError(f"{param} cannot be compiled: {result.problem}", param)
+        return result.grammar
 
     def close(self) -> None:
         self._is_closed = True
@@ -73,8 +73,8 @@ class GrammarLink:
         with contextlib.suppress(TimeoutError):
             self._ended.result(_CLOSE_TIMEOUT_S)
 
-    def _ask(self, question: bytes) -> Verdict:
-        answer: Future[Verdict] = Future()
+    def _ask(self, question: bytes) -> CompileResult:
+        answer: Future[CompileResult] = Future()
         self._questions.put((question, answer))
         either: list[Future[Any]] = [answer, self._ended]
         if not wait(either, _QUEUE_TIMEOUT_S, FIRST_COMPLETED).done and answer.cancel():
@@ -96,7 +96,7 @@ class GrammarLink:
                         link = link or stack.enter_context(self._checker())
                         link.write(question)
                         link.flush()
-                        answer.set_result(msgspec.json.decode(link.readline(), type=Verdict))
+                        answer.set_result(msgspec.json.decode(link.readline(), type=CompileResult))
                         break
                     except (OSError, msgspec.DecodeError) as error:
                         stack.close()

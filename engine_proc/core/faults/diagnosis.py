@@ -27,7 +27,7 @@ class RankView:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Diagnosis:
     kind: IncidentKind
     ranks: tuple[int, ...]
     summary: str
@@ -36,7 +36,7 @@ class Verdict:
     is_out_of_memory: bool = False
 
 
-def judge(views: Sequence[RankView], silent_ranks: Sequence[int], after_s: float) -> Verdict:
+def diagnose(views: Sequence[RankView], silent_ranks: Sequence[int], after_s: float) -> Diagnosis:
     """Explain a fault that is known to exist. The first rule that fits decides."""
     desync = _find_desync(views, after_s)
     dead = [view for view in views if view.process.exit_code is not None]
@@ -59,28 +59,28 @@ def judge(views: Sequence[RankView], silent_ranks: Sequence[int], after_s: float
     if hosts := dict.fromkeys(view.host for view in views if view.host):
         errors = f" The ranks are on {', '.join(hosts)}.{errors}"
     summary = f"Every rank is alive, but {_collective(views[0])} does not complete: the link has failed.{errors}"
-    return Verdict("link", (), summary, after_s)
+    return Diagnosis("link", (), summary, after_s)
 
 
-def reconsider(
-    verdict: Verdict, views: Sequence[RankView], later: Sequence[RankView]
-) -> tuple[Verdict, Sequence[RankView]]:
+def rediagnose(
+    diagnosis: Diagnosis, views: Sequence[RankView], later: Sequence[RankView]
+) -> tuple[Diagnosis, Sequence[RankView]]:
     """Ranks that fail together may not all have done so at the moment of the verdict."""
     more = [new.rank for old, new in zip(views, later, strict=True) if _plain_failure(new) and not _plain_failure(old)]
-    if not more or verdict.kind not in ("rank_dead", "rank_error"):
-        return verdict, views
+    if not more or diagnosis.kind not in ("rank_dead", "rank_error"):
+        return diagnosis, views
     merged = [later[view.rank] if view.rank in more else view for view in views]
-    return judge(merged, (), verdict.detected_after_s), merged
+    return diagnose(merged, (), diagnosis.detected_after_s), merged
 
 
-def _blame(kind: IncidentKind, accounts: dict[int, str], views: Sequence[RankView], after_s: float) -> Verdict:
+def _blame(kind: IncidentKind, accounts: dict[int, str], views: Sequence[RankView], after_s: float) -> Diagnosis:
     sentences = [f"{views[rank].label} {text}." for rank, text in accounts.items()]
     waiting = [view for view in views if view.progress.in_collective and view.rank not in accounts]
     if waiting and kind == "rank_hung":
         verb = "has" if len(waiting) == 1 else "have"
         sentences.append(f"{_name(waiting)} {verb} waited in {_collective(waiting[0])} for {after_s:.1f} s.")
     culprits = [views[rank] for rank in accounts]
-    return Verdict(
+    return Diagnosis(
         kind,
         tuple(accounts),
         " ".join(sentences),
@@ -113,7 +113,7 @@ def _stuck(view: RankView, views: Sequence[RankView]) -> str:
     return f"is stuck {_where(view)}" + (f", and never entered {_collective(awaited[0])}" if awaited else "")
 
 
-def _find_desync(views: Sequence[RankView], after_s: float) -> Verdict | None:
+def _find_desync(views: Sequence[RankView], after_s: float) -> Diagnosis | None:
     """Ranks that disagree on their latest collective.
 
     The culprits are those outside a strict majority. With none, they are those that have got furthest
@@ -137,7 +137,7 @@ def _find_desync(views: Sequence[RankView], after_s: float) -> Verdict | None:
         for (_, _, size), camp in camps.items()
     ]
     ranks = tuple(sorted(view.rank for view in culprits))
-    return Verdict("desync", ranks, f"The ranks are out of step: {'; '.join(accounts)}.", after_s)
+    return Diagnosis("desync", ranks, f"The ranks are out of step: {'; '.join(accounts)}.", after_s)
 
 
 def _has_finished(view: RankView) -> bool:

@@ -12,22 +12,22 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from engine_proc.core.faults.canary import ControlRun
-from engine_proc.core.faults.diagnosis import Verdict
+from engine_proc.core.faults.canary import CanaryRun
+from engine_proc.core.faults.diagnosis import Diagnosis
 from engine_proc.core.faults.row_faults import RowFault, RowFaults
 from engine_proc.core.scheduler.scheduler import Scheduler, Scores
-from engine_wire.faults.canary import CONTROL_PREFIX
-from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES, Inquest
+from engine_wire.faults.canary import CANARY_PREFIX
+from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES, FaultIsolator
 from engine_wire.faults.poison_streak import Streak
 from engine_wire.messages.client_messages import Output, Request
 from engine_wire.messages.rank_messages import Row, Sample, StepPlan
 
-_CONTROL_ID = f"{CONTROL_PREFIX}ranks"
+_CANARY_ID = f"{CANARY_PREFIX}ranks"
 _FAULTS_TO_RELOAD = MAX_FRUITLESS_RECOVERIES - 1
 _SMALLER_FOR_STEPS = 1000
 
 
-class Remedy(enum.Enum):
+class RecoveryAction(enum.Enum):
     REPLACE = enum.auto()  # new ranks take over the weights and the cache, where those outlive a rank
     RELOAD = enum.auto()  # new ranks start from the checkpoint, in case that memory is what is wrong
     SHRINK = enum.auto()  # do without the culprits
@@ -40,66 +40,66 @@ class Outcome:
     # A guilty request is still in the scheduler. With a row fault, it was found by that and not by probing.
     guilty: dict[str, RowFault | None] = field(default_factory=dict)
     mended: list[RowFault] = field(default_factory=list)  # these rows passed when they ran again
-    has_control_passed: bool = False  # whole: this was its last step
+    has_canary_passed: bool = False  # whole: this was its last step
 
 
 class Recovery:
     def __init__(self, scheduler: Scheduler, on_server_fault: Callable[[], None] = lambda: None) -> None:
-        self.controls: Sequence[Request] = ()  # no step is planned until they are set
+        self.canaries: Sequence[Request] = ()  # no step is planned until they are set
         self.max_tokens: int | None = None  # in a step, while steps are kept small
         self._smaller_until_step = 0
         self._acquitted_at_step: int | None = None
         self._scheduler = scheduler
         self._on_server_fault = on_server_fault
-        self._inquest = Inquest(newest_first=True, on_server_fault=on_server_fault)
-        self._row_faults = RowFaults(scheduler, self._inquest)
+        self._isolator = FaultIsolator(newest_first=True, on_server_fault=on_server_fault)
+        self._row_faults = RowFaults(scheduler, self._isolator)
         # A suspect is cleared once each of these choices of it has computed this many tokens.
         self._failed_ends: dict[str, dict[int, int]] = {}
         self._hung: set[str] = set()  # suspects whose step hung
         self._slow: set[str] = set()  # requests whose step then did need the longer timeout
-        self._control: ControlRun | None = None
+        self._canary: CanaryRun | None = None
         self._streak = Streak(on_server_fault)
         self._must_reload = False
         self._failed_starts: dict[int, int] = {}  # by rank, in a row
 
     @property
     def has_work(self) -> bool:
-        return bool(self.controls) and (self._scheduler.has_work or self._inquest.is_open)
+        return bool(self.canaries) and (self._scheduler.has_work or self._isolator.is_open)
 
     @property
     def is_open(self) -> bool:
-        return self._inquest.is_open
+        return self._isolator.is_open
 
     def plan(self, epoch: int, tp: int) -> StepPlan:
         scheduler = self._scheduler
-        if self._inquest.needs_control:
-            control = self._control = self._control or self._next_control()
-            rows = control.next_rows(scheduler.token_budget(self.max_tokens), min(tp, scheduler.max_rows))
-            return scheduler.plan_control(epoch, rows, control.briefing)
+        if self._isolator.needs_canary:
+            canary = self._canary = self._canary or self._next_canary()
+            rows = canary.next_rows(scheduler.token_budget(self.max_tokens), min(tp, scheduler.max_rows))
+            return scheduler.plan_canary(epoch, rows, canary.metadata)
         if scheduler.num_steps >= self._smaller_until_step:
             self.max_tokens = None
-        return scheduler.plan(epoch, only=self._inquest.suspects, max_tokens=self.max_tokens)
+        return scheduler.plan(epoch, only=self._isolator.suspects, max_tokens=self.max_tokens)
 
     def prompt_of(self, request_id: str) -> Sequence[int]:
-        return self._control.prompt if self._control else self._scheduler.prompt_of(request_id)
+        return self._canary.prompt if self._canary else self._scheduler.prompt_of(request_id)
 
-    def patience(self, plan: StepPlan) -> int:
+    def timeout_multiplier(self, plan: StepPlan) -> int:
         """What has hung once gets twice as long, in case it is only slow."""
         excused = (self._hung or self._slow) and self._hung | self._slow
         return 2 if excused and any(row.request_id in excused for row in plan.rows) else 1
 
-    def objection(self, plan: StepPlan, samples: Mapping[int, Sample | str]) -> Verdict | None:
+    def objection(self, plan: StepPlan, samples: Mapping[int, Sample | str]) -> Diagnosis | None:
         """Return the fault that a control's step shows, though every rank has answered.
 
         A failed row is a fault of the ranks; if others pass, of the one that sampled it. And a control that passes
         does not prove much when every caller's request fails, so the ranks are then reloaded to make sure.
         """
-        if self._control is None:
+        if self._canary is None:
             return None
         if errors := {rank: each for rank, each in samples.items() if isinstance(each, str)}:
             summary = f"A control, which belongs to no request, failed. {errors[min(errors)]}"
-            return Verdict("rank_error", tuple(sorted(errors)) if len(errors) < len(samples) else (), summary, 0.0)
-        if not (self._inquest.has_accused and self._streak.is_at_limit):
+            return Diagnosis("rank_error", tuple(sorted(errors)) if len(errors) < len(samples) else (), summary, 0.0)
+        if not (self._isolator.has_accused and self._streak.is_at_limit):
             return None
         summary = (
             f"{self._streak.length + 1} requests in a row have failed alone, and none has got as far meanwhile. "
@@ -107,7 +107,7 @@ class Recovery:
         )
         self._streak.doubt()
         self._must_reload = True
-        return Verdict("rank_error", (), summary, 0.0)
+        return Diagnosis("rank_error", (), summary, 0.0)
 
     def commit(
         self,
@@ -119,10 +119,10 @@ class Recovery:
     ) -> Outcome:
         """A step that `was_slow` would have been taken for a hang, but for its patience."""
         self._failed_starts = {}
-        if self._control:
-            return self._commit_control(plan, self._control)
+        if self._canary:
+            return self._commit_canary(plan, self._canary)
         outcome = Outcome(self._scheduler.commit(plan, samples, scores))
-        was_probing = self._inquest.is_probing
+        was_probing = self._isolator.is_probing
         if self._streak.is_watching:
             ended = {(each.request_id, each.choice) for each in outcome.outputs if each.finish_reason}
             for row in plan.rows:
@@ -130,50 +130,54 @@ class Recovery:
                     self._streak.pass_request(row.end)
         failed = [each for each in samples.values() if isinstance(each, str)]
         if len(failed) < len(plan.rows):
-            self._inquest.pass_step()
+            self._isolator.pass_step()
         if failed or self._row_faults.by_request or self._failed_ends:
             self._review_rows(plan.rows, samples, outcome)
         if was_slow or self._slow:
             self._slow |= {row.request_id for row in plan.rows if was_slow}
             self._slow = self._slow & self._scheduler.groups.keys()
-        if was_probing and not self._inquest.is_open:
+        if was_probing and not self._isolator.is_open:
             self._acquitted_at_step = plan.step
         return outcome
 
-    def abandon(self, plan: StepPlan | None, verdict: Verdict) -> Remedy:
+    def abandon(self, plan: StepPlan | None, diagnosis: Diagnosis) -> RecoveryAction:
         """With no plan, the fault came between steps."""
         request_ids = list(dict.fromkeys(row.request_id for row in plan.rows)) if plan else []
-        is_weak, must_reload = verdict.is_from_outside, self._must_reload
-        self._control, self._must_reload = None, False
+        is_weak, must_reload = diagnosis.is_from_outside, self._must_reload
+        self._canary, self._must_reload = None, False
         if plan:
             self._scheduler.abandon(plan)
-            is_weak |= self._shrink_steps(plan, verdict)
-        if plan and not is_control(plan):
+            is_weak |= self._shrink_steps(plan, diagnosis)
+        if plan and not is_canary(plan):
             for row in plan.rows:
                 ends = self._failed_ends.setdefault(row.request_id, {})
                 ends[row.choice] = max(row.end, ends.get(row.choice, 0))
-            if verdict.kind in ("rank_hung", "link") and not verdict.is_from_outside:
+            if diagnosis.kind in ("rank_hung", "link") and not diagnosis.is_from_outside:
                 self._hung.update(request_ids)
-        self._inquest.fail(request_ids, (verdict.kind, verdict.ranks), is_weak=is_weak)
-        if self._inquest.is_hopeless:
-            return Remedy.GIVE_UP
-        return Remedy.RELOAD if must_reload or self._inquest.num_fruitless == _FAULTS_TO_RELOAD else Remedy.REPLACE
+        self._isolator.fail(request_ids, (diagnosis.kind, diagnosis.ranks), is_weak=is_weak)
+        if self._isolator.is_hopeless:
+            return RecoveryAction.GIVE_UP
+        return (
+            RecoveryAction.RELOAD
+            if must_reload or self._isolator.num_fruitless == _FAULTS_TO_RELOAD
+            else RecoveryAction.REPLACE
+        )
 
-    def fail_start(self, verdict: Verdict, tp: int) -> Remedy:
+    def fail_start(self, diagnosis: Diagnosis, tp: int) -> RecoveryAction:
         """New ranks did not get as far as their first step."""
-        remedy = self.abandon(None, verdict)
-        self._failed_starts = {rank: self._failed_starts.get(rank, 0) + 1 for rank in verdict.ranks}
-        is_lost = min(self._failed_starts.values(), default=0) >= (3 if verdict.is_from_outside else 2)
-        if remedy is Remedy.GIVE_UP or not is_lost or len(verdict.ranks) == tp:
-            return remedy
+        action = self.abandon(None, diagnosis)
+        self._failed_starts = {rank: self._failed_starts.get(rank, 0) + 1 for rank in diagnosis.ranks}
+        is_lost = min(self._failed_starts.values(), default=0) >= (3 if diagnosis.is_from_outside else 2)
+        if action is RecoveryAction.GIVE_UP or not is_lost or len(diagnosis.ranks) == tp:
+            return action
         self._failed_starts = {}
         self._on_server_fault()
-        return Remedy.SHRINK
+        return RecoveryAction.SHRINK
 
     def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
         """Other ranks have a new, empty cache. What the old ones held against any request no longer counts."""
         self._scheduler.resize(num_blocks, num_swap_blocks)
-        self._control = None
+        self._canary = None
         for request_id in list(self._failed_ends):
             self._acquit(request_id)
 
@@ -182,22 +186,22 @@ class Recovery:
         self._row_faults.by_request.pop(request_id, None)
         self._acquit(request_id)
 
-    def _next_control(self) -> ControlRun:
-        cache, request = self._scheduler.cache, self.controls[self._inquest.num_failed_controls % len(self.controls)]
-        return ControlRun(replace(request, request_id=_CONTROL_ID), cache.first_control_block, cache.block_size)
+    def _next_canary(self) -> CanaryRun:
+        cache, request = self._scheduler.cache, self.canaries[self._isolator.num_failed_canaries % len(self.canaries)]
+        return CanaryRun(replace(request, request_id=_CANARY_ID), cache.first_canary_block, cache.block_size)
 
-    def _commit_control(self, plan: StepPlan, control: ControlRun) -> Outcome:
-        self._scheduler.commit_control(plan)
-        if not control.is_last(plan.rows[0]):
-            control.advance(plan.rows[0])
+    def _commit_canary(self, plan: StepPlan, canary: CanaryRun) -> Outcome:
+        self._scheduler.commit_canary(plan)
+        if not canary.is_last(plan.rows[0]):
+            canary.advance(plan.rows[0])
             return Outcome()
-        self._control = None
-        guilty = {each: self._row_faults.by_request.get(each) for each in self._inquest.pass_control()}
+        self._canary = None
+        guilty = {each: self._row_faults.by_request.get(each) for each in self._isolator.pass_canary()}
         for request_id, fault in guilty.items():
             self._scheduler.distrust(request_id)
             self._streak.convict(fault.row.end if fault else max(self._failed_ends[request_id].values()))
             self.max_tokens = None
-        return Outcome(guilty=guilty, has_control_passed=True)
+        return Outcome(guilty=guilty, has_canary_passed=True)
 
     def _review_rows(self, rows: Sequence[Row], samples: Mapping[int, Sample | str], outcome: Outcome) -> None:
         first_failures: dict[str, tuple[Row, str]] = {}
@@ -224,19 +228,19 @@ class Recovery:
     def _acquit(self, request_id: str) -> None:
         self._failed_ends.pop(request_id, None)
         self._hung.discard(request_id)
-        self._inquest.clear(request_id)
+        self._isolator.clear(request_id)
 
-    def _shrink_steps(self, plan: StepPlan, verdict: Verdict) -> bool:
+    def _shrink_steps(self, plan: StepPlan, diagnosis: Diagnosis) -> bool:
         """Do so if size seems to be the cause: memory ran out again, or every part passed and the whole has not."""
         indivisible = max((image.cost for row in plan.rows for image in row.images), default=0)
         num_tokens = sum(row.cost for row in plan.rows) - indivisible
-        has_passed_in_parts = self._acquitted_at_step == plan.step - 1 and not is_control(plan)
-        is_too_large = (verdict.is_out_of_memory and self.is_open) or has_passed_in_parts
+        has_passed_in_parts = self._acquitted_at_step == plan.step - 1 and not is_canary(plan)
+        is_too_large = (diagnosis.is_out_of_memory and self.is_open) or has_passed_in_parts
         if is_too_large and num_tokens > 1:
             self.max_tokens, self._smaller_until_step = num_tokens // 2, plan.step + _SMALLER_FOR_STEPS
             return True
         return False
 
 
-def is_control(plan: StepPlan) -> bool:
-    return bool(plan.rows) and plan.rows[0].request_id == _CONTROL_ID
+def is_canary(plan: StepPlan) -> bool:
+    return bool(plan.rows) and plan.rows[0].request_id == _CANARY_ID

@@ -7,7 +7,7 @@ case the fault lies in the ranks or in the cache. Only a third failure counts ag
 from dataclasses import dataclass
 
 from engine_proc.core.scheduler.scheduler import Scheduler
-from engine_wire.faults.isolator import Inquest
+from engine_wire.faults.isolator import FaultIsolator
 from engine_wire.messages.rank_messages import Row
 
 
@@ -19,20 +19,20 @@ class RowFault:
 
 
 class RowFaults:
-    def __init__(self, scheduler: Scheduler, inquest: Inquest) -> None:
+    def __init__(self, scheduler: Scheduler, isolator: FaultIsolator) -> None:
         self.by_request: dict[str, RowFault] = {}
         self._scheduler = scheduler
-        self._inquest = inquest
+        self._isolator = isolator
 
     def fail(self, row: Row, error: str) -> None:
         """At most once a step for each request."""
         before = self.by_request.get(row.request_id)
         self.by_request[row.request_id] = fault = RowFault(row, error, before.count + 1 if before else 1)
         if fault.count == 2:
-            self._inquest.needs_control = True
+            self._isolator.needs_canary = True
             self._scheduler.distrust(row.request_id)
         elif fault.count > 2:
-            self._inquest.accuse(row.request_id)
+            self._isolator.accuse(row.request_id)
 
     def mend(self, row: Row) -> RowFault | None:
         """Return the fault that this row has got past, if any."""

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from engine_proc.core.faults.diagnosis import Verdict
+from engine_proc.core.faults.diagnosis import Diagnosis
 
 NUM_STEPS = 20
 _RATIO = 3.0  # ranks that share a core can differ by two
@@ -17,7 +17,7 @@ class Stragglers:
         self._reported: set[int] = set()
         self._delays_s: list[list[float]] = [[] for _ in shares]  # in the latest unbroken run of late steps
 
-    def observe(self, busy_s: Sequence[float]) -> Verdict | None:
+    def observe(self, busy_s: Sequence[float]) -> Diagnosis | None:
         """Take each rank's time outside collectives in one step."""
         if max(busy_s) - min(busy_s) < _MIN_EXCESS_S and not any(self._delays_s):
             return None
@@ -41,4 +41,4 @@ class Stragglers:
             for rank in late
         ]
         lost_s = round(sum(self._delays_s[late[0]]), 3)
-        return Verdict("straggler", tuple(late), " ".join([*sentences, "Nothing was replaced."]), lost_s)
+        return Diagnosis("straggler", tuple(late), " ".join([*sentences, "Nothing was replaced."]), lost_s)

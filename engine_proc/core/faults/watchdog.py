@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from engine_proc.core.faults.diagnosis import RankView, Verdict, judge
+from engine_proc.core.faults.diagnosis import Diagnosis, RankView, diagnose
 
 # Loading reports progress between tensors, and one tensor can take long to come from a cold disk.
-START_UP_PATIENCE = 15
+START_UP_TIMEOUT_MULTIPLIER = 15
 _MIN_SILENCE_S = 1.0
 
 
@@ -13,8 +13,8 @@ class Watchdog:
     """It has no clock: time is the number of calls to `tick`."""
 
     def __init__(self, hang_timeout_s: float, tick_s: float) -> None:
-        self.patience = 1  # multiplies the timeout for a step
-        self.has_needed_patience = False
+        self.timeout_multiplier = 1  # multiplies the timeout for a step
+        self.has_needed_longer_timeout = False
         self._hang_timeout_s = hang_timeout_s
         self._tick_s = tick_s
         self._ticks = 0
@@ -22,12 +22,12 @@ class Watchdog:
         self._last_heartbeats: dict[int, tuple[int, RankView]] = {}
         self._failed_at: int | None = None
 
-    def tick(self, views: Sequence[RankView]) -> Verdict | None:
+    def tick(self, views: Sequence[RankView]) -> Diagnosis | None:
         self._ticks += 1
         self._record(views)
         silences = {view.rank: silence for view in views if (silence := self._silence_s(view))}
         after_s = self._fault_age_s(views, silences)
-        return None if after_s is None else judge(views, list(silences), round(after_s, 3))
+        return None if after_s is None else diagnose(views, list(silences), round(after_s, 3))
 
     def heartbeat_ages_s(self) -> dict[int, float]:
         return {rank: round(self._age_s(tick), 3) for rank, (tick, _) in self._last_heartbeats.items()}
@@ -63,8 +63,10 @@ class Watchdog:
         tick, before = self._last_progress
         owing = [view for view in views if view.owes_answer]
         is_loading = any(view.progress.phase in ("starting", "loading") for view in owing)
-        timeout_s = self._hang_timeout_s * (START_UP_PATIENCE if is_loading else self.patience)
-        self.has_needed_patience |= bool(owing) and self.patience > 1 and self._age_s(tick) >= self._hang_timeout_s
+        timeout_s = self._hang_timeout_s * (START_UP_TIMEOUT_MULTIPLIER if is_loading else self.timeout_multiplier)
+        self.has_needed_longer_timeout |= (
+            bool(owing) and self.timeout_multiplier > 1 and self._age_s(tick) >= self._hang_timeout_s
+        )
         if not owing or self._age_s(tick) < timeout_s:
             return None
         # If every rank is inside a collective, one of them may have lost its core there.

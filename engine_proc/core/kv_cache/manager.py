@@ -14,21 +14,21 @@ from collections.abc import Callable, Collection, Iterable
 from engine_proc.core.kv_cache.block_hashes import block_key
 from engine_proc.core.kv_cache.block_pool import BlockPool
 from engine_proc.core.scheduler.sequence import Sequence
-from engine_wire.faults.canary import num_control_blocks
-from engine_wire.messages.rank_messages import Move
+from engine_wire.faults.canary import num_canary_blocks
+from engine_wire.messages.rank_messages import BlockCopy
 from engine_wire.messages.status import CacheUse
 from engine_wire.options.config import EngineConfig
 
 
-class KvCache:
+class KvCacheManager:
     def __init__(
         self, config: EngineConfig, num_blocks: int, num_swap_blocks: int, keep_alive: Callable[[], None]
     ) -> None:
         self.block_size = config.block_size
         self.pool = BlockPool(num_blocks)
-        self.swap = BlockPool(num_swap_blocks, first_id=num_blocks + num_control_blocks(config.block_size))
-        self.first_control_block = num_blocks
-        self.moves: list[Move] = []
+        self.swap = BlockPool(num_swap_blocks, first_id=num_blocks + num_canary_blocks(config.block_size))
+        self.first_canary_block = num_blocks
+        self.block_copies: list[BlockCopy] = []
         self._caches_prefixes = config.enable_prefix_caching
         self._keep_alive = keep_alive
 
@@ -74,9 +74,9 @@ class KvCache:
             self.pool.publish(sequence.block_ids[index], self._key(sequence, index))
             sequence.num_published_blocks += 1
 
-    def finish_moves(self) -> None:
-        if self.moves:
-            self.moves = []
+    def finish_copies(self) -> None:
+        if self.block_copies:
+            self.block_copies = []
             self.pool.unpin_all()
             self.swap.unpin_all()
 
@@ -150,22 +150,22 @@ class KvCache:
             if block in moved:
                 table.append(target.share(moved[block]))
             else:
-                moved[block] = self._move(block, source, target)
+                moved[block] = self._copy_block(block, source, target)
                 table.append(moved[block])
         self._truncate(sequence, 0, source)
         sequence.block_ids, sequence.num_published_blocks = table, 0
 
     def _copy_on_write(self, sequence: Sequence, index: int) -> None:
         shared = sequence.block_ids[index]
-        sequence.block_ids[index] = self._move(shared, self.pool, self.pool)
+        sequence.block_ids[index] = self._copy_block(shared, self.pool, self.pool)
         sequence.num_sent_blocks = min(sequence.num_sent_blocks, index)
         self.pool.release(shared)
 
-    def _move(self, block: int, source: BlockPool, target: BlockPool) -> int:
+    def _copy_block(self, block: int, source: BlockPool, target: BlockPool) -> int:
         copy = target.take()
         source.pin(block)
         target.pin(copy)
-        self.moves.append(Move(block, copy))
+        self.block_copies.append(BlockCopy(block, copy))
         return copy
 
     def _truncate(self, sequence: Sequence, num_blocks: int, pool: BlockPool) -> None:

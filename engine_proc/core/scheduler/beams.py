@@ -8,10 +8,10 @@ A beam's best child stays in its sequence; its other children take over those of
 import heapq
 from typing import NamedTuple
 
-from engine_proc.core.kv_cache.manager import KvCache
-from engine_proc.core.scheduler.group import Group
+from engine_proc.core.kv_cache.manager import KvCacheManager
+from engine_proc.core.scheduler.group import SequenceGroup
 from engine_proc.core.scheduler.sequence import Sequence
-from engine_proc.core.scheduler.stop_checker import Ending
+from engine_proc.core.scheduler.stop_checker import Finish
 from engine_wire.messages.client_messages import Output, Request, Vocabulary
 from engine_wire.messages.rank_messages import Sample
 
@@ -25,15 +25,15 @@ class _Candidate(NamedTuple):
 class _Result(NamedTuple):
     score: float
     samples: list[Sample]
-    ending: Ending
+    ending: Finish
 
 
-class BeamSearch(Group):
+class BeamSearch(SequenceGroup):
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         super().__init__(request, vocabulary)
         self._params = request.params
-        self.num_seats = self._width = request.params.width
-        self._num_considered = max(2, 1 + len(self._endings.eos_token_ids)) * self._width
+        self.num_seqs = self._width = request.params.width
+        self._num_considered = max(2, 1 + len(self._stop_checker.eos_token_ids)) * self._width
         # By choice:
         self._beams = list(map(self._new_sequence, range(self._width)))
         self._costs = [0.0] * self._width
@@ -43,7 +43,7 @@ class BeamSearch(Group):
         self._results: list[_Result] = []  # best first
         self._begin(self._beams[:1])
 
-    def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:
+    def take(self, sequence: Sequence, sample: Sample, cache: KvCacheManager, outputs: list[Output]) -> None:
         self._likeliest[sequence.choice] = sample.top_logprobs
         if self.forks or len(self._likeliest) < len(self.sequences):
             return
@@ -63,10 +63,10 @@ class BeamSearch(Group):
             super().cut_short(num_blocks, outputs)
             return
         for choice in sorted(beam.choice for beam in self.members()):
-            self._keep(self._costs[choice], self._histories[choice], Ending("length"))
+            self._keep(self._costs[choice], self._histories[choice], Finish("length"))
         self._report(outputs)
 
-    def restart(self, cache: KvCache) -> None:
+    def restart(self, cache: KvCacheManager) -> None:
         super().restart(cache)
         self._likeliest = {}
 
@@ -75,15 +75,15 @@ class BeamSearch(Group):
         # Each beam's best continuation that is left, and its place among that beam's likeliest tokens.
         heap = sorted((costs[parent] - likeliest[0][1], parent, 0) for parent, likeliest in self._likeliest.items())
         survivors: list[_Candidate] = []
-        for rank in range(self._num_considered):
+        for order in range(self._num_considered):
             cost, parent, place = heapq.heappop(heap)
             likeliest = self._likeliest[parent]
             if place + 1 < len(likeliest):
                 heapq.heappush(heap, (costs[parent] - likeliest[place + 1][1], parent, place + 1))
             sample = Sample(*likeliest[place], likeliest[:num_shown])
-            if (ending := self._endings.after(self._beams[parent], sample.token_id)) is None:
+            if (ending := self._stop_checker.after(self._beams[parent], sample.token_id)) is None:
                 survivors.append(_Candidate(cost, parent, sample))
-            elif rank < self._width:
+            elif order < self._width:
                 self._keep(cost, [*self._histories[parent], sample], ending)
             if len(survivors) == self._width or not heap:
                 break
@@ -92,7 +92,7 @@ class BeamSearch(Group):
     def _score(self, cost: float, length: int) -> float:
         return -cost / float(max(length, 1) ** self._params.length_penalty)
 
-    def _keep(self, cost: float, samples: list[Sample], ending: Ending) -> None:
+    def _keep(self, cost: float, samples: list[Sample], ending: Finish) -> None:
         self._results.append(_Result(self._score(cost, len(samples)), samples, ending))
         self._results.sort(key=lambda result: -result.score)
         del self._results[self._width :]
@@ -102,10 +102,10 @@ class BeamSearch(Group):
         if len(self._results) < self._width:
             return True
         if params.early_stopping == "never" and params.length_penalty > 0:
-            length = self._endings.max_tokens
+            length = self._stop_checker.max_tokens
         return params.early_stopping is not True and self._score(least_cost, length) > self._results[-1].score
 
-    def _advance(self, survivors: list[_Candidate], cache: KvCache) -> None:
+    def _advance(self, survivors: list[_Candidate], cache: KvCacheManager) -> None:
         heirs = {candidate.parent: candidate for candidate in reversed(survivors)}
         vacant = [beam for beam in reversed(self._beams) if beam.choice not in heirs]
         for candidate in survivors:
@@ -115,19 +115,19 @@ class BeamSearch(Group):
         for beam in vacant:
             cache.release(beam)
         for choice, (cost, _, sample) in heirs.items():
-            self._endings.extend(self._beams[choice], sample.token_id)
+            self._stop_checker.extend(self._beams[choice], sample.token_id)
             self._histories[choice].append(sample)
             self._costs[choice] = cost
         self.sequences, self._likeliest = [self._beams[choice] for choice in sorted(heirs)], {}
 
-    def _take_over(self, beam: Sequence, parent: Sequence, cache: KvCache) -> None:
+    def _take_over(self, beam: Sequence, parent: Sequence, cache: KvCacheManager) -> None:
         same = max(0, cache.fork(parent, beam, parent.num_tokens) - len(self._prompt.token_ids))
         beam.output[same:], beam.num_tokens, beam.tail = parent.output[same:], parent.num_tokens, parent.tail
         self._histories[beam.choice][same:] = self._histories[parent.choice][same:]
 
     def _report(self, outputs: list[Output]) -> None:
         """A vocabulary can be too small to give `n` results. The other choices are then empty."""
-        nothing = _Result(0.0, [], Ending("length"))
+        nothing = _Result(0.0, [], Finish("length"))
         for choice, (_, samples, ending) in enumerate((self._results + [nothing] * self._width)[: self._params.n]):
             outputs += (self._output(choice, sample, None) for sample in samples[:-1])
             outputs.append(self._output(choice, samples[-1] if samples else None, ending))

@@ -15,43 +15,43 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from engine_proc.core.kv_cache.block_hashes import root_key
-from engine_proc.core.kv_cache.manager import KvCache
+from engine_proc.core.kv_cache.manager import KvCacheManager
 from engine_proc.core.scheduler.prompt import Prompt
 from engine_proc.core.scheduler.sequence import Sequence
-from engine_proc.core.scheduler.stop_checker import Ending, Endings
+from engine_proc.core.scheduler.stop_checker import Finish, StopChecker
 from engine_wire.messages.client_messages import Output, Request, Vocabulary
-from engine_wire.messages.rank_messages import Briefing, Sample, Score
+from engine_wire.messages.rank_messages import Sample, SamplingMetadata, Score
 from engine_wire.options.sampling_params import TEXT_FIELDS
 
 
-class Place(enum.Enum):
+class GroupStatus(enum.Enum):
     WAITING = enum.auto()
     RUNNING = enum.auto()
     SWAPPED = enum.auto()
 
 
-class Group(ABC):
+class SequenceGroup(ABC):
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
         self.request_id = request.request_id
         self.adapter = request.adapter_offset
-        self.briefing = briefing_of(request, vocabulary.eos_token_ids)
+        self.metadata = sampling_metadata_of(request, vocabulary.eos_token_ids)
         self.sequences: list[Sequence] = []  # those that have started; empty once it has ended
         self.forks: deque[tuple[int, Sequence]] = deque()  # the others, each with where it branches off
-        self.num_seats = 0  # of --max-num-seqs
+        self.num_seqs = 0  # of --max-num-seqs
         self.has_run = False
         self._num_cached_tokens = 0  # of the prompt, when it first ran
         self._prompt, self._root_key = Prompt(request), root_key(request)
-        self._endings = Endings(request.params, vocabulary)
+        self._stop_checker = StopChecker(request.params, vocabulary)
 
         # The scheduler's.
-        self.place = Place.WAITING
-        self.rank = (0, 0)  # lower goes first. The second number counts arrivals.
+        self.status = GroupStatus.WAITING
+        self.priority_key = (0, 0)  # lower goes first. The second number counts arrivals.
         self.num_blocks_to_run = 0  # while it does not
         self.has_made_room = False  # and waits for those blocks to be swapped out
 
     @abstractmethod
-    def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:
+    def take(self, sequence: Sequence, sample: Sample, cache: KvCacheManager, outputs: list[Output]) -> None:
         """Commit a row's sample."""
 
     def cut_short(self, num_blocks: int, outputs: list[Output]) -> None:
@@ -72,14 +72,14 @@ class Group(ABC):
                 return False
         return True
 
-    def footprint(self, cache: KvCache) -> int:
+    def footprint(self, cache: KvCacheManager) -> int:
         """The blocks that it needs, all told, to sample once more."""
         return cache.footprint(self.sequences) + self.blocks_for_forks(cache)
 
-    def blocks_for_forks(self, cache: KvCache) -> int:
+    def blocks_for_forks(self, cache: KvCacheManager) -> int:
         return sum(cache.blocks_for(position, sequence.num_tokens) for position, sequence in self.forks)
 
-    def start(self, cache: KvCache, prefix: list[int]) -> None:
+    def start(self, cache: KvCacheManager, prefix: list[int]) -> None:
         """Begin to compute, after the blocks that the prefix cache has of the first sequence."""
         cache.start(self.sequences[0], prefix)
         if not self.has_run:
@@ -88,16 +88,16 @@ class Group(ABC):
         self.has_run = True
         self.branch(cache)
 
-    def release(self, cache: KvCache) -> None:
+    def release(self, cache: KvCacheManager) -> None:
         for sequence in self.sequences:
-            cache.release(sequence, is_swapped=self.place is Place.SWAPPED)
+            cache.release(sequence, is_swapped=self.status is GroupStatus.SWAPPED)
 
-    def restart(self, cache: KvCache) -> None:
+    def restart(self, cache: KvCacheManager) -> None:
         """Give up all blocks, and keep the tokens."""
         self.release(cache)
         self._line_up(self.members())
 
-    def branch(self, cache: KvCache) -> None:
+    def branch(self, cache: KvCacheManager) -> None:
         """Start the sequences whose shared tokens have been computed."""
         while self.forks and self.sequences[-1].num_computed_tokens >= self.forks[0][0]:
             parent, (position, child) = self.sequences[-1], self.forks.popleft()
@@ -123,21 +123,21 @@ class Group(ABC):
             parent.pause_at = min(len(self._prompt.token_ids) + same, parent.num_tokens - 1, child.num_tokens - 1)
             self.forks.append((parent.pause_at, child))
 
-    def _output(self, choice: int, sample: Sample | None, ending: Ending | None) -> Output:
+    def _output(self, choice: int, sample: Sample | None, ending: Finish | None) -> Output:
         reason, stop_bytes = ending or (None, None)
         return Output(self.request_id, sample, reason, stop_bytes, choice, self._num_cached_tokens)
 
 
-def briefing_of(request: Request, eos_token_ids: frozenset[int]) -> Briefing:
+def sampling_metadata_of(request: Request, eos_token_ids: frozenset[int]) -> SamplingMetadata:
     """Without the text fields, which can be large and which no rank reads."""
     params, reads_history = request.params, request.params.reads_history
     greedy = {"temperature": 0} if params.use_beam_search else {}
     prompt = request.prompt_token_ids if reads_history or params.prompt_logprobs is not None else ()
     params = replace(params, **dict.fromkeys(TEXT_FIELDS), **greedy)
-    return Briefing(params, request.rules, eos_token_ids, reads_history, prompt)
+    return SamplingMetadata(params, request.rules, eos_token_ids, reads_history, prompt)
 
 
-class Choices(Group):
+class ParallelSampling(SequenceGroup):
     """Sequences that sample, and end, each by itself."""
 
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
@@ -145,16 +145,16 @@ class Choices(Group):
         outputs = request.unfinished or dict.fromkeys(range(request.params.width), ())
         sequences = list(itertools.starmap(self._new_sequence, outputs.items()))
         for sequence in sequences:
-            self._endings.resume(sequence)
-        self.num_seats = len(sequences)
+            self._stop_checker.resume(sequence)
+        self.num_seqs = len(sequences)
         self._begin(sequences)
 
-    def take(self, sequence: Sequence, sample: Sample, cache: KvCache, outputs: list[Output]) -> None:
-        ending = self._endings.after(sequence, sample.token_id)
-        outputs.append(self._output(sequence.choice, sample if self._endings.max_tokens else None, ending))
-        self._endings.extend(sequence, sample.token_id)
+    def take(self, sequence: Sequence, sample: Sample, cache: KvCacheManager, outputs: list[Output]) -> None:
+        ending = self._stop_checker.after(sequence, sample.token_id)
+        outputs.append(self._output(sequence.choice, sample if self._stop_checker.max_tokens else None, ending))
+        self._stop_checker.extend(sequence, sample.token_id)
         sequence.sampler_state = sample.sampler_state
         if ending:
             cache.release(sequence)
             self.sequences.remove(sequence)
-            self.num_seats -= 1
+            self.num_seqs -= 1

@@ -12,18 +12,18 @@ from collections.abc import Callable, Iterator, Mapping
 from collections.abc import Sequence as Ordered
 from typing import NamedTuple
 
-from engine_proc.core.kv_cache.manager import KvCache
+from engine_proc.core.kv_cache.manager import KvCacheManager
 from engine_proc.core.scheduler.beams import BeamSearch
-from engine_proc.core.scheduler.group import Choices, Group, Place
-from engine_proc.core.scheduler.placement import Placement
+from engine_proc.core.scheduler.group import GroupStatus, ParallelSampling, SequenceGroup
+from engine_proc.core.scheduler.queues import RequestQueues
 from engine_proc.core.scheduler.sequence import Sequence
 from engine_wire.messages.client_messages import Output, Request, Vocabulary
-from engine_wire.messages.rank_messages import Briefing, Row, Sample, Score, StepPlan
+from engine_wire.messages.rank_messages import Row, Sample, SamplingMetadata, Score, StepPlan
 from engine_wire.messages.status import RequestCounts, Status
 from engine_wire.options.config import EngineConfig
 
 Scores = Mapping[int, Ordered[Score]]  # by row
-_Member = tuple[Group, Sequence]
+_Member = tuple[SequenceGroup, Sequence]
 
 
 class _OpenStep(NamedTuple):
@@ -43,17 +43,19 @@ class Scheduler:
         """Its counts go on from those of the engine `before` it. It calls `keep_alive` during work on long tables."""
         before = before or Status()
         self.num_steps = before.step
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, SequenceGroup] = {}
         self._config = config
         self._keep_alive = keep_alive
-        self._placement = Placement(config, KvCache(config, num_blocks, num_swap_blocks, keep_alive), before.requests)
+        self._queues = RequestQueues(
+            config, KvCacheManager(config, num_blocks, num_swap_blocks, keep_alive), before.requests
+        )
         self._open: _OpenStep | None = None
         self._epoch = -1
         self._plan_number = 0  # it skips one wherever the ranks may not have seen the last plan
 
     @property
-    def cache(self) -> KvCache:
-        return self._placement.cache
+    def cache(self) -> KvCacheManager:
+        return self._queues.cache
 
     @property
     def has_work(self) -> bool:
@@ -68,28 +70,28 @@ class Scheduler:
         return min(max_tokens or most, most)
 
     def counts(self) -> RequestCounts:
-        return self._placement.counts()
+        return self._queues.counts()
 
     def prompt_of(self, request_id: str) -> tuple[int, ...]:
         return self.groups[request_id].request.prompt_token_ids
 
     def add(self, request: Request, vocabulary: Vocabulary) -> None:
-        group = (BeamSearch if request.params.use_beam_search else Choices)(request, vocabulary)
+        group = (BeamSearch if request.params.use_beam_search else ParallelSampling)(request, vocabulary)
         self.groups[request.request_id] = group
-        self._placement.add(group)
+        self._queues.add(group)
 
     def remove(self, request_id: str) -> None:
         """Forget a request, if it is still here."""
         assert self._open is None, "requests leave between steps"
         if group := self.groups.pop(request_id, None):
-            self._placement.remove(group)
+            self._queues.remove(group)
 
     def distrust(self, request_id: str) -> None:
         """Nothing in its blocks is read again, by it or through the prefix cache."""
         group = self.groups[request_id]
         for sequence in group.sequences:
             self.cache.distrust(sequence)
-        self._placement.restart(group)
+        self._queues.restart(group)
 
     def lose_cache(self) -> None:
         self.resize(self.cache.pool.num_blocks, self.cache.swap.num_blocks)
@@ -97,39 +99,39 @@ class Scheduler:
     def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
         """Start over with an empty cache."""
         for group in self.groups.values():
-            if group.place is not Place.WAITING:
-                self._placement.restart(group)
-        self._placement.cache = KvCache(self._config, num_blocks, num_swap_blocks, self._keep_alive)
+            if group.status is not GroupStatus.WAITING:
+                self._queues.restart(group)
+        self._queues.cache = KvCacheManager(self._config, num_blocks, num_swap_blocks, self._keep_alive)
 
     def plan(self, epoch: int, *, only: Ordered[str] = (), max_tokens: int | None = None) -> StepPlan:
         """With `only`, just those requests run, and the first of them whatever its rank."""
         self._begin(epoch)
         rows: list[Row] = []
         members: list[_Member] = []
-        briefings: dict[str, Briefing] = {}
+        sampling_metadata: dict[str, SamplingMetadata] = {}
         budget = self.token_budget(max_tokens)
         for member in self._suspects(only) if only else self._everyone(budget):
             group, sequence = member
-            row = sequence.next_row(budget, self._plan_number, with_output=group.briefing.reads_history)
+            row = sequence.next_row(budget, self._plan_number, with_output=group.metadata.reads_history)
             if not row.num_kept_blocks:
-                briefings[group.request_id] = group.briefing
+                sampling_metadata[group.request_id] = group.metadata
             rows.append(row)
             members.append(member)
             if (budget := budget - row.cost) <= 0:
                 break
-        if self._placement.turns or not all(row.token_ids for row in rows):
+        if self._queues.loras or not all(row.token_ids for row in rows):
             order = sorted(range(len(rows)), key=lambda index: _place_in_plan(rows[index]))
             rows, members = [rows[index] for index in order], [members[index] for index in order]
-        return self._publish(epoch, tuple(rows), members, briefings)
+        return self._publish(epoch, tuple(rows), members, sampling_metadata)
 
-    def plan_control(self, epoch: int, rows: tuple[Row, ...], briefing: Briefing) -> StepPlan:
+    def plan_canary(self, epoch: int, rows: tuple[Row, ...], metadata: SamplingMetadata) -> StepPlan:
         """A step that belongs to no request. It makes any moves, so that no request is blamed if those fail."""
         self._begin(epoch)
-        return self._publish(epoch, rows, [], {row.request_id: briefing for row in rows})
+        return self._publish(epoch, rows, [], {row.request_id: metadata for row in rows})
 
-    def commit_control(self, plan: StepPlan) -> None:
+    def commit_canary(self, plan: StepPlan) -> None:
         self._close(plan)
-        self.cache.finish_moves()
+        self.cache.finish_copies()
 
     def commit(
         self, plan: StepPlan, samples: Mapping[int, Sample | str], scores: Scores | None = None
@@ -140,16 +142,16 @@ class Scheduler:
         """
         members, cache = self._close(plan), self.cache
         self.num_steps = plan.step
-        cache.finish_moves()
+        cache.finish_copies()
         outputs: list[Output] = []
         dead_ends: dict[str, str] = {}
         for index, (row, (group, sequence)) in enumerate(zip(plan.rows, members, strict=True)):
             sample = samples.get(index)
             if isinstance(sample, str):
                 continue
-            is_put_off = row.samples and sample is None
-            assert not is_put_off or group.request.rules.grammar, "a row has no result"
-            cache.advance(sequence, sequence.prompt.offset + row.end - is_put_off)
+            is_deferred = row.samples and sample is None
+            assert not is_deferred or group.request.rules.grammar, "a row has no result"
+            cache.advance(sequence, sequence.prompt.offset + row.end - is_deferred)
             if row.scored:
                 assert scores is not None
                 group.take_scores(sequence, scores[index], outputs)
@@ -164,7 +166,7 @@ class Scheduler:
         for request_id, reason in dead_ends.items():
             outputs.append(Output(request_id, dead_end=reason))
             self.remove(request_id)
-        for group in list(self._placement.outgrown.values()):
+        for group in list(self._queues.outgrown.values()):
             group.cut_short(cache.pool.num_blocks, outputs)
             self.remove(group.request_id)
         return tuple(outputs)
@@ -178,13 +180,15 @@ class Scheduler:
         assert self._open is None, "the last plan is still open"
         self._plan_number += 1 if epoch == self._epoch else 2
         self._epoch = epoch
-        self._placement.outgrown.clear()
-        self._placement.turns.end_idle(self._placement.running)
+        self._queues.outgrown.clear()
+        self._queues.loras.end_idle(self._queues.running)
 
     def _publish(
-        self, epoch: int, rows: tuple[Row, ...], members: list[_Member], briefings: dict[str, Briefing]
+        self, epoch: int, rows: tuple[Row, ...], members: list[_Member], sampling_metadata: dict[str, SamplingMetadata]
     ) -> StepPlan:
-        plan = StepPlan(epoch, self.num_steps + 1, rows, tuple(self.cache.moves), briefings=briefings)
+        plan = StepPlan(
+            epoch, self.num_steps + 1, rows, tuple(self.cache.block_copies), sampling_metadata=sampling_metadata
+        )
         self._open = _OpenStep(plan, members)
         return plan
 
@@ -199,8 +203,8 @@ class Scheduler:
         A request is admitted only when the step has room for it, by when the cache may hold more of its prompt.
         """
         self._make_room()
-        placement = self._placement
-        ready = _ready(placement.running)
+        queues = self._queues
+        ready = _ready(queues.running)
         if budget < len(ready):
             first = self.num_steps * budget % len(ready)
             yield from ready[first:] + ready[:first]
@@ -212,29 +216,34 @@ class Scheduler:
                 else:
                     prefills.append(member)
             yield from prefills
-        for newcomer in placement.admit():
+        for newcomer in queues.admit():
             yield from _ready([newcomer])
 
     def _make_room(self) -> None:
         """All preemption comes before the first row, so a row never loses its blocks."""
-        placement = self._placement
-        running = placement.running
+        queues = self._queues
+        running = queues.running
 
-        def claim(group: Group) -> bool:
-            return placement.claim(group, lambda other: other.rank > group.rank)
+        def claim(group: SequenceGroup) -> bool:
+            return queues.claim(group, lambda other: other.priority_key > group.priority_key)
 
         for group in running:  # it may shrink from its end meanwhile
             if not group.has_room() and not claim(group):
                 break  # what is free now is part of what it waits for
-        while running and (first := placement.first_waiting()) and first.rank < running[-1].rank and claim(first):
+        while (
+            running
+            and (first := queues.first_waiting())
+            and first.priority_key < running[-1].priority_key
+            and claim(first)
+        ):
             pass
 
     def _suspects(self, request_ids: Ordered[str]) -> Iterator[_Member]:
         for number, request_id in enumerate(request_ids):
             group = self.groups[request_id]
             if number == 0:
-                self._placement.force_turn(group)
-            if self._placement.claim(group, None if number else lambda other: True):
+                self._queues.force_lora_slot(group)
+            if self._queues.claim(group, None if number else lambda other: True):
                 yield from _ready([group])
 
 
@@ -243,7 +252,7 @@ def _place_in_plan(row: Row) -> tuple[bool, bool, int | None]:
     return not row.token_ids, row.adapter is None, row.adapter
 
 
-def _ready(groups: list[Group]) -> list[_Member]:
+def _ready(groups: list[SequenceGroup]) -> list[_Member]:
     return [
         (group, sequence)
         for group in groups

@@ -25,7 +25,7 @@ class Sequence:
         self.sampler_state = request.sampler_states.get(choice)
         self.unscored = range(0)  # positions of the prompt whose next token it has yet to score
 
-        # Only KvCache changes these.
+        # Only KvCacheManager changes these.
         self.block_ids: list[int] = []
         self.num_computed_tokens = 0  # prefill, decode, a prefix hit and recompute are all this count catching up
         self.num_writable_tokens = 0  # up to here it has blocks, and shares none that it has yet to write

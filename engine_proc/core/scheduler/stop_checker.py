@@ -5,33 +5,33 @@ from typing import NamedTuple
 from engine_proc.core.scheduler.sequence import Sequence
 from engine_wire.messages.client_messages import FinishReason, Vocabulary
 from engine_wire.options.sampling_params import SamplingParams
-from engine_wire.text.token_bytes import Spelling, first_stop
+from engine_wire.text.output_bytes import OutputBytes, first_stop
 
 
-class Ending(NamedTuple):
+class Finish(NamedTuple):
     reason: FinishReason
     stop_bytes: bytes | None = None
 
 
-class Endings:
+class StopChecker:
     def __init__(self, params: SamplingParams, vocabulary: Vocabulary) -> None:
         assert params.max_tokens is not None
         self.max_tokens = params.max_tokens
         self.eos_token_ids = frozenset() if params.ignore_eos else vocabulary.eos_token_ids
         self._last_token_ids = self.eos_token_ids.union(params.stop_token_ids or ()) if self.max_tokens else frozenset()
         self._min_tokens = params.min_tokens or 0
-        self._spelling = Spelling(vocabulary, params)
+        self._output_bytes = OutputBytes(vocabulary, params)
         self._stops = params.stop_bytes() if self.max_tokens else ()
         self._tail_len = max(map(len, self._stops), default=0)
 
-    def after(self, sequence: Sequence, token_id: int) -> Ending | None:
+    def after(self, sequence: Sequence, token_id: int) -> Finish | None:
         """How the sequence would end with this token. Before min_tokens, the sampler keeps last tokens out."""
         if token_id in self._last_token_ids:
-            return Ending("stop")
+            return Finish("stop")
         may_stop = self._stops and len(sequence.output) >= self._min_tokens
         if may_stop and (found := first_stop(self._stops, sequence.tail, self._piece(sequence, token_id))):
-            return Ending("stop", found[1])
-        return Ending("length") if len(sequence.output) + 1 >= self.max_tokens else None
+            return Finish("stop", found[1])
+        return Finish("length") if len(sequence.output) + 1 >= self.max_tokens else None
 
     def extend(self, sequence: Sequence, token_id: int) -> None:
         if self._stops:
@@ -42,7 +42,7 @@ class Endings:
     def resume(self, sequence: Sequence) -> None:
         """Take up a sequence that has output already."""
         if self._stops:
-            sequence.tail = self._spelling.text(sequence.output)[-self._tail_len :]
+            sequence.tail = self._output_bytes.text(sequence.output)[-self._tail_len :]
 
     def _piece(self, sequence: Sequence, token_id: int) -> bytes:
-        return self._spelling.piece(sequence.output[-1] if sequence.output else None, token_id)
+        return self._output_bytes.piece(sequence.output[-1] if sequence.output else None, token_id)

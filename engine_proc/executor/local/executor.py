@@ -16,24 +16,24 @@ from engine_wire.transport.channel import Listener
 from engine_wire.transport.reactor import Reactor
 
 
-class OneHost:
+class LocalExecutor:
     can_grow = False
 
     def __init__(self, reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> None:
         self.channel: Listener[ToRank, FromRank] = Listener(FromRank)
         self.device = choose_device(launch.config, reactor)
-        self.has_lost_seats = False
+        self.has_lost_device_slots = False
         self._reactor = reactor
         self._launch = launch
         self._notify = notify
-        self._seats = list(range(launch.config.tp))  # by rank
+        self._device_slots = list(range(launch.config.tp))  # by rank
 
-    def give_up_seats(self, ranks: Collection[int]) -> None:
-        self._seats = [seat for rank, seat in enumerate(self._seats) if rank not in ranks]
-        self.has_lost_seats = True
+    def drop_device_slots(self, ranks: Collection[int]) -> None:
+        self._device_slots = [device_slot for rank, device_slot in enumerate(self._device_slots) if rank not in ranks]
+        self.has_lost_device_slots = True
 
     def prepare_ranks(self) -> tuple[LocalRanks, Backends]:
-        config = replace(self._launch.config, tp=len(self._seats))
+        config = replace(self._launch.config, tp=len(self._device_slots))
         launch = RankLaunch(
             config,
             self._launch.spec,
@@ -42,10 +42,10 @@ class OneHost:
             os.getpid(),
             self.channel.address,
             create_shared_files(config.tp),
-            dict(enumerate(self._seats)),
+            dict(enumerate(self._device_slots)),
             self._launch.adapters_fd,
         )
-        ranks, self.has_lost_seats = LocalRanks(self._reactor, launch, self._notify), False
+        ranks, self.has_lost_device_slots = LocalRanks(self._reactor, launch, self._notify), False
         return ranks, ranks.prepare()
 
     def close(self) -> None:

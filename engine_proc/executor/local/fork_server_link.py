@@ -10,7 +10,7 @@ from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Failure, Notice
 from engine_wire.messages.launch import MAX_PACKET_BYTES, Fork, FromForkServer, Prepared, RankLaunch
 from engine_wire.messages.status import Backends
-from engine_wire.system.processes import describe_exit, look_at, spawn
+from engine_wire.system.processes import describe_exit, process_state, spawn
 from engine_wire.transport.reactor import Reactor
 
 _PREPARE_SILENCE_S = 180.0  # for the imports, or for compiling one kernel
@@ -43,7 +43,7 @@ class ForkServerLink:
         """What has become of it, if it has ended or stays stopped."""
         if self._process.poll() is not None:
             return self._describe(describe_exit(self._process.returncode))
-        if not look_at(self._process.pid).is_stopped:
+        if not process_state(self._process.pid).is_stopped:
             self._seen_running_at = self._reactor.ticks
         is_frozen = self._reactor.seconds_since(self._seen_running_at) >= _STOPPED_TIMEOUT_S
         return self._describe("is stopped") if is_frozen else None

@@ -12,14 +12,14 @@ import msgspec
 from engine_proc.core.kv_cache.sizing import check_weights_fit
 from engine_proc.executor.local.fork_server_link import ForkServerLink, ForkServerLostError
 from engine_wire.errors import StartupError
-from engine_wire.faults.progress import Board, Progress, Slot
+from engine_wire.faults.progress import Progress, ProgressSlot, ProgressTable
 from engine_wire.messages.client_messages import Notice
 from engine_wire.messages.launch import Fork, RankLaunch, Rendezvous, SharedFiles
 from engine_wire.messages.rank_messages import StepPlan
 from engine_wire.messages.status import Backends
-from engine_wire.system.processes import ProcessState, adopt_orphans, look_at
-from engine_wire.system.resources import OomWitness, available_memory_bytes
-from engine_wire.system.stacks import StackDump, Subject, create_stack_file, last_words
+from engine_wire.system.processes import ProcessState, adopt_orphans, process_state
+from engine_wire.system.resources import OomMonitor, available_memory_bytes
+from engine_wire.system.stacks import StackDump, StackTarget, create_stack_file, read_crash_dump
 from engine_wire.transport.reactor import Reactor
 
 Result = TypeVar("Result")
@@ -31,7 +31,7 @@ _FORK_SERVER_ATTEMPTS = 3
 def create_shared_files(tp: int) -> SharedFiles:
     """Memory files have no name to leave behind: the kernel frees each with its last holder."""
     return SharedFiles(
-        board=os.memfd_create("lockstep-board"),
+        progress_table=os.memfd_create("lockstep-board"),
         exchange=os.memfd_create("lockstep-exchange"),
         weights=tuple(os.memfd_create(f"lockstep-weights-{rank}") for rank in range(tp)),
         caches=tuple(os.memfd_create(f"lockstep-cache-{rank}") for rank in range(tp)),
@@ -46,8 +46,8 @@ class LocalRanks:
         self.launch = launch
         self.tp, self.num_threads = launch.config.tp, launch.num_threads
         self.pids: dict[int, int] = {}
-        self.newcomers: tuple[int, ...] = ()
-        self._board = Board(launch.files.board, self.tp)
+        self.unproven_ranks: tuple[int, ...] = ()
+        self._progress_table = ProgressTable(launch.files.progress_table, self.tp)
         self._free_bytes_at_start = available_memory_bytes()
         self._check_memory(widened=False)
         self._reactor = reactor
@@ -55,7 +55,7 @@ class LocalRanks:
         self._ends: dict[int, ProcessState] = {}
         self._last_seen: dict[int, Progress] = {}
         self._dump: StackDump[int] | None = None
-        self._oom_witness = OomWitness()
+        self._oom_monitor = OomMonitor()
         self._is_starting = self._is_closed = False
         # Ranks become our own children: we learn how they end, and they outlive the fork server.
         adopt_orphans()
@@ -70,23 +70,23 @@ class LocalRanks:
         return backends
 
     def start(
-        self, epoch: int, *, afresh: bool = False, weights_digest: str = "", rendezvous: Rendezvous | None = None
+        self, epoch: int, *, reload: bool = False, weights_digest: str = "", rendezvous: Rendezvous | None = None
     ) -> None:
         self.kill()
         self.prepare()
         files = self.launch.files
-        self._board.clear()
-        discarded = (*files.weights, *files.caches) if afresh else ()
+        self._progress_table.clear()
+        discarded = (*files.weights, *files.caches) if reload else ()
         for fd in (files.exchange, *files.stacks, *files.flight_records, *discarded):
             os.ftruncate(fd, 0)
         self.pids, self._ends = {}, {}
-        for rank in self.launch.seats:
+        for rank in self.launch.device_slots:
             self.pids[rank] = self._fork(Fork(rank, epoch, rendezvous))
-            self.slot(rank).assign_to(self.pids[rank])
+            self.progress_slot(rank).assign_to(self.pids[rank])
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         """A lost fork server is replaced now, so that no recovery has to wait for it."""
-        self._oom_witness.look()
+        self._oom_monitor.look()
         # One that never got ready is left for when it is needed: its successors might fare no better.
         is_spare = not (self._is_starting or self._is_closed) and self._fork_server.backends
         if is_spare and (loss := self._fork_server.loss()):
@@ -98,7 +98,7 @@ class LocalRanks:
     def host_of(self, rank: int) -> None:
         return None
 
-    def judge_hosts(self) -> None:
+    def diagnose_hosts(self) -> None:
         return None
 
     def has_seen(self, tick: int) -> bool:
@@ -110,25 +110,25 @@ class LocalRanks:
     def clock_ns(self, rank: int) -> int:
         return time.monotonic_ns()
 
-    def slot(self, rank: int) -> Slot:
-        return self._board.slots[rank]
+    def progress_slot(self, rank: int) -> ProgressSlot:
+        return self._progress_table.slots[rank]
 
-    def look_at(self, rank: int) -> ProcessState:
-        pid, progress = self.pids[rank], self.slot(rank).read()
+    def process_state(self, rank: int) -> ProcessState:
+        pid, progress = self.pids[rank], self.progress_slot(rank).read()
         # Looking at every thread is dear, and matters only for a rank that may be stuck.
         all_threads = progress.phase != "idle" and progress == self._last_seen.get(rank)
         self._last_seen[rank] = progress
-        return self._ends[pid] if self._has_ended(pid) else look_at(pid, all_threads=all_threads)
+        return self._ends[pid] if self._has_ended(pid) else process_state(pid, all_threads=all_threads)
 
     def dump_stacks(self, *, may_wake: bool) -> StackDump[int]:
         """One dump runs at a time. That of an incident, which `may_wake`, cancels any other and is shared."""
         if self._dump and not may_wake and not self._dump.is_done():
             return self._dump
         files = self.launch.files.stacks
-        living = {rank: Subject(pid, files[rank]) for rank, pid in self.pids.items() if not self._has_ended(pid)}
+        living = {rank: StackTarget(pid, files[rank]) for rank, pid in self.pids.items() if not self._has_ended(pid)}
         self._cancel_dump()
         dump = self._dump = StackDump(self._reactor, living, may_wake=may_wake)
-        dump.stacks |= {rank: last_words(files[rank]) for rank in self.pids if rank not in living}
+        dump.stacks |= {rank: read_crash_dump(files[rank]) for rank in self.pids if rank not in living}
         return dump
 
     def flight_records(self) -> dict[int, Any]:
@@ -160,7 +160,7 @@ class LocalRanks:
         launch = self.launch
         if launch.device == "cpu":
             check_weights_fit(
-                launch.config, launch.spec, self._free_bytes_at_start, widened=widened, ranks=launch.seats
+                launch.config, launch.spec, self._free_bytes_at_start, widened=widened, ranks=launch.device_slots
             )
 
     def _cancel_dump(self) -> None:
@@ -203,5 +203,5 @@ class LocalRanks:
             reaped, status = os.waitpid(pid, os.WNOHANG)
             if reaped:
                 exit_code = os.waitstatus_to_exitcode(status)
-                self._ends[pid] = ProcessState(pid, "X", 0.0, exit_code, self._oom_witness.explains(exit_code))
+                self._ends[pid] = ProcessState(pid, "X", 0.0, exit_code, self._oom_monitor.explains(exit_code))
         return pid in self._ends

@@ -19,14 +19,14 @@ from engine_proc.executor.ray.messages import (
     Dismissed,
     FromAgent,
     Hello,
+    HostSnapshot,
     Inspect,
     Inspected,
     Look,
     Order,
     Prepare,
-    RankSight,
+    RankSnapshot,
     Receipt,
-    Sight,
     Start,
     Started,
     Store,
@@ -34,7 +34,7 @@ from engine_proc.executor.ray.messages import (
     StoreTokenizer,
     ToAgent,
 )
-from engine_proc.executor.ray.tcp_probe import Knock, listen_at
+from engine_proc.executor.ray.tcp_probe import TcpProbe, listen_at
 from engine_proc.executor.weights_guard import WeightsGuard
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Failure, Notice, WeightsId
@@ -46,7 +46,7 @@ from engine_wire.text.shared_tokenizer import create_tokenizer_file, write_token
 from engine_wire.transport.channel import Dialer
 from engine_wire.transport.reactor import Reactor
 
-_TEND_TICKS = 10
+_MAINTENANCE_TICKS = 10
 _KNOCK_TIMEOUT_S = 1.5  # a first packet that is lost is sent again after a second
 
 
@@ -70,7 +70,7 @@ class Agent:
         reactor.watch(self._channel.socket, self._read)
         reactor.watch(self._door.fileno(), self._answer_door)
         reactor.every(1, self._tick)
-        reactor.every(_TEND_TICKS, lambda: self._ranks.tend() if self._ranks else None)
+        reactor.every(_MAINTENANCE_TICKS, lambda: self._ranks.maintain() if self._ranks else None)
 
     def run(self) -> NoReturn:
         self._send(Hello(self._door.getsockname()[:2]))
@@ -106,7 +106,7 @@ class Agent:
                 os.getpid(),
                 self._introduction.ranks_address,
                 create_shared_files(order.config.tp),
-                order.seats,
+                order.device_slots,
                 self._adapters_fd,
                 self._launch.keys_for(self._introduction.ranks_key),
             )
@@ -123,9 +123,9 @@ class Agent:
         with listen_at(self._launch.ip) as listener:
             address = order.rendezvous or listener.getsockname()[:2]
             rendezvous = Rendezvous(address, self._launch.interface, listener.fileno())
-            self._ranks.start(order.epoch, afresh=order.afresh, rendezvous=rendezvous)
+            self._ranks.start(order.epoch, reload=order.reload, rendezvous=rendezvous)
         self._epoch = order.epoch
-        self._send(self._sight())
+        self._send(self._snapshot())
         return Started(address)
 
     def _check_weights(self, paths: tuple[str, ...], digest: str) -> None:
@@ -142,19 +142,19 @@ class Agent:
         os.pwrite(self._adapters_fd, order.data, order.position)
         return Stored()
 
-    def _sight(self) -> Sight:
+    def _snapshot(self) -> HostSnapshot:
         seen = {}
         if (ranks := self._ranks) and self._epoch >= 0:
             for rank in ranks.pids:
-                process = ranks.look_at(rank)  # first, so that the slot of one that has ended is its last
-                seen[rank] = RankSight(bytes(ranks.slot(rank).words), process)
-        return Sight(self._last_look, self._epoch, seen, time.monotonic_ns(), available_memory_bytes())
+                process = ranks.process_state(rank)  # first, so that the slot of one that has ended is its last
+                seen[rank] = RankSnapshot(bytes(ranks.progress_slot(rank).words), process)
+        return HostSnapshot(self._last_look, self._epoch, seen, time.monotonic_ns(), available_memory_bytes())
 
     def _inspect(self, order: Inspect) -> Iterator[bool]:
         """It yields until it has answered."""
         reactor, start, ranks = self._reactor, self._reactor.ticks, self._ranks if self._epoch >= 0 else None
         dump = ranks.dump_stacks(may_wake=order.may_wake) if ranks else StackDump[int](reactor, {}, may_wake=False)
-        knocks = {host: Knock(door) for host, door in order.doors.items()}
+        knocks = {host: TcpProbe(door) for host, door in order.doors.items()}
         while not dump.is_done():
             yield True
         while (
@@ -165,7 +165,7 @@ class Agent:
         for knock in knocks.values():
             knock.close()
         records = ranks.flight_records() if ranks and ranks.pids else {}
-        self._send(self._sight())
+        self._send(self._snapshot())
         self._send(Inspected(order.number, dump.stacks, records, unreachable))
 
     def _read(self) -> None:
@@ -174,7 +174,7 @@ class Agent:
             match message:
                 case Look(tick):
                     self._last_look = tick
-                    self._send(self._sight())
+                    self._send(self._snapshot())
                 case Inspect():
                     self._inspections.append(self._inspect(message))
                     self._advance_inspections()
@@ -195,7 +195,7 @@ class Agent:
         with contextlib.suppress(OSError):
             self._door.accept()[0].close()
 
-    def _send(self, message: Receipt | Hello | Sight | Inspected | Notice | Failure) -> None:
+    def _send(self, message: Receipt | Hello | HostSnapshot | Inspected | Notice | Failure) -> None:
         """It raises if the connection has ended, and so ends this process."""
         self._channel.send((self._introduction.host, message))
 

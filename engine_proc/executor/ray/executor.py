@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from engine_proc.core.faults.diagnosis import name_ranks
 from engine_proc.executor.ray.host import Host
-from engine_proc.executor.ray.host_pool import Roster
+from engine_proc.executor.ray.host_pool import HostPool
 from engine_proc.executor.ray.ranks import RemoteRanks, Seating
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Notice
@@ -21,14 +21,14 @@ _MAX_ATTEMPTS = 4
 _SURVEY_TICKS = 10
 
 
-class RayCluster:
+class RayExecutor:
     def __init__(self, reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> None:
         if launch.config.collectives == "shm" or launch.config.ranks_per_gpu > 1:
             raise StartupError("--collectives shm and --ranks-per-gpu need --distributed-executor-backend mp.")
         self._reactor = reactor
         self._launch = launch
         self._notify = notify
-        self._roster = Roster(reactor, launch, notify)
+        self._roster = HostPool(reactor, launch, notify)
         self.device, self.channel = self._roster.device, self._roster.ranks_channel
         self._seating: Seating = {}
         self._is_seating = True
@@ -36,18 +36,18 @@ class RayCluster:
         reactor.every(_SURVEY_TICKS, self._look_for_seats)
 
     @property
-    def has_lost_seats(self) -> bool:
+    def has_lost_device_slots(self) -> bool:
         return not all(_is_sound(*place) for place in self._seating.values())
 
     @property
     def can_grow(self) -> bool:
-        return len(self._seating) < self._launch.config.tp <= self._roster.num_seats
+        return len(self._seating) < self._launch.config.tp <= self._roster.num_device_slots
 
-    def give_up_seats(self, ranks: Collection[int]) -> None:
+    def drop_device_slots(self, ranks: Collection[int]) -> None:
         """They stay reserved while their host does, or Ray would offer them again."""
-        for host, seat in map(self._seating.__getitem__, ranks):
-            host.seats = [each for each in host.seats if each != seat]
-            if not host.seats:
+        for host, device_slot in map(self._seating.__getitem__, ranks):
+            host.device_slots = [each for each in host.device_slots if each != device_slot]
+            if not host.device_slots:
                 host.refuse("its ranks keep failing as they start")
 
     def prepare_ranks(self) -> tuple[RemoteRanks, Backends]:
@@ -61,8 +61,8 @@ class RayCluster:
             launch = replace(self._launch, config=replace(self._launch.config, tp=len(self._seating)))
             ranks = RemoteRanks(self._reactor, launch, self._seating)
             if backends := ranks.prepare(self.device, self._backends):
-                newcomers = tuple(rank for rank, (host, _) in self._seating.items() if host not in proven)
-                ranks.newcomers = newcomers if len(newcomers) < ranks.tp else ()
+                unproven_ranks = tuple(rank for rank, (host, _) in self._seating.items() if host not in proven)
+                ranks.unproven_ranks = unproven_ranks if len(unproven_ranks) < ranks.tp else ()
                 self._is_seating, self._backends = False, backends
                 return ranks, backends
         raise StartupError(
@@ -84,12 +84,12 @@ class RayCluster:
             losses = [host.loss for host in roster.hosts.values() if host.loss]
             if is_first and losses:
                 raise StartupError(losses[0].account)
-            is_settled = waited_s >= patience_s and not losses and (roster.num_seats or is_first)
-            if roster.num_seats >= tp or is_settled or waited_s >= _NO_SEATS_S:
+            is_settled = waited_s >= patience_s and not losses and (roster.num_device_slots or is_first)
+            if roster.num_device_slots >= tp or is_settled or waited_s >= _NO_SEATS_S:
                 break
             reactor.run_until(lambda: False, _RETRY_S)
-        if roster.num_seats < (tp if is_first else 1):
-            [(resource, count)] = roster.seat.items()
+        if roster.num_device_slots < (tp if is_first else 1):
+            [(resource, count)] = roster.device_slot.items()
             raise StartupError(
                 f"The Ray cluster has too few free seats: --tp {tp} needs {tp} of {count} {resource} each, on nodes "
                 "that answer. See `ray status`."
@@ -97,7 +97,9 @@ class RayCluster:
 
     def _seat_ranks(self) -> None:
         """If as many fit as before, those that still have their seats keep them, and so their fork servers."""
-        places = [(host, seat) for host in self._roster.ready for seat in host.seats][: self._launch.config.tp]
+        places = [(host, device_slot) for host in self._roster.ready for device_slot in host.device_slots][
+            : self._launch.config.tp
+        ]
         is_same_size = len(places) == len(self._seating)
         kept = {rank: place for rank, place in self._seating.items() if is_same_size and place in places}
         free = (place for place in places if place not in kept.values())
@@ -108,10 +110,10 @@ class RayCluster:
 
     def _look_for_seats(self) -> None:
         """In the background, while there are fewer ranks than --tp and all of those are well."""
-        if not self._is_seating and len(self._seating) < self._launch.config.tp and not self.has_lost_seats:
+        if not self._is_seating and len(self._seating) < self._launch.config.tp and not self.has_lost_device_slots:
             self._roster.release_lost()
             self._roster.survey(takes_any=False)
 
 
-def _is_sound(host: Host, seat: int) -> bool:
-    return not host.loss and seat in host.seats
+def _is_sound(host: Host, device_slot: int) -> bool:
+    return not host.loss and device_slot in host.device_slots

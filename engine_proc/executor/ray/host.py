@@ -5,20 +5,20 @@ import itertools
 from collections import OrderedDict
 from concurrent.futures import Future
 
-from engine_proc.core.faults.hosts import HostLoss, Reply, judge_silence
+from engine_proc.core.faults.hosts import HostLoss, Reply, diagnose_silence
 from engine_proc.executor.ray.messages import (
     Dismissed,
     FromAgent,
+    HostSnapshot,
     Inspect,
     Inspected,
     Look,
     Node,
     Order,
     Receipt,
-    Sight,
     ToAgent,
 )
-from engine_proc.executor.ray.tcp_probe import Knock
+from engine_proc.executor.ray.tcp_probe import TcpProbe
 from engine_wire.messages.launch import Address
 from engine_wire.transport.channel import Listener, PeerGoneError
 from engine_wire.transport.reactor import Reactor
@@ -36,16 +36,16 @@ class Host:
         channel: Listener[ToAgent, FromAgent],
         number: int,
         node: Node,
-        num_seats: int,
+        num_device_slots: int,
         timeout_s: float,
     ) -> None:
         self.number, self.node, self.name = number, node, node.name
-        self.seats = list(range(num_seats))
+        self.device_slots = list(range(num_device_slots))
         self.public_key = b""
         self.door: Address | None = None
         self.is_ready = False  # it has shown that it reaches the other hosts
         self.loss: HostLoss | None = None
-        self.sight = Sight()
+        self.snapshot = HostSnapshot()
         self.receipt: Receipt | None = None
         self.adapters: OrderedDict[int, int] = OrderedDict()  # lengths by offset, the least recently used first
         self.has_tokenizer = False
@@ -54,7 +54,7 @@ class Host:
         self._timeout_s = timeout_s
         self._peer: bytes | None = None
         self._heard_at = reactor.ticks
-        self._knocks: list[Knock] = []
+        self._knocks: list[TcpProbe] = []
         self._inspections: dict[int, Future[Inspected]] = {}
         self._numbers = itertools.count()
 
@@ -87,13 +87,13 @@ class Host:
         self._send(Look(self._reactor.ticks))
         if self._knocks and self.door:
             at_node, at_agent = (knock.reply for knock in self._knocks)
-            self.loss = judge_silence(self.name, at_agent, at_node, silence_s, self._timeout_s)
+            self.loss = diagnose_silence(self.name, at_agent, at_node, silence_s, self._timeout_s)
         elif self._knocks:
             self._judge_hiring(self._knocks[0].reply, silence_s)
         is_due = self._reactor.ticks % _KNOCK_TICKS == 0 and all(knock.reply == "open" for knock in self._knocks)
         if silence_s >= _SUSPECT_S and (is_due or not self._knocks):
             self._stop_knocking()
-            self._knocks = [Knock(address) for address in (self.node.ray_address, self.door) if address]
+            self._knocks = [TcpProbe(address) for address in (self.node.ray_address, self.door) if address]
 
     def dismiss(self) -> None:
         """An agent behind a broken link reads this as soon as that is mended."""

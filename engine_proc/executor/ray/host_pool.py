@@ -16,11 +16,11 @@ from engine_proc.executor.ray.messages import (
     Hello,
     Hire,
     Hired,
+    HostSnapshot,
     Inspected,
     Introduction,
     Node,
     Release,
-    Sight,
     Survey,
     ToAgent,
     Vacancies,
@@ -45,7 +45,7 @@ class _Shunning(NamedTuple):
     until_tick: float
 
 
-class Roster:
+class HostPool:
     def __init__(self, reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> None:
         self.hosts: dict[int, Host] = {}  # by number. A lost one stays until it is released.
         self._reactor = reactor
@@ -55,7 +55,7 @@ class Roster:
         config, joined = launch.config, self._placer.joined
         earlier = launch.earlier_backends  # the cluster may have lost its GPUs for the moment
         self.device = earlier.device if earlier else choose_device(config, reactor, joined.num_gpus)
-        self.seat = {"GPU": 1} if self.device == "cuda" else {"CPU": config.threads_per_rank or 1}
+        self.device_slot = {"GPU": 1} if self.device == "cuda" else {"CPU": config.threads_per_rank or 1}
         self.ranks_channel: TcpListener[ToRank, FromRank] = TcpListener(FromRank, reactor, joined.own_ip)
         self._channel: TcpListener[ToAgent, FromAgent] = TcpListener(FromAgent, reactor, joined.own_ip)
         self._channel.admitted = self.ranks_channel.admitted
@@ -72,15 +72,15 @@ class Roster:
         return [host for host in self.hosts.values() if host.is_ready and not host.loss]
 
     @property
-    def num_seats(self) -> int:
-        return sum(len(host.seats) for host in self.ready)
+    def num_device_slots(self) -> int:
+        return sum(len(host.device_slots) for host in self.ready)
 
     def survey(self, *, takes_any: bool) -> None:
         """Begin to hire all the seats that are missing, or else any of them. With none, a shunned node will do."""
         self._takes_any = takes_any
         if self._num_missing() > 0 and not self._is_surveying:
             self._is_surveying = True
-            self._placer.send(Survey(self.seat, self._shunned_now() if self.num_seats else []))
+            self._placer.send(Survey(self.device_slot, self._shunned_now() if self.num_device_slots else []))
 
     def hire(self, *, takes_any: bool) -> None:
         """The same, and wait for the outcome."""
@@ -139,12 +139,12 @@ class Roster:
         return [node for node, each in self._shunned.items() if each.until_tick > self._reactor.ticks]
 
     def _num_missing(self) -> int:
-        return self._launch.config.tp - sum(len(host.seats) for host in self.hosts.values() if not host.loss)
+        return self._launch.config.tp - sum(len(host.device_slots) for host in self.hosts.values() if not host.loss)
 
     def _hear_placer(self, message: Vacancies | Hired | Declined) -> None:
         if isinstance(message, Vacancies):
             self._is_surveying = False
-            self._take(dict(message.seats))
+            self._take(dict(message.device_slots))
         elif (host := self.hosts.get(message.host)) and isinstance(message, Declined):
             host.refuse(message.reason)
         elif host and isinstance(message, Hired):
@@ -161,10 +161,12 @@ class Roster:
         liked = {node: count for node, count in vacancies.items() if node not in shunned}
         offers = pack(self._num_missing(), liked or vacancies, preferred=[host.node for host in self.ready])
         if self._takes_any or sum(offers.values()) == self._num_missing():
-            for node, num_seats in offers.items():
+            for node, num_device_slots in offers.items():
                 number = next(self._numbers)
-                self.hosts[number] = Host(self._reactor, self._channel, number, node, num_seats, self._timeout_s)
-                self._placer.send(Hire(number, node, {name: num_seats * count for name, count in self.seat.items()}))
+                self.hosts[number] = Host(self._reactor, self._channel, number, node, num_device_slots, self._timeout_s)
+                self._placer.send(
+                    Hire(number, node, {name: num_device_slots * count for name, count in self.device_slot.items()})
+                )
 
     def _hear_agents(self) -> None:
         for peer, (number, message) in self._channel.receive():
@@ -172,8 +174,8 @@ class Roster:
                 continue
             host.hear(peer)
             match message:
-                case Sight():
-                    host.sight = message
+                case HostSnapshot():
+                    host.snapshot = message
                 case Hello():
                     self._try_links(host)
                     host.door = message.door
@@ -187,11 +189,11 @@ class Roster:
                     host.receipt = message
 
     def _try_links(self, newcomer: Host) -> None:
-        def judge(answer: Inspected) -> None:
+        def diagnose(answer: Inspected) -> None:
             for number in answer.unreachable:
                 if (other := self.hosts.get(number)) and not other.loss:
                     newcomer.refuse(f"it cannot reach host {other.name}")
             newcomer.is_ready = not newcomer.loss
 
         doors = {number: host.door for number, host in self.hosts.items() if host.door and not host.loss}
-        newcomer.inspect(doors, may_wake=False).add_done_callback(lambda answer: judge(answer.result()))
+        newcomer.inspect(doors, may_wake=False).add_done_callback(lambda answer: diagnose(answer.result()))

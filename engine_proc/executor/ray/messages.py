@@ -31,14 +31,14 @@ class Joined(Struct, frozen=True, tag=True):
 
 
 class Survey(Struct, frozen=True, tag=True):
-    seat: dict[str, int]  # the resources of one, by Ray's names
+    device_slot: dict[str, int]  # the resources of one, by Ray's names
     shunned: list[Node]
 
 
 class Vacancies(Struct, frozen=True, tag=True):
     """The free seats of the nodes that answer."""
 
-    seats: list[tuple[Node, int]]
+    device_slots: list[tuple[Node, int]]
 
 
 class Hire(Struct, frozen=True, tag=True):
@@ -97,15 +97,15 @@ class Look(Struct, frozen=True, tag=True):
     tick: int
 
 
-class RankSight(Struct, frozen=True, array_like=True):
-    slot: bytes | None
+class RankSnapshot(Struct, frozen=True, array_like=True):
+    progress_slot: bytes | None
     process: ProcessState
 
 
-class Sight(Struct, frozen=True, tag=True):
+class HostSnapshot(Struct, frozen=True, tag=True):
     tick: int = -1
     epoch: int = -1  # of these ranks
-    ranks: dict[int, RankSight] = {}
+    ranks: dict[int, RankSnapshot] = {}
     clock_ns: int = 0
     free_bytes: int = 0
 
@@ -130,12 +130,12 @@ class Prepare(Struct, frozen=True, tag=True):
     spec: ModelSpec
     device: Device
     num_threads: int
-    seats: dict[int, int]  # by rank
+    device_slots: dict[int, int]  # by rank
 
 
 class Start(Struct, frozen=True, tag=True):
     epoch: int
-    afresh: bool
+    reload: bool
     weights_digest: str  # if the ranks will read the weight files
     rendezvous: Address | None  # the host of rank 0 opens it
 
@@ -170,4 +170,4 @@ class Dismissed(Struct, frozen=True, tag=True):
 Order = Prepare | Start | Store | StoreTokenizer  # one at a time, each answered by its Receipt or by a Failure
 Receipt = Prepared | Started | Stored
 ToAgent = Order | Look | Inspect | Dismissed
-FromAgent = tuple[int, Receipt | Hello | Sight | Inspected | Notice | Failure]
+FromAgent = tuple[int, Receipt | Hello | HostSnapshot | Inspected | Notice | Failure]

@@ -29,7 +29,7 @@ from engine_proc.executor.ray.messages import (
     ToPlacer,
     Vacancies,
 )
-from engine_proc.executor.ray.tcp_probe import Knock
+from engine_proc.executor.ray.tcp_probe import TcpProbe
 from engine_wire.transport.channel import Dialer
 
 _POLL_S = 0.01
@@ -96,18 +96,20 @@ def _vacancies(survey: Survey) -> Iterator[tuple[Node, int]]:
     free, shunned = available_resources_per_node(), {node.ray_id for node in survey.shunned}
     for entry in ray.nodes():
         ray_id, host, port = entry["NodeID"], entry["NodeManagerAddress"], entry["NodeManagerPort"]
-        num_seats = int(min(free.get(ray_id, {}).get(name, 0) // count for name, count in survey.seat.items()))
-        if entry["Alive"] and num_seats and ray_id not in shunned:
+        num_device_slots = int(
+            min(free.get(ray_id, {}).get(name, 0) // count for name, count in survey.device_slot.items())
+        )
+        if entry["Alive"] and num_device_slots and ray_id not in shunned:
             with contextlib.suppress(socket.gaierror):
                 ip = str(socket.getaddrinfo(host, port)[0][4][0])
-                yield Node(ray_id, f"{entry['NodeManagerHostname']}/{host}", (ip, port)), num_seats
+                yield Node(ray_id, f"{entry['NodeManagerHostname']}/{host}", (ip, port)), num_device_slots
 
 
 def _answering(vacancies: list[tuple[Node, int]]) -> list[tuple[Node, int]]:
     """Ray goes on listing a node for 15 to 60 s after it was lost."""
     deadline = time.monotonic() + _KNOCK_TIMEOUT_S
     with contextlib.ExitStack() as opened:
-        knocks = [opened.enter_context(contextlib.closing(Knock(node.ray_address))) for node, _ in vacancies]
+        knocks = [opened.enter_context(contextlib.closing(TcpProbe(node.ray_address))) for node, _ in vacancies]
         while any(knock.reply == "silent" for knock in knocks) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         return [vacancy for vacancy, knock in zip(vacancies, knocks, strict=True) if knock.reply == "open"]

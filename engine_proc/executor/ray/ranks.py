@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from engine_proc.core.faults.diagnosis import Verdict, name_ranks
+from engine_proc.core.faults.diagnosis import Diagnosis, name_ranks
 from engine_proc.core.kv_cache.sizing import block_bytes_by_rank
 from engine_proc.executor.ray.host import Host
-from engine_proc.executor.ray.messages import Order, Prepare, RankSight, Start, Started, Store, StoreTokenizer
+from engine_proc.executor.ray.messages import Order, Prepare, RankSnapshot, Start, Started, Store, StoreTokenizer
 from engine_proc.executor.ray.stack_dump import Inquiry
-from engine_wire.faults.progress import Slot
+from engine_wire.faults.progress import ProgressSlot
 from engine_wire.messages.launch import EngineLaunch, Prepared
 from engine_wire.messages.rank_messages import StepPlan
 from engine_wire.messages.status import Backends, Device
@@ -21,22 +21,22 @@ from engine_wire.transport.reactor import Reactor
 Seating = dict[int, tuple[Host, int]]  # by rank
 
 _PIECE_BYTES = 2**22  # heartbeats wait behind one
-_UNSEEN = RankSight(None, ProcessState(0))
+_UNSEEN = RankSnapshot(None, ProcessState(0))
 
 
 class RemoteRanks:
-    """No method raises for a lost host. It returns, and `judge_hosts` tells of the loss."""
+    """No method raises for a lost host. It returns, and `diagnose_hosts` tells of the loss."""
 
     def __init__(self, reactor: Reactor, launch: EngineLaunch, seating: Seating) -> None:
         self.tp, self.num_threads = len(seating), launch.config.threads_per_rank or 1
         self.pids: dict[int, int] = {}
-        self.newcomers: tuple[int, ...] = ()
+        self.unproven_ranks: tuple[int, ...] = ()
         self._reactor = reactor
         self._launch = launch
         self._seating = seating
-        self._seats: dict[Host, dict[int, int]] = {}  # by rank. The host of rank 0 comes first.
-        for rank, (host, seat) in seating.items():
-            self._seats.setdefault(host, {})[rank] = seat
+        self._device_slots: dict[Host, dict[int, int]] = {}  # by rank. The host of rank 0 comes first.
+        for rank, (host, device_slot) in seating.items():
+            self._device_slots.setdefault(host, {})[rank] = device_slot
         self._epoch = -1
         self._last_inquiry: Inquiry | None = None
 
@@ -44,53 +44,57 @@ class RemoteRanks:
         """Wait until every host can fork its ranks. None if one is lost, or would compute otherwise than the rest."""
         config, spec = self._launch.config, self._launch.spec
         if spec.tokenizer_fd >= 0:
-            self._send_tokenizer([host for host in self._seats if not host.has_tokenizer])
+            self._send_tokenizer([host for host in self._device_slots if not host.has_tokenizer])
         self._order(
-            {host: Prepare(config, spec, device, self.num_threads, seats) for host, seats in self._seats.items()}
+            {
+                host: Prepare(config, spec, device, self.num_threads, device_slots)
+                for host, device_slots in self._device_slots.items()
+            }
         )
-        found = {host: host.receipt.backends for host in self._seats if isinstance(host.receipt, Prepared)}
+        found = {host: host.receipt.backends for host in self._device_slots if isinstance(host.receipt, Prepared)}
         first = earlier or next(iter(found.values()), None)
         for host, backends in found.items():
             if backends != first:
                 host.refuse(f"it would use {backends}, and others {first}")
-        return None if self.judge_hosts() else first
+        return None if self.diagnose_hosts() else first
 
-    def start(self, epoch: int, *, afresh: bool = False, weights_digest: str = "") -> None:
-        first, *others = self._seats
+    def start(self, epoch: int, *, reload: bool = False, weights_digest: str = "") -> None:
+        first, *others = self._device_slots
         self.pids, self._epoch = {}, epoch
-        self._order({first: Start(epoch, afresh, weights_digest, None)})
+        self._order({first: Start(epoch, reload, weights_digest, None)})
         if isinstance(first.receipt, Started):
-            self._order(dict.fromkeys(others, Start(epoch, afresh, weights_digest, first.receipt.rendezvous)))
-        self.pids = {rank: self.look_at(rank).pid for rank in self._seating}
+            self._order(dict.fromkeys(others, Start(epoch, reload, weights_digest, first.receipt.rendezvous)))
+        self.pids = {rank: self.process_state(rank).pid for rank in self._seating}
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         """The agents do."""
 
     def supply_adapters(self, plan: StepPlan) -> None:
         """Each host keeps a copy of the --max-cpu-loras that it used last."""
         wanted = {row.adapter for row in plan.rows if row.adapter is not None}
-        for host in self._seats:
+        for host in self._device_slots:
             for offset in wanted.intersection(host.adapters):
                 host.adapters.move_to_end(offset)
         for offset in wanted:
-            if lacking := [host for host in self._seats if offset not in host.adapters]:
+            if lacking := [host for host in self._device_slots if offset not in host.adapters]:
                 self._send_adapter(offset, lacking)
 
     def host_of(self, rank: int) -> str:
         return self._seating[rank][0].name
 
-    def judge_hosts(self) -> Verdict | None:
-        if not (losses := {host: host.loss for host in self._seats if host.loss}):
+    def diagnose_hosts(self) -> Diagnosis | None:
+        if not (losses := {host: host.loss for host in self._device_slots if host.loss}):
             return None
-        ranks = tuple(sorted(rank for host in losses for rank in self._seats[host]))
+        ranks = tuple(sorted(rank for host in losses for rank in self._device_slots[host]))
         summary = " ".join(
-            f"{loss.account} {name_ranks(self._seats[host])} ran on {host.name}." for host, loss in losses.items()
+            f"{loss.account} {name_ranks(self._device_slots[host])} ran on {host.name}."
+            for host, loss in losses.items()
         )
         first = next(iter(losses.values()))
-        return Verdict(first.kind, ranks, summary, first.after_s, is_from_outside=True)
+        return Diagnosis(first.kind, ranks, summary, first.after_s, is_from_outside=True)
 
     def has_seen(self, tick: int) -> bool:
-        return all(host.sight.tick >= tick for host in self._seats)
+        return all(host.snapshot.tick >= tick for host in self._device_slots)
 
     def free_memory_bytes(self) -> int:
         block_bytes = block_bytes_by_rank(self._launch.config, self._launch.spec)
@@ -99,19 +103,19 @@ class RemoteRanks:
             ranks = (rank for rank, (each, _) in self._seating.items() if each.node == host.node)
             return sum(block_bytes[rank] for rank in ranks) / sum(block_bytes)
 
-        return int(min(host.sight.free_bytes / share_of(host) for host in self._seats))
+        return int(min(host.snapshot.free_bytes / share_of(host) for host in self._device_slots))
 
     def clock_ns(self, rank: int) -> int:
-        return self._seating[rank][0].sight.clock_ns
+        return self._seating[rank][0].snapshot.clock_ns
 
-    def slot(self, rank: int) -> Slot:
-        return Slot.copied(self._sight_of(rank).slot)
+    def progress_slot(self, rank: int) -> ProgressSlot:
+        return ProgressSlot.copied(self._snapshot_of(rank).progress_slot)
 
-    def look_at(self, rank: int) -> ProcessState:
-        return self._sight_of(rank).process
+    def process_state(self, rank: int) -> ProcessState:
+        return self._snapshot_of(rank).process
 
     def dump_stacks(self, *, may_wake: bool) -> Inquiry:
-        inquiry = Inquiry(self._reactor, self._seats, is_for_incident=may_wake)
+        inquiry = Inquiry(self._reactor, self._device_slots, is_for_incident=may_wake)
         self._last_inquiry = inquiry if may_wake else self._last_inquiry
         return inquiry
 
@@ -122,9 +126,9 @@ class RemoteRanks:
         """An agent ends its ranks before it starts others, and when it is dismissed."""
         self.pids = {}
 
-    def _sight_of(self, rank: int) -> RankSight:
-        sight = self._seating[rank][0].sight
-        return sight.ranks.get(rank, _UNSEEN) if sight.epoch == self._epoch else _UNSEEN
+    def _snapshot_of(self, rank: int) -> RankSnapshot:
+        snapshot = self._seating[rank][0].snapshot
+        return snapshot.ranks.get(rank, _UNSEEN) if snapshot.epoch == self._epoch else _UNSEEN
 
     def _order(self, orders: Mapping[Host, Order]) -> None:
         for host, order in orders.items():

@@ -15,7 +15,7 @@ def listen_at(ip: str) -> socket.socket:
     return socket.create_server((ip, 0), family=_family(ip), backlog=socket.SOMAXCONN)
 
 
-class Knock:
+class TcpProbe:
     def __init__(self, address: Address) -> None:
         self._socket = socket.socket(_family(address[0]))
         self._socket.setblocking(False)

@@ -13,7 +13,19 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from workers.backends.cpu.jit import FEATURES, I32, I64, Array, Floats, Ints, Pointer, Site, at, primitive, routine
+from workers.backends.cpu.jit import (
+    FEATURES,
+    I32,
+    I64,
+    Array,
+    CodegenContext,
+    Floats,
+    Ints,
+    Pointer,
+    at,
+    primitive,
+    routine,
+)
 from workers.backends.cpu.threads import ROWS_IN_A_TASK, parallel, rows_of
 from workers.backends.cpu.vectors import (
     FLOATS,
@@ -39,11 +51,11 @@ _MANTISSA_BITS, _BITS_OF_ONE = 0x7FFFFF, 0x3F800000
 llvmlite.binding.initialize_native_asmparser()
 
 
-def _emit_dot(site: Site, pair: ir.Value, pairs: ir.Value, sums: ir.Value) -> ir.Value:
+def _emit_dot(codegen: CodegenContext, pair: ir.Value, pairs: ir.Value, sums: ir.Value) -> ir.Value:
     """In assembly, since llvmlite cannot write the type that LLVM's intrinsic takes."""
     signature = ir.FunctionType(FLOATS, [FLOATS, WORDS, WORDS])
-    return site.builder.asm(
-        signature, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, spread(site.builder, pair), pairs], False
+    return codegen.builder.asm(
+        signature, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, spread(codegen.builder, pair), pairs], False
     )
 
 
@@ -67,8 +79,8 @@ def terms_for(left: types.Type) -> list[Term]:
 
 
 @primitive(types.uint16 if HAS_DOT else types.float32)
-def _code(site: Site, value: ir.Value) -> ir.Value:
-    builder, bits = site.builder, emit_to_bfloat16(site.builder, value)
+def _code(codegen: CodegenContext, value: ir.Value) -> ir.Value:
+    builder, bits = codegen.builder, emit_to_bfloat16(codegen.builder, value)
     return bits if HAS_DOT else builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), ir.FloatType())
 
 

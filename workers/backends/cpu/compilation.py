@@ -16,15 +16,15 @@ from workers.backends.cpu import (
     cross_attention,
     encoder,
     exchange,
+    graphs,
     int8,
     jit,
     linear,
     lora,
     norm,
+    progress,
     threads,
 )
-from workers.backends.cpu import graphs as tapes
-from workers.backends.cpu import progress as slot
 from workers.backends.cpu.kernels import STORAGE, operand_types
 
 _LOCK_TIMEOUT_S = 120.0
@@ -54,8 +54,8 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     inputs = (table, table, words, cube, int64)
     needed = {
         "threads": (threads.serve, (words, int64)),
-        "tapes": (tapes.replay, (words, words)),
-        "progress": (slot.set_layer, (words, words, int64)),
+        "tapes": (graphs.replay, (words, words)),
+        "progress": (progress.set_layer, (words, words, int64)),
         "norm": (norm.add_norm, (words, rows, rows, boolean, vector, float64)),
         "head norm": (norm.norm_heads, (words, rows, rows, float64)),
         "attention": (attention.attention, (words, rows, *cache, queries[:, :, ::1], cube, rows, *inputs)),

@@ -14,7 +14,7 @@ from workers.backends.cpu.attention import SCALE, TOTAL
 from workers.backends.cpu.jit import Array, Floats, Ints, at, kernel, shift
 from workers.backends.cpu.threads import ROWS_IN_A_TASK, parallel, rows_of
 from workers.backends.kernels import AttentionShape
-from workers.models.cross_attention_mask import Sight
+from workers.models.cross_attention_mask import CrossAttentionMask
 
 
 class Run(NamedTuple):
@@ -46,8 +46,8 @@ def prepare(
     return Inputs(*arrays, np.array(shape.first_heads))
 
 
-def prepare_for_images(shape: AttentionShape, sight: Sight) -> Inputs:
-    num_blocks = sight.shape.blocks
+def prepare_for_images(shape: AttentionShape, mask: CrossAttentionMask) -> Inputs:
+    num_blocks = mask.shape.blocks
     per_plane = num_blocks * shape.block_size
 
     def runs_of(row: int, fills: Sequence[int]) -> list[Run]:
@@ -57,8 +57,8 @@ def prepare_for_images(shape: AttentionShape, sight: Sight) -> Inputs:
             for start in range(0, fill, per_plane)
         ]
 
-    views = ((range(first, first + count), runs_of(row, fills)) for row, first, count, fills in sight.views)
-    return prepare(shape, sight.tables, views)
+    views = ((range(first, first + count), runs_of(row, fills)) for row, first, count, fills in mask.views)
+    return prepare(shape, mask.tables, views)
 
 
 @parallel

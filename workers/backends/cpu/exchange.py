@@ -5,7 +5,7 @@ after all have arrived at r + 1, so by then nobody is still reading round r.
 """
 
 from engine_wire.faults.progress import Collective
-from workers.backends.cpu import progress as slot
+from workers.backends.cpu import progress
 from workers.backends.cpu.jit import Floats, Ints, at, kernel
 from workers.backends.cpu.threads import FAULT, fetch_ahead, parallel
 from workers.backends.cpu.waiting import CACHE_LINE_WORDS, advance, atomic_load, wait_until
@@ -72,7 +72,7 @@ def _all_reduce(
     x: Floats,
     kind: int,
 ) -> None:
-    number = slot.enter(slot_words, kind, x.size)
+    number = progress.enter(slot_words, kind, x.size)
     for start in range(0, x.size, ROUND_FLOATS):
         count, side = min(ROUND_FLOATS, x.size - start), state[ROUND] % 2
         chunk, own = at(x, 0, start), at(buffers, side, state[RANK])
@@ -87,7 +87,7 @@ def _all_reduce(
             for i in range(count):
                 chunk[i] = max(total[i], addend[i]) if kind == _ALL_MAX else total[i] + addend[i]
             total = chunk
-    slot.leave(slot_words)
+    progress.leave(slot_words)
 
 
 @kernel

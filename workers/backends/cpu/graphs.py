@@ -17,13 +17,13 @@ from workers.backends.cpu.jit import Array, Ints, address_of, at, fetch, kernel
 from workers.backends.cpu.threads import (
     FAULT,
     FIRST_JOB,
+    GRAPH,
+    GRAPH_CAPACITY,
+    GRAPH_LENGTH,
     JOB_ARGUMENTS,
     JOB_FUNCTION,
     JOB_LENGTH,
     JOB_TASKS,
-    TAPE,
-    TAPE_CAPACITY,
-    TAPE_LENGTH,
     run_job,
 )
 
@@ -47,7 +47,7 @@ class _Place(NamedTuple):
         return copy
 
 
-class _Tape(NamedTuple):
+class _Graph(NamedTuple):
     words: Ints
     inputs: Sequence[Array]
     output: _Place
@@ -57,7 +57,7 @@ class _Tape(NamedTuple):
         return sum(array.nbytes for array in (self.words, *self.inputs))
 
 
-class Taped:
+class CpuGraphs:
     """A function, with a tape for each of the shapes that its arguments have had lately.
 
     All that differs between calls must be in arrays among the arguments, which may be nested in tuples. A call may
@@ -67,40 +67,40 @@ class Taped:
     def __init__(self, pool: Ints, function: Callable[..., Array]) -> None:
         self._pool = pool
         self._function = function
-        self._tapes: OrderedDict[_Shapes, _Tape] = OrderedDict()
+        self._graphs: OrderedDict[_Shapes, _Graph] = OrderedDict()
         self._kept_bytes = 0
 
     def __call__(self, *arguments: object) -> Array:
         inputs = list(_arrays_in(arguments))
         shapes = tuple(each.shape for each in inputs)
-        if (tape := self._tapes.get(shapes)) is None:
+        if (graph := self._graphs.get(shapes)) is None:
             words, output = self._record(arguments)
             if words is not None:
-                self._keep(shapes, _Tape(words, inputs, _Place(output.ctypes.data, output.shape, output.dtype)))
+                self._keep(shapes, _Graph(words, inputs, _Place(output.ctypes.data, output.shape, output.dtype)))
             return output
-        self._tapes.move_to_end(shapes)
-        for recorded, new in zip(tape.inputs, inputs, strict=True):
+        self._graphs.move_to_end(shapes)
+        for recorded, new in zip(graph.inputs, inputs, strict=True):
             recorded[:] = new
-        replay(self._pool, tape.words)
+        replay(self._pool, graph.words)
         exchange.check(self._pool)
-        return tape.output.read()
+        return graph.output.read()
 
-    def _keep(self, shapes: _Shapes, tape: _Tape) -> None:
-        if tape.num_bytes <= _MAX_KEPT_BYTES // 4:  # a larger step has little to gain, and would push out the rest
-            self._tapes[shapes] = tape
-            self._kept_bytes += tape.num_bytes
+    def _keep(self, shapes: _Shapes, graph: _Graph) -> None:
+        if graph.num_bytes <= _MAX_KEPT_BYTES // 4:  # a larger step has little to gain, and would push out the rest
+            self._graphs[shapes] = graph
+            self._kept_bytes += graph.num_bytes
         while self._kept_bytes > _MAX_KEPT_BYTES:
-            self._kept_bytes -= self._tapes.popitem(last=False)[1].num_bytes
+            self._kept_bytes -= self._graphs.popitem(last=False)[1].num_bytes
 
     def _record(self, arguments: tuple[object, ...]) -> tuple[Ints | None, Array]:
         words = np.empty(_MAX_WORDS, np.int64)
-        words[TAPE_LENGTH], words[TAPE_CAPACITY] = FIRST_JOB, len(words)
-        self._pool[TAPE] = words.ctypes.data
+        words[GRAPH_LENGTH], words[GRAPH_CAPACITY] = FIRST_JOB, len(words)
+        self._pool[GRAPH] = words.ctypes.data
         try:
             output = self._function(*arguments)
         finally:
-            self._pool[TAPE] = 0
-        return words[: words[TAPE_LENGTH]].copy() if words[TAPE_LENGTH] <= len(words) else None, output
+            self._pool[GRAPH] = 0
+        return words[: words[GRAPH_LENGTH]].copy() if words[GRAPH_LENGTH] <= len(words) else None, output
 
 
 def _arrays_in(values: tuple[object, ...]) -> Iterator[Array]:

@@ -10,7 +10,19 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from workers.backends.cpu.jit import FEATURES, I32, Array, Floats, Ints, Pointer, Site, at, kernel, primitive, routine
+from workers.backends.cpu.jit import (
+    FEATURES,
+    I32,
+    Array,
+    CodegenContext,
+    Floats,
+    Ints,
+    Pointer,
+    at,
+    kernel,
+    primitive,
+    routine,
+)
 from workers.backends.cpu.threads import ROWS_IN_A_TASK, parallel, rows_of
 from workers.backends.cpu.vectors import FLOATS, LANES, VECTOR, WORDS, Term, emit_word, peak_bits, spread
 from workers.weights.checkpoint import INT8_PEAK, ZERO_ROW_SCALE
@@ -36,18 +48,18 @@ def _emit_weights(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
 
 
-def _emit_step(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+def _emit_step(codegen: CodegenContext, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
     """`codes` is one word of a token's."""
-    builder, codes = site.builder, spread(site.builder, codes)
+    builder, codes = codegen.builder, spread(codegen.builder, codes)
 
     def lanes(first: ir.Value, second: ir.Value, chosen: range) -> ir.Value:
         return builder.shuffle_vector(first, second, ir.VectorType(I32, len(chosen))(list(chosen)))
 
     if _VNNI_BITS == 512:
-        return site.call("llvm.x86.avx512.vpdpbusd.512", WORDS, sums, weights, codes)
+        return codegen.call("llvm.x86.avx512.vpdpbusd.512", WORDS, sums, weights, codes)
     if _VNNI_BITS:
         halves = [[lanes(each, each, half) for each in (sums, weights, codes)] for half in (range(8), range(8, 16))]
-        low, high = (site.call("llvm.x86.avx512.vpdpbusd.256", half[0].type, *half) for half in halves)
+        low, high = (codegen.call("llvm.x86.avx512.vpdpbusd.256", half[0].type, *half) for half in halves)
         return lanes(low, high, range(LANES))
     # LLVM knows this pattern as pmaddwd.
     narrow, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I32, 2 * LANES)
@@ -56,17 +68,17 @@ def _emit_step(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) -
     return builder.add(sums, builder.add(even, odd))
 
 
-def _emit_add(site: Site, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
-    return site.builder.bitcast(_emit_step(site, codes, weights, site.builder.bitcast(sums, WORDS)), FLOATS)
+def _emit_add(codegen: CodegenContext, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+    return codegen.builder.bitcast(_emit_step(codegen, codes, weights, codegen.builder.bitcast(sums, WORDS)), FLOATS)
 
 
 TERMS = [Term(emit_word, _emit_weights, _emit_add)]
 
 
 @primitive(VECTOR)
-def true_sums(site: Site, sums: ir.Value, code_sum: ir.Value) -> ir.Value:
+def true_sums(codegen: CodegenContext, sums: ir.Value, code_sum: ir.Value) -> ir.Value:
     """From the bits that a tile has stored, to floats."""
-    builder = site.builder
+    builder = codegen.builder
     excess = builder.mul(builder.fptosi(code_sum, I32), I32(_OFFSET))
     return builder.sitofp(builder.sub(builder.bitcast(sums, WORDS), spread(builder, excess)), FLOATS)
 

@@ -100,7 +100,7 @@ def routine(function: Function) -> Function:
 
 
 @dataclass(frozen=True)
-class Site:
+class CodegenContext:
     """Where a primitive is being emitted, and the Numba types of its arguments."""
 
     context: Any
@@ -127,7 +127,7 @@ def define(key: Callable[..., Any], result_of: Callable[..., Any], emit: Emitter
         return None if result is None else result(*plain)
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
-        value = emit(Site(context, builder, signature.args), *values)
+        value = emit(CodegenContext(context, builder, signature.args), *values)
         return context.get_dummy_value() if value is None else value
 
     template = type("Typing", (AbstractTemplate,), {"key": key, "generic": generic})
@@ -153,37 +153,37 @@ def primitive(result: Any = types.void) -> Callable[[Emitter], Callable[..., Any
 
 
 @primitive(lambda array, *_: types.CPointer(array.dtype))
-def at(site: Site, array: ir.Value, *indices: ir.Value) -> ir.Value:
+def at(codegen: CodegenContext, array: ir.Value, *indices: ir.Value) -> ir.Value:
     """The address of array[indices], unchecked; missing indices are zero."""
-    kind = site.types[0]
-    view = site.context.make_array(kind)(site.context, site.builder, array)
+    kind = codegen.types[0]
+    view = codegen.context.make_array(kind)(codegen.context, codegen.builder, array)
     padded = [*indices, *[I64(0)] * (kind.ndim - len(indices))]
-    return cgutils.get_item_pointer(site.context, site.builder, kind, view, padded)
+    return cgutils.get_item_pointer(codegen.context, codegen.builder, kind, view, padded)
 
 
 @primitive(types.int64)
-def address_of(site: Site, pointer: ir.Value) -> ir.Value:
-    return site.builder.ptrtoint(pointer, I64)
+def address_of(codegen: CodegenContext, pointer: ir.Value) -> ir.Value:
+    return codegen.builder.ptrtoint(pointer, I64)
 
 
 @primitive(types.CPointer(types.int64))
-def word_at(site: Site, address: ir.Value) -> ir.Value:
-    return site.builder.inttoptr(address, I64.as_pointer())
+def word_at(codegen: CodegenContext, address: ir.Value) -> ir.Value:
+    return codegen.builder.inttoptr(address, I64.as_pointer())
 
 
-def emit_fetch(site: Site, place: ir.Value) -> None:
+def emit_fetch(codegen: CodegenContext, place: ir.Value) -> None:
     """Start to bring a line into the cache. It is a hint, so any pointer or address will do."""
-    convert = site.builder.inttoptr if place.type == I64 else site.builder.bitcast
-    site.call("llvm.prefetch.p0", ir.VoidType(), convert(place, cgutils.voidptr_t), I32(0), I32(3), I32(1))
+    convert = codegen.builder.inttoptr if place.type == I64 else codegen.builder.bitcast
+    codegen.call("llvm.prefetch.p0", ir.VoidType(), convert(place, cgutils.voidptr_t), I32(0), I32(3), I32(1))
 
 
 @primitive()
-def fetch(site: Site, address: ir.Value, num_bytes: ir.Value) -> None:
-    with cgutils.for_range_slice(site.builder, I64(0), num_bytes, I64(CACHE_LINE_BYTES)) as (offset, _):
-        emit_fetch(site, site.builder.add(address, offset))
+def fetch(codegen: CodegenContext, address: ir.Value, num_bytes: ir.Value) -> None:
+    with cgutils.for_range_slice(codegen.builder, I64(0), num_bytes, I64(CACHE_LINE_BYTES)) as (offset, _):
+        emit_fetch(codegen, codegen.builder.add(address, offset))
 
 
 @primitive(lambda pointer, _count: pointer)
-def shift(site: Site, pointer: ir.Value, count: ir.Value) -> ir.Value:
+def shift(codegen: CodegenContext, pointer: ir.Value, count: ir.Value) -> ir.Value:
     """The address `count` elements further on."""
-    return site.builder.gep(pointer, [count])
+    return codegen.builder.gep(pointer, [count])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine_wire.messages.rank_messages import Move
+from engine_wire.messages.rank_messages import BlockCopy
 from engine_wire.model.spec import CacheDType, DType
 from workers.backends.cpu import attention, bfloat16, encoder, int8, linear, lora, norm
 from workers.backends.cpu import cross_attention as cross
@@ -15,7 +15,7 @@ from workers.backends.cpu.jit import Array, Floats, Ints
 from workers.backends.cpu.threads import THREADS
 from workers.backends.cpu.workspace import Workspace
 from workers.backends.kernels import AttentionShape, LoraShape
-from workers.models.cross_attention_mask import Exposure, Sight
+from workers.models.cross_attention_mask import CrossAttentionMask, Exposure
 from workers.runner.batch import Batch
 from workers.weights.checkpoint import NUMPY_DTYPES, Weight
 
@@ -103,17 +103,17 @@ class CpuKernels:
         self._cache = Arena(self._cache_fd, int(np.prod(size)) * storage.itemsize).allocate(size, storage)
         return self._cache
 
-    def move_blocks(self, moves: Iterable[Move]) -> None:
-        for move in moves:
-            self._cache[:, :, move.target] = self._cache[:, :, move.source]
+    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
+        for block_copy in block_copies:
+            self._cache[:, :, block_copy.target] = self._cache[:, :, block_copy.source]
 
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats
     ) -> tuple[AttentionShape, attention.Inputs]:
         return shape, attention.prepare(shape, batch, cos, sin)
 
-    def prepare_images(self, shape: AttentionShape, sight: Sight) -> _ImageInputs:
-        return _ImageInputs(shape, cross.prepare_for_images(shape, sight), sight.exposures)
+    def prepare_images(self, shape: AttentionShape, mask: CrossAttentionMask) -> _ImageInputs:
+        return _ImageInputs(shape, cross.prepare_for_images(shape, mask), mask.exposures)
 
     def prepare_tiles(self, tiles: Sequence[tuple[int, int, int]]) -> Ints:
         return np.array(tiles, np.int64)
@@ -164,11 +164,11 @@ class CpuKernels:
 
     def shrink(self, x: Floats, stack: lora.CpuLoraStack, tiles: Ints) -> Floats:
         low = self._floats(len(x), stack.low_width)
-        lora.shrink(self._pool, tiles, x, stack.shape.inputs.start, stack.a, stack.ranks, stack.scales, low)
+        lora.shrink(self._pool, tiles, x, stack.shape.inputs.start, stack.a, stack.lora_ranks, stack.scales, low)
         return low
 
     def expand(self, low: Floats, stack: lora.CpuLoraStack, tiles: Ints, bias: Floats | None) -> _Adapted:
-        return _Adapted(bias, (tiles, low, stack.b, stack.ranks, stack.groups))
+        return _Adapted(bias, (tiles, low, stack.b, stack.lora_ranks, stack.groups))
 
     def attention(
         self,

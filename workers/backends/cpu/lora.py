@@ -28,38 +28,51 @@ class CpuLoraStack:
         # Their pages take memory only once they are written.
         self.a = np.zeros((slots, parts, rank_vectors, len(shape.inputs), LANES), storage)
         self.b = np.zeros((slots, parts, np.diff(self.groups).max() * self._lanes * shape.max_rank), storage)
-        self.ranks = np.zeros((slots + 1, parts), np.int64)
+        self.lora_ranks = np.zeros((slots + 1, parts), np.int64)
         self.scales = np.zeros((slots + 1, parts), np.float32)
 
     def fill(self, slot: int, part: int, a: Array, b: Array, scale: float) -> None:
-        rank, num_lanes = len(a), (self.groups[part, 1] - self.groups[part, 0]) * self._lanes
-        self.ranks[slot, part], self.scales[slot, part] = rank, scale
-        panels = self.b[slot, part, : num_lanes * rank].reshape(num_lanes // LANES, rank, LANES)
+        lora_rank, num_lanes = len(a), (self.groups[part, 1] - self.groups[part, 0]) * self._lanes
+        self.lora_ranks[slot, part], self.scales[slot, part] = lora_rank, scale
+        panels = self.b[slot, part, : num_lanes * lora_rank].reshape(num_lanes // LANES, lora_rank, LANES)
         panels[:] = 0
-        pack(a.view(self.a.dtype), np.arange(rank), self.a[slot, part])
+        pack(a.view(self.a.dtype), np.arange(lora_rank), self.a[slot, part])
         pack(b.view(self.b.dtype), self._starts[part] % self._lanes + np.arange(len(b)), panels)
 
 
 @parallel
 def _shrink(
-    task: int, thread: int, tiles: Ints, x: Floats, first_input: int, a: Array, ranks: Ints, scales: Floats, low: Floats
+    task: int,
+    thread: int,
+    tiles: Ints,
+    x: Floats,
+    first_input: int,
+    a: Array,
+    lora_ranks: Ints,
+    scales: Floats,
+    low: Floats,
 ) -> None:
     tile, part = divmod(task, a.shape[1])
     slot, first, count = tiles[tile]
-    rank, depth, left = ranks[slot, part], a.shape[3], part * a.shape[2] * LANES
-    if rank:
+    lora_rank, depth, left = lora_ranks[slot, part], a.shape[3], part * a.shape[2] * LANES
+    if lora_rank:
         source, weights = (at(x, first, first_input), x.shape[1]), (at(a, slot, part), depth * LANES, LANES)
         multiply(
-            (at(low, first, left), low.shape[1]), source, weights, (count, depth, -(-rank // LANES)), False, weights[0]
+            (at(low, first, left), low.shape[1]),
+            source,
+            weights,
+            (count, depth, -(-lora_rank // LANES)),
+            False,
+            weights[0],
         )
     for token in range(first, first + count):
         target = at(low, token, left)
         for i in range(a.shape[2] * LANES):
-            target[i] = target[i] * scales[slot, part] if i < rank else np.float32(0)
+            target[i] = target[i] * scales[slot, part] if i < lora_rank else np.float32(0)
 
 
 @kernel
 def shrink(
-    pool: Ints, tiles: Ints, x: Floats, first_input: int, a: Array, ranks: Ints, scales: Floats, low: Floats
+    pool: Ints, tiles: Ints, x: Floats, first_input: int, a: Array, lora_ranks: Ints, scales: Floats, low: Floats
 ) -> None:
-    _shrink(pool, len(tiles) * a.shape[1], tiles, x, first_input, a, ranks, scales, low)
+    _shrink(pool, len(tiles) * a.shape[1], tiles, x, first_input, a, lora_ranks, scales, low)

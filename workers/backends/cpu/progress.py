@@ -15,15 +15,15 @@ from engine_wire.faults.progress import (
     RING_LENGTH,
     SIZE,
     WAITED_NS,
-    Slot,
+    ProgressSlot,
 )
 from workers.backends.cpu.jit import Ints, at, kernel, routine
 from workers.backends.cpu.threads import parallel
 from workers.backends.cpu.waiting import atomic_add, now_ns
 
 
-class TapedSlot(Slot):
-    def __init__(self, slot: Slot, pool: Ints) -> None:
+class CapturedProgressSlot(ProgressSlot):
+    def __init__(self, slot: ProgressSlot, pool: Ints) -> None:
         super().__init__(slot.words)
         self._pool, self._array = pool, np.frombuffer(slot.words, np.int64)
 

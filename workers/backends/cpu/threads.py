@@ -19,7 +19,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from workers.backends.cpu.jit import I64, Ints, Site, at, fetch, kernel, primitive, routine, word_at
+from workers.backends.cpu.jit import I64, CodegenContext, Ints, at, fetch, kernel, primitive, routine, word_at
 from workers.backends.cpu.waiting import (
     CACHE_LINE_WORDS,
     advance,
@@ -35,7 +35,7 @@ ROWS_IN_A_TASK = 24  # of operations that treat each token by itself
 # Words of a pool. _POSTED and _FINISHED are counters, of jobs and of tasks, and never go back.
 _POSTED, _FUNCTION, _ARGUMENTS, _LAST_TASK, _AHEAD, _AHEAD_BYTES = 0, 2, 3, 4, 5, 6
 _FINISHED = CACHE_LINE_WORDS
-THREADS, _WORK_ADDRESS, TAPE, FAULT = range(2 * CACHE_LINE_WORDS, 2 * CACHE_LINE_WORDS + 4)
+THREADS, _WORK_ADDRESS, GRAPH, FAULT = range(2 * CACHE_LINE_WORDS, 2 * CACHE_LINE_WORDS + 4)
 _UNWATCHED_WORK = 3 * CACHE_LINE_WORDS
 # Then each thread has a cache line. _SHARE holds the first of its unclaimed tasks, and above that their end.
 _LINES = 4 * CACHE_LINE_WORDS
@@ -67,8 +67,8 @@ def rows_of(task: int, num_rows: int) -> range:
 
 
 @primitive()
-def _call(site: Site, function: ir.Value, *arguments: ir.Value) -> None:
-    site.builder.call(site.builder.inttoptr(function, _TASK_TYPE.as_pointer()), arguments)
+def _call(codegen: CodegenContext, function: ir.Value, *arguments: ir.Value) -> None:
+    codegen.builder.call(codegen.builder.inttoptr(function, _TASK_TYPE.as_pointer()), arguments)
 
 
 @routine
@@ -139,28 +139,28 @@ def run_job(pool: Ints, num_tasks: int, function: int, arguments: int) -> None:
 
 
 # A tape is its length and its capacity in words, and then its jobs: each these three words, and its arguments.
-TAPE_LENGTH, TAPE_CAPACITY, FIRST_JOB = range(3)
+GRAPH_LENGTH, GRAPH_CAPACITY, FIRST_JOB = range(3)
 JOB_TASKS, JOB_FUNCTION, JOB_LENGTH, JOB_ARGUMENTS = range(4)
 
 
 @routine
 def _note_and_run(pool: Ints, num_tasks: int, function: int, arguments: int, num_bytes: int) -> None:
-    if pool[TAPE]:
-        tape, length = word_at(pool[TAPE]), JOB_ARGUMENTS + -(-num_bytes // 8)
-        job = word_at(pool[TAPE] + 8 * tape[TAPE_LENGTH])
-        tape[TAPE_LENGTH] += length
-        if tape[TAPE_LENGTH] <= tape[TAPE_CAPACITY]:
+    if pool[GRAPH]:
+        graph, length = word_at(pool[GRAPH]), JOB_ARGUMENTS + -(-num_bytes // 8)
+        job = word_at(pool[GRAPH] + 8 * graph[GRAPH_LENGTH])
+        graph[GRAPH_LENGTH] += length
+        if graph[GRAPH_LENGTH] <= graph[GRAPH_CAPACITY]:
             job[JOB_TASKS], job[JOB_FUNCTION], job[JOB_LENGTH] = num_tasks, function, length
             for i in range(length - JOB_ARGUMENTS):
                 job[JOB_ARGUMENTS + i] = word_at(arguments)[i]
     run_job(pool, num_tasks, function, arguments)
 
 
-def _call_routine(site: Site, function: Any, kinds: tuple[Any, ...], values: list[ir.Value]) -> Any:
+def _call_routine(codegen: CodegenContext, function: Any, kinds: tuple[Any, ...], values: list[ir.Value]) -> Any:
     function.compile(kinds)
     compiled = function.overloads[kinds]
-    site.context.add_linking_libs([compiled.library])
-    return site.context.call_internal_no_propagate(site.builder, compiled.fndesc, compiled.signature, values)
+    codegen.context.add_linking_libs([compiled.library])
+    return codegen.context.call_internal_no_propagate(codegen.builder, compiled.fndesc, compiled.signature, values)
 
 
 def parallel(task: Callable[..., None]) -> Callable[..., None]:
@@ -168,8 +168,8 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
     compiled_task = routine(task)
 
     @primitive()
-    def run(site: Site, pool: ir.Value, num_tasks: ir.Value, *arguments: ir.Value) -> None:
-        builder, module = site.builder, site.builder.module
+    def run(codegen: CodegenContext, pool: ir.Value, num_tasks: ir.Value, *arguments: ir.Value) -> None:
+        builder, module = codegen.builder, codegen.builder.module
         frame = cgutils.alloca_once_value(builder, cgutils.pack_struct(builder, arguments))
 
         entry = ir.Function(module, _TASK_TYPE, module.get_unique_name(task.__name__))
@@ -177,13 +177,13 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
         inner = ir.IRBuilder(entry.append_basic_block())
         index, thread, frame_address = entry.args
         unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(frame_address, frame.type)))
-        kinds = (types.int64, types.int64, *site.types[2:])
-        _call_routine(Site(site.context, inner, kinds), compiled_task, kinds, [index, thread, *unpacked])
+        kinds = (types.int64, types.int64, *codegen.types[2:])
+        _call_routine(CodegenContext(codegen.context, inner, kinds), compiled_task, kinds, [index, thread, *unpacked])
         inner.ret_void()
 
         addresses = [builder.ptrtoint(each, I64) for each in (entry, frame)]
-        job = [pool, num_tasks, *addresses, I64(site.context.get_abi_sizeof(frame.type.pointee))]
-        _call_routine(site, _note_and_run, (site.types[0], *[types.int64] * 4), job)
+        job = [pool, num_tasks, *addresses, I64(codegen.context.get_abi_sizeof(frame.type.pointee))]
+        _call_routine(codegen, _note_and_run, (codegen.types[0], *[types.int64] * 4), job)
 
     return run
 

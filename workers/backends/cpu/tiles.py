@@ -15,7 +15,17 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from workers.backends.cpu import bfloat16, int8
-from workers.backends.cpu.jit import FEATURES, I64, Pointer, Site, address_of, emit_fetch, primitive, routine, shift
+from workers.backends.cpu.jit import (
+    FEATURES,
+    I64,
+    CodegenContext,
+    Pointer,
+    address_of,
+    emit_fetch,
+    primitive,
+    routine,
+    shift,
+)
 from workers.backends.cpu.vectors import FLOATS, LANES, Term, emit_element, emit_fma, emit_load, emit_store
 
 TILE_ROWS, TILE_VECTORS = 6, 4
@@ -33,11 +43,11 @@ def _terms(a: Any, b: Any) -> Sequence[Term]:
     return [Term(emit_element, lambda builder, pointer: emit_load(builder, pointer, b), emit_fma)]
 
 
-def _emit_tile(site: Site, rows: int, width: int, start: ir.Value, *operands: ir.Value) -> None:
+def _emit_tile(codegen: CodegenContext, rows: int, width: int, start: ir.Value, *operands: ir.Value) -> None:
     """`rows` rows of `width` vectors from vector `start`, with the sums held in registers."""
-    builder = site.builder
+    builder = codegen.builder
     c, c_row, c_vector, a, a_row, b, b_vector, b_step, table, depth, accumulate, ahead, pace = operands
-    is_paged = isinstance(site.types[8], types.CPointer)
+    is_paged = isinstance(codegen.types[8], types.CPointer)
 
     def times(left: ir.Value, right: ir.Value | int) -> ir.Value:
         return builder.mul(left, I64(right) if isinstance(right, int) else right)
@@ -65,25 +75,25 @@ def _emit_tile(site: Site, rows: int, width: int, start: ir.Value, *operands: ir
         step = times(k.index, b_step)
         for index in range(width):
             if is_paged:
-                emit_fetch(site, builder.gep(later_columns[index], [step]))
+                emit_fetch(codegen, builder.gep(later_columns[index], [step]))
             else:
                 slot = builder.add(first_slot, builder.add(times(k.index, width), I64(index)))
-                emit_fetch(site, builder.add(ahead, times(slot, pace)))
-        for term in _terms(site.types[3].dtype, site.types[5].dtype):
+                emit_fetch(codegen, builder.add(ahead, times(slot, pace)))
+        for term in _terms(codegen.types[3].dtype, codegen.types[5].dtype):
             vectors = [term.right(builder, builder.gep(each, [step])) for each in b_columns]
             for row, row_start in enumerate(a_rows):
                 factor = term.left(builder, row_start, k.index)
                 for index, vector in enumerate(vectors):
-                    builder.store(term.add(site, factor, vector, builder.load(sums[row, index])), sums[row, index])
+                    builder.store(term.add(codegen, factor, vector, builder.load(sums[row, index])), sums[row, index])
 
     for key, total in sums.items():
         emit_store(builder, targets[key], builder.load(total))
 
 
 @primitive()
-def _strip(site: Site, *arguments: ir.Value) -> None:
+def _strip(codegen: CodegenContext, *arguments: ir.Value) -> None:
     """Up to TILE_ROWS rows across all vectors, in the widest tiles that the registers hold."""
-    builder = site.builder
+    builder = codegen.builder
     *operands, rows, vectors = arguments
     for height, widest in _WIDTHS.items():
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
@@ -91,13 +101,13 @@ def _strip(site: Site, *arguments: ir.Value) -> None:
             for width in sorted({widest, 1}, reverse=True):
                 end = builder.sub(vectors, builder.srem(vectors, I64(width)))
                 with cgutils.for_range_slice(builder, done, end, I64(width)) as (start, _):
-                    _emit_tile(site, height, width, start, *operands)
+                    _emit_tile(codegen, height, width, start, *operands)
                 done = end
 
 
 @primitive(types.int64)
-def _vector_bytes(site: Site, pointer: ir.Value) -> ir.Value:
-    return I64(LANES * site.types[0].dtype.bitwidth // 8)
+def _vector_bytes(codegen: CodegenContext, pointer: ir.Value) -> ir.Value:
+    return I64(LANES * codegen.types[0].dtype.bitwidth // 8)
 
 
 @routine

@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import models, register_model
 
-from workers.backends.cpu.jit import I32, I64, Pointer, Site, define, primitive, routine
+from workers.backends.cpu.jit import I32, I64, CodegenContext, Pointer, define, primitive, routine
 from workers.backends.kernels import FP8_MAX
 
 LANES = 16
@@ -38,7 +38,7 @@ class Term(NamedTuple):
 
     left: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]  # from a row and a step of depth, a scalar
     right: Callable[[ir.IRBuilder, ir.Value], ir.Value]  # from a pointer, a vector
-    add: Callable[[Site, ir.Value, ir.Value, ir.Value], ir.Value]  # from those two and the sums, new sums
+    add: Callable[[CodegenContext, ir.Value, ir.Value, ir.Value], ir.Value]  # from those two and the sums, new sums
 
 
 def emit_element(builder: ir.IRBuilder, row: ir.Value, index: ir.Value) -> ir.Value:
@@ -87,14 +87,14 @@ def _emit_from_fp8(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     return builder.fmul(builder.fpext(halves, FLOATS), FLOATS([256.0] * LANES))
 
 
-def _emit_to_fp8(site: Site, value: ir.Value) -> ir.Value:
+def _emit_to_fp8(codegen: CodegenContext, value: ir.Value) -> ir.Value:
     """It saturates, but what is not finite becomes NaN. Adding a large power of two rounds to whole last places."""
-    builder, single = site.builder, ir.FloatType()
-    size = site.call("llvm.fabs.f32", single, value)
+    builder, single = codegen.builder, ir.FloatType()
+    size = codegen.call("llvm.fabs.f32", single, value)
     is_finite = builder.fcmp_ordered("<", size, single(math.inf))
     size = builder.select(builder.fcmp_ordered("<", size, single(FP8_MAX)), size, single(FP8_MAX))
     lowest = I32(127 - 6)  # the exponent of the subnormal numbers
-    exponent = site.call("llvm.umax.i32", I32, builder.lshr(builder.bitcast(size, I32), I32(23)), lowest)
+    exponent = codegen.call("llvm.umax.i32", I32, builder.lshr(builder.bitcast(size, I32), I32(23)), lowest)
     rounder = builder.shl(builder.add(exponent, I32(20)), I32(23))
     places = builder.sub(builder.bitcast(builder.fadd(size, builder.bitcast(rounder, single)), I32), rounder)
     code = builder.add(builder.shl(builder.sub(exponent, lowest), I32(3)), places)
@@ -114,24 +114,24 @@ def emit_store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> No
     builder.store(vector, builder.bitcast(pointer, FLOATS.as_pointer()), align=1)
 
 
-def emit_fma(site: Site, *operands: ir.Value) -> ir.Value:
+def emit_fma(codegen: CodegenContext, *operands: ir.Value) -> ir.Value:
     """a * b + c, rounded once."""
-    return site.call("llvm.fma.v16f32", FLOATS, *(spread(site.builder, each) for each in operands))
+    return codegen.call("llvm.fma.v16f32", FLOATS, *(spread(codegen.builder, each) for each in operands))
 
 
 fma = primitive(VECTOR)(emit_fma)
 
 
 @primitive(VECTOR)
-def load(site: Site, pointer: ir.Value) -> ir.Value:
+def load(codegen: CodegenContext, pointer: ir.Value) -> ir.Value:
     """Sixteen elements, widened to float32."""
-    return emit_load(site.builder, pointer, site.types[0].dtype)
+    return emit_load(codegen.builder, pointer, codegen.types[0].dtype)
 
 
 @primitive(VECTOR)
-def load_first(site: Site, pointer: ir.Value, count: ir.Value) -> ir.Value:
+def load_first(codegen: CodegenContext, pointer: ir.Value, count: ir.Value) -> ir.Value:
     """At most `count` floats, and then zeros."""
-    builder = site.builder
+    builder = codegen.builder
     vector = cgutils.alloca_once_value(builder, FLOATS(None))
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
@@ -143,14 +143,14 @@ def load_first(site: Site, pointer: ir.Value, count: ir.Value) -> ir.Value:
 
 
 @primitive()
-def store(site: Site, pointer: ir.Value, vector: ir.Value) -> None:
-    emit_store(site.builder, pointer, vector)
+def store(codegen: CodegenContext, pointer: ir.Value, vector: ir.Value) -> None:
+    emit_store(codegen.builder, pointer, vector)
 
 
 @primitive()
-def store_first(site: Site, pointer: ir.Value, vector: ir.Value, count: ir.Value) -> None:
+def store_first(codegen: CodegenContext, pointer: ir.Value, vector: ir.Value, count: ir.Value) -> None:
     """At most `count` lanes."""
-    builder = site.builder
+    builder = codegen.builder
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             emit_store(builder, pointer, vector)
@@ -159,11 +159,11 @@ def store_first(site: Site, pointer: ir.Value, vector: ir.Value, count: ir.Value
 
 
 @primitive()
-def store_rounded(site: Site, pointer: ir.Value, value: ir.Value) -> None:
+def store_rounded(codegen: CodegenContext, pointer: ir.Value, value: ir.Value) -> None:
     """Store one float32 in the pointer's format, rounding to nearest, ties to even."""
-    builder, element = site.builder, site.types[0].dtype
+    builder, element = codegen.builder, codegen.types[0].dtype
     if element == types.uint8:
-        value = _emit_to_fp8(site, value)
+        value = _emit_to_fp8(codegen, value)
     elif element == types.int16:
         value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
     elif element == types.uint16:
@@ -172,36 +172,36 @@ def store_rounded(site: Site, pointer: ir.Value, value: ir.Value) -> None:
 
 
 @primitive(VECTOR)
-def splat(site: Site, value: ir.Value) -> ir.Value:
-    return spread(site.builder, value)
+def splat(codegen: CodegenContext, value: ir.Value) -> ir.Value:
+    return spread(codegen.builder, value)
 
 
 @primitive(VECTOR)
-def between(site: Site, start: ir.Value, stop: ir.Value, vector: ir.Value, filler: ir.Value) -> ir.Value:
+def between(codegen: CodegenContext, start: ir.Value, stop: ir.Value, vector: ir.Value, filler: ir.Value) -> ir.Value:
     """The lanes of the vector from `start` up to `stop`, and `filler` in the rest."""
-    builder = site.builder
+    builder = codegen.builder
     offsets = builder.sub(WORDS(list(range(LANES))), spread(builder, builder.trunc(start, I32)))
     kept = builder.icmp_unsigned("<", offsets, spread(builder, builder.trunc(builder.sub(stop, start), I32)))
     return builder.select(kept, vector, spread(builder, filler))
 
 
 @primitive(VECTOR)
-def at_least(site: Site, vector: ir.Value, floor: ir.Value) -> ir.Value:
+def at_least(codegen: CodegenContext, vector: ir.Value, floor: ir.Value) -> ir.Value:
     """The larger in each lane; a NaN in `vector` stays."""
-    floor = spread(site.builder, floor)
-    return site.builder.select(site.builder.fcmp_ordered("<", vector, floor), floor, vector)
+    floor = spread(codegen.builder, floor)
+    return codegen.builder.select(codegen.builder.fcmp_ordered("<", vector, floor), floor, vector)
 
 
 @primitive(VECTOR)
-def at_most(site: Site, vector: ir.Value, ceiling: ir.Value) -> ir.Value:
-    ceiling = spread(site.builder, ceiling)
-    return site.builder.select(site.builder.fcmp_ordered(">", vector, ceiling), ceiling, vector)
+def at_most(codegen: CodegenContext, vector: ir.Value, ceiling: ir.Value) -> ir.Value:
+    ceiling = spread(codegen.builder, ceiling)
+    return codegen.builder.select(codegen.builder.fcmp_ordered(">", vector, ceiling), ceiling, vector)
 
 
 @primitive(types.float32)
-def lane_sum(site: Site, vector: ir.Value) -> ir.Value:
+def lane_sum(codegen: CodegenContext, vector: ir.Value) -> ir.Value:
     """The sum of the lanes, folded in halves."""
-    builder = site.builder
+    builder = codegen.builder
     for half in (8, 4, 2, 1):
         rotated = WORDS([(lane + half) % LANES for lane in range(LANES)])
         vector = builder.fadd(vector, builder.shuffle_vector(vector, vector, rotated))
@@ -209,19 +209,19 @@ def lane_sum(site: Site, vector: ir.Value) -> ir.Value:
 
 
 @primitive(types.float32)
-def lane_max(site: Site, vector: ir.Value) -> ir.Value:
-    return site.call("llvm.vector.reduce.fmax.v16f32", ir.FloatType(), vector)
+def lane_max(codegen: CodegenContext, vector: ir.Value) -> ir.Value:
+    return codegen.call("llvm.vector.reduce.fmax.v16f32", ir.FloatType(), vector)
 
 
 @primitive(VECTOR)
-def _low_bits_as_exponent(site: Site, vector: ir.Value) -> ir.Value:
-    builder = site.builder
+def _low_bits_as_exponent(codegen: CodegenContext, vector: ir.Value) -> ir.Value:
+    builder = codegen.builder
     return builder.bitcast(builder.shl(builder.bitcast(vector, WORDS), WORDS([23] * LANES)), FLOATS)
 
 
 @primitive(types.CPointer(types.int32))
-def _as_bits(site: Site, pointer: ir.Value) -> ir.Value:
-    return site.builder.bitcast(pointer, I32.as_pointer())
+def _as_bits(codegen: CodegenContext, pointer: ir.Value) -> ir.Value:
+    return codegen.builder.bitcast(pointer, I32.as_pointer())
 
 
 @routine
@@ -234,8 +234,8 @@ def peak_bits(row: Pointer, size: int) -> np.int32:
 
 
 def _define_operator(key: Any, instruction: str) -> None:
-    def emit(site: Site, *operands: ir.Value) -> ir.Value:
-        return getattr(site.builder, instruction)(*(spread(site.builder, each) for each in operands))
+    def emit(codegen: CodegenContext, *operands: ir.Value) -> ir.Value:
+        return getattr(codegen.builder, instruction)(*(spread(codegen.builder, each) for each in operands))
 
     define(key, lambda left, _right: VECTOR if left == VECTOR else None, emit, VECTOR, types.Any)
 

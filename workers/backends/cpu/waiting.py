@@ -8,7 +8,17 @@ So after one slow yield a waiter goes straight to sleep for a while.
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from workers.backends.cpu.jit import CACHE_LINE_BYTES, I32, I64, MACHINE, Pointer, Site, primitive, routine, shift
+from workers.backends.cpu.jit import (
+    CACHE_LINE_BYTES,
+    I32,
+    I64,
+    MACHINE,
+    CodegenContext,
+    Pointer,
+    primitive,
+    routine,
+    shift,
+)
 
 CACHE_LINE_WORDS = CACHE_LINE_BYTES // 8
 SLEEP_NS = 100_000_000
@@ -24,51 +34,51 @@ _TIMESPEC = ir.LiteralStructType([I64, I64])
 
 
 @primitive(types.int64)
-def atomic_load(site: Site, word: ir.Value) -> ir.Value:
-    return site.builder.load_atomic(word, "seq_cst", 8)
+def atomic_load(codegen: CodegenContext, word: ir.Value) -> ir.Value:
+    return codegen.builder.load_atomic(word, "seq_cst", 8)
 
 
 @primitive()
-def atomic_store(site: Site, word: ir.Value, value: ir.Value) -> None:
-    site.builder.store_atomic(value, word, "release", 8)
+def atomic_store(codegen: CodegenContext, word: ir.Value, value: ir.Value) -> None:
+    codegen.builder.store_atomic(value, word, "release", 8)
 
 
 @primitive(types.int64)
-def atomic_add(site: Site, word: ir.Value, amount: ir.Value) -> ir.Value:
+def atomic_add(codegen: CodegenContext, word: ir.Value, amount: ir.Value) -> ir.Value:
     """Add, and return the old value."""
-    return site.builder.atomic_rmw("add", word, amount, "seq_cst")
+    return codegen.builder.atomic_rmw("add", word, amount, "seq_cst")
 
 
 @primitive(types.boolean)
-def compare_and_swap(site: Site, word: ir.Value, old: ir.Value, new: ir.Value) -> ir.Value:
-    return site.builder.extract_value(site.builder.cmpxchg(word, old, new, "seq_cst"), 1)
+def compare_and_swap(codegen: CodegenContext, word: ir.Value, old: ir.Value, new: ir.Value) -> ir.Value:
+    return codegen.builder.extract_value(codegen.builder.cmpxchg(word, old, new, "seq_cst"), 1)
 
 
 @primitive()
-def _relax(site: Site) -> None:
+def _relax(codegen: CodegenContext) -> None:
     if MACHINE == "x86_64":
-        site.call("llvm.x86.sse2.pause", ir.VoidType())
+        codegen.call("llvm.x86.sse2.pause", ir.VoidType())
 
 
 @primitive()
-def _yield_core(site: Site) -> None:
-    site.call("sched_yield", I32)
+def _yield_core(codegen: CodegenContext) -> None:
+    codegen.call("sched_yield", I32)
 
 
 @primitive(types.int64)
-def now_ns(site: Site) -> ir.Value:
-    builder = site.builder
+def now_ns(codegen: CodegenContext) -> ir.Value:
+    builder = codegen.builder
     time = cgutils.alloca_once(builder, _TIMESPEC)
-    site.call("clock_gettime", I32, I32(_CLOCK_MONOTONIC), time)
+    codegen.call("clock_gettime", I32, I32(_CLOCK_MONOTONIC), time)
     seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(time), 2)
     return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
 
 @primitive()
-def _futex(site: Site, word: ir.Value, operation: ir.Value, value: ir.Value) -> None:
+def _futex(codegen: CodegenContext, word: ir.Value, operation: ir.Value, value: ir.Value) -> None:
     """The kernel compares the word's low half, which comes first on both machines."""
-    timeout = cgutils.alloca_once_value(site.builder, _TIMESPEC([0, SLEEP_NS]))
-    site.call("syscall", I64, I64(_SYS_FUTEX), word, operation, value, timeout, fixed=1)
+    timeout = cgutils.alloca_once_value(codegen.builder, _TIMESPEC([0, SLEEP_NS]))
+    codegen.call("syscall", I64, I64(_SYS_FUTEX), word, operation, value, timeout, fixed=1)
 
 
 @routine

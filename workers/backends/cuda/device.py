@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from engine_wire.faults.progress import Collective, Slot
+from engine_wire.faults.progress import Collective, ProgressSlot
 
 _SPIN_S = 0.1  # longer than most steps, whose end a sleep would notice late
 _SLEEP_S = 0.001
@@ -136,11 +136,11 @@ class Interpreter:
         return None
 
 
-class WaitingSlot(Slot):
+class SyncingProgressSlot(ProgressSlot):
     """For the reference kernels on a GPU. The host writes it, and so must not run ahead across a collective."""
 
-    def __init__(self, slot: Slot, device: Device) -> None:
-        super().__init__(slot.words)
+    def __init__(self, progress_slot: ProgressSlot, device: Device) -> None:
+        super().__init__(progress_slot.words)
         self._device = device
 
     def enter(self, collective: Collective, size: int) -> int:

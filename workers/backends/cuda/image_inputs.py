@@ -8,7 +8,7 @@ import torch
 from workers.backends.cuda.kernels.attention import Division, ImageInputs
 from workers.backends.cuda.kernels.tiling import NO_SPAN, SPAN_WORDS, Span, Tiling
 from workers.backends.cuda.staging import Staging
-from workers.models.cross_attention_mask import ImageShape, Sight, View
+from workers.models.cross_attention_mask import CrossAttentionMask, ImageShape, View
 
 
 class ImageExtent(NamedTuple):
@@ -34,16 +34,16 @@ class StepImages:
         }
         self._staging = Staging(capacities, place)
 
-    def stage(self, sight: Sight, lengths: list[int], num_padding: int) -> ImageExtent:
+    def stage(self, mask: CrossAttentionMask, lengths: list[int], num_padding: int) -> ImageExtent:
         """`lengths` is each row's number of tokens."""
         tiling, staging = self._tiling, self._staging
-        table_starts = [0, *itertools.accumulate(map(len, sight.tables))]
-        fill_starts = itertools.accumulate((len(view.fills) for view in sight.views), initial=0)
-        piece_length = tiling.length_for(sum(len(self._keys(view)) for view in sight.views if lengths[view.row] == 1))
+        table_starts = [0, *itertools.accumulate(map(len, mask.tables))]
+        fill_starts = itertools.accumulate((len(view.fills) for view in mask.views), initial=0)
+        piece_length = tiling.length_for(sum(len(self._keys(view)) for view in mask.views if lengths[view.row] == 1))
         tiles: list[Span] = []
         pieces: list[Span] = []
         counts = [0] * (len(lengths) + num_padding)
-        for view, fill_start in zip(sight.views, fill_starts, strict=False):
+        for view, fill_start in zip(mask.views, fill_starts, strict=False):
             keys, places = self._keys(view), (fill_start, table_starts[view.row])
             if lengths[view.row] == 1:
                 starts = keys[::piece_length]
@@ -59,12 +59,12 @@ class StepImages:
                     )
         if pieces:
             pieces += [NO_SPAN] * (tiling.max_pieces(len(counts)) - len(pieces))
-        staging.put("exposures", sight.exposures.tolist(), [0] * num_padding)
+        staging.put("exposures", mask.exposures.tolist(), [0] * num_padding)
         staging.put("piece_edges", itertools.accumulate(counts, initial=0))
         staging.put("tiles", *tiles)
         staging.put("pieces", *pieces)
-        staging.put("block_ids", *sight.tables)
-        staging.put("fills", *(view.fills for view in sight.views))
+        staging.put("block_ids", *mask.tables)
+        staging.put("fills", *(view.fills for view in mask.views))
         staging.upload()
         return ImageExtent(len(tiles), len(pieces))
 

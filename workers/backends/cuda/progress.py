@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
 from engine_wire.faults import progress
-from engine_wire.faults.progress import Collective, Slot
+from engine_wire.faults.progress import Collective, ProgressSlot
 from workers.backends.cuda.device import Device
 
 _LAYER, _WAITED_NS = map(tl.constexpr, (progress.LAYER, progress.WAITED_NS))
@@ -26,10 +26,10 @@ _NUMBER, _SINCE_NS, _TOTAL_NS = map(tl.constexpr, range(3))
 _HAS_CLOCK = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
-class StreamSlot(Slot):
-    def __init__(self, slot: Slot, device: Device) -> None:
-        super().__init__(slot.words)
-        self._shared = device.share(slot.words)
+class StreamProgressSlot(ProgressSlot):
+    def __init__(self, progress_slot: ProgressSlot, device: Device) -> None:
+        super().__init__(progress_slot.words)
+        self._shared = device.share(progress_slot.words)
         self._own = torch.zeros(3, dtype=torch.int64, device=device.place)
         self._layer = 0
         clock = torch.zeros(1, dtype=torch.int64, device=device.place)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import triton
 
 from engine_wire.faults.injection import PlannedFault
-from engine_wire.messages.rank_messages import Move, Row, StepPlan
+from engine_wire.messages.rank_messages import BlockCopy, Row, StepPlan
 from engine_wire.model.sharding import split
 from engine_wire.model.spec import ITEM_BYTES
 from workers.backends.cuda.device import Device, Work
@@ -22,9 +22,9 @@ from workers.layers import RankContext, StepContext
 from workers.layers.rotary import Rotary
 from workers.models.cross_attention_mask import ImageShape
 from workers.models.decoder import Decoder
-from workers.models.vision import Scene, load_vision
+from workers.models.vision import MultimodalBatch, load_vision
 from workers.runner.injection import injected
-from workers.runner.lora_slots import AdapterSlots, has_adapters
+from workers.runner.lora_slots import LoraSlots, has_adapters
 from workers.runner.model_runner import Share
 from workers.runner.scoring import score_prompts
 from workers.sampling.sampler import SequenceSampler
@@ -34,13 +34,13 @@ _GRAPH_BYTES_PER_LAYER = 2**18  # the driver's own, for the nodes of one graph
 
 class GpuRunner:
     def __init__(self, context: RankContext, device: Device, adapters_fd: int, *, use_graphs: bool) -> None:
-        config, spec, slot = context.config, context.shard.spec, context.slot
-        triton.knobs.runtime.jit_post_compile_hook = lambda **_: slot.count_work()
+        config, spec, progress_slot = context.config, context.shard.spec, context.progress_slot
+        triton.knobs.runtime.jit_post_compile_hook = lambda **_: progress_slot.count_work()
         self._context = context
         self._device = device
         self._utilization = config.gpu_memory_utilization
         self._model = Decoder(context)
-        self._adapters = AdapterSlots(context, self._model.low_ranks(), adapters_fd)
+        self._adapters = LoraSlots(context, self._model.low_ranks(), adapters_fd)
         self._vision = load_vision(context, self._model)
         # A step without adapters, or without images to attend to, skips their kernels. No model has both.
         self._modes = [True, False] if config.enable_lora or spec.cross_layers else [False]
@@ -67,8 +67,8 @@ class GpuRunner:
         self._allocate(1, 0)
         self._sampler.warm_up()
         for mode in self._modes:
-            self._rehearse([len(run) for run in split(limits.num_tokens, limits.num_rows)], mode)
-        decode_bytes = self._device.peak_bytes(lambda: self._rehearse([1] * limits.num_rows, self._modes[0]))
+            self._warm_up([len(run) for run in split(limits.num_tokens, limits.num_rows)], mode)
+        decode_bytes = self._device.peak_bytes(lambda: self._warm_up([1] * limits.num_rows, self._modes[0]))
         spare_bytes = self._device.spare_bytes(self._utilization)
         if spare_bytes is None or not self._graph_sizes:
             return spare_bytes
@@ -79,31 +79,35 @@ class GpuRunner:
     def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
         """Then compile and capture all that a step can need, for the addresses of this cache."""
         self._allocate(num_blocks, num_swap_blocks)
-        self.move_blocks([Move(0, 0)])
+        self.copy_blocks([BlockCopy(0, 0)])
         for mode in self._modes:
-            self._rehearse([min(2, self._limits.num_tokens)], mode)
+            self._warm_up([min(2, self._limits.num_tokens)], mode)
             for size in reversed(self._graph_sizes or [1]):  # the smaller ones fit in the memory of the largest
-                launch = self._rehearse([1] * size, mode)
+                launch = self._warm_up([1] * size, mode)
                 if self._graph_sizes:
                     self._graphs[size, mode] = self._device.capture(launch)
 
-    def move_blocks(self, moves: Iterable[Move]) -> None:
+    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
         """They are queued on the stream, ahead of the step."""
-        self._context.kernels.move_blocks(moves)
+        self._context.kernels.copy_blocks(block_copies)
 
     def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
-        context, slot, waited_ns = self._context, self._context.slot, self._context.slot.waited_ns
+        context, progress_slot, waited_ns = (
+            self._context,
+            self._context.progress_slot,
+            self._context.progress_slot.waited_ns,
+        )
         faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
         with self._device.timing(), self._waiting_on_error():  # the host's clock would count its work on the samplers
-            scene = self._vision.take_in(plan.rows, faults, self._caches)
-            hidden = self._queue_model(plan, scene, faults, samplers) if scene.rows else None
-        if not (rows := scene.rows):
+            mm_batch = self._vision.encode_images(plan.rows, faults, self._caches)
+            hidden = self._queue_model(plan, mm_batch, faults, samplers) if mm_batch.rows else None
+        if not (rows := mm_batch.rows):
             self._device.wait()
             return Share({}, 0.0, {})
-        self._sampler.finish(rows, samplers, slot.count_work)
+        self._sampler.finish(rows, samplers, progress_slot.count_work)
         self._device.wait()
-        busy_s = self._device.timed_s() - (slot.waited_ns - waited_ns) / 1e9
-        samples = self._sampler.collect(rows, samplers, slot.count_work)
+        busy_s = self._device.timed_s() - (progress_slot.waited_ns - waited_ns) / 1e9
+        samples = self._sampler.collect(rows, samplers, progress_slot.count_work)
         scores = score_prompts(context, self._model.head, self._to_host, hidden, rows, samplers, samples)
         return Share(samples, busy_s, scores)
 
@@ -112,21 +116,25 @@ class GpuRunner:
         planes = self._context.kernels.allocate_cache(self._shape, num_planes, num_blocks, num_swap_blocks)
         self._caches = self._model.caches_in(planes)
         with self._waiting_on_error():
-            self._vision.rehearse(self._caches)
+            self._vision.warm_up(self._caches)
 
     def _queue_model(
-        self, plan: StepPlan, scene: Scene, faults: Sequence[PlannedFault], samplers: Sequence[SequenceSampler]
+        self,
+        plan: StepPlan,
+        mm_batch: MultimodalBatch,
+        faults: Sequence[PlannedFault],
+        samplers: Sequence[SequenceSampler],
     ) -> Tensor | None:
-        rows = scene.rows
+        rows = mm_batch.rows
         # A graph keeps no hidden states, and runs no Python that a fault could strike. If one rank skips it, all must.
-        needs_python = plan.faults or scene.inserts or any(row.scored for row in rows)
+        needs_python = plan.faults or mm_batch.inserts or any(row.scored for row in rows)
         with_adapters = has_adapters(rows)
         if not needs_python and (size := size_for(rows, self._graph_sizes)):
-            self._stage(scene, samplers, with_adapters, size - len(rows))
-            self._graphs[size, with_adapters or scene.sight is not None]()
+            self._stage(mm_batch, samplers, with_adapters, size - len(rows))
+            self._graphs[size, with_adapters or mm_batch.mask is not None]()
             return None
         with injected(faults, self._model.layers, [len(row.token_ids) for row in plan.rows], self._context.collectives):
-            return self._stage(scene, samplers, with_adapters)()
+            return self._stage(mm_batch, samplers, with_adapters)()
 
     def _to_host(self, x: Tensor) -> HostFloats:
         self._device.wait()  # the copy would wait too, but with no deadline
@@ -134,21 +142,21 @@ class GpuRunner:
         return floats
 
     def _stage(
-        self, scene: Scene, samplers: Sequence[SequenceSampler], with_adapters: bool, num_padding: int = 0
+        self, mm_batch: MultimodalBatch, samplers: Sequence[SequenceSampler], with_adapters: bool, num_padding: int = 0
     ) -> Work:
         """Queue the inputs, and return what launches the kernels."""
-        rows, sight = scene.rows, scene.sight
+        rows, mask = mm_batch.rows, mm_batch.mask
         self._sampler.stage(rows, samplers, num_padding)
         tiles = self._adapters.tiles_for(rows, num_padding) if with_adapters else []
-        seen = self._images.stage(sight, [len(row.token_ids) for row in rows], num_padding) if sight else None
-        return functools.partial(self._launch, scene, self._inputs.stage(rows, num_padding, tiles), seen)
+        seen = self._images.stage(mask, [len(row.token_ids) for row in rows], num_padding) if mask else None
+        return functools.partial(self._launch, mm_batch, self._inputs.stage(rows, num_padding, tiles), seen)
 
-    def _launch(self, scene: Scene, extent: Extent, seen: ImageExtent | None) -> Tensor:
+    def _launch(self, mm_batch: MultimodalBatch, extent: Extent, seen: ImageExtent | None) -> Tensor:
         """Return the last hidden states."""
         model, inputs = self._model, self._inputs.for_attention(extent)
         images = self._images.for_attention(seen, inputs.division) if seen else None
         step, last_tokens = StepContext(inputs, self._inputs.adapter_tiles(extent), images), inputs.division.last_tokens
-        embeddings = scene.insert_into(model.embedding.embed(self._inputs.token_ids(extent)))
+        embeddings = mm_batch.insert_into(model.embedding.embed(self._inputs.token_ids(extent)))
         hidden = model.forward(embeddings, self._caches, step)
         last = hidden.index_select(0, last_tokens)
         if extent.num_tiles:  # under a window, a NaN that a chunk has stored need not reach its last token
@@ -167,15 +175,15 @@ class GpuRunner:
                 self._device.wait()
             raise
 
-    def _rehearse(self, lengths: Sequence[int], mode: bool) -> Work:
+    def _warm_up(self, lengths: Sequence[int], mode: bool) -> Work:
         """A step of rows with these many tokens, all in block 0, before any request owns it."""
         config, size = self._context.config, self._shape.block_size
         image_blocks = self._context.shard.spec.blocks_per_image(size) if mode else 0
         attended = ((0, 1),) if image_blocks else ()
         rows = [Row("", 0, (0,) * n, (0,) * (image_blocks + -(-n // size)), attended=attended) for n in lengths]
-        launch = self._stage(self._vision.take_in(rows, (), self._caches), (), mode and config.enable_lora)
+        launch = self._stage(self._vision.encode_images(rows, (), self._caches), (), mode and config.enable_lora)
         with self._waiting_on_error():
             launch()
         self._device.wait()
-        self._context.slot.count_work()
+        self._context.progress_slot.count_work()
         return launch

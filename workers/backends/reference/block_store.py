@@ -2,7 +2,7 @@
 
 import torch
 
-from engine_wire.messages.rank_messages import Move
+from engine_wire.messages.rank_messages import BlockCopy
 from workers.backends.kernels import AttentionShape
 
 # A power of two, to which torch would round up pinned memory anyway.
@@ -21,12 +21,12 @@ class BlockStore:
         self._blocks_per_slab = max(1, _SLAB_BYTES // self._blocks[0].nbytes)
         self._slabs: dict[int, torch.Tensor] = {}
 
-    def is_within_cache(self, move: Move) -> bool:
-        return max(move.source, move.target) < len(self._blocks)
+    def is_within_cache(self, block_copy: BlockCopy) -> bool:
+        return max(block_copy.source, block_copy.target) < len(self._blocks)
 
-    def move(self, move: Move) -> None:
+    def block_copy(self, block_copy: BlockCopy) -> None:
         """On a GPU it is queued on the stream. The host never reads swap space, so it need not wait."""
-        self._block(move.target).copy_(self._block(move.source), non_blocking=True)
+        self._block(block_copy.target).copy_(self._block(block_copy.source), non_blocking=True)
 
     def _block(self, block_id: int) -> torch.Tensor:
         blocks = self._blocks

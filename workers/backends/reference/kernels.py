@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from engine_wire.messages.rank_messages import Move
+from engine_wire.messages.rank_messages import BlockCopy
 from engine_wire.model.spec import DType
 from workers.backends.kernels import FP8_MAX, AttentionShape, HostFloats
 from workers.backends.reference.block_store import BlockStore, image_places
 from workers.backends.reference.torch_encoder import TorchEncoder
 from workers.backends.reference.torch_weights import Int8Matrix, TorchLoraStack, as_tensor
-from workers.models.cross_attention_mask import Exposure, Sight
+from workers.models.cross_attention_mask import CrossAttentionMask, Exposure
 from workers.runner.batch import Batch
 from workers.weights.checkpoint import INT8_PEAK, ZERO_ROW_SCALE, Weight
 
@@ -79,9 +79,9 @@ class ReferenceKernels(TorchEncoder):
         self._store = BlockStore(shape, num_planes, num_blocks, self._cache_dtype, self._device)
         return self._store.slots
 
-    def move_blocks(self, moves: Iterable[Move]) -> None:
-        for move in moves:
-            self._store.move(move)
+    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
+        for block_copy in block_copies:
+            self._store.block_copy(block_copy)
 
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: HostFloats, sin: HostFloats
@@ -101,14 +101,14 @@ class ReferenceKernels(TorchEncoder):
             shape, spans, torch.cat(new_slots), self.from_host(cos)[:, None], self.from_host(sin)[:, None]
         )
 
-    def prepare_images(self, shape: AttentionShape, sight: Sight) -> _ImageInputs:
-        views, num_blocks = [], sight.shape.blocks
-        for row, first, count, fills in sight.views:
-            tables = torch.tensor(sight.tables[row], device=self._device).view(-1, num_blocks)
+    def prepare_images(self, shape: AttentionShape, mask: CrossAttentionMask) -> _ImageInputs:
+        views, num_blocks = [], mask.shape.blocks
+        for row, first, count, fills in mask.views:
+            tables = torch.tensor(mask.tables[row], device=self._device).view(-1, num_blocks)
             places = [image_places(table, shape.block_size, fill) for table, fill in zip(tables, fills, strict=True)]
             planes, slots = map(torch.cat, zip(*places, strict=True))
             views.append((slice(first, first + count), planes, slots))
-        return _ImageInputs(shape, views, torch.from_numpy(sight.exposures).to(self._device))
+        return _ImageInputs(shape, views, torch.from_numpy(mask.exposures).to(self._device))
 
     def prepare_tiles(self, tiles: Sequence[tuple[int, int, int]]) -> Sequence[tuple[int, int, int]]:
         return tiles
@@ -157,28 +157,30 @@ class ReferenceKernels(TorchEncoder):
         return functional.silu(out.chunk(2, 1)[0]) * out.chunk(2, 1)[1] if gated else out
 
     def shrink(self, x: torch.Tensor, stack: TorchLoraStack, tiles: Sequence[tuple[int, int, int]]) -> torch.Tensor:
-        shape, ranks = stack.shape, stack.ranks.tolist()
+        shape, lora_ranks = stack.shape, stack.lora_ranks.tolist()
         low = x.new_zeros((len(x), len(shape.part_sizes), shape.max_rank), dtype=torch.float32)
         for slot, first, count in tiles:
             own = x[first : first + count, shape.inputs.start : shape.inputs.stop]
-            for part, rank in enumerate(ranks[slot]):
-                if rank:
-                    low[first : first + count, part, :rank] = (
-                        own @ stack.a[slot, part, :rank].T * stack.scales[slot, part]
+            for part, lora_rank in enumerate(lora_ranks[slot]):
+                if lora_rank:
+                    low[first : first + count, part, :lora_rank] = (
+                        own @ stack.a[slot, part, :lora_rank].T * stack.scales[slot, part]
                     )
         return low.flatten(1)
 
     def expand(
         self, low: torch.Tensor, stack: TorchLoraStack, tiles: Sequence[tuple[int, int, int]], bias: _Optional
     ) -> torch.Tensor:
-        shape, ranks = stack.shape, stack.ranks.tolist()
+        shape, lora_ranks = stack.shape, stack.lora_ranks.tolist()
         out = low.new_zeros((len(low), shape.width), dtype=self._dtype)
         for slot, first, count in tiles:
             own = low[first : first + count].view(count, -1, shape.max_rank).to(self._dtype)
-            for part, (rank, start, stop) in enumerate(zip(ranks[slot], shape.edges, shape.edges[1:], strict=False)):
-                if rank:
-                    b = stack.b[slot, start - shape.first_output : stop - shape.first_output, :rank]
-                    out[first : first + count, start:stop] = own[:, part, :rank] @ b.T
+            for part, (lora_rank, start, stop) in enumerate(
+                zip(lora_ranks[slot], shape.edges, shape.edges[1:], strict=False)
+            ):
+                if lora_rank:
+                    b = stack.b[slot, start - shape.first_output : stop - shape.first_output, :lora_rank]
+                    out[first : first + count, start:stop] = own[:, part, :lora_rank] @ b.T
         return out if bias is None else out + bias
 
     def attention(

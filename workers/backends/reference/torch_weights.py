@@ -24,16 +24,16 @@ class TorchLoraStack:
         self.shape = shape
         self.a = torch.empty((slots, parts, shape.max_rank, len(shape.inputs)), dtype=dtype, device=device)
         self.b = torch.empty((slots, sum(shape.part_sizes), shape.max_rank), dtype=dtype, device=device)
-        self.ranks = torch.zeros((slots + 1, parts), dtype=torch.int32, device=device)
+        self.lora_ranks = torch.zeros((slots + 1, parts), dtype=torch.int32, device=device)
         self.scales = torch.zeros((slots + 1, parts), dtype=torch.float32, device=device)
         self.edges = torch.tensor(shape.edges, dtype=torch.int32, device=device)
 
     def fill(self, slot: int, part: int, a: NDArray[Any], b: NDArray[Any], scale: float) -> None:
-        rank, first = len(a), sum(self.shape.part_sizes[:part])
-        self.ranks[slot, part], self.scales[slot, part] = rank, scale
-        if rank:
-            self.a[slot, part, :rank].copy_(as_tensor(a))
-            self.b[slot, first : first + len(b), :rank].copy_(as_tensor(b))
+        lora_rank, first = len(a), sum(self.shape.part_sizes[:part])
+        self.lora_ranks[slot, part], self.scales[slot, part] = lora_rank, scale
+        if lora_rank:
+            self.a[slot, part, :lora_rank].copy_(as_tensor(a))
+            self.b[slot, first : first + len(b), :lora_rank].copy_(as_tensor(b))
 
 
 class TorchLoader:

@@ -11,7 +11,7 @@ from engine_wire.model.images import Image, VisionSpec
 from workers.backends.kernels import AttentionShape, LayerCache, Tensor
 from workers.layers import RankContext
 from workers.layers.cross_attention import CrossAttentionLayer
-from workers.models.cross_attention_mask import ImageShape, Sight
+from workers.models.cross_attention_mask import CrossAttentionMask, ImageShape
 from workers.models.decoder import Decoder
 from workers.models.vision.idefics3 import Idefics3Encoder
 from workers.models.vision.mllama import MllamaEncoder
@@ -21,12 +21,12 @@ from workers.weights.checkpoint import Checkpoint
 Faults = Sequence[PlannedFault]
 
 
-class Scene(NamedTuple):
+class MultimodalBatch(NamedTuple):
     """What is left for the decoder."""
 
     rows: Sequence[Row]  # those with tokens, and with only the blocks of tokens
     inserts: Sequence[tuple[slice, Tensor]] = ()  # tokens of the step, and what replaces their embeddings
-    sight: Sight | None = None
+    mask: CrossAttentionMask | None = None
 
     def insert_into(self, embeddings: Tensor) -> Tensor:
         for tokens, vectors in self.inserts:
@@ -35,10 +35,10 @@ class Scene(NamedTuple):
 
 
 class Vision(Protocol):
-    def take_in(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> Scene:
+    def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
         """It must see every plan. `faults` are this rank's."""
 
-    def rehearse(self, caches: Sequence[LayerCache]) -> None:
+    def warm_up(self, caches: Sequence[LayerCache]) -> None:
         """Encode an image, and store anything of it in block 0."""
 
 
@@ -49,17 +49,17 @@ def load_vision(context: RankContext, model: Decoder) -> Vision:
 
 
 class _NoImages:
-    def take_in(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> Scene:
-        return Scene(rows)
+    def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
+        return MultimodalBatch(rows)
 
-    def rehearse(self, caches: Sequence[LayerCache]) -> None:
+    def warm_up(self, caches: Sequence[LayerCache]) -> None:
         pass
 
 
 class _Encoding:
     def __init__(self, context: RankContext, vision: VisionSpec) -> None:
         spec = context.shard.spec
-        checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.slot.count_work)
+        checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.progress_slot.count_work)
         self._context, self._vision = context, vision
         self._encoder = (MllamaEncoder if vision.family == "mllama" else Idefics3Encoder)(context, vision, checkpoint)
         checkpoint.close()
@@ -72,7 +72,7 @@ class _Encoding:
         context, own = self._context, [replace(each, rows=(0,)) for each in faults if row_index in each.rows]
         with injected(own, self._encoder.layers, [self._vision.vectors_per_image], context.collectives):
             vectors = self._encoder.encode(image)
-        context.slot.set_layer(0)
+        context.progress_slot.set_layer(0)
         return vectors
 
 
@@ -81,7 +81,7 @@ class _InlineImages:
         self._kernels, self._encoding = context.kernels, _Encoding(context, vision)
         self._held: dict[tuple[str, int], dict[int, Tensor]] = {}  # by sequence and position, from the last plan
 
-    def take_in(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> Scene:
+    def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
         before, self._held = self._held, {}
         inserts, end_in_step = [], 0
         for index, row in enumerate(rows):
@@ -95,9 +95,9 @@ class _InlineImages:
                 if start < end:
                     inserts.append((slice(shift + start, shift + end), vectors[start - position : end - position]))
                     self._held.setdefault(sequence, {})[position] = vectors
-        return Scene(rows, inserts)
+        return MultimodalBatch(rows, inserts)
 
-    def rehearse(self, caches: Sequence[LayerCache]) -> None:
+    def warm_up(self, caches: Sequence[LayerCache]) -> None:
         self._encoding.run(self._encoding.blank())
 
 
@@ -108,7 +108,7 @@ class _AttendedImages:
         self._shape = ImageShape.of(context.shard.spec, context.config.block_size)
         self._layers = {i: layer for i, layer in enumerate(model.layers) if isinstance(layer, CrossAttentionLayer)}
 
-    def take_in(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> Scene:
+    def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
         num_blocks, vision = self._shape.blocks, self._vision
         for index, row in enumerate(rows):
             for image in row.images:
@@ -116,13 +116,13 @@ class _AttendedImages:
                 self._store(self._encoding.run(image, faults, index), caches, row.block_ids[first : first + num_blocks])
         rows = [row for row in rows if row.token_ids]
         if not any(row.attended for row in rows):
-            return Scene(rows)
-        sight = Sight.of(rows, self._shape, vision.vectors_per_tile, vision.max_tiles)
-        return Scene(
-            [replace(row, block_ids=row.block_ids[len(row.attended) * num_blocks :]) for row in rows], (), sight
+            return MultimodalBatch(rows)
+        mask = CrossAttentionMask.of(rows, self._shape, vision.vectors_per_tile, vision.max_tiles)
+        return MultimodalBatch(
+            [replace(row, block_ids=row.block_ids[len(row.attended) * num_blocks :]) for row in rows], (), mask
         )
 
-    def rehearse(self, caches: Sequence[LayerCache]) -> None:
+    def warm_up(self, caches: Sequence[LayerCache]) -> None:
         self._store(self._encoding.run(self._encoding.blank()), caches, [0] * self._shape.blocks)
 
     def _store(self, vectors: Tensor, caches: Sequence[LayerCache], block_ids: Sequence[int]) -> None:

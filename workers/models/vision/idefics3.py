@@ -15,7 +15,7 @@ _STYLE = LayerStyle("layer_norm1", "out_proj", "layer_norm2", has_attention_bias
 class Idefics3Encoder:
     def __init__(self, context: RankContext, vision: VisionSpec, checkpoint: Checkpoint) -> None:
         kernels, size, merged = context.kernels, vision.hidden_size, vision.merged_side
-        self._kernels, self._slot, self._vision = kernels, context.slot, vision
+        self._kernels, self._progress_slot, self._vision = kernels, context.progress_slot, vision
         # Attention ignores order, so the patches of each square are neighbours from the start.
         squares = np.arange(vision.side**2).reshape(-1, merged, vision.side // merged, merged)
         self._order = squares.transpose(0, 2, 1, 3).ravel()
@@ -41,6 +41,6 @@ class Idefics3Encoder:
         x = kernels.linear(kernels.from_host(patches), self._patch_matrix, self._patch_bias)
         x += self._places
         for index, layer in enumerate(self.layers):
-            self._slot.set_layer(~index)
+            self._progress_slot.set_layer(~index)
             layer.forward(x, len(x))
         return kernels.linear(self._norm.forward(x).reshape(len(x) // self._vision.merged_side**2, -1), self._projector)

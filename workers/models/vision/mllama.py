@@ -24,7 +24,7 @@ _OUTER_NORM_EPS = 1e-5
 class MllamaEncoder:
     def __init__(self, context: RankContext, vision: VisionSpec, checkpoint: Checkpoint) -> None:
         kernels, size = context.kernels, vision.hidden_size
-        self._kernels, self._slot, self._vision = kernels, context.slot, vision
+        self._kernels, self._progress_slot, self._vision = kernels, context.progress_slot, vision
         self._patch_matrix = load_patch_matrix(context, vision, checkpoint, f"{_PREFIX}.patch_embedding")
         grids = [_Embeddings(vision, checkpoint, grid) for grid in range(len(vision.grids))]
         self._places = [kernels.load_vector(each.before_layers()) for each in grids]
@@ -55,7 +55,7 @@ class MllamaEncoder:
         x[num_kept:] = 0
         projected = self._bias
         for index, layer in enumerate(self.layers):
-            self._slot.set_layer(~index)
+            self._progress_slot.set_layer(~index)
             if index == self._num_plain:
                 x = self._middle_norm.forward(x)
                 for part in (x[:num_kept], x[num_kept:]):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.nn import functional
 
-from engine_wire.messages.rank_messages import Move
+from engine_wire.messages.rank_messages import BlockCopy
 from engine_wire.model.spec import DType
 from workers.backends.cuda.kernels import attention, blocks, gate, int8, lora, norm, rotary
 from workers.backends.cuda.kernels.attention import AttentionInputs, ImageInputs
@@ -32,13 +32,13 @@ class TritonKernels(TorchEncoder):
         self._store = BlockStore(shape, num_planes, num_blocks, self._dtype, self._device)
         return self._store.slots
 
-    def move_blocks(self, moves: Iterable[Move]) -> None:
-        for is_within_cache, run in itertools.groupby(moves, self._store.is_within_cache):
+    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
+        for is_within_cache, run in itertools.groupby(block_copies, self._store.is_within_cache):
             if is_within_cache:
                 blocks.copy_blocks(self._store.halves, list(run))
             else:
-                for move in run:
-                    self._store.move(move)
+                for block_copy in run:
+                    self._store.block_copy(block_copy)
 
     def embed(self, table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         inside = indices.clamp(0, len(table) - 1)

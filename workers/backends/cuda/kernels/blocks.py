@@ -6,25 +6,31 @@ import torch
 import triton
 import triton.language as tl
 
-from engine_wire.messages.rank_messages import Move
+from engine_wire.messages.rank_messages import BlockCopy
 
 _WIDTH = 2048
 
 
-def copy_blocks(planes: torch.Tensor, moves: Sequence[Move]) -> None:
+def copy_blocks(planes: torch.Tensor, block_copies: Sequence[BlockCopy]) -> None:
     """`planes` is [planes, blocks, size]. A move may read what an earlier one wrote."""
     num_planes, _, size = planes.shape
     # torch lends this pinned memory to no one else until the stream has read it.
-    pairs = torch.tensor([(move.source, move.target) for move in moves], dtype=torch.int64, pin_memory=planes.is_cuda)
+    pairs = torch.tensor(
+        [(block_copy.source, block_copy.target) for block_copy in block_copies],
+        dtype=torch.int64,
+        pin_memory=planes.is_cuda,
+    )
     pairs = pairs.to(planes.device, non_blocking=True)
-    _copy_blocks[(triton.cdiv(size, _WIDTH), num_planes)](planes, pairs, len(moves), planes.stride(0), size, _WIDTH)
+    _copy_blocks[(triton.cdiv(size, _WIDTH), num_planes)](
+        planes, pairs, len(block_copies), planes.stride(0), size, _WIDTH
+    )
 
 
-@triton.jit(do_not_specialize=["num_moves"])
+@triton.jit(do_not_specialize=["num_copies"])
 def _copy_blocks(
     planes: tl.tensor,
     pairs: tl.tensor,
-    num_moves: tl.int32,
+    num_copies: tl.int32,
     plane_size: tl.int64,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -32,7 +38,7 @@ def _copy_blocks(
     """A program has the same part of every block, so the moves keep their order."""
     offsets = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     part = planes + tl.program_id(1).to(tl.int64) * plane_size + offsets
-    for index in range(num_moves):
+    for index in range(num_copies):
         source, target = tl.load(pairs + 2 * index), tl.load(pairs + 2 * index + 1)
         tl.store(part + target * SIZE, tl.load(part + source * SIZE, offsets < SIZE), offsets < SIZE)
         tl.debug_barrier()

@@ -18,7 +18,7 @@ def shrink(x: torch.Tensor, stack: TorchLoraStack, tiles: torch.Tensor) -> torch
     partial = x.new_empty((len(x), num_splits, num_parts * max_rank), dtype=torch.float32)
     grid = len(tiles), num_parts * triton.cdiv(max_rank, _RANKS.value), num_splits
     sizes = x.shape[1], stack.shape.inputs.start, depth, num_parts, max_rank
-    _shrink[grid](tiles, x, stack.a, stack.ranks, stack.scales, partial, *sizes)
+    _shrink[grid](tiles, x, stack.a, stack.lora_ranks, stack.scales, partial, *sizes)
     return partial.sum(1)
 
 
@@ -27,7 +27,7 @@ def expand(low: torch.Tensor, stack: TorchLoraStack, tiles: torch.Tensor, bias: 
     out = stack.b.new_empty((len(low), shape.width))
     sizes = shape.width, shape.first_output, stack.b.shape[1], len(shape.part_sizes), shape.max_rank
     grid = len(tiles), triton.cdiv(shape.width, _OUTPUTS.value)
-    _expand[grid](tiles, low, stack.b, stack.ranks, stack.edges, bias, out, *sizes)
+    _expand[grid](tiles, low, stack.b, stack.lora_ranks, stack.edges, bias, out, *sizes)
     return out
 
 
@@ -43,7 +43,7 @@ def _shrink(
     tiles: tl.tensor,
     x: tl.tensor,
     a: tl.tensor,
-    ranks: tl.tensor,
+    lora_ranks: tl.tensor,
     scales: tl.tensor,
     partial: tl.tensor,
     STRIDE: tl.constexpr,
@@ -56,15 +56,15 @@ def _shrink(
     if count == 0:
         return
     part, first_row, split = tl.program_id(1) % PARTS, tl.program_id(1) // PARTS * _RANKS, tl.program_id(2)
-    rank, rows = tl.load(ranks + slot * PARTS + part), first_row + tl.arange(0, _RANKS)[None, :]
+    lora_rank, rows = tl.load(lora_ranks + slot * PARTS + part), first_row + tl.arange(0, _RANKS)[None, :]
     sums = tl.zeros([_TOKENS, _RANKS], tl.float32)
-    if first_row < rank:
+    if first_row < lora_rank:
         own = a + ((slot * PARTS + part) * MAX_RANK + rows) * DEPTH
         for start in range(split * _SPLIT_INPUTS, tl.minimum(DEPTH, (split + 1) * _SPLIT_INPUTS), _INPUTS):
             inputs = start + tl.arange(0, _INPUTS)
             inside = inputs < DEPTH
             left = tl.load(x + tokens * STRIDE + FIRST_INPUT + inputs[None, :], is_token & inside[None, :], other=0.0)
-            right = tl.load(own + inputs[:, None], (rows < rank) & inside[:, None], other=0.0)
+            right = tl.load(own + inputs[:, None], (rows < lora_rank) & inside[:, None], other=0.0)
             sums = tl.dot(left, right, sums, input_precision="ieee")
         sums *= tl.load(scales + slot * PARTS + part)
     at = ((tokens * tl.num_programs(2) + split) * PARTS + part) * MAX_RANK + rows
@@ -76,7 +76,7 @@ def _expand(
     tiles: tl.tensor,
     low: tl.tensor,
     b: tl.tensor,
-    ranks: tl.tensor,
+    lora_ranks: tl.tensor,
     edges: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -95,10 +95,10 @@ def _expand(
     sums = tl.zeros([_TOKENS, _OUTPUTS], tl.float32)
     for part in tl.static_range(PARTS):
         start, stop = tl.load(edges + part), tl.load(edges + part + 1)
-        rank = tl.where((start < first + _OUTPUTS) & (first < stop), tl.load(ranks + slot * PARTS + part), 0)
-        for first_row in range(0, rank, _RANKS):
+        lora_rank = tl.where((start < first + _OUTPUTS) & (first < stop), tl.load(lora_ranks + slot * PARTS + part), 0)
+        for first_row in range(0, lora_rank, _RANKS):
             rows = first_row + tl.arange(0, _RANKS)
-            inside = rows < rank
+            inside = rows < lora_rank
             left = tl.load(
                 low + (tokens * PARTS + part) * MAX_RANK + rows[None, :], is_token & inside[None, :], other=0.0
             )

@@ -15,7 +15,7 @@ from engine_wire.options.sampling_params import SamplingParams
 from workers.backends.cuda.mirror import Mirror
 from workers.backends.cuda.sampling import chains, plain
 from workers.backends.cuda.sampling.programs import Programs
-from workers.sampling.chain import Turn, uniform
+from workers.sampling.chain import SamplingContext, uniform
 from workers.sampling.sampler import RequestSampler, SequenceSampler, contained, not_finite, within_budget
 
 _NO_LOGPROBS = -1
@@ -39,7 +39,7 @@ class DeviceSampler:
         # By row of the step. A row that has been put off is in none of them.
         self._places_aside: dict[int, int] = {}
         self._drawn: list[int] = []
-        self._for_host: dict[int, Turn] = {}
+        self._for_host: dict[int, SamplingContext] = {}
         self._refused: dict[int, Sample | str] = {}
 
     def warm_up(self) -> None:
@@ -56,7 +56,7 @@ class DeviceSampler:
             if not rows[index].samples:
                 orders[index] = _CHECK_ONLY
             elif (request := samplers[index].request).chain.is_plain:
-                orders[index] = self._order(rows[index], request.briefing.params)
+                orders[index] = self._order(rows[index], request.metadata.params)
                 self._drawn.append(index)
             else:
                 place = self._places_aside[index] = len(self._places_aside)
@@ -91,10 +91,10 @@ class DeviceSampler:
             if self._results.host[index, 0] == plain.NOT_FINITE
         }
         samples: dict[int, Sample | str] = {}
-        for index, turn in self._for_host.items():
+        for index, context in self._for_host.items():
             if index not in failed:
                 logits = self._aside.host[self._places_aside[index]]
-                samples[index] = contained(functools.partial(samplers[index].request.chain.sample, logits, turn))
+                samples[index] = contained(functools.partial(samplers[index].request.chain.sample, logits, context))
                 count_work()
         for index in self._drawn:
             if index not in failed:
@@ -111,15 +111,15 @@ class DeviceSampler:
 
     def _assign(self, index: int, row: Row, sampler: SequenceSampler, count_work: Callable[[], None]) -> None:
         """The host keeps the turn, so that a constraint's mask is computed, and charged for, once."""
-        request, turn = sampler.request, sampler.turn(row, count_work)
-        if not request.chain.needs_sorting and self._add_program(index, request, turn):
+        request, context = sampler.request, sampler.context(row, count_work)
+        if not request.chain.needs_sorting and self._add_program(index, request, context):
             self._drawn.append(index)
         else:
-            self._for_host[index] = turn
+            self._for_host[index] = context
 
-    def _add_program(self, index: int, request: RequestSampler, turn: Turn) -> bool:
-        params, operations = request.briefing.params, request.chain.operations(turn)
-        point = chains.GREEDY if params.is_greedy else _point(params, turn.choice, turn.position)
+    def _add_program(self, index: int, request: RequestSampler, context: SamplingContext) -> bool:
+        params, operations = request.metadata.params, request.chain.operations(context)
+        point = chains.GREEDY if params.is_greedy else _point(params, context.choice, context.position)
         return self._programs.add(index, self._places_aside[index], operations, point, self._num_likeliest(params))
 
     def _run_programs(self) -> None:
@@ -130,7 +130,7 @@ class DeviceSampler:
     def _read_result(self, index: int, row: Row, request: RequestSampler) -> Sample:
         result = self._results.host[index]
         token_id, state = int(result[0]), request.chain.state_after(row.sampler_state, float(result[-1]) / math.log(2))
-        if (count := self._num_likeliest(request.briefing.params)) == _NO_LOGPROBS:
+        if (count := self._num_likeliest(request.metadata.params)) == _NO_LOGPROBS:
             return Sample(token_id, sampler_state=state)
         pairs = result[2 : 2 + 2 * count].reshape(-1, 2).tolist()
         return Sample(token_id, float(result[1]), tuple((int(each), value) for each, value in pairs), state)

@@ -6,7 +6,7 @@ from engine_wire.messages.client_messages import Vocabulary
 from engine_wire.options.sampling_params import SamplingParams
 
 
-class Spelling:
+class OutputBytes:
     def __init__(self, vocabulary: Vocabulary, params: SamplingParams) -> None:
         self._token_bytes = vocabulary.token_bytes
         self._shown = {} if params.skip_special_tokens else vocabulary.special_bytes
