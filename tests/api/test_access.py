@@ -12,7 +12,7 @@ from client import AsyncEngine
 from client.http.app import create_app
 from client.http.config import ServerConfig
 from client.http.tenants import tenant_of
-from tests.models.test_parity import tiny_prompt
+from tests.support.parity import tiny_prompt
 from tests.support.servers import CHAT, COMPLETIONS, Server, wait_for
 
 KEYS = ["first-secret", "second-secret", "third-secret"]

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from client import Engine, SamplingParams
-from tests.models.test_parity import oracle, tiny_prompt
 from tests.support.checkpoints import PIECES
+from tests.support.parity import oracle, tiny_prompt
 from tests.support.servers import REAL_MODEL, wait_for
 
 EOS = 2

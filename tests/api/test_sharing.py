@@ -9,14 +9,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-import transformers
 from msgspec.structs import replace
 
 from client import AsyncEngine, Engine, InvalidRequestError, SamplingParams
 from client.inputs.capacity import Capacity
-from tests.models.test_parity import largest_error, outputs_of, sampled, tiny_prompt
 from tests.support.checkpoints import write_checkpoint
+from tests.support.engine_checks import check_copies_and_swaps, check_scores_and_samplers
+from tests.support.parity import largest_error, outputs_of, sampled, tiny_prompt
 from tests.support.servers import wait_for
 
 CRAMPED = {"block_size": 4, "num_kv_blocks": 400, "max_num_batched_tokens": 32}
@@ -141,29 +140,6 @@ def test_the_torch_back_ends_copy_and_swap_blocks_and_score_prompts(tmp_path, ke
     with Engine(model, kernels=kernels, preemption_mode="swap", enforce_eager=True, **options) as engine:
         check_copies_and_swaps(engine, model)
         check_scores_and_samplers(engine, model)
-
-
-def check_scores_and_samplers(engine, model):
-    """A prompt that takes two steps, and two chains: a GPU runs the first, and leaves the second to the host."""
-    params = SamplingParams(
-        max_tokens=3, prompt_logprobs=0, no_repeat_ngram_size=1, guided_regex="[abc]+", min_tokens=3
-    )
-    result, with_sorting = engine.generate([[7] * 9 + [8]] * 2, [params, replace(params, tfs=0.9)])
-    with torch.no_grad():
-        logits = transformers.LlamaForCausalLM.from_pretrained(model)(torch.tensor([[7] * 9])).logits[0]
-    expected = logits.log_softmax(-1)[range(9), [7] * 8 + [8]].tolist()
-    assert [entry.logprob for entry in result.prompt_logprobs[1:]] == pytest.approx(expected, abs=1e-4)
-    assert [len(set(each.outputs[0].token_ids) & {4, 5, 6, 9}) for each in (result, with_sorting)] == [3, 3]
-
-
-def check_copies_and_swaps(engine, model):
-    results = engine.generate([[7], [5, 6]], [sampled(1, 9), replace(sampled(2, 5), n=2)])
-    assert engine.status()["requests"]["swaps"] > 0
-    assert results[1].outputs[0].token_ids != results[1].outputs[1].token_ids
-    for result in results:
-        for output in result.outputs:
-            result.outputs[0] = output
-            assert largest_error(model, result) < 1e-4
 
 
 def test_a_wide_request_is_bounded_in_its_tables_and_in_its_answer():

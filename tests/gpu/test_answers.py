@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from client import LockstepError
-from tests.api.test_sharing import check_copies_and_swaps, check_scores_and_samplers
-from tests.models.test_parity import largest_error, sampled, tiny_prompt
 from tests.support.checkpoints import LLAMA3, edited_copy, write_checkpoint
+from tests.support.engine_checks import check_copies_and_swaps, check_scores_and_samplers
+from tests.support.parity import largest_error, sampled, tiny_prompt
 from tests.support.servers import ROOT, Server
 
 PROMPTS = [tiny_prompt(length) for length in (1, 16, 37, 70, 200)]

@@ -7,11 +7,11 @@ import pytest
 
 from client import SamplingParams
 from tests.gpu import traps
-from tests.models.test_parity import tiny_prompt
+from tests.support.gpu_faults import HANG_TIMEOUT_S, blame, check_trapped_hang, progress_of
+from tests.support.parity import tiny_prompt
 
 PROMPT = tiny_prompt(40)
 PARAMS = SamplingParams(temperature=1.5, seed=1, max_tokens=20, ignore_eos=True)
-HANG_TIMEOUT_S = 3
 
 
 @pytest.fixture
@@ -28,23 +28,6 @@ def survive(record_property):
         return incident
 
     return survive
-
-
-def blame(incident):
-    return incident["kind"], list(incident["ranks"])
-
-
-def progress_of(incident):
-    return [progress for _, progress in sorted(incident["progress"].items())]
-
-
-def check_trapped_hang(incident, tp):
-    assert blame(incident) == ("rank_hung", [tp - 1])
-    *peers, culprit = progress_of(incident)
-    assert (culprit["step"], culprit["layer"], culprit["entered"]) == (traps.STEP, traps.LAYER, culprit["left"])
-    for peer in peers:
-        assert (peer["entered"], peer["left"]) == (culprit["entered"] + 1, culprit["left"])
-    assert incident["detected_after_s"] < HANG_TIMEOUT_S + 1
 
 
 @pytest.mark.parametrize("tp", [1, 2])

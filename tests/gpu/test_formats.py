@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("peft")
 pytest.importorskip("compressed_tensors")
 
-from tests.models.test_formats import CASES, EVERYTHING, Built, assert_matches
+from tests.support.formats import CASES, EVERYTHING, Built, assert_matches
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.models.test_parity import sampled
+from tests.support.parity import sampled
 from tests.support.vision_checkpoints import FAMILIES, write_vision_checkpoint
 from tests.support.vision_oracle import SCENES, largest_error, prompts_for
 

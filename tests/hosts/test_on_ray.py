@@ -10,8 +10,8 @@ import torch
 from benchmarks.derived import write_adapter
 from client import Engine, SamplingParams, StartupError
 from tests.hosts.cluster import FABRIC
-from tests.models.test_parity import largest_error, oracle, outputs_of, tiny_prompt
 from tests.support.checkpoints import edit_tensors, write_checkpoint
+from tests.support.parity import largest_error, oracle, outputs_of, tiny_prompt
 from tests.support.servers import COMPLETIONS, Server, is_alive, wait_for
 from tests.support.streams import Story, unharmed_streams, verdicts
 

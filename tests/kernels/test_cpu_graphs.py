@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from client import Engine
-from tests.models.test_formats import EVERYTHING, Built
-from tests.models.test_parity import outputs_of, sampled, tiny_prompt
+from tests.support.formats import EVERYTHING, Built
 from tests.support.kernel_cases import cpu_kernels, numbers, pool, weight
+from tests.support.parity import outputs_of, sampled, tiny_prompt
 from workers.backends.cpu import graphs
 from workers.backends.cpu.graphs import CpuGraphs
 from workers.backends.cpu.workspace import Workspace

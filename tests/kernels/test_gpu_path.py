@@ -17,10 +17,10 @@ from engine_wire.options.config import EngineConfig
 from engine_wire.transport.reactor import Reactor
 from launcher.flags import add_flags, read_flags
 from tests.gpu import traps
-from tests.gpu.test_faults import HANG_TIMEOUT_S, check_trapped_hang
-from tests.models.test_formats import EVERYTHING, Built
-from tests.models.test_parity import largest_error, sampled, tiny_prompt
 from tests.support.checkpoints import write_checkpoint
+from tests.support.formats import EVERYTHING, Built
+from tests.support.gpu_faults import HANG_TIMEOUT_S, check_trapped_hang
+from tests.support.parity import largest_error, sampled, tiny_prompt
 from tests.support.servers import ROOT, Launched
 from workers.backends.cuda.device import Interpreter
 from workers.backends.cuda.graphs import graph_sizes, size_for

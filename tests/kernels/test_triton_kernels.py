@@ -18,6 +18,7 @@ from tests.support.kernel_cases import (
     rounded_to_fp8,
     weight,
 )
+from tests.support.triton_cases import DTYPES, PLACE, needs_gpu, pair
 from workers.backends.cuda.inputs import Limits, StepInputs
 from workers.backends.cuda.kernels import attention, upload
 from workers.backends.cuda.kernels.backend import TritonKernels
@@ -28,20 +29,10 @@ from workers.layers.rotary import Rotary
 from workers.runner.batch import Batch
 from workers.weights.checkpoint import Weight
 
-ON_GPU = torch.cuda.is_available()
-PLACE = torch.device("cuda" if ON_GPU else "cpu")
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="the interpreter is too slow for it, or wrong in bfloat16")
-DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=needs_gpu)]
 
 # The warnings are the interpreter's, about lanes that are masked.
 pytestmark = [pytest.mark.emulated, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-
-
-def pair(dtype, values):
-    """The same numbers for the Triton kernels and for the reference."""
-    rounded = torch.tensor(values).to(getattr(torch, dtype))
-    return rounded.to(PLACE, copy=True), rounded.float()
 
 
 def both(dtype):

@@ -10,9 +10,8 @@ from hypothesis import example, given, settings
 
 from engine_wire.messages.rank_messages import Row, Sample, SamplingMetadata, StepPlan, TokenRules
 from engine_wire.options.sampling_params import SamplingParams
-from tests.kernels.test_triton_kernels import DTYPES, ON_GPU, PLACE, needs_gpu, pair
 from tests.support.kernel_cases import numbers
-from tests.unit.test_sampling import (
+from tests.support.sampling_cases import (
     ANY_LOGITS,
     ANY_SETTINGS,
     EOS,
@@ -23,6 +22,7 @@ from tests.unit.test_sampling import (
     WITH_PROCESSOR,
     narrowed,
 )
+from tests.support.triton_cases import DTYPES, ON_GPU, PLACE, needs_gpu, pair
 from workers.backends.cuda.sampling import passes
 from workers.backends.cuda.sampling import sampler as device_sampling
 from workers.sampling import sampler as sampling

@@ -12,8 +12,8 @@ import torch
 from benchmarks.derived import write_adapter
 from client import Engine, InvalidRequestError, SamplingParams, StartupError, UnknownModelError
 from client.outputs.streams import Stream
-from tests.models.test_parity import STORY, largest_error, oracle
 from tests.support.checkpoints import edit_tensors, edited_copy
+from tests.support.parity import STORY, largest_error, oracle
 from tests.support.servers import COMPLETIONS, REAL_MODEL, Server, wait_for
 from tests.support.streams import Story
 

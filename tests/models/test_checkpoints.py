@@ -20,8 +20,8 @@ from client.models.files import ModelFiles
 from client.models.tied_head import with_stored_head
 from engine_wire.model.spec import Int8
 from engine_wire.options.config import EngineConfig
-from tests.models.test_parity import largest_error, sampled, tiny_prompt
 from tests.support.checkpoints import edit_tensors, edited_copy, write_checkpoint
+from tests.support.parity import largest_error, sampled, tiny_prompt
 from workers.layers.rotary import Rotary
 from workers.weights.checkpoint import Checkpoint, CheckpointError
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks.derived import write_adapter, write_quantized
-from tests.models.test_parity import tiny_prompt
 from tests.support.checkpoints import LLAMA3, write_checkpoint
+from tests.support.parity import tiny_prompt
 from tests.support.servers import COMPLETIONS, Server, wait_for
 from tests.support.streams import Story
 

@@ -1,5 +1,7 @@
 """Small chat templates, each with the quirks of a real family, and the messages to try on them."""
 
+import functools
+
 import tokenizers
 import transformers
 
@@ -140,3 +142,8 @@ def call(name, arguments, call_id="abcdefgh1"):
 
 def tool(name, **fields):
     return {"type": "function", "function": {"name": name, **fields}}
+
+
+@functools.cache
+def model_of(family):
+    return Model(FAMILIES[family])

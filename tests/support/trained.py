@@ -6,6 +6,10 @@ from dataclasses import dataclass
 import torch
 import transformers
 
+from client.inputs.tokenizer import Tokenizer
+from client.models.config import describe_model
+from client.models.files import ModelFiles
+from engine_wire.options.config import EngineConfig
 from tests.support.servers import REAL_MODEL
 
 
@@ -38,3 +42,8 @@ def _greedy(prompt_ids, max_tokens):
     ids = output[0, len(prompt_ids) :].tolist()
     tokens = [tokenizer().decode([each]) for each in ids]
     return Expected(len(prompt_ids), tokens, tokenizer().decode(ids, skip_special_tokens=True))
+
+
+def tokenizer_of(model):
+    files = ModelFiles(str(model))
+    return Tokenizer(files.folder, describe_model(files, EngineConfig()))

@@ -5,7 +5,7 @@ import functools
 import torch
 import transformers
 
-from tests.models.test_parity import error_against
+from tests.support.parity import error_against
 from tests.support.vision_checkpoints import PLACEHOLDERS, picture
 
 # A star is an image, of the next of these sizes.

@@ -13,9 +13,8 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 from client.inputs.chat import Chat
 from tests.support import chat_templates as templates
 from tests.support import trained
-from tests.support.chat_templates import FAMILIES, MARKUP, SPECIAL, Model, byte_tokenizer, call, said, tool
+from tests.support.chat_templates import FAMILIES, MARKUP, SPECIAL, Model, byte_tokenizer, call, model_of, said, tool
 from tests.support.servers import REAL_MODEL
-from tests.unit.test_conversations import model_of
 
 SCRAPS = st.sampled_from(
     [*SPECIAL, *MARKUP, "<|", "end|>", "|end|", "<", "[", "INST]", "think", "User>", " ", "\n", "é"]

@@ -1,6 +1,5 @@
 """Whatever a template's quirks, every message, call, result, tool and document reaches the prompt, or gets a 400."""
 
-import functools
 import json
 import re
 
@@ -12,19 +11,14 @@ from client.inputs.chat import Chat, ChatTemplate, read_template
 from client.parsers.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BARE, MISTRAL_NEMO
 from engine_wire.errors import InvalidRequestError, StartupError
 from tests.support import chat_templates as templates
-from tests.support.chat_templates import FAMILIES, Model, byte_tokenizer, call, said, tool
+from tests.support.chat_templates import FAMILIES, Model, byte_tokenizer, call, model_of, said, tool
 from tests.support.checkpoints import edited_copy
-from tests.unit.test_text import tokenizer_of
+from tests.support.trained import tokenizer_of
 
 RULES, QUESTION, ANSWER, MORE = said("system", "W1"), said("user", "W2"), said("assistant", "W3"), said("user", "W4")
 CALLING = said("assistant", "", tool_calls=[call("W5", {"city": "W6"})])
 RESULT = said("tool", "W7", tool_call_id="abcdefgh1")
 TOOLS = [tool("W8", description="Tides.", parameters={"type": "object", "properties": {}})]
-
-
-@functools.cache
-def model_of(family):
-    return Model(FAMILIES[family])
 
 
 @st.composite

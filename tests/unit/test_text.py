@@ -5,22 +5,14 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from client.inputs.tokenizer import Tokenizer
-from client.models.config import describe_model
-from client.models.files import ModelFiles
 from client.outputs.detokenizer import Detokenizer
 from engine_wire.messages.client_messages import Request
-from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 from tests.simulator.test_scheduler import outputs_for
 from tests.support.servers import REAL_MODEL
+from tests.support.trained import tokenizer_of
 
 TEXT = st.text("ab \né漢🙂", max_size=25)
-
-
-def tokenizer_of(model):
-    files = ModelFiles(str(model))
-    return Tokenizer(files.folder, describe_model(files, EngineConfig()))
 
 
 @pytest.fixture(scope="module")

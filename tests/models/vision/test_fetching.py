@@ -11,7 +11,7 @@ from client import Engine, InvalidRequestError, StartupError
 from client.inputs.images import fetching
 from client.inputs.images.decoding import ImageError
 from client.inputs.images.fetching import Fetcher
-from tests.models.test_parity import sampled
+from tests.support.parity import sampled
 from tests.support.vision_checkpoints import asking, data_url, picture, saved
 
 FILE = saved(picture(20, 20))

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from client import Engine, SamplingParams
-from tests.models.test_parity import outputs_of, sampled
+from tests.support.parity import outputs_of, sampled
 from tests.support.vision_checkpoints import FAMILIES, PLACEHOLDERS, picture, write_vision_checkpoint
 from tests.support.vision_oracle import SCENES, largest_error, logprobs_of, prompts_for
 

@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw
 
 from client import Engine, InvalidRequestError, QueueFullError, SamplingParams, StartupError, session
 from engine_wire.errors import ContextLengthError
-from tests.models.test_parity import outputs_of, sampled
 from tests.support.checkpoints import edited_copy
+from tests.support.parity import outputs_of, sampled
 from tests.support.servers import CHAT, COMPLETIONS, Server, wait_for
 from tests.support.vision_checkpoints import FAMILIES, asking, data_url, picture, saved
 from tests.support.vision_oracle import prompts_for
