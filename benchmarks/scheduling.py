@@ -11,7 +11,11 @@ from benchmarks.servers import launch
 from engine_proc.core.faults.recovery import Recovery
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.messages.client_messages import Request, Vocabulary
-from engine_wire.messages.rank_messages import Sample
+from engine_wire.messages.row_results import (
+    Prefilled,
+    Sample,
+    Sampled,
+)
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 from launcher.drill.streams import Story
@@ -45,9 +49,9 @@ class _Load:
         start = time.perf_counter()
         plan = self._recovery.plan(0, tp=1)
         planning_s = time.perf_counter() - start
-        samples = {index: self._sample() for index in range(len(plan.rows))}
+        results = [Sampled(self._sample()) if row.samples else Prefilled() for row in plan.rows]
         start = time.perf_counter()
-        self._recovery.commit(plan, samples)
+        self._recovery.commit(plan, results)
         return planning_s + time.perf_counter() - start, len(msgspec.msgpack.encode(plan))
 
     def _sample(self) -> Sample:

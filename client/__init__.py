@@ -1,8 +1,5 @@
 """Lockstep's Python API. The HTTP server is built on it."""
 
-from client.async_engine import AsyncEngine
-from client.engine import Engine
-from client.outputs.results import CompletionOutput, Delta, RequestOutput, TokenLogprob
 from engine_wire.errors import (
     ContextLengthError,
     EngineFailedError,
@@ -16,6 +13,10 @@ from engine_wire.errors import (
 )
 from engine_wire.faults.incidents import Incident
 from engine_wire.options.sampling_params import SamplingParams
+
+from .async_engine import AsyncEngine
+from .engine import Engine
+from .outputs.results import CompletionOutput, Delta, RequestOutput, TokenLogprob
 
 __all__ = [
     "AsyncEngine",

@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from client.background import in_thread, start_thread
-from client.inputs.chat import Conversation
-from client.inputs.prompt_types import Input, Prompt, Prompts, PromptWithImages, as_chats, as_inputs, as_prompt_or_chat
-from client.outputs.results import Delta, RequestOutput
-from client.outputs.streams import AsyncStream
-from client.session import Params, Session
 from engine_wire.options.config import DEFAULT_MODEL
 from engine_wire.options.sampling_params import SamplingParams
+
+from .background import in_thread, start_thread
+from .inputs.chat import Conversation
+from .inputs.prompt_types import Input, Prompt, Prompts, PromptWithImages, as_chats, as_inputs, as_prompt_or_chat
+from .outputs.results import Delta, RequestOutput
+from .outputs.streams import AsyncStream
+from .session import Params, Session
 
 _DRAIN_POLL_S = 0.05
 

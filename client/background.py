@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from client.telemetry.log import log
+from .telemetry.log import log
 
 Result = TypeVar("Result")
 

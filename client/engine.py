@@ -4,13 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
-from client.inputs.chat import Conversation
-from client.inputs.prompt_types import Input, Prompt, Prompts, PromptWithImages, as_chats, as_inputs, as_prompt_or_chat
-from client.outputs.results import RequestOutput
-from client.outputs.streams import Stream
-from client.session import Params, Session
 from engine_wire.options.config import DEFAULT_MODEL
 from engine_wire.options.sampling_params import SamplingParams
+
+from .inputs.chat import Conversation
+from .inputs.prompt_types import Input, Prompt, Prompts, PromptWithImages, as_chats, as_inputs, as_prompt_or_chat
+from .outputs.results import RequestOutput
+from .outputs.streams import Stream
+from .session import Params, Session
 
 
 class Engine:

@@ -11,27 +11,6 @@ from typing import Any
 
 import msgspec
 
-from client.incidents.injection import checked_fault
-from client.incidents.store import IncidentStore
-from client.inputs.canaries import build_canaries
-from client.inputs.chat import ChatTemplate, processors_template, read_template
-from client.inputs.grammar.checker_link import GrammarLink
-from client.inputs.images import ImageReader
-from client.inputs.prompt_types import Input
-from client.inputs.request_builder import RequestBuilder
-from client.inputs.token_rules import TokenRulesBuilder
-from client.inputs.tokenizer import Tokenizer
-from client.lora.registry import Adapters, named_paths
-from client.models.config import describe_model
-from client.models.files import ModelFiles
-from client.models.generation_config import GenerationDefaults
-from client.models.tied_head import with_stored_head
-from client.outputs.inbox import Inboxes
-from client.supervisor.connection import Connection
-from client.supervisor.engine_supervisor import EngineSupervisor
-from client.supervisor.journal import Sink, pixel_bytes_of
-from client.supervisor.quarantine import Quarantine
-from client.telemetry.collector import Telemetry
 from engine_wire.errors import (
     EngineFailedError,
     InvalidRequestError,
@@ -47,6 +26,28 @@ from engine_wire.options.config import EngineConfig
 from engine_wire.options.fields import convert, to_plain
 from engine_wire.options.sampling_params import SamplingParams
 from engine_wire.text.shared_tokenizer import create_tokenizer_file, write_tokenizer
+
+from .incidents.injection import checked_fault
+from .incidents.store import IncidentStore
+from .inputs.canaries import build_canaries
+from .inputs.chat import ChatTemplate, processors_template, read_template
+from .inputs.grammar.checker_link import GrammarLink
+from .inputs.images import ImageReader
+from .inputs.prompt_types import Input
+from .inputs.request_builder import RequestBuilder
+from .inputs.token_rules import TokenRulesBuilder
+from .inputs.tokenizer import Tokenizer
+from .lora.registry import Adapters, named_paths
+from .models.config import describe_model
+from .models.files import ModelFiles
+from .models.generation_config import GenerationDefaults
+from .models.tied_head import with_stored_head
+from .outputs.inbox import Inboxes
+from .supervisor.connection import Connection
+from .supervisor.engine_supervisor import EngineSupervisor
+from .supervisor.journal import Sink, pixel_bytes_of
+from .supervisor.quarantine import Quarantine
+from .telemetry.collector import Telemetry
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

@@ -94,12 +94,12 @@ class EngineCore:
                 plan = recovery.plan(group.epoch, group.tp)
                 armed = self._injector.arm(plan, recovery.prompt_of)
                 result = group.run(armed, recovery.timeout_multiplier(plan))
-                if diagnosis := recovery.objection(plan, result.samples):
+                if diagnosis := recovery.objection(plan, result.results):
                     raise RankFaultError(diagnosis, group.views())
             except RankFaultError as fault:
                 supervisor.recover(fault, plan)
             else:
-                outcome = recovery.commit(plan, result.samples, result.scores, was_slow=result.was_slow)
+                outcome = recovery.commit(plan, result.results, was_slow=result.was_slow)
                 supervisor.review(plan, outcome, result.busy_s)
                 facts = StepStats(result.duration_s, result.busy_s, list(plan.sampling_metadata))
                 client.send(Report(self._status(), outcome.outputs, facts))

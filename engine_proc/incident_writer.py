@@ -84,7 +84,7 @@ class IncidentWriter:
         if self._deployment.config.record_prompts and (group := self._scheduler.groups.get(row.request_id)):
             for sequence in group.members():
                 if sequence.choice == row.choice:
-                    return group.request.disclose(record, sequence.output, sequence.sampler_state)
+                    return group.request.disclose(record, sequence.output, sequence.state)
         return record
 
 

@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from client.http.addresses import host_name, is_loopback, parse_ip
-from client.http.errors import respond_to_error
+from .addresses import host_name, is_loopback, parse_ip
+from .errors import respond_to_error
 
 _OPEN_PATHS = frozenset(["/", "/health", "/live", "/metrics"])
 _MAX_QUOTED_CHARS = 300

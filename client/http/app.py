@@ -10,17 +10,18 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from client.async_engine import AsyncEngine
-from client.http.access import HostCheck, KeyCheck, OriginCheck
-from client.http.addresses import is_loopback
-from client.http.apis.models import Models
-from client.http.apis.routes import ApiRoutes
-from client.http.config import ServerConfig
-from client.http.errors import respond_to_error
-from client.http.metrics import Metrics
-from client.http.middleware import Admission, LingeringClose, MergeSlashes
-from client.http.operator_routes import OperatorRoutes
 from engine_wire.errors import LockstepError
+
+from ..async_engine import AsyncEngine
+from .access import HostCheck, KeyCheck, OriginCheck
+from .addresses import is_loopback
+from .apis.models import Models
+from .apis.routes import ApiRoutes
+from .config import ServerConfig
+from .errors import respond_to_error
+from .metrics import Metrics
+from .middleware import Admission, LingeringClose, MergeSlashes
+from .operator_routes import OperatorRoutes
 
 
 def create_app(engine: AsyncEngine, config: ServerConfig, bound_address: str) -> ASGIApp:

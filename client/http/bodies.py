@@ -10,8 +10,9 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from client.inputs.json_text import decode_json
 from engine_wire.errors import InvalidRequestError
+
+from ..inputs.json_text import decode_json
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_COMMAS = 2**20

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE
 from engine_wire.errors import StartupError
 from engine_wire.options.fields import about
+
+from .api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE
 
 _HOST = re.compile(r"([\w*.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII | re.IGNORECASE)
 

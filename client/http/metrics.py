@@ -9,8 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.requests import Request
 from starlette.responses import Response
 
-from client.session import Session
 from engine_wire.messages.status import State
+
+from ..session import Session
 
 # The same series under a second name: vLLM's former one, or that of a count which here is always equal.
 _ALIASES = {

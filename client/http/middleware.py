@@ -6,7 +6,7 @@ import contextlib
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from client.session import Session
+from ..session import Session
 
 _LINGER_S = 10.0
 

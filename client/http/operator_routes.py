@@ -4,12 +4,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from client.async_engine import AsyncEngine
-from client.http.apis.aliases import Fields
-from client.http.bodies import parse_body, read_body
-from client.http.errors import describe, json_response
-from client.http.page import status_page
 from engine_wire.errors import InvalidRequestError, UnavailableError
+
+from ..async_engine import AsyncEngine
+from .apis.aliases import Fields
+from .bodies import parse_body, read_body
+from .errors import describe, json_response
+from .page import status_page
 
 _RECOVERING = "The engine is recovering from a fault; requests wait. GET /incidents says what happened."
 

@@ -13,14 +13,15 @@ from typing import Any
 
 import uvicorn
 
-from client.async_engine import AsyncEngine
-from client.http.app import create_app
-from client.http.config import ServerConfig
-from client.http.connections import WatchedConnection
-from client.models.hub import hang_up_on_hub
-from client.telemetry.log import log
 from engine_wire.errors import StartupError
 from engine_wire.system.processes import importing
+
+from ..async_engine import AsyncEngine
+from ..models.hub import hang_up_on_hub
+from ..telemetry.log import log
+from .app import create_app
+from .config import ServerConfig
+from .connections import WatchedConnection
 
 _BACKLOG = 2048
 _RESERVED_DESCRIPTORS = 64

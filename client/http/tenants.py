@@ -8,7 +8,7 @@ import hashlib
 
 from starlette.requests import Request
 
-from client.http.addresses import parse_ip
+from .addresses import parse_ip
 
 
 def tenant_of(request: Request) -> bytes:

@@ -13,17 +13,19 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from client.inputs.token_rules import check_token_ids
-from client.session import Session
-from client.supervisor.journal import Event
 from engine_wire.errors import InvalidRequestError, LockstepError
 from engine_wire.faults.canary import CANARY_PREFIX
 from engine_wire.faults.incidents import Incident, RequestRecord
 from engine_wire.messages.client_messages import Output, Replay, ReplayRow, Request
+from engine_wire.messages.row_results import SequenceState
 from engine_wire.model.images import Image
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.fields import convert
 from engine_wire.options.sampling_params import SamplingParams
+
+from ..inputs.token_rules import check_token_ids
+from ..session import Session
+from ..supervisor.journal import Event
 
 _TOKENS_PAST = 32  # an engine may have run some steps that it never reported
 _POLL_S = 0.02
@@ -117,7 +119,7 @@ def _request_of(record: RequestRecord, session: Session) -> Request:
         request_id=record.request_id,
         prompt_token_ids=prompt,
         unfinished={record.choice: output},
-        sampler_states={} if record.sampler_state is None else {record.choice: record.sampler_state},
+        states={} if record.sampler_state is None else {record.choice: SequenceState(record.sampler_state)},
         num_scores=max(record.start, 0),
         images=images,
         num_image_slots=sum(each.num_slots for each in images) if spec.cross_layers else 0,
@@ -162,9 +164,7 @@ def _send_again(rows: tuple[ReplayRow, ...], session: Session) -> Callable[[], b
         if isinstance(event, Output):
             remaining[event.request_id] -= 1
 
-    session.submit(
-        [replace(recorded.request, unfinished={}, sampler_states={}, num_scores=0) for recorded in rows], count
-    )
+    session.submit([replace(recorded.request, unfinished={}, states={}, num_scores=0) for recorded in rows], count)
     return lambda: max(remaining.values()) <= 0 or not session.num_outstanding
 
 

@@ -7,11 +7,12 @@ import platform
 
 import msgspec
 
-from client.background import BackgroundWriter, Scribe
-from client.incidents.files import MAX_FILES, IncidentFolder
-from client.incidents.report import as_plain_text, incident_report
-from client.telemetry.log import log, origin
 from engine_wire.faults.incidents import Incident
+
+from ..background import BackgroundWriter, Scribe
+from ..telemetry.log import log, origin
+from .files import MAX_FILES, IncidentFolder
+from .report import as_plain_text, incident_report
 
 _PACKAGES = ("lockstep-engine", "torch", "triton", "numba", "numpy", "transformers", "pyzmq", "msgspec")
 MAX_RECORDED_TOKENS = 2**21  # with --record-prompts, one incident may hold every context

@@ -6,13 +6,14 @@ that holds it fails too, and the next one passes, so such a token cannot pass fo
 
 import contextlib
 
-from client.inputs.chat import Chat
-from client.inputs.request_builder import RequestBuilder
-from client.models.generation_config import GenerationDefaults
 from engine_wire.errors import InvalidRequestError
 from engine_wire.faults.canary import CANARY_PREFIX, NUM_DECODE_STEPS, max_canary_len
 from engine_wire.messages.client_messages import Request
 from engine_wire.options.sampling_params import SamplingParams
+
+from ..models.generation_config import GenerationDefaults
+from .chat import Chat
+from .request_builder import RequestBuilder
 
 CANARY_TEXTS = (
     "Describe how rain forms over hills, and why the rivers below rise some hours later. ",

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from client.inputs.chat import Chat, Conversation
-from client.inputs.images.sources import Source
-from client.inputs.images.tilers import Picture
 from engine_wire.errors import InvalidRequestError
+
+from .chat import Chat, Conversation
+from .images.sources import Source
+from .images.tilers import Picture
 
 Prompt = str | Sequence[int]
 PromptWithImages = Mapping[str, Any]  # as in vLLM: prompt or prompt_token_ids, and multi_modal_data

@@ -11,18 +11,19 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from client.inputs.capacity import Capacity
-from client.inputs.chat import Chat, ChatTemplate
-from client.inputs.images import ImageReader
-from client.inputs.prompt_types import Input, MultimodalPrompt, Prompt
-from client.inputs.token_rules import TokenRulesBuilder, check_token_ids
-from client.inputs.tokenizer import Tokenizer
-from client.lora.registry import Adapters
-from client.models.generation_config import GenerationDefaults
 from engine_wire.errors import ContextLengthError, InvalidRequestError
 from engine_wire.messages.client_messages import Request
 from engine_wire.model.images import Image
 from engine_wire.options.sampling_params import SamplingParams
+
+from ..lora.registry import Adapters
+from ..models.generation_config import GenerationDefaults
+from .capacity import Capacity
+from .chat import Chat, ChatTemplate
+from .images import ImageReader
+from .prompt_types import Input, MultimodalPrompt, Prompt
+from .token_rules import TokenRulesBuilder, check_token_ids
+from .tokenizer import Tokenizer
 
 MAX_UNFITTED_CHARS = 2**22  # of a text that need not fit the context: one that is truncated, or only counted
 

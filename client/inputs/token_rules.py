@@ -7,11 +7,12 @@ import re
 import reprlib
 from collections.abc import Collection
 
-from client.inputs.grammar.checker_link import GrammarLink
-from client.inputs.tokenizer import Tokenizer
 from engine_wire.errors import InvalidRequestError
 from engine_wire.messages.rank_messages import TokenRules
 from engine_wire.options.sampling_params import SamplingParams
+
+from .grammar.checker_link import GrammarLink
+from .tokenizer import Tokenizer
 
 DEFAULT_DRY_BREAKERS = ("\n", ":", '"', "*")
 _ID_FIELDS = ("logit_bias", "custom_token_bans", "allowed_token_ids", "stop_token_ids")

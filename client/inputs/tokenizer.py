@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from client.inputs.tokenizer_files import load_pretrained
 from engine_wire.messages.client_messages import Vocabulary
 from engine_wire.model.spec import ModelSpec
+
+from .tokenizer_files import load_pretrained
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPACE = {"String": " "}

@@ -10,11 +10,12 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy the name bfloat16)
 import msgspec
 import numpy as np
 
-from client.lora.peft_config import PeftConfig
-from client.models.files import find_adapter
 from engine_wire.model.lora import AdapterIndex, Factors
 from engine_wire.model.spec import EMBEDDING, HEAD, ITEM_BYTES, ModelSpec
 from engine_wire.model.tensor_files import FLOAT_DTYPES, StoredTensor, read_index
+
+from ..models.files import find_adapter
+from .peft_config import PeftConfig
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MAX_CONFIG_BYTES = 2**20

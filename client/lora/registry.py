@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from client.lora.store import AdapterStore
 from engine_wire.errors import InvalidRequestError, StartupError, UnknownModelError
 from engine_wire.model.lora import AdapterRef
 from engine_wire.model.spec import ModelSpec
 from engine_wire.model.tensor_files import TensorFileError
 from engine_wire.options.config import EngineConfig
+
+from .store import AdapterStore
 
 _MAX_NAME_CHARS = 256
 _OFF = "LoRA adapters are off. They take the option --enable-lora."
@@ -66,7 +67,7 @@ class Adapters:
 
     def load(self, name: str, path: str, spec: ModelSpec, *, replace: bool = False) -> None:
         """Requests that run with an adapter that is replaced or unloaded go on with it."""
-        from client.lora.peft_folder import open_adapter  # it imports NumPy, which would delay every start
+        from .peft_folder import open_adapter  # it imports NumPy, which would delay every start
 
         if self._store is None:
             raise InvalidRequestError(_OFF)

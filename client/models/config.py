@@ -10,14 +10,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from client.inputs.images.settings import read_settings
-from client.models.families import FAMILIES, Family
-from client.models.files import ModelFiles
-from client.models.quantization import with_quantization
 from engine_wire.errors import StartupError
 from engine_wire.model.images import VisionSpec
 from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
+
+from ..inputs.images.settings import read_settings
+from .families import FAMILIES, Family
+from .files import ModelFiles
+from .quantization import with_quantization
 
 
 class _EndTokens(Struct):

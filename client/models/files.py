@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from client.inputs.tokenizer_files import VOCABULARY_FILES
-from client.models.hub import cached_snapshot, fetch_file, fetch_files, first_line
 from engine_wire.errors import StartupError
+
+from ..inputs.tokenizer_files import VOCABULARY_FILES
+from .hub import cached_snapshot, fetch_file, fetch_files, first_line
 
 Parsed = TypeVar("Parsed")
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from client.inputs.token_rules import check_token_ids
-from client.telemetry.log import log
 from engine_wire.errors import InvalidRequestError
 from engine_wire.options.sampler_settings import CUTOFF_UNIT
 from engine_wire.options.sampling_params import SamplingParams
+
+from ..inputs.token_rules import check_token_ids
+from ..telemetry.log import log
 
 _FIELD_OF = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")},

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from client.telemetry.log import log
 from engine_wire.errors import StartupError
+
+from ..telemetry.log import log
 
 _HUB_TIMEOUT_S = 5.0
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from client.inputs.tokenizer import Tokenizer
-from client.outputs.detokenizer import Detokenizer, token_logprob
-from client.outputs.results import Delta, TokenLogprob
 from engine_wire.messages.client_messages import Output, Request
+
+from ..inputs.tokenizer import Tokenizer
+from .detokenizer import Detokenizer, token_logprob
+from .results import Delta, TokenLogprob
 
 
 class ChoiceReader:

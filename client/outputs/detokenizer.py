@@ -2,11 +2,12 @@
 
 import codecs
 
-from client.inputs.tokenizer import Tokenizer
-from client.outputs.results import Delta, TokenLogprob
 from engine_wire.messages.client_messages import Output, Request
-from engine_wire.messages.rank_messages import Sample, Score
+from engine_wire.messages.row_results import PromptLogprob, Sample
 from engine_wire.text.output_bytes import OutputBytes, first_stop
+
+from ..inputs.tokenizer import Tokenizer
+from .results import Delta, TokenLogprob
 
 
 class Detokenizer:
@@ -57,10 +58,10 @@ class Detokenizer:
         return len(self._held)
 
 
-def token_logprob(tokenizer: Tokenizer, token_id: int, result: Sample | Score) -> TokenLogprob:
+def token_logprob(tokenizer: Tokenizer, token_id: int, result: Sample | PromptLogprob) -> TokenLogprob:
     assert result.logprob is not None
     table = tokenizer.prompt_token_bytes
     top = tuple(TokenLogprob(each, table[each], logprob) for each, logprob in result.top_logprobs)
     return TokenLogprob(
-        token_id, table[token_id], result.logprob, top, result.rank if isinstance(result, Score) else None
+        token_id, table[token_id], result.logprob, top, result.rank if isinstance(result, PromptLogprob) else None
     )

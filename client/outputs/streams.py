@@ -5,12 +5,13 @@ import functools
 import queue
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
-from client.outputs.choices import ChoiceReader
-from client.outputs.results import Delta, RequestOutput, join
-from client.session import Session
-from client.supervisor.journal import Event, Sink
 from engine_wire.errors import LockstepError
 from engine_wire.messages.client_messages import Request
+
+from ..session import Session
+from ..supervisor.journal import Event, Sink
+from .choices import ChoiceReader
+from .results import Delta, RequestOutput, join
 
 _DELTAS_IN_A_TURN = 32
 

@@ -13,14 +13,15 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from client.incidents.store import IncidentStore
-from client.lora.registry import Adapters
-from client.supervisor.engine_supervisor import EngineSupervisor
-from client.supervisor.journal import Sink
-from client.telemetry.log import log
 from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError
 from engine_wire.messages.client_messages import Abort, Inject, Replay, Request, Setup
 from engine_wire.transport.reactor import Reactor
+
+from ..incidents.store import IncidentStore
+from ..lora.registry import Adapters
+from ..telemetry.log import log
+from .engine_supervisor import EngineSupervisor
+from .journal import Sink
 
 _JOIN_TIMEOUT_S = 10.0
 

@@ -6,12 +6,13 @@ suspects, or a control, and the other requests wait here.
 
 from collections.abc import Callable, Hashable, Sequence
 
-from client.supervisor.journal import Journal, JournalObserver, Sink
 from engine_wire.errors import LockstepError
 from engine_wire.faults.isolator import FaultIsolator
 from engine_wire.faults.poison_streak import Streak
 from engine_wire.messages.client_messages import Abort, FinishReason, Output, Request
 from engine_wire.model.lora import AdapterRef
+
+from .journal import Journal, JournalObserver, Sink
 
 
 class Dispatcher:

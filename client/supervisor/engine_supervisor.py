@@ -8,14 +8,6 @@ from concurrent.futures import Future
 import msgspec
 import zmq
 
-from client.incidents.store import IncidentStore
-from client.inputs.capacity import Capacity
-from client.lora.registry import Adapters
-from client.supervisor.dispatcher import Dispatcher
-from client.supervisor.engine_process import EngineLoss, EngineProcess
-from client.supervisor.quarantine import Quarantine
-from client.telemetry.collector import Telemetry
-from client.telemetry.log import log, origin
 from engine_wire.errors import EngineFailedError, RequestFailedError
 from engine_wire.faults.incident_tracker import IncidentTracker
 from engine_wire.faults.incidents import Incident, RequestRecord
@@ -42,6 +34,15 @@ from engine_wire.messages.status import CacheUse, EngineStatus, Status
 from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
 from engine_wire.transport.reactor import Reactor
+
+from ..incidents.store import IncidentStore
+from ..inputs.capacity import Capacity
+from ..lora.registry import Adapters
+from ..telemetry.collector import Telemetry
+from ..telemetry.log import log, origin
+from .dispatcher import Dispatcher
+from .engine_process import EngineLoss, EngineProcess
+from .quarantine import Quarantine
 
 _SPAWN_TIMEOUT_S = 60.0
 _SPAWN_RETRY_S = 0.5
@@ -231,7 +232,7 @@ class EngineSupervisor:
     def _record(self, request: Request) -> RequestRecord:
         choice, output = next(iter(request.unfinished.items()))
         record = RequestRecord(request.request_id, 0, len(request.prompt_token_ids) + len(output), choice=choice)
-        state = request.sampler_states.get(choice)
+        state = request.states.get(choice)
         return request.disclose(record, output, state) if self._config.record_prompts else record
 
     def _with_setting(self, incident: Incident, before: Incident | None) -> Incident:

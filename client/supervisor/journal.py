@@ -10,6 +10,7 @@ import msgspec
 
 from engine_wire.errors import InvalidRequestError, LockstepError
 from engine_wire.messages.client_messages import FinishReason, Output, Request
+from engine_wire.messages.row_results import SequenceState
 from engine_wire.model.lora import AdapterRef
 
 Event = Output | LockstepError
@@ -59,7 +60,7 @@ class _Entry:
     request: Request
     sink: Sink
     unfinished: dict[int, list[int]]  # the tokens of each such choice
-    sampler_states: dict[int, float] = field(default_factory=dict)
+    states: dict[int, SequenceState] = field(default_factory=dict)
     num_scores: int = 0
     unmoved: set[int] = field(default_factory=set)  # choices with no output since `mark`
     search: _Search = field(default_factory=_Search)
@@ -109,7 +110,7 @@ class Journal:
         entry = self._entries[request_id]
         unfinished = {choice: tuple(token_ids) for choice, token_ids in entry.unfinished.items()}
         return msgspec.structs.replace(
-            entry.request, unfinished=unfinished, sampler_states=dict(entry.sampler_states), num_scores=entry.num_scores
+            entry.request, unfinished=unfinished, states=dict(entry.states), num_scores=entry.num_scores
         )
 
     def mark(self, request_id: str) -> None:
@@ -143,8 +144,8 @@ class Journal:
             del entry.unfinished[output.choice]
         elif output.sample:
             entry.unfinished[output.choice].append(output.sample.token_id)
-            if output.sample.sampler_state is not None:
-                entry.sampler_states[output.choice] = output.sample.sampler_state
+            if output.state is not None:
+                entry.states[output.choice] = output.state
         if output.finish_reason and not entry.unfinished:
             self._remove(output.request_id, output.finish_reason)
         entry.unmoved.discard(output.choice)

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from client.background import Scribe
-from client.telemetry.history import History
-from client.telemetry.instruments import Instruments
-from client.telemetry.log import log
 from engine_wire.faults.incidents import Incident
 from engine_wire.messages.client_messages import Output, Request, StepStats
 from engine_wire.messages.status import Status
+
+from ..background import Scribe
+from .history import History
+from .instruments import Instruments
+from .log import log
 
 
 @dataclass

@@ -7,6 +7,7 @@ from engine_proc.executor.rank_group import RankFaultError
 from engine_proc.rank_supervisor import RankSupervisor
 from engine_wire.messages.client_messages import Replay, Replayed, Vocabulary
 from engine_wire.messages.rank_messages import StepPlan
+from engine_wire.messages.row_results import RowError
 
 
 def run_again(
@@ -26,7 +27,11 @@ def run_again(
         except RankFaultError as fault:
             supervisor.recover(fault, None)
             return Replayed(has_reached_step=not following)
-        errors = {plan.rows[index].request_id: each for index, each in result.samples.items() if isinstance(each, str)}
+        errors = {
+            row.request_id: each.message
+            for row, each in zip(plan.rows, result.results, strict=True)
+            if isinstance(each, RowError)
+        }
         if errors:
             return Replayed(not following, errors)
         plan = following

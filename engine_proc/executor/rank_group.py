@@ -16,11 +16,12 @@ from engine_wire.messages.rank_messages import (
     FromRank,
     Loaded,
     RankFailed,
-    Sample,
-    Score,
     StepDone,
     StepPlan,
     ToRank,
+)
+from engine_wire.messages.row_results import (
+    RowResult,
 )
 from engine_wire.messages.status import RankStatus
 from engine_wire.transport.channel import Listener, PeerGoneError
@@ -42,8 +43,7 @@ class RankFaultError(Exception):
 
 @dataclass(frozen=True)
 class StepResult:
-    samples: dict[int, Sample | str]
-    scores: dict[int, list[Score]]
+    results: list[RowResult]  # by row
     busy_s: list[float]  # by rank
     duration_s: float
     was_slow: bool  # without more patience than usual, it would have been taken for a hang
@@ -100,10 +100,10 @@ class RankGroup:
         self.ranks.supply_adapters(plan)
         self._broadcast(plan)
         answers = self._collect(StepDone)
-        samples = {row: sample for answer in answers for row, sample in answer.samples.items()}
-        scores = {row: each for answer in answers for row, each in answer.scores.items()}
+        by_row = {index: result for answer in answers for index, result in answer.results.items()}
+        results = [by_row[index] for index in range(len(plan.rows))]
         busy_s = [answer.busy_s for answer in answers]
-        return StepResult(samples, scores, busy_s, time.monotonic() - start, self._watchdog.has_needed_longer_timeout)
+        return StepResult(results, busy_s, time.monotonic() - start, self._watchdog.has_needed_longer_timeout)
 
     def wait_until(self, done: Callable[[], object]) -> None:
         """Wait under the watchdog, which raises RankFaultError."""

@@ -9,7 +9,12 @@ from msgspec import Struct, field
 
 from engine_wire.faults.incidents import ImageRecord, Incident, RequestRecord
 from engine_wire.faults.injection import Fault
-from engine_wire.messages.rank_messages import Sample, Score, TokenRules
+from engine_wire.messages.rank_messages import TokenRules
+from engine_wire.messages.row_results import (
+    PromptLogprob,
+    Sample,
+    SequenceState,
+)
 from engine_wire.messages.status import Status
 from engine_wire.model.images import Image
 from engine_wire.model.lora import AdapterRef
@@ -35,7 +40,7 @@ class Request(Struct, frozen=True, tag="request"):
     digest: bytes = b""  # equal for requests that their callers made alike
     # When it is sent again: the tokens so far of each unfinished choice. A beam search has none, and starts over.
     unfinished: dict[int, tuple[int, ...]] = {}
-    sampler_states: dict[int, float] = {}  # of those choices
+    states: dict[int, SequenceState] = {}  # of those choices
     num_scores: int = 0  # of the prompt, that the client has
     rules: TokenRules = TokenRules()
     adapter: AdapterRef | None = None
@@ -48,14 +53,14 @@ class Request(Struct, frozen=True, tag="request"):
     def adapter_offset(self) -> int | None:
         return self.adapter.offset if self.adapter else None
 
-    def disclose(self, record: RequestRecord, output: Sequence[int], sampler_state: float | None) -> RequestRecord:
+    def disclose(self, record: RequestRecord, output: Sequence[int], state: SequenceState | None) -> RequestRecord:
         """Add to the record of one of its choices all that a replay needs."""
         return msgspec.structs.replace(
             record,
             token_ids=(*self.prompt_token_ids, *output),
             params=msgspec.to_builtins(self.params),
             prompt_len=len(self.prompt_token_ids),
-            sampler_state=sampler_state,
+            sampler_state=state.mirostat_mu if state else None,
             images=msgspec.convert(self.images, tuple[ImageRecord, ...], from_attributes=True),
         )
 
@@ -116,8 +121,9 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     stop_bytes: bytes | None = None  # the stop string that matched
     choice: int = 0
     num_cached_tokens: int = 0  # of the prompt
+    state: SequenceState | None = None  # of the choice, after this token
     search_length: int = 0  # set alone, to say how far a beam search has come
-    prompt_scores: tuple[Score, ...] = ()  # the next ones. All come before any token, and belong to no choice.
+    prompt_scores: tuple[PromptLogprob, ...] = ()  # the next ones. All come before any token, and belong to no choice.
     dead_end: str | None = None  # set alone: the whole request has ended, because its constraint cannot go on
     outgrown_blocks: int = 0  # set alone: the whole request has ended, because the cache has shrunk to so many
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from engine_wire.faults.injection import PlannedFault
+from engine_wire.messages.row_results import RowResult, SequenceState
 from engine_wire.model.images import Image
 from engine_wire.options.sampling_params import SamplingParams
 
@@ -39,7 +40,7 @@ class Row(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     choice: int = 0  # which of the request's choices or beams
     num_kept_blocks: int = 0  # this much of its table is as in the plan before. If 0, ranks may know nothing of it.
     output: tuple[int, ...] = ()  # then this is all its output so far, if a sampler reads that
-    sampler_state: float | None = None  # as in its last sample
+    state: SequenceState | None = None  # as last committed
     scored: tuple[int, int] | None = None  # the start and end of the positions whose next token is to be scored
     adapter: int | None = None  # its offset in the store. A plan's rows are sorted by it.
     images: tuple[Image, ...] = ()  # to be encoded now
@@ -53,22 +54,6 @@ class Row(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     def cost(self) -> int:
         """Against the step's budget."""
         return len(self.token_ids) + (sum(image.cost for image in self.images) if self.images else 0)
-
-
-class Sample(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
-    token_id: int
-    logprob: float | None = None
-    top_logprobs: tuple[tuple[int, float], ...] = ()
-    sampler_state: float | None = None  # Mirostat's bound. It is the only state that the tokens do not determine.
-    dead_end: str | None = None  # in place of a token: why the request's constraint cannot go on
-
-
-class Score(Struct, frozen=True, array_like=True, gc=False):
-    """How likely one token of a prompt was."""
-
-    logprob: float
-    rank: int  # 1 for the likeliest
-    top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
 class BlockCopy(Struct, frozen=True, array_like=True, gc=False):
@@ -109,10 +94,8 @@ class CacheAllocated(RankReply, frozen=True, tag="cache-allocated"):
 
 
 class StepDone(RankReply, frozen=True, tag="step-done"):
-    # By row, for this rank's share: a token, or what is wrong with the row. A slow constraint may put one off.
-    samples: dict[int, Sample | str]
+    results: dict[int, RowResult]  # by row index, for the rows that this rank owns
     busy_s: float = 0.0  # in the forward pass, outside collectives
-    scores: dict[int, list[Score]] = {}  # by row, likewise
 
 
 class RankFailed(RankReply, frozen=True, tag="failed"):

@@ -8,7 +8,12 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 
-from engine_wire.messages.rank_messages import Row, Sample, SamplingMetadata, StepPlan, TokenRules
+from engine_wire.messages.rank_messages import Row, SamplingMetadata, StepPlan, TokenRules
+from engine_wire.messages.row_results import (
+    DeadEnd,
+    Sample,
+    Sampled,
+)
 from engine_wire.options.sampling_params import SamplingParams
 from tests.support.kernel_cases import numbers
 from tests.support.sampling_cases import (
@@ -88,11 +93,16 @@ class Step:
         samples = self.on_device()
         for index, sampler in enumerate(self.samplers):
             found, expected = samples[index], self.on_host(index)
+            assert mu_of(found) == pytest.approx(mu_of(expected), abs=1e-5)
+            found, expected = found.sample, expected.sample
             assert found.token_id == expected.token_id, sampler.request.metadata.params
-            assert found.sampler_state == pytest.approx(expected.sampler_state, abs=1e-5)
             assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
             np.testing.assert_allclose(found.top_logprobs, expected.top_logprobs, rtol=0, atol=1e-5)
         return [index for index, place in self.device._places_aside.items() if self.device._aside.host[place].any()]
+
+
+def mu_of(sampled):
+    return sampled.state and sampled.state.mirostat_mu
 
 
 def on_device(values, dtype="float32"):
@@ -138,11 +148,12 @@ def test_each_operation_leaves_the_scores_that_the_host_leaves_also_after_tokens
 @given(ANY_LOGITS, ANY_SETTINGS)
 def test_no_accepted_settings_give_nan_or_a_token_that_was_dropped(logits, fields):
     step = Step(on_device([np.resize(logits, 8)]), [fields | {"ban_eos_token": True, "tfs": 1, "skew": 0}])
-    sample, scores = step.on_device()[0], step.device._scratch[0].cpu()
+    sampled, scores = step.on_device()[0], step.device._scratch[0].cpu()
+    sample = sampled.sample
     assert (scores < math.inf).all()
     assert 0 <= sample.token_id < 8
     assert scores[sample.token_id].isfinite()
-    assert np.isfinite([sample.logprob, sample.sampler_state or 0, *dict(sample.top_logprobs).values()]).all()
+    assert np.isfinite([sample.logprob, mu_of(sampled) or 0, *dict(sample.top_logprobs).values()]).all()
 
 
 def test_a_row_that_finds_no_room_is_drawn_by_the_host_and_leaves_room_for_others(monkeypatch):
@@ -161,8 +172,8 @@ def test_a_constraint_is_obeyed_and_its_dead_end_or_error_stays_in_its_row(monke
 
     monkeypatch.setattr(sampling, "GrammarMatcher", lambda *_: SimpleNamespace(allowed_after=allowed_after))
     samples = Step(on_device([np.arange(30)] * 4), [{"temperature": 0}] * 4, grammar="any").on_device()
-    assert (samples[0], samples[1], samples[3]) == (Sample(11), Sample(0, dead_end="stuck"), Sample(3))
-    assert "ValueError('broken')" in samples[2]
+    assert (samples[0], samples[1], samples[3]) == (Sampled(Sample(11)), DeadEnd("stuck"), Sampled(Sample(3)))
+    assert "ValueError('broken')" in samples[2].message
 
 
 def test_slow_constraints_share_one_budget_wherever_their_rows_are_drawn(monkeypatch):
@@ -192,5 +203,5 @@ def test_a_row_that_is_not_finite_fails_alone():
     logits[0, 18], logits[1, 0], logits[2, 3], logits[3, 9] = math.nan, math.inf, -math.inf, math.nan
     step = Step(logits, [{"top_p": 0.5}, {"min_p": 0.5}, None, {"tfs": 0.5}, {"top_p": 0.5}, {"min_p": 0.5}, None])
     samples = step.on_device()
-    assert ["not finite" in samples.pop(index) for index in range(4)] == [True] * 4
+    assert ["not finite" in samples.pop(index).message for index in range(4)] == [True] * 4
     assert samples == {4: step.on_host(4), 5: step.on_host(5)}

@@ -124,14 +124,14 @@ def test_kernels_are_compiled_into_the_users_cache(install, tmp_path, monkeypatc
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     script = """
-from workers.kernels.cpu.compilation import Formats, signatures
+from workers.backends.cpu.compilation import Formats, signatures
 kernel, signature = signatures(Formats("float32", "float32"))["progress"]
 kernel.compile(signature)
 print(len(kernel.stats.cache_hits))
 """
     before = files_under(install)
     assert run(install / "bin/python", "-P", "-c", script) == "0\n"
-    assert list(cache_folder().glob("kernels/*/slot.set_layer*.nbc"))
+    assert list(cache_folder().glob("kernels/*/progress.set_layer*.nbc"))
     assert files_under(install) == before
     assert run(sys.executable, "-P", "-c", script) == "1\n", "the checkout has the same sources, and so shares it"
 

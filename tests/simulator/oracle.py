@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from engine_wire.messages.client_messages import FinishReason, Output, Request
-from engine_wire.messages.rank_messages import Sample, Score
+from engine_wire.messages.row_results import PromptLogprob, Sample
 from tests.simulator.ranks import VOCABULARY, contents, sample_from, score_from
 from tests.simulator.workload import Machine
 
@@ -30,7 +30,7 @@ def answer_of(request: Request, machine: Machine) -> Answer:
     return answer
 
 
-def scores_of(request: Request) -> list[Score]:
+def scores_of(request: Request) -> list[PromptLogprob]:
     prompt = request.prompt_token_ids
     by_position = contents(request, prompt)[request.num_image_slots :]
     return [] if request.params.prompt_logprobs is None else list(map(score_from, by_position, prompt[1:]))
@@ -40,9 +40,12 @@ def _draw(request: Request, choice: int) -> tuple[list[Sample], _Ending]:
     samples: list[Sample] = []
     if request.params.max_tokens == 0:
         return samples, ("length", None)
+    state = None
     while not (samples and (ending := _ending(request, samples))):
         content = contents(request, _tokens(request, samples))[-1]
-        samples.append(sample_from(content, request.params, choice, samples[-1].sampler_state if samples else None))
+        sampled = sample_from(content, request.params, choice, state)
+        samples.append(sampled.sample)
+        state = sampled.state
     return samples, ending
 
 
@@ -77,7 +80,7 @@ def _search(request: Request, machine: Machine) -> list[tuple[list[Sample], _End
 def _children(request: Request, beams: list[_Beam]) -> list[_Beam]:
     params, children = request.params, []
     for logprob, samples, seat in beams:
-        likeliest = sample_from(contents(request, _tokens(request, samples))[-1], params, 0).top_logprobs
+        likeliest = sample_from(contents(request, _tokens(request, samples))[-1], params, 0).sample.top_logprobs
         shown = likeliest[: params.logprobs or 0]
         children += [_Beam(logprob + own, [*samples, Sample(token, own, shown)], seat) for token, own in likeliest]
     return sorted(children, key=lambda each: -each.logprob)

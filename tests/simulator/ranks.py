@@ -4,9 +4,20 @@ import math
 import random
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from engine_wire.messages.block_tables import BlockTables
 from engine_wire.messages.client_messages import Request, Vocabulary
-from engine_wire.messages.rank_messages import Row, Sample, Score, StepPlan
+from engine_wire.messages.rank_messages import Row, StepPlan
+from engine_wire.messages.row_results import (
+    Prefilled,
+    PromptLogprob,
+    RowError,
+    RowResult,
+    Sample,
+    Sampled,
+    SequenceState,
+)
 from engine_wire.options.sampling_params import SamplingParams
 from workers.sampling.sampler import Samplers, SequenceSampler
 
@@ -31,20 +42,21 @@ def contents(request: Request, token_ids: Sequence[int]) -> list[int]:
     return attended + [value := hash((value, each)) for each in inputs[: len(token_ids)]]
 
 
-def sample_from(content: int, params: SamplingParams, choice: int, state: float | None = None) -> Sample:
+def sample_from(content: int, params: SamplingParams, choice: int, state: SequenceState | None = None) -> Sampled:
     # Few weights, so that there are ties. Ends of sequence are rarer, so that some searches get long.
     weights = [1 + (content >> 5 * token_id & (3 if token_id == 3 else 15)) ** 2 for token_id in range(8)]
     total = sum(weights)
     likeliest = sorted(((token_id, math.log(w / total)) for token_id, w in enumerate(weights)), key=lambda x: -x[1])
-    place = hash((content, params.seed, choice, state or 0)) % 8 if params.temperature else 0
-    state = (state or 0) + place if params.mirostat_mode else None
+    mu = (state and state.mirostat_mu) or 0
+    place = hash((content, params.seed, choice, mu)) % 8 if params.temperature else 0
+    state = SequenceState(mu + place) if params.mirostat_mode else None
     if params.num_likeliest is None:
-        return Sample(likeliest[place][0], sampler_state=state)
-    return Sample(*likeliest[place], tuple(likeliest[: params.num_likeliest]), state)
+        return Sampled(Sample(likeliest[place][0]), state)
+    return Sampled(Sample(*likeliest[place], tuple(likeliest[: params.num_likeliest])), state)
 
 
-def score_from(content: int, next_token_id: int) -> Score:
-    return Score(-(content % 1000), next_token_id)
+def score_from(content: int, next_token_id: int) -> PromptLogprob:
+    return PromptLogprob(-(content % 1000), next_token_id)
 
 
 def _check_history(sampler: SequenceSampler, row: Row, token_ids: tuple[int, ...]) -> None:
@@ -66,9 +78,7 @@ class Ranks:
         for block in () if keeps_cache else self._blocks:
             block[:] = [_GARBAGE] * self._block_size
 
-    def run(
-        self, plan: StepPlan, truth: Truth, failing_rows: Sequence[int] = ()
-    ) -> tuple[dict[int, Sample | str], dict[int, list[Score]]]:
+    def run(self, plan: StepPlan, truth: Truth, failing_rows: Sequence[int] = ()) -> list[RowResult]:
         """A failing row leaves garbage where it writes."""
         rows, blocks = self._tables.complete(plan).rows, self._blocks
         for block_copy in plan.block_copies:
@@ -79,8 +89,9 @@ class Ranks:
         for index, row in enumerate(rows):
             assert row.adapter == truths[index][0].adapter_offset, f"wrong adapter: {row}"
             self._write(row, None if index in failing_rows else expected[index])
-        samples: dict[int, Sample | str] = dict.fromkeys(failing_rows, "not finite")
-        scores = {}
+        results: list[RowResult] = [
+            RowError("not finite") if index in failing_rows else Prefilled() for index in range(len(rows))
+        ]
         for index, (row, sampler) in enumerate(zip(rows, self._samplers.follow(plan), strict=True)):
             if index not in failing_rows:
                 found = [slot for block in row.block_ids for slot in blocks[block]][: self._slots(row).stop]
@@ -88,12 +99,13 @@ class Ranks:
                 metadata = sampler.request.metadata
                 if row.samples:
                     _check_history(sampler, row, truths[index][1])
-                    samples[index] = sample_from(expected[index][-1], metadata.params, row.choice, row.sampler_state)
+                    results[index] = sample_from(expected[index][-1], metadata.params, row.choice, row.state)
                 if row.scored:
                     assert row.start <= row.scored[0] < row.scored[1] <= row.end, f"it has no such logits: {row}"
                     prompt, by_position = metadata.prompt_token_ids, expected[index][-row.end :]
-                    scores[index] = [score_from(by_position[at], prompt[at + 1]) for at in range(*row.scored)]
-        return samples, scores
+                    scores = tuple(score_from(by_position[at], prompt[at + 1]) for at in range(*row.scored))
+                    results[index] = replace(results[index], prompt_logprobs=scores)
+        return results
 
     def crash(self, plan: StepPlan, rng: random.Random) -> None:
         """Get part of the way through a step, and leave garbage in whatever was being written."""

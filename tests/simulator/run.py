@@ -13,7 +13,12 @@ from engine_proc.core.scheduler.group import GroupStatus
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.faults.canary import num_canary_blocks
 from engine_wire.messages.client_messages import Output, Request
-from engine_wire.messages.rank_messages import Row, Sample, Score, StepPlan
+from engine_wire.messages.rank_messages import Row, StepPlan
+from engine_wire.messages.row_results import (
+    Deferred,
+    PromptLogprob,
+    Sampled,
+)
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
 from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks
@@ -83,7 +88,7 @@ class Server:
         defect: Defect | None = None,
     ) -> None:
         self.answers: dict[str, Answer] = defaultdict(lambda: defaultdict(list))
-        self.scores: dict[str, list[Score]] = defaultdict(list)
+        self.scores: dict[str, list[PromptLogprob]] = defaultdict(list)
         self.aborted: set[str] = set()
         self.events: Counter[str] = Counter()
         self._machine = machine
@@ -161,18 +166,18 @@ class Server:
             self._ranks.crash(plan, self._rng)
             self._fault(plan, _CRASH)
             return
-        samples, scores = self._ranks.run(plan, self._truth, poisoned or defective or self._failing_rows(plan))
+        samples = self._ranks.run(plan, self._truth, poisoned or defective or self._failing_rows(plan))
         if diagnosis := self._recovery.objection(plan, samples):
             self._fault(plan, diagnosis)
             return
         for index, row in enumerate(() if is_canary(plan) else plan.rows):
             is_constrained = self._scheduler.groups[row.request_id].request.rules.grammar
-            if is_constrained and isinstance(samples.get(index), Sample) and self._is_mishap(10):
+            if is_constrained and isinstance(sampled := samples[index], Sampled) and self._is_mishap(10):
                 self.events["rows put off"] += 1
-                del samples[index]
+                samples[index] = Deferred(prompt_logprobs=sampled.prompt_logprobs)
             self._fairness.gained(self._scheduler.groups[row.request_id].priority_key)
         first = self._first_in_rank(busy)
-        outcome = self._recovery.commit(plan, samples, scores)
+        outcome = self._recovery.commit(plan, samples)
         is_passed_over = first in self._scheduler.groups and all(row.request_id != first for row in plan.rows)
         self._fairness.stepped(first if is_passed_over else None)
         for request_id in outcome.guilty:
@@ -300,6 +305,6 @@ class Server:
             assert not (so_far and so_far[-1].finish_reason), f"a choice ends twice: {output}"
             params = self._journal.resumed(output.request_id).params
             assert output.sample or params.use_beam_search or not params.max_tokens, "a choice is cut short"
-            so_far.append(replace(output, num_cached_tokens=0))
+            so_far.append(replace(output, num_cached_tokens=0, state=None))
         self._journal.record(output)
         self.events["prefix hits"] += output.request_id not in self._journal and output.num_cached_tokens > 0

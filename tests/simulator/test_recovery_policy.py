@@ -12,7 +12,10 @@ from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.errors import RequestFailedError
 from engine_wire.faults.poison_streak import Streak
 from engine_wire.messages.client_messages import Abort, Output, Request
-from engine_wire.messages.rank_messages import Sample
+from engine_wire.messages.row_results import (
+    RowError,
+    Sample,
+)
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 from tests.simulator.test_scheduler import Ranks, add, next_token
@@ -51,7 +54,9 @@ class Run:
         while recovery.has_work and RecoveryAction.GIVE_UP not in self.actions:
             assert len(self.actions) < 1000
             plan = recovery.plan(0, tp=2)
-            samples = ranks.run(plan) | {index: "NaN" for index, row in enumerate(plan.rows) if is_bad(row)}
+            samples = [
+                RowError("NaN") if is_bad(row) else each for row, each in zip(plan.rows, ranks.run(plan), strict=True)
+            ]
             if diagnosis := fault_in(plan) or recovery.objection(plan, samples):
                 self.actions.append(recovery.abandon(plan, diagnosis))
                 if loses_cache:
@@ -112,7 +117,7 @@ def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_bloc
 
 
 @pytest.mark.parametrize("count", [1, 8])
-@pytest.mark.parametrize(("verdict", "num_faults"), [(CRASH, 1), (CRASH, 2), (KILL, 4)])
+@pytest.mark.parametrize(("diagnosis", "num_faults"), [(CRASH, 1), (CRASH, 2), (KILL, 4)])
 def test_a_fault_that_stops_blames_nobody_even_if_it_spares_the_controls(count, diagnosis, num_faults):
     faults = [diagnosis] * num_faults
     run = Run([[n] for n in range(count)], lambda plan: faults.pop() if faults and not is_canary(plan) else None)
@@ -278,7 +283,7 @@ def test_a_poison_request_whose_caller_always_hangs_up_uses_up_no_recoveries_and
         assert dispatcher.isolator.num_fruitless == 0
 
 
-@pytest.mark.parametrize(("verdict", "most_faults"), [(OUT_OF_MEMORY, 2), (CRASH, 6)])
+@pytest.mark.parametrize(("diagnosis", "most_faults"), [(OUT_OF_MEMORY, 2), (CRASH, 6)])
 def test_steps_that_fail_by_their_size_get_smaller(diagnosis, most_faults):
     run = Run([[n] for n in range(12)], lambda plan: diagnosis if len(plan.rows) > 8 else None)
     run.assert_served_all_but([])

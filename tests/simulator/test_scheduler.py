@@ -9,7 +9,12 @@ from engine_proc.core.scheduler import queues
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.messages.block_tables import BlockTables
 from engine_wire.messages.client_messages import Request, Vocabulary
-from engine_wire.messages.rank_messages import Sample
+from engine_wire.messages.row_results import (
+    Prefilled,
+    RowError,
+    Sample,
+    Sampled,
+)
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 
@@ -42,7 +47,7 @@ class Ranks:
         for row in rows:
             self.slots |= {slot(row, row.start + i): token for i, token in enumerate(row.token_ids)}
         contexts = [[self.slots[slot(row, position)] for position in range(row.end)] for row in rows]
-        return {i: Sample(next_token(contexts[i])) for i, row in enumerate(rows) if row.samples}
+        return [Sampled(Sample(next_token(contexts[i]))) if row.samples else Prefilled() for i, row in enumerate(rows)]
 
 
 class Bench:
@@ -81,7 +86,7 @@ def outputs_for(request, token_ids, vocabulary=VOCABULARY):
     scheduler.add(request, vocabulary)
     for token_id in token_ids:
         if scheduler.has_work:
-            outputs += scheduler.commit(scheduler.plan(0), {0: Sample(token_id)})
+            outputs += scheduler.commit(scheduler.plan(0), [Sampled(Sample(token_id))])
     return outputs
 
 
@@ -103,7 +108,7 @@ def test_a_row_that_fails_stays_where_it_was():
     scheduler = Scheduler(EngineConfig(), 10)
     add(scheduler, "bad", [1])
     add(scheduler, "good", [1])
-    [output] = scheduler.commit(scheduler.plan(0), {0: "not finite", 1: Sample(0)})
+    [output] = scheduler.commit(scheduler.plan(0), [RowError("not finite"), Sampled(Sample(0))])
     assert output.request_id == "good"
     assert [(row.request_id, row.start) for row in scheduler.plan(0).rows] == [("bad", 0), ("good", 1)]
 

@@ -46,7 +46,9 @@ def by_transformers(logits, *processors, history=PROMPT + OUTPUT):
 
 def shares(chain, logits=LOGITS, count=6000):
     return (
-        np.bincount([chain.sample(logits, SamplingContext(at)).token_id for at in range(count)], minlength=len(logits))
+        np.bincount(
+            [chain.sample(logits, SamplingContext(at)).sample.token_id for at in range(count)], minlength=len(logits)
+        )
         / count
     )
 
@@ -164,18 +166,18 @@ def test_xtc_strikes_as_often_as_asked_and_apart_from_the_draw():
 def test_mirostat_moves_its_bound_by_the_surprise_and_so_holds_it():
     chain, state, surprises = chain_of(mirostat_mode=2, mirostat_tau=2, mirostat_eta=0.2), None, []
     for position in range(600):
-        logits, mu = ROWS[position % 12], 4 if state is None else state
-        result = chain.sample(logits, SamplingContext(position, sampler_state=state))
-        surprises.append(-math.log2(naive.softmax(naive.mirostat(logits.tolist(), mu))[result.token_id]))
-        state = result.sampler_state
-        assert state == pytest.approx(mu - 0.2 * (surprises[-1] - 2), abs=1e-5)
+        logits, mu = ROWS[position % 12], 4 if state is None else state.mirostat_mu
+        result = chain.sample(logits, SamplingContext(position, state=state))
+        surprises.append(-math.log2(naive.softmax(naive.mirostat(logits.tolist(), mu))[result.sample.token_id]))
+        state = result.state
+        assert state.mirostat_mu == pytest.approx(mu - 0.2 * (surprises[-1] - 2), abs=1e-5)
     assert np.mean(surprises) == pytest.approx(2, abs=0.05)
 
 
 def test_a_draw_depends_only_on_seed_choice_and_position():
     def draws(seed, choice=0):
         return [
-            chain_of(seed=seed, xtc_probability=0.5).sample(LOGITS, SamplingContext(at, choice)).token_id
+            chain_of(seed=seed, xtc_probability=0.5).sample(LOGITS, SamplingContext(at, choice)).sample.token_id
             for at in range(50)
         ]
 
@@ -184,7 +186,7 @@ def test_a_draw_depends_only_on_seed_choice_and_position():
 
 def test_logprobs_are_those_of_the_raw_model():
     chain = chain_of(temperature=5, top_k=3, logit_bias={4: 100}, repetition_penalty=2, logprobs=6)
-    result, expected = chain.sample(LOGITS, context_at()), torch.tensor(LOGITS).log_softmax(0)
+    result, expected = chain.sample(LOGITS, context_at()).sample, torch.tensor(LOGITS).log_softmax(0)
     assert (result.token_id, result.logprob) == (4, pytest.approx(expected[4].item(), abs=1e-6))
     assert [token for token, _ in result.top_logprobs] == expected.topk(6).indices.tolist()
     assert [value for _, value in result.top_logprobs] == pytest.approx(expected.topk(6).values.tolist(), abs=1e-6)
@@ -201,8 +203,8 @@ def test_the_first_of_equals_is_the_likeliest_but_top_k_keeps_ties(fields, drawn
 def test_greedy_takes_the_best_after_penalties_and_xtc_whatever_the_order():
     logits, context = np.array([3, 2.9, 2.8, 0], np.float32), context_at([0], [])
     greedy = {"temperature": 0, "top_k": 1, "sampler_priority": ["temperature", "top_k"]}
-    assert chain_of(**greedy, repetition_penalty=2).sample(logits, context).token_id == 1
-    assert chain_of(**greedy, xtc_probability=1).sample(logits, context).token_id == 2
+    assert chain_of(**greedy, repetition_penalty=2).sample(logits, context).sample.token_id == 1
+    assert chain_of(**greedy, xtc_probability=1).sample(logits, context).sample.token_id == 2
 
 
 def test_slow_constraints_share_a_budget_and_take_turns(monkeypatch):
@@ -229,12 +231,14 @@ def test_slow_constraints_share_a_budget_and_take_turns(monkeypatch):
 def test_no_accepted_settings_raise_or_give_nan(logits, fields, prompt, output):
     logits, chain, state = np.array(logits, np.float32), chain_of(max_tokens=None, **fields), None
     for length in range(3):
-        context = context_at(prompt, output[:length], sampler_state=state)
-        result = chain.sample(logits, context)
-        state = result.sampler_state
+        context = context_at(prompt, output[:length], state=state)
+        sampled = chain.sample(logits, context)
+        result, state = sampled.sample, sampled.state
         assert 0 <= result.token_id < len(logits)
         assert len(result.top_logprobs) == min(fields["logprobs"], len(logits))
-        assert np.isfinite([result.logprob, state or 0, *(value for _, value in result.top_logprobs)]).all()
+        assert np.isfinite(
+            [result.logprob, state.mirostat_mu if state else 0, *(value for _, value in result.top_logprobs)]
+        ).all()
         assert np.isfinite(chain.narrow(logits, context).scores).all()
 
 

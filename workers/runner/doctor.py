@@ -9,6 +9,7 @@ import numpy as np
 
 from engine_wire.messages.launch import RankLaunch
 from engine_wire.messages.rank_messages import BlockCopy, StepPlan
+from engine_wire.messages.row_results import Prefilled
 from workers.collectives import Collectives
 from workers.runner.model_runner import Share
 from workers.sampling.sampler import SequenceSampler
@@ -52,4 +53,4 @@ class DoctorRunner:
             times_s.append(time.perf_counter() - start)
             if not (x == pattern * (tp * (tp + 1) // 2)).all():
                 raise ArithmeticError("an all-reduce gave a wrong sum")
-        return Share({}, statistics.median(times_s), {})
+        return Share({0: Prefilled()}, statistics.median(times_s))

@@ -7,7 +7,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from engine_wire.faults.progress import Phase
-from engine_wire.messages.rank_messages import BlockCopy, Row, Sample, Score, StepPlan
+from engine_wire.messages.rank_messages import BlockCopy, Row, StepPlan
+from engine_wire.messages.row_results import (
+    Prefilled,
+    RowResult,
+)
 from workers.backends.kernels import AttentionShape, HostFloats, HostKernels, LayerCache, Tensor
 from workers.layers import RankContext, StepContext
 from workers.layers.rotary import Rotary
@@ -25,9 +29,8 @@ Layers = Callable[[Tensor, StepContext], Tensor]
 class Share(NamedTuple):
     """What one rank has to say of a step, for the rows of its turn."""
 
-    samples: dict[int, Sample | str]
+    results: dict[int, RowResult]
     busy_s: float  # in the forward pass, outside collectives
-    scores: dict[int, list[Score]]
 
 
 class Runner(Protocol):
@@ -83,7 +86,7 @@ class HostRunner:
         faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
         mm_batch = self._vision.encode_images(plan.rows, faults, self._caches)
         if not (rows := mm_batch.rows):
-            return Share({}, 0.0, {})
+            return Share(dict.fromkeys(filter(context.owns_row, range(len(plan.rows))), Prefilled()), 0.0)
         if faults:
             with injected(faults, self._model.layers, [len(row.token_ids) for row in plan.rows], context.collectives):
                 hidden, logits = self._forward(mm_batch, self._layers)
@@ -93,8 +96,8 @@ class HostRunner:
 
         progress_slot.set_phase(Phase.SAMPLING)
         samples = self._sample(rows, samplers, hidden, logits)
-        scores = score_prompts(context, self._model.head, self._kernels.to_host, hidden, rows, samplers, samples)
-        return Share(samples, busy_s, scores)
+        results = score_prompts(context, self._model.head, self._kernels.to_host, hidden, plan.rows, samplers, samples)
+        return Share(results, busy_s)
 
     def _layers(self, x: Tensor, step: StepContext) -> Tensor:
         return self._model.forward(x, self._caches, step)
@@ -114,8 +117,8 @@ class HostRunner:
 
     def _sample(
         self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], hidden: Tensor, logits: HostFloats
-    ) -> dict[int, Sample | str]:
-        samples: dict[int, Sample | str] = {}
+    ) -> dict[int, RowResult]:
+        samples: dict[int, RowResult] = {}
         own_logits, end, num_sampling = {}, 0, 0
         for index, row in enumerate(rows):
             end, num_sampling = end + len(row.token_ids), num_sampling + row.samples

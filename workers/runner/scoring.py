@@ -3,8 +3,16 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
-from engine_wire.messages.rank_messages import Row, Sample, Score
+from engine_wire.messages.rank_messages import Row
+from engine_wire.messages.row_results import (
+    Deferred,
+    Prefilled,
+    PromptLogprob,
+    RowError,
+    RowResult,
+)
 from workers.backends.kernels import HostFloats, Tensor
 from workers.layers import RankContext
 from workers.layers.token_table import Head
@@ -20,10 +28,10 @@ def score_prompts(
     hidden: Tensor,
     rows: Sequence[Row],
     samplers: Sequence[SequenceSampler],
-    samples: dict[int, Sample | str],
-) -> dict[int, list[Score]]:
+    samples: dict[int, RowResult],
+) -> dict[int, RowResult]:
     """Every rank helps with the logits, and scores the rows of its turn. A row that fails says so in `samples`."""
-    scores: dict[int, list[Score]] = {}
+    scores: dict[int, list[PromptLogprob]] = {}
     end_in_step = 0
     for index, row in enumerate(rows):
         end_in_step += len(row.token_ids)
@@ -37,4 +45,10 @@ def score_prompts(
                 else:
                     samples[index] = not_finite("output", row)
             context.progress_slot.count_work()
-    return scores
+    results: dict[int, RowResult] = {}
+    for index in filter(context.owns_row, range(len(rows))):
+        result = samples.get(index) or (Deferred() if rows[index].samples else Prefilled())
+        if index in scores and not isinstance(result, RowError):
+            result = replace(result, prompt_logprobs=tuple(scores[index]))
+        results[index] = result
+    return results

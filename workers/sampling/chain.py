@@ -17,7 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine_wire.messages.rank_messages import Sample, SamplingMetadata
+from engine_wire.messages.rank_messages import SamplingMetadata
+from engine_wire.messages.row_results import (
+    Sample,
+    Sampled,
+    SequenceState,
+)
 from workers.backends.kernels import HostFloats
 from workers.sampling import filters, repetition, shaping
 from workers.sampling.candidates import Candidates, TokenIds
@@ -40,7 +45,7 @@ class SamplingContext:
     choice: int = 0
     prompt: TokenIds = field(default_factory=_no_tokens)
     output: TokenIds = field(default_factory=_no_tokens)
-    sampler_state: float | None = None
+    state: SequenceState | None = None
     allowed_by_grammar: TokenIds | None = None
 
     @functools.cached_property
@@ -84,14 +89,14 @@ class SamplerChain:
         """It looks at all tokens in order of probability."""
         return "tfs" in self._stages or bool(self._params.skew and not self._params.is_greedy)
 
-    def sample(self, logits: HostFloats, context: SamplingContext) -> Sample:
+    def sample(self, logits: HostFloats, context: SamplingContext) -> Sampled:
         """`logits` must be finite. Among equals, the lowest token id counts as the likeliest."""
         token_id, state = (
             (int(logits.argmax()), None) if self._is_argmax else self._draw(self.narrow(logits, context), context)
         )
         if (num_likeliest := self._params.num_likeliest) is None:
-            return Sample(token_id, sampler_state=state)
-        return Sample(token_id, *logprobs_of(logits, token_id, num_likeliest), state)
+            return Sampled(Sample(token_id), state)
+        return Sampled(Sample(token_id, *logprobs_of(logits, token_id, num_likeliest)), state)
 
     def narrow(self, logits: HostFloats, context: SamplingContext) -> Candidates:
         """What is left to draw from."""
@@ -107,32 +112,34 @@ class SamplerChain:
             yield Operation(Candidates.only, (context.allowed_by_grammar,))
         for stage in (*self._limits, *self._stages.values()):
             yield from stage(context)
-        if (bound := self._surprise_bound(context.sampler_state)) is not None:
+        if (bound := self._surprise_bound(context.state)) is not None:
             yield Operation(filters.within_surprise, (bound,))
 
-    def state_after(self, state: float | None, surprise_bits: float) -> float | None:
+    def state_after(self, state: SequenceState | None, surprise_bits: float) -> SequenceState | None:
         """The sampler's next state, once a token has been drawn with this surprise."""
         params, bound = self._params, self._surprise_bound(state)
-        return None if bound is None else bound - params.mirostat_eta * (surprise_bits - params.mirostat_tau)
+        return (
+            None
+            if bound is None
+            else SequenceState(bound - params.mirostat_eta * (surprise_bits - params.mirostat_tau))
+        )
 
     @functools.cached_property
     def _is_argmax(self) -> bool:
         return self._params.is_greedy and self.is_plain
 
-    def _surprise_bound(self, state: float | None) -> float | None:
+    def _surprise_bound(self, state: SequenceState | None) -> float | None:
         if self._params.is_greedy or not self._params.mirostat_mode:
             return None
-        return 2 * self._params.mirostat_tau if state is None else state
+        return 2 * self._params.mirostat_tau if state is None else state.mirostat_mu
 
-    def _draw(self, candidates: Candidates, context: SamplingContext) -> tuple[int, float | None]:
+    def _draw(self, candidates: Candidates, context: SamplingContext) -> tuple[int, SequenceState | None]:
         """The token, and the sampler's next state."""
         if self._params.is_greedy:
             return int(candidates.token_ids[candidates.scores.argmax()]), None
         place, state = self._pick(candidates.weights, self._uniform(context)), None
         if self._params.mirostat_mode:
-            state = self.state_after(
-                context.sampler_state, math.log2(candidates.total / float(candidates.weights[place]))
-            )
+            state = self.state_after(context.state, math.log2(candidates.total / float(candidates.weights[place])))
         return int(candidates.token_ids[place]), state
 
     def _pick(self, weights: HostFloats, point: float) -> int:

@@ -14,7 +14,13 @@ from typing import TypeVar
 import numpy as np
 from llguidance import LLMatcher
 
-from engine_wire.messages.rank_messages import Row, Sample, SamplingMetadata, Score, StepPlan
+from engine_wire.messages.rank_messages import Row, SamplingMetadata, StepPlan
+from engine_wire.messages.row_results import (
+    DeadEnd,
+    PromptLogprob,
+    RowError,
+    RowResult,
+)
 from workers.backends.kernels import HostFloats
 from workers.sampling.candidates import TokenIds
 from workers.sampling.chain import SamplerChain, SamplingContext
@@ -62,7 +68,7 @@ class SequenceSampler:
         if metadata.reads_history and row.end > len(metadata.prompt_token_ids) + len(self.output):
             self.output = np.append(self.output, row.token_ids[-1])
 
-    def sample(self, row: Row, logits: HostFloats, count_work: Callable[[], None] = lambda: None) -> Sample | str:
+    def sample(self, row: Row, logits: HostFloats, count_work: Callable[[], None] = lambda: None) -> RowResult:
         if not np.isfinite(logits).all():
             return not_finite("output", row)
         return contained(lambda: self.request.chain.sample(logits, self.context(row, count_work)))
@@ -70,17 +76,17 @@ class SequenceSampler:
     def context(self, row: Row, count_work: Callable[[], None]) -> SamplingContext:
         """A constraint may be slow here, or raise."""
         allowed = self._allowed(count_work)
-        return SamplingContext(row.end, row.choice, self.request.prompt, self.output, row.sampler_state, allowed)
+        return SamplingContext(row.end, row.choice, self.request.prompt, self.output, row.state, allowed)
 
-    def score(self, position: int, logits: HostFloats) -> Score:
+    def score(self, position: int, logits: HostFloats) -> PromptLogprob:
         """The prompt's token after `position`, by that position's logits."""
         metadata = self.request.metadata
         token_id = metadata.prompt_token_ids[position + 1]
         is_predictable = token_id < len(logits)  # Mllama's image token has no logit
         logprob, likeliest = logprobs_of(logits, token_id * is_predictable, metadata.params.prompt_logprobs or 0)
         if not is_predictable:
-            return Score(MIN_LOGPROB, len(logits) + 1, likeliest)
-        return Score(logprob, rank_of(logits, token_id), likeliest)
+            return PromptLogprob(MIN_LOGPROB, len(logits) + 1, likeliest)
+        return PromptLogprob(logprob, rank_of(logits, token_id), likeliest)
 
     def _allowed(self, count_work: Callable[[], None]) -> TokenIds | None:
         metadata = self.request.metadata
@@ -120,9 +126,9 @@ def sample_rows(
     samplers: Sequence[SequenceSampler],
     logits: Mapping[int, HostFloats],
     count_work: Callable[[], None],
-) -> dict[int, Sample | str]:
+) -> dict[int, RowResult]:
     """Those rows that have logits."""
-    samples = {}
+    samples: dict[int, RowResult] = {}
     for index in within_budget(samplers, logits):
         samples[index] = samplers[index].sample(rows[index], logits[index], count_work)
         count_work()
@@ -146,17 +152,19 @@ def within_budget(samplers: Sequence[SequenceSampler], indices: Iterable[int]) -
         spent_s += may_be_slow * (time.perf_counter() - start)
 
 
-def contained(work: Callable[[], T]) -> T | Sample | str:
+def contained(work: Callable[[], T]) -> T | DeadEnd | RowError:
     """Whatever goes wrong in one row's sampling is that row's result."""
     try:
         return work()
     except DeadEndError as error:
-        return Sample(0, dead_end=str(error))
+        return DeadEnd(str(error))
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}."
+        return RowError(f"The sampler raised {error!r} in {os.path.basename(frame.filename)}:{frame.lineno}.")
 
 
-def not_finite(what: str, row: Row) -> str:
+def not_finite(what: str, row: Row) -> RowError:
     """Why a row has no token."""
-    return f"The model's {what} at position {row.end - 1:,} is not finite. (In float16, try --dtype bfloat16.)"
+    return RowError(
+        f"The model's {what} at position {row.end - 1:,} is not finite. (In float16, try --dtype bfloat16.)"
+    )

@@ -11,10 +11,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from client.http.bodies import parse_embedded
 from engine_wire.errors import InvalidRequestError
 from engine_wire.options.fields import convert
 from engine_wire.options.sampler_settings import GUIDES
+
+from ..bodies import parse_embedded
 
 # The first name that is set counts.
 _NAMES = {
@@ -204,7 +205,7 @@ def in_callers_words(sent_as: Mapping[str, str]) -> Iterator[None]:
 
 
 def _whole(value: Any) -> Any:
-    """Many languages write 4.0."""
+    """Many languages write 4 as 4.0."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 

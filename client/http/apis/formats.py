@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from client.http.apis.requests import ApiRequest
-from client.inputs.chat import Chat
-from client.inputs.chat.contents import text_of
-from client.inputs.tokenizer import Tokenizer
-from client.outputs.results import CompletionOutput, Delta, TokenLogprob
-from client.parsers.tools.reader import CallPart, CallReader
 from engine_wire.messages.client_messages import Request
 from engine_wire.text.output_bytes import OutputBytes
+
+from ...inputs.chat import Chat
+from ...inputs.chat.contents import text_of
+from ...inputs.tokenizer import Tokenizer
+from ...outputs.results import CompletionOutput, Delta, TokenLogprob
+from ...parsers.tools.reader import CallPart, CallReader
+from .requests import ApiRequest
 
 Json = dict[str, Any]
 PromptLogprobs = list[TokenLogprob | None] | None

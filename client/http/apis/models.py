@@ -9,15 +9,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from client.background import in_thread
-from client.http.apis.aliases import Fields
-from client.http.bodies import parse_body, read_body
-from client.http.config import ServerConfig
-from client.http.errors import json_response
-from client.models.hub import hang_up_on_hub
-from client.session import Session
 from engine_wire.errors import InvalidRequestError, StartupError, UnknownModelError
 from engine_wire.options.fields import convert
+
+from ...background import in_thread
+from ...models.hub import hang_up_on_hub
+from ...session import Session
+from ..bodies import parse_body, read_body
+from ..config import ServerConfig
+from ..errors import json_response
+from .aliases import Fields
 
 
 class _Unload(Struct):

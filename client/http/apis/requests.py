@@ -6,16 +6,17 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from client.http.apis.aliases import Fields
-from client.http.apis.tool_use import ToolFields, ToolUse, plan_tool_use
-from client.inputs.capacity import MAX_ANSWER_ENTRIES
-from client.inputs.chat import Chat
-from client.inputs.prompt_types import Input, as_prompts
-from client.inputs.request_builder import RequestBuilder
 from engine_wire.errors import InvalidRequestError
 from engine_wire.messages.client_messages import Request
 from engine_wire.options.fields import convert
 from engine_wire.options.sampling_params import NumLogprobs, SamplingParams
+
+from ...inputs.capacity import MAX_ANSWER_ENTRIES
+from ...inputs.chat import Chat
+from ...inputs.prompt_types import Input, as_prompts
+from ...inputs.request_builder import RequestBuilder
+from .aliases import Fields
+from .tool_use import ToolFields, ToolUse, plan_tool_use
 
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 8192  # of all prompts together

@@ -10,15 +10,16 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from client.background import in_thread, start_thread
-from client.http.apis.aliases import in_callers_words
-from client.http.apis.formats import Format, Json
-from client.http.apis.requests import Common
-from client.http.errors import describe, json_response
-from client.outputs.results import Delta
-from client.outputs.streams import AsyncStream
-from client.telemetry.log import log
 from engine_wire.errors import LockstepError
+
+from ...background import in_thread, start_thread
+from ...outputs.results import Delta
+from ...outputs.streams import AsyncStream
+from ...telemetry.log import log
+from ..errors import describe, json_response
+from .aliases import in_callers_words
+from .formats import Format, Json
+from .requests import Common
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _KEEP_ALIVE_S = 1.0

@@ -8,11 +8,20 @@ from collections.abc import Callable, Collection
 from starlette.requests import Request
 from starlette.responses import Response
 
-from client.background import in_thread
-from client.http.apis.aliases import Fields, in_callers_words
-from client.http.apis.formats import ChatFormat, CompletionFormat, Format
-from client.http.apis.models import Models
-from client.http.apis.requests import (
+from engine_wire.messages import client_messages
+
+from ...background import in_thread
+from ...inputs.request_builder import RequestBuilder
+from ...outputs.streams import AsyncStream
+from ...session import Session
+from ...telemetry.log import log
+from ..bodies import parse_body, read_body
+from ..errors import json_response
+from ..tenants import tenant_of
+from .aliases import Fields, in_callers_words
+from .formats import ChatFormat, CompletionFormat, Format
+from .models import Models
+from .requests import (
     CHAT_FIELDS,
     COMPLETION_FIELDS,
     ApiRequest,
@@ -20,16 +29,8 @@ from client.http.apis.requests import (
     parse_chat,
     parse_completion,
 )
-from client.http.apis.response import ApiResponse
-from client.http.apis.tokenize import Turn, detokenize, tokenize
-from client.http.bodies import parse_body, read_body
-from client.http.errors import json_response
-from client.http.tenants import tenant_of
-from client.inputs.request_builder import RequestBuilder
-from client.outputs.streams import AsyncStream
-from client.session import Session
-from client.telemetry.log import log
-from engine_wire.messages import client_messages
+from .response import ApiResponse
+from .tokenize import Turn, detokenize, tokenize
 
 _LARGE_BODY_BYTES = 2**16
 _MAX_UNKNOWN_NAMES = 256

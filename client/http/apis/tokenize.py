@@ -5,13 +5,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from client.http.apis.aliases import Fields
-from client.http.apis.requests import ChatFields
-from client.http.bodies import MAX_COMMAS
-from client.inputs.chat import Chat
-from client.inputs.request_builder import RequestBuilder
-from client.inputs.token_rules import check_token_ids
 from engine_wire.options.fields import convert
+
+from ...inputs.chat import Chat
+from ...inputs.request_builder import RequestBuilder
+from ...inputs.token_rules import check_token_ids
+from ..bodies import MAX_COMMAS
+from .aliases import Fields
+from .requests import ChatFields
 
 Turn = AbstractContextManager[object]  # large bodies are worked on one at a time
 

@@ -7,16 +7,17 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from client.http.apis.aliases import Fields
-from client.inputs.grammar.checker_link import RuleSchema
-from client.inputs.grammar.schema_tree import root_types
-from client.inputs.request_builder import RequestBuilder
-from client.parsers.tools.formats import HERMES, CallFormat
-from client.parsers.tools.grammar import CallGrammar, Schema
-from client.parsers.tools.reader import CallReader
 from engine_wire.errors import InvalidRequestError
 from engine_wire.options.fields import convert
 from engine_wire.options.sampler_settings import GUIDES
+
+from ...inputs.grammar.checker_link import RuleSchema
+from ...inputs.grammar.schema_tree import root_types
+from ...inputs.request_builder import RequestBuilder
+from ...parsers.tools.formats import HERMES, CallFormat
+from ...parsers.tools.grammar import CallGrammar, Schema
+from ...parsers.tools.reader import CallReader
+from .aliases import Fields
 
 MAX_TOOLS = 1024
 _MODES = {"none": "none", "auto": "auto", "": "auto", "required": "required", "any": "required"}

@@ -4,8 +4,9 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from client.inputs.images.sources import PART_TYPES
 from engine_wire.errors import InvalidRequestError
+
+from ..images.sources import PART_TYPES
 
 # Given an image's part and its place in the request, it returns the text that stands for it.
 OnImage = Callable[[Mapping[str, Any], str], str]

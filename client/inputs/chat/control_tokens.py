@@ -10,10 +10,11 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from client.inputs.chat.messages import SYSTEM_ROLES, THOUGHT_KEYS, TemplateInput
-from client.parsers.tools.formats import HERMES, LLAMA3, MISTRAL
-from client.parsers.tools.prompting import Message
 from engine_wire.errors import InvalidRequestError
+
+from ...parsers.tools.formats import HERMES, LLAMA3, MISTRAL
+from ...parsers.tools.prompting import Message
+from .messages import SYSTEM_ROLES, THOUGHT_KEYS, TemplateInput
 
 # Digits pass through tojson and every other filter. Only the first is a 9, so the mark cannot overlap itself.
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))

@@ -5,8 +5,8 @@ from typing import Any
 
 import tokenizers
 
-from client.inputs.chat.control_tokens import MARK, ControlTokens, unmarked
-from client.inputs.tokenizer import encoding_of
+from ..tokenizer import encoding_of
+from .control_tokens import MARK, ControlTokens, unmarked
 
 
 class PromptEncoder:

@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from client.inputs.chat.contents import OnImage, text_of, thoughts_of
-from client.parsers.tools import prompting
-from client.parsers.tools.prompting import Message
 from engine_wire.errors import InvalidRequestError
+
+from ...parsers.tools import prompting
+from ...parsers.tools.prompting import Message
+from .contents import OnImage, text_of, thoughts_of
 
 Conversation = Sequence[Mapping[str, Any]]
 

@@ -3,13 +3,14 @@
 from collections.abc import Set
 from dataclasses import dataclass
 
-from client.inputs.chat.messages import TemplateInput
-from client.inputs.chat.renderer import Renderer
-from client.inputs.chat.rewrites import Rewrite, rewritten
-from client.inputs.chat.tracing import Trace
-from client.parsers.tools.formats import HERMES, SAMPLE_NAME, CallFormat, choose_format
-from client.parsers.tools.prompting import Message
 from engine_wire.errors import InvalidRequestError
+
+from ...parsers.tools.formats import HERMES, SAMPLE_NAME, CallFormat, choose_format
+from ...parsers.tools.prompting import Message
+from .messages import TemplateInput
+from .renderer import Renderer
+from .rewrites import Rewrite, rewritten
+from .tracing import Trace
 
 _OPTIONS = {"add_generation_prompt": True}
 _NATIVE = [each for each in Rewrite if each not in (Rewrite.CALLS_AS_TEXT, Rewrite.TOOLS_AS_TEXT)]

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from client.inputs.chat.contents import parts_of
-from client.inputs.chat.control_tokens import unmarked
-from client.inputs.chat.messages import TemplateInput
-from client.inputs.chat.rewrites import Rewrite, rewritten
-from client.inputs.chat.tracing import Trace, without_tags
-from client.parsers.tools.formats import CallFormat
-from client.parsers.tools.prompting import Message
 from engine_wire.errors import InvalidRequestError
+
+from ...parsers.tools.formats import CallFormat
+from ...parsers.tools.prompting import Message
+from .contents import parts_of
+from .control_tokens import unmarked
+from .messages import TemplateInput
+from .rewrites import Rewrite, rewritten
+from .tracing import Trace, without_tags
 
 Options = Mapping[str, Any]  # keywords of apply_chat_template
 

@@ -5,10 +5,10 @@ import itertools
 import json
 from collections.abc import Set
 
-from client.inputs.chat.messages import SYSTEM_ROLES, TemplateInput
-from client.parsers.tools import prompting
-from client.parsers.tools.formats import CallFormat
-from client.parsers.tools.prompting import Message
+from ...parsers.tools import prompting
+from ...parsers.tools.formats import CallFormat
+from ...parsers.tools.prompting import Message
+from .messages import SYSTEM_ROLES, TemplateInput
 
 
 class Rewrite(enum.Enum):

@@ -9,16 +9,17 @@ from typing import Any
 
 import jinja2
 
-from client.inputs.chat.control_tokens import MARK, ControlTokens, Escaper, unmarked
-from client.inputs.chat.encoder import PromptEncoder
-from client.inputs.chat.messages import Chat, TemplateInput, check_repeats, read_chat, read_messages
-from client.inputs.chat.probes import probe
-from client.inputs.chat.renderer import Options, Renderer
-from client.inputs.chat.rewrites import Rewrite, rewritten
-from client.inputs.chat.tracing import Trace
-from client.inputs.images.sources import Source
-from client.parsers.tools.formats import HERMES
 from engine_wire.errors import InvalidRequestError, StartupError
+
+from ...parsers.tools.formats import HERMES
+from ..images.sources import Source
+from .control_tokens import MARK, ControlTokens, Escaper, unmarked
+from .encoder import PromptEncoder
+from .messages import Chat, TemplateInput, check_repeats, read_chat, read_messages
+from .probes import probe
+from .renderer import Options, Renderer
+from .rewrites import Rewrite, rewritten
+from .tracing import Trace
 
 _IMAGE = secrets.token_hex()  # stands for an image until the text around it has been escaped
 

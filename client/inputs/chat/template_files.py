@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from client.models.files import ModelFiles
 from engine_wire.errors import StartupError
+
+from ...models.files import ModelFiles
 
 
 def read_template(option: str | None) -> str | None:

@@ -4,9 +4,10 @@ import re
 import secrets
 from typing import Any
 
-from client.inputs.chat.messages import TemplateInput
-from client.parsers.tools.prompting import Message, function_of, with_fields
 from engine_wire.errors import InvalidRequestError
+
+from ...parsers.tools.prompting import Message, function_of, with_fields
+from .messages import TemplateInput
 
 _PREFIX = f"{secrets.randbits(64):020}"  # digits pass through every filter unchanged
 _TAG = re.compile(_PREFIX + r"(\d{6})")

@@ -18,13 +18,14 @@ from typing import Any, BinaryIO, NoReturn
 import msgspec
 from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 
-from client.inputs.grammar.checker_link import MAX_COMPILE_S, MAX_SEARCH_S, CompileResult, RuleSchema, SchemaGrammar
-from client.inputs.grammar.schema_compiler import compile_schemas
-from client.inputs.json_text import decode_json
 from engine_wire.errors import InvalidRequestError
 from engine_wire.model.spec import ModelSpec
 from engine_wire.system.processes import become_child, die_with
 from engine_wire.text.grammars import MAX_PROBLEM_CHARS, load_tokenizer, new_matcher, problem_of
+
+from ..json_text import decode_json
+from .checker_link import MAX_COMPILE_S, MAX_SEARCH_S, CompileResult, RuleSchema, SchemaGrammar
+from .schema_compiler import compile_schemas
 
 _MAX_EXTRA_BYTES = 2**30
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 
-from client.background import start_thread
 from engine_wire.errors import InvalidRequestError, QueueFullError, UnavailableError
 from engine_wire.model.spec import ModelSpec
 from engine_wire.system.processes import spawn
+
+from ...background import start_thread
 
 MAX_COMPILE_S = 1.0  # of CPU time. A rank compiles again, inside a step.
 MAX_SEARCH_S = 4.0  # for finding the keywords of a request's schemas that cannot be enforced

@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from client.inputs.grammar.checker_link import RuleSchema, SchemaGrammar
-from client.inputs.grammar.schema_rewrites import types_of
-from client.inputs.grammar.schema_tree import Keyword, SchemaTree
 from engine_wire.errors import InvalidRequestError
+
+from .checker_link import RuleSchema, SchemaGrammar
+from .schema_rewrites import types_of
+from .schema_tree import Keyword, SchemaTree
 
 # Where any whitespace is allowed, a weak model may write nothing else until max_tokens.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

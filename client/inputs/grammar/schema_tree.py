@@ -15,7 +15,7 @@ from referencing import Registry
 from referencing.exceptions import InvalidAnchor, NoSuchAnchor, PointerToNowhere
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from client.inputs.grammar.schema_rewrites import (
+from .schema_rewrites import (
     COMBINERS,
     TYPES,
     UNSUPPORTED,

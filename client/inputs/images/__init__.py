@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from client.inputs.images.decoding import ImageError, decode
-from client.inputs.images.fetching import Fetcher
-from client.inputs.images.settings import MllamaSettings, read_settings
-from client.inputs.images.sources import Source
-from client.inputs.images.tilers import Idefics3Tiler, MllamaTiler, Picture
-from client.inputs.tokenizer import Tokenizer
-from client.models.files import ModelFiles
 from engine_wire.errors import InvalidRequestError, StartupError
 from engine_wire.model.images import Image
 from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
+
+from ...models.files import ModelFiles
+from ..tokenizer import Tokenizer
+from .decoding import ImageError, decode
+from .fetching import Fetcher
+from .settings import MllamaSettings, read_settings
+from .sources import Source
+from .tilers import Idefics3Tiler, MllamaTiler, Picture
 
 _DECODED_AT_ONCE = 2  # one may take a gigabyte
 

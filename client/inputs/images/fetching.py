@@ -8,8 +8,9 @@ import time
 import urllib.parse
 from collections.abc import Iterable, Iterator
 
-from client.inputs.images.decoding import ImageError
 from engine_wire.errors import StartupError
+
+from .decoding import ImageError
 
 MAX_FILE_BYTES = 32 * 2**20
 TIMEOUT_S = 10.0  # for all of one image, redirects included

@@ -6,11 +6,12 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from client.models.files import ModelFiles
 from engine_wire.errors import InvalidRequestError, StartupError
 from engine_wire.model.images import VisionSpec
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.fields import convert
+
+from ...models.files import ModelFiles
 
 _Edge = Annotated[int, Meta(ge=1, le=2**16)]
 _Resampling = Literal[0, 1, 2, 3, 4, 5]  # Pillow's numbers

@@ -11,9 +11,10 @@ from typing import Any
 
 from PIL import Image as Pillow
 
-from client.inputs.images.decoding import ImageError
-from client.inputs.images.fetching import Fetcher
 from engine_wire.errors import InvalidRequestError
+
+from .decoding import ImageError
+from .fetching import Fetcher
 
 # OpenAI's types of part, transformers' and vLLM's, each with the keys that may hold the image.
 PART_TYPES = {

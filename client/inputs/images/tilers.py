@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from PIL import Image as Pillow
 
-from client.inputs.images.settings import Idefics3Settings, MllamaSettings
 from engine_wire.model.images import Image, VisionSpec
+
+from .settings import Idefics3Settings, MllamaSettings
 
 _IDEFICS3_MAX_EDGE = 4096
 _IDEFICS3_FRAME = "<fake_token_around_image>"

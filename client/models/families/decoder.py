@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from client.models.families.rope import Positive, RopeConfig, Size
 from engine_wire.model.spec import ModelSpec
+
+from .rope import Positive, RopeConfig, Size
 
 
 class DecoderConfig(RopeConfig, kw_only=True):

@@ -5,11 +5,12 @@ from typing import Literal
 from msgspec import field
 from msgspec.structs import replace
 
-from client.models.families.llama import Llama
-from client.models.families.rope import Positive, Size
-from client.models.families.vision import EncoderConfig, Gelu, Layers, TokenId, VisionModelConfig
 from engine_wire.model.images import VisionSpec
 from engine_wire.model.spec import ModelSpec
+
+from .llama import Llama
+from .rope import Positive, Size
+from .vision import EncoderConfig, Gelu, Layers, TokenId, VisionModelConfig
 
 _PREFIX = "model.text_model"
 

@@ -1,7 +1,8 @@
 """Llama 2 to 3.3, and the models that borrow its architecture, such as SmolLM2."""
 
-from client.models.families.decoder import DecoderConfig
 from engine_wire.model.spec import ATTENTION_OUT, GATE_UP, MLP_OUT, QKV
+
+from .decoder import DecoderConfig
 
 
 class Llama(DecoderConfig, kw_only=True):

@@ -1,7 +1,7 @@
 """Mistral: one sliding window for all layers."""
 
-from client.models.families.decoder import DecoderConfig
-from client.models.families.rope import Size
+from .decoder import DecoderConfig
+from .rope import Size
 
 
 class Mistral(DecoderConfig, kw_only=True):

@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 from msgspec.structs import replace
 
-from client.models.families.decoder import DecoderConfig
-from client.models.families.rope import Positive, Size
-from client.models.families.vision import EncoderConfig, Gelu, Layers, TokenId, VisionModelConfig
 from engine_wire.model.images import VisionSpec
 from engine_wire.model.spec import ModelSpec
+
+from .decoder import DecoderConfig
+from .rope import Positive, Size
+from .vision import EncoderConfig, Gelu, Layers, TokenId, VisionModelConfig
 
 _PREFIX = "language_model.model"
 _EXTRA_EMBEDDINGS = 8

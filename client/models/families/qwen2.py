@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from client.models.families.decoder import DecoderConfig
-from client.models.families.rope import Size
 from engine_wire.model.spec import QKV
+
+from .decoder import DecoderConfig
+from .rope import Size
 
 
 class Qwen2(DecoderConfig, kw_only=True):

@@ -1,8 +1,9 @@
 """Qwen3: Qwen2 with an RMS norm on each head of the queries and keys, in place of the biases."""
 
-from client.models.families.qwen2 import Qwen2
-from client.models.families.rope import Size
 from engine_wire.model.spec import ATTENTION_OUT, QKV
+
+from .qwen2 import Qwen2
+from .rope import Size
 
 
 class Qwen3(Qwen2, kw_only=True):

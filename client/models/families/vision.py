@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from client.models.families.decoder import DecoderConfig
-from client.models.families.rope import Size
 from engine_wire.model.spec import ModelSpec
+
+from .decoder import DecoderConfig
+from .rope import Size
 
 Layers = Annotated[int, Meta(ge=1, le=1024)]
 TokenId = Annotated[int, Meta(ge=0)]

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from client.inputs.grammar.checker_link import RuleSchema, SchemaGrammar
-from client.parsers.tools.formats import CallFormat
+from ...inputs.grammar.checker_link import RuleSchema, SchemaGrammar
+from .formats import CallFormat
 
 Schema = dict[str, Any]
 

@@ -10,8 +10,9 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from client.parsers.tools.formats import CallFormat
 from engine_wire.errors import InvalidRequestError
+
+from .formats import CallFormat
 
 Message = dict[str, Any]
 

@@ -12,8 +12,8 @@ from collections.abc import Collection, Generator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from client.parsers.tools.formats import CallFormat
-from client.parsers.tools.prompting import ID_LENGTH
+from .formats import CallFormat
+from .prompting import ID_LENGTH
 
 Result = TypeVar("Result")
 Reading = Generator[None, str, Result]  # it is sent one marker or one character at a time

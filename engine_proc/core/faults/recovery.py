@@ -7,7 +7,7 @@ While all is well it adds nothing. After a fault it lets only the inquest's susp
 """
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -15,12 +15,17 @@ from msgspec.structs import replace
 from engine_proc.core.faults.canary import CanaryRun
 from engine_proc.core.faults.diagnosis import Diagnosis
 from engine_proc.core.faults.row_faults import RowFault, RowFaults
-from engine_proc.core.scheduler.scheduler import Scheduler, Scores
+from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.faults.canary import CANARY_PREFIX
 from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES, FaultIsolator
 from engine_wire.faults.poison_streak import Streak
 from engine_wire.messages.client_messages import Output, Request
-from engine_wire.messages.rank_messages import Row, Sample, StepPlan
+from engine_wire.messages.rank_messages import Row, StepPlan
+from engine_wire.messages.row_results import (
+    Deferred,
+    RowError,
+    RowResult,
+)
 
 _CANARY_ID = f"{CANARY_PREFIX}ranks"
 _FAULTS_TO_RELOAD = MAX_FRUITLESS_RECOVERIES - 1
@@ -88,7 +93,7 @@ class Recovery:
         excused = (self._hung or self._slow) and self._hung | self._slow
         return 2 if excused and any(row.request_id in excused for row in plan.rows) else 1
 
-    def objection(self, plan: StepPlan, samples: Mapping[int, Sample | str]) -> Diagnosis | None:
+    def objection(self, plan: StepPlan, results: Sequence[RowResult]) -> Diagnosis | None:
         """Return the fault that a control's step shows, though every rank has answered.
 
         A failed row is a fault of the ranks; if others pass, of the one that sampled it. And a control that passes
@@ -96,9 +101,9 @@ class Recovery:
         """
         if self._canary is None:
             return None
-        if errors := {rank: each for rank, each in samples.items() if isinstance(each, str)}:
+        if errors := {rank: each.message for rank, each in enumerate(results) if isinstance(each, RowError)}:
             summary = f"A control, which belongs to no request, failed. {errors[min(errors)]}"
-            return Diagnosis("rank_error", tuple(sorted(errors)) if len(errors) < len(samples) else (), summary, 0.0)
+            return Diagnosis("rank_error", tuple(sorted(errors)) if len(errors) < len(results) else (), summary, 0.0)
         if not (self._isolator.has_accused and self._streak.is_at_limit):
             return None
         summary = (
@@ -112,8 +117,7 @@ class Recovery:
     def commit(
         self,
         plan: StepPlan,
-        samples: Mapping[int, Sample | str],
-        scores: Scores | None = None,
+        results: Sequence[RowResult],
         *,
         was_slow: bool = False,
     ) -> Outcome:
@@ -121,18 +125,18 @@ class Recovery:
         self._failed_starts = {}
         if self._canary:
             return self._commit_canary(plan, self._canary)
-        outcome = Outcome(self._scheduler.commit(plan, samples, scores))
+        outcome = Outcome(self._scheduler.commit(plan, results))
         was_probing = self._isolator.is_probing
         if self._streak.is_watching:
             ended = {(each.request_id, each.choice) for each in outcome.outputs if each.finish_reason}
             for row in plan.rows:
                 if (row.request_id, row.choice) in ended:
                     self._streak.pass_request(row.end)
-        failed = [each for each in samples.values() if isinstance(each, str)]
+        failed = [each for each in results if isinstance(each, RowError)]
         if len(failed) < len(plan.rows):
             self._isolator.pass_step()
         if failed or self._row_faults.by_request or self._failed_ends:
-            self._review_rows(plan.rows, samples, outcome)
+            self._review_rows(plan.rows, results, outcome)
         if was_slow or self._slow:
             self._slow |= {row.request_id for row in plan.rows if was_slow}
             self._slow = self._slow & self._scheduler.groups.keys()
@@ -203,12 +207,12 @@ class Recovery:
             self.max_tokens = None
         return Outcome(guilty=guilty, has_canary_passed=True)
 
-    def _review_rows(self, rows: Sequence[Row], samples: Mapping[int, Sample | str], outcome: Outcome) -> None:
+    def _review_rows(self, rows: Sequence[Row], results: Sequence[RowResult], outcome: Outcome) -> None:
         first_failures: dict[str, tuple[Row, str]] = {}
-        for index, row in enumerate(rows):
-            if isinstance(sample := samples.get(index), str):
-                first_failures.setdefault(row.request_id, (row, sample))
-            elif sample or not row.samples:  # one that was put off has shown nothing
+        for row, result in zip(rows, results, strict=True):
+            if isinstance(result, RowError):
+                first_failures.setdefault(row.request_id, (row, result.message))
+            elif not isinstance(result, Deferred):
                 self._pass_row(row, outcome)
         for row, error in first_failures.values():
             self._row_faults.fail(row, error)

@@ -13,7 +13,10 @@ from engine_proc.core.scheduler.group import SequenceGroup
 from engine_proc.core.scheduler.sequence import Sequence
 from engine_proc.core.scheduler.stop_checker import Finish
 from engine_wire.messages.client_messages import Output, Request, Vocabulary
-from engine_wire.messages.rank_messages import Sample
+from engine_wire.messages.row_results import (
+    Sample,
+    Sampled,
+)
 
 
 class _Candidate(NamedTuple):
@@ -43,8 +46,8 @@ class BeamSearch(SequenceGroup):
         self._results: list[_Result] = []  # best first
         self._begin(self._beams[:1])
 
-    def take(self, sequence: Sequence, sample: Sample, cache: KvCacheManager, outputs: list[Output]) -> None:
-        self._likeliest[sequence.choice] = sample.top_logprobs
+    def append(self, sequence: Sequence, sampled: Sampled, cache: KvCacheManager, outputs: list[Output]) -> None:
+        self._likeliest[sequence.choice] = sampled.sample.top_logprobs
         if self.forks or len(self._likeliest) < len(self.sequences):
             return
         length = len(sequence.output) + 1

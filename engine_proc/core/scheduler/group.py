@@ -20,7 +20,13 @@ from engine_proc.core.scheduler.prompt import Prompt
 from engine_proc.core.scheduler.sequence import Sequence
 from engine_proc.core.scheduler.stop_checker import Finish, StopChecker
 from engine_wire.messages.client_messages import Output, Request, Vocabulary
-from engine_wire.messages.rank_messages import Sample, SamplingMetadata, Score
+from engine_wire.messages.rank_messages import SamplingMetadata
+from engine_wire.messages.row_results import (
+    PromptLogprob,
+    Sample,
+    Sampled,
+    SequenceState,
+)
 from engine_wire.options.sampling_params import TEXT_FIELDS
 
 
@@ -51,14 +57,14 @@ class SequenceGroup(ABC):
         self.has_made_room = False  # and waits for those blocks to be swapped out
 
     @abstractmethod
-    def take(self, sequence: Sequence, sample: Sample, cache: KvCacheManager, outputs: list[Output]) -> None:
+    def append(self, sequence: Sequence, sampled: Sampled, cache: KvCacheManager, outputs: list[Output]) -> None:
         """Commit a row's sample."""
 
     def cut_short(self, num_blocks: int, outputs: list[Output]) -> None:
         """Fail the request, because it needs more than the whole cache, which has shrunk to `num_blocks`."""
         outputs.append(Output(self.request_id, outgrown_blocks=num_blocks))
 
-    def take_scores(self, sequence: Sequence, scores: Iterable[Score], outputs: list[Output]) -> None:
+    def take_scores(self, sequence: Sequence, scores: Iterable[PromptLogprob], outputs: list[Output]) -> None:
         output = Output(self.request_id, num_cached_tokens=self._num_cached_tokens, prompt_scores=tuple(scores))
         sequence.unscored = sequence.unscored[len(output.prompt_scores) :]
         outputs.append(output)
@@ -123,9 +129,11 @@ class SequenceGroup(ABC):
             parent.pause_at = min(len(self._prompt.token_ids) + same, parent.num_tokens - 1, child.num_tokens - 1)
             self.forks.append((parent.pause_at, child))
 
-    def _output(self, choice: int, sample: Sample | None, ending: Finish | None) -> Output:
+    def _output(
+        self, choice: int, sample: Sample | None, ending: Finish | None, state: SequenceState | None = None
+    ) -> Output:
         reason, stop_bytes = ending or (None, None)
-        return Output(self.request_id, sample, reason, stop_bytes, choice, self._num_cached_tokens)
+        return Output(self.request_id, sample, reason, stop_bytes, choice, self._num_cached_tokens, state)
 
 
 def sampling_metadata_of(request: Request, eos_token_ids: frozenset[int]) -> SamplingMetadata:
@@ -149,11 +157,13 @@ class ParallelSampling(SequenceGroup):
         self.num_seqs = len(sequences)
         self._begin(sequences)
 
-    def take(self, sequence: Sequence, sample: Sample, cache: KvCacheManager, outputs: list[Output]) -> None:
+    def append(self, sequence: Sequence, sampled: Sampled, cache: KvCacheManager, outputs: list[Output]) -> None:
+        sample, sequence.state = sampled.sample, sampled.state
         ending = self._stop_checker.after(sequence, sample.token_id)
-        outputs.append(self._output(sequence.choice, sample if self._stop_checker.max_tokens else None, ending))
+        outputs.append(
+            self._output(sequence.choice, sample if self._stop_checker.max_tokens else None, ending, sampled.state)
+        )
         self._stop_checker.extend(sequence, sample.token_id)
-        sequence.sampler_state = sample.sampler_state
         if ending:
             cache.release(sequence)
             self.sequences.remove(sequence)

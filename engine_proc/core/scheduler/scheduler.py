@@ -1,14 +1,14 @@
 """Continuous batching, one transaction per step:
 
     plan = scheduler.plan(epoch)
-    scheduler.commit(plan, samples)     # or scheduler.abandon(plan)
+    scheduler.commit(plan, results)     # or scheduler.abandon(plan)
 
 Only `commit` advances a request. `plan` reserves blocks, and may preempt or evict. None of that is
 undone by `abandon`, so nothing needs the old content of a slot that a plan writes, however much of
 the plan has run.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Ordered
 from typing import NamedTuple
 
@@ -18,11 +18,11 @@ from engine_proc.core.scheduler.group import GroupStatus, ParallelSampling, Sequ
 from engine_proc.core.scheduler.queues import RequestQueues
 from engine_proc.core.scheduler.sequence import Sequence
 from engine_wire.messages.client_messages import Output, Request, Vocabulary
-from engine_wire.messages.rank_messages import Row, Sample, SamplingMetadata, Score, StepPlan
+from engine_wire.messages.rank_messages import Row, SamplingMetadata, StepPlan
+from engine_wire.messages.row_results import DeadEnd, Deferred, RowError, RowResult, Sampled
 from engine_wire.messages.status import RequestCounts, Status
 from engine_wire.options.config import EngineConfig
 
-Scores = Mapping[int, Ordered[Score]]  # by row
 _Member = tuple[SequenceGroup, Sequence]
 
 
@@ -133,36 +133,27 @@ class Scheduler:
         self._close(plan)
         self.cache.finish_copies()
 
-    def commit(
-        self, plan: StepPlan, samples: Mapping[int, Sample | str], scores: Scores | None = None
-    ) -> tuple[Output, ...]:
-        """Apply a step's result. A row whose result is an error stays where it was, and so runs again.
-
-        One that was put off computes only its last token again.
-        """
+    def commit(self, plan: StepPlan, results: Ordered[RowResult]) -> tuple[Output, ...]:
+        """Apply the result of each row, and return what the client is to be told."""
         members, cache = self._close(plan), self.cache
         self.num_steps = plan.step
         cache.finish_copies()
         outputs: list[Output] = []
         dead_ends: dict[str, str] = {}
-        for index, (row, (group, sequence)) in enumerate(zip(plan.rows, members, strict=True)):
-            sample = samples.get(index)
-            if isinstance(sample, str):
-                continue
-            is_deferred = row.samples and sample is None
-            assert not is_deferred or group.request.rules.grammar, "a row has no result"
-            cache.advance(sequence, sequence.prompt.offset + row.end - is_deferred)
+        for row, (group, sequence), result in zip(plan.rows, members, results, strict=True):
+            if isinstance(result, RowError):
+                continue  # the sequence stays where it was, and so runs again
+            cache.advance(sequence, sequence.prompt.offset + row.end - isinstance(result, Deferred))
             if row.scored:
-                assert scores is not None
-                group.take_scores(sequence, scores[index], outputs)
-            if sample is None:
-                group.branch(cache)
-            elif sample.dead_end:
-                dead_ends[group.request_id] = sample.dead_end
-            else:
-                group.take(sequence, sample, cache, outputs)
+                group.take_scores(sequence, result.prompt_logprobs, outputs)
+            if isinstance(result, Sampled):
+                group.append(sequence, result, cache, outputs)
                 if not group.sequences:
                     self.remove(group.request_id)
+            elif isinstance(result, DeadEnd):
+                dead_ends[group.request_id] = result.reason
+            else:
+                group.branch(cache)
         for request_id, reason in dead_ends.items():
             outputs.append(Output(request_id, dead_end=reason))
             self.remove(request_id)

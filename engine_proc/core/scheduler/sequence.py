@@ -22,7 +22,7 @@ class Sequence:
         self.num_tokens = len(prompt.token_ids) + len(self.output)
         self.tail = b""  # the end of its text, where a stop string may have begun
         self.pause_at = 0  # if set, it computes no further until a sibling has branched off there
-        self.sampler_state = request.sampler_states.get(choice)
+        self.state = request.states.get(choice)
         self.unscored = range(0)  # positions of the prompt whose next token it has yet to score
 
         # Only KvCacheManager changes these.
@@ -69,7 +69,7 @@ class Sequence:
             self.choice,
             kept,
             tuple(self.output) if with_output and not kept else (),
-            self.sampler_state,
+            self.state,
             (unscored.start, min(stop, unscored.stop)) if unscored and stop > unscored.start else None,
             self.adapter,
             images,

@@ -9,6 +9,7 @@ import triton
 
 from engine_wire.faults.injection import PlannedFault
 from engine_wire.messages.rank_messages import BlockCopy, Row, StepPlan
+from engine_wire.messages.row_results import Prefilled
 from engine_wire.model.sharding import split
 from engine_wire.model.spec import ITEM_BYTES
 from workers.backends.cuda.device import Device, Work
@@ -103,13 +104,13 @@ class GpuRunner:
             hidden = self._queue_model(plan, mm_batch, faults, samplers) if mm_batch.rows else None
         if not (rows := mm_batch.rows):
             self._device.wait()
-            return Share({}, 0.0, {})
+            return Share(dict.fromkeys(filter(context.owns_row, range(len(plan.rows))), Prefilled()), 0.0)
         self._sampler.finish(rows, samplers, progress_slot.count_work)
         self._device.wait()
         busy_s = self._device.timed_s() - (progress_slot.waited_ns - waited_ns) / 1e9
         samples = self._sampler.collect(rows, samplers, progress_slot.count_work)
-        scores = score_prompts(context, self._model.head, self._to_host, hidden, rows, samplers, samples)
-        return Share(samples, busy_s, scores)
+        results = score_prompts(context, self._model.head, self._to_host, hidden, plan.rows, samplers, samples)
+        return Share(results, busy_s)
 
     def _allocate(self, num_blocks: int, num_swap_blocks: int) -> None:
         num_planes = self._context.shard.spec.num_cache_planes

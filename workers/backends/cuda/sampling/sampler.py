@@ -10,7 +10,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from engine_wire.messages.rank_messages import Row, Sample
+from engine_wire.messages.rank_messages import Row
+from engine_wire.messages.row_results import (
+    RowResult,
+    Sample,
+    Sampled,
+)
 from engine_wire.options.sampling_params import SamplingParams
 from workers.backends.cuda.mirror import Mirror
 from workers.backends.cuda.sampling import chains, plain
@@ -40,7 +45,7 @@ class DeviceSampler:
         self._places_aside: dict[int, int] = {}
         self._drawn: list[int] = []
         self._for_host: dict[int, SamplingContext] = {}
-        self._refused: dict[int, Sample | str] = {}
+        self._refused: dict[int, RowResult] = {}
 
     def warm_up(self) -> None:
         """Compile the kernel that no graph holds."""
@@ -83,14 +88,14 @@ class DeviceSampler:
 
     def collect(
         self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], count_work: Callable[[], None]
-    ) -> dict[int, Sample | str]:
+    ) -> dict[int, RowResult]:
         """After the wait. NaN anywhere in a chunk reaches its last token's logits, so they are its check too."""
         failed = {
             index: not_finite("output" if rows[index].samples else "hidden state", rows[index])
             for index in range(self._rank, len(rows), self._tp)
             if self._results.host[index, 0] == plain.NOT_FINITE
         }
-        samples: dict[int, Sample | str] = {}
+        samples: dict[int, RowResult] = {}
         for index, context in self._for_host.items():
             if index not in failed:
                 logits = self._aside.host[self._places_aside[index]]
@@ -127,13 +132,13 @@ class DeviceSampler:
         buffers = self._words.device, self._aside.device, self._scratch, self._results.device
         chains.run_programs(self._programs.count, *buffers)
 
-    def _read_result(self, index: int, row: Row, request: RequestSampler) -> Sample:
+    def _read_result(self, index: int, row: Row, request: RequestSampler) -> Sampled:
         result = self._results.host[index]
-        token_id, state = int(result[0]), request.chain.state_after(row.sampler_state, float(result[-1]) / math.log(2))
+        token_id, state = int(result[0]), request.chain.state_after(row.state, float(result[-1]) / math.log(2))
         if (count := self._num_likeliest(request.metadata.params)) == _NO_LOGPROBS:
-            return Sample(token_id, sampler_state=state)
+            return Sampled(Sample(token_id), state)
         pairs = result[2 : 2 + 2 * count].reshape(-1, 2).tolist()
-        return Sample(token_id, float(result[1]), tuple((int(each), value) for each, value in pairs), state)
+        return Sampled(Sample(token_id, float(result[1]), tuple((int(each), value) for each, value in pairs)), state)
 
     def _num_likeliest(self, params: SamplingParams) -> int:
         return _NO_LOGPROBS if params.num_likeliest is None else min(params.num_likeliest, self._vocab_size)
