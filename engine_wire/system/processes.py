@@ -19,7 +19,7 @@ Launch = TypeVar("Launch", bound=msgspec.Struct)
 
 _ROOT = Path(__file__).resolve().parents[2]
 _PACKAGES = ("client", "engine_proc", "engine_wire", "workers")
-_LAUNCH_VARIABLE = "LOCKSTEP_LAUNCH"
+_LAUNCH_FD_VARIABLE = "LOCKSTEP_LAUNCH_FD"
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 15, 36, 0x59616D61
 # Ctrl-C and service managers send these to every process at once. Only the launcher acts on them.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -34,20 +34,23 @@ def spawn(
     fds: Sequence[int] = (),
     variables: Mapping[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
-    """Run a module that calls `become_child`. It dies with the calling *thread*, so call from one that lasts.
+    """Start a module that calls `become_child`. The child dies with the calling *thread*, so use a long-lived one.
 
-    Of `fds`, -1 stands for none.
+    `launch` travels in a memfd, because Linux limits an environment variable to 128 KiB. A -1 in `fds` is ignored.
     """
     environment = {**os.environ, **(variables or {})}
-    environment[_LAUNCH_VARIABLE] = msgspec.json.encode((os.getpid(), launch)).decode()
     python_path = environment.get("PYTHONPATH")
     if not _child_finds_us(python_path):  # only then, since this also puts the folder before the standard library
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), python_path]))
     # The child inherits the mask, which covers it until it can ignore these signals.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
-        command = [sys.executable, "-P", "-m", module]
-        return subprocess.Popen(command, env=environment, stdin=stdin, pass_fds=set(fds) - {-1})
+        with open(os.memfd_create("lockstep-launch"), "wb") as file:
+            file.write(msgspec.json.encode((os.getpid(), launch)))
+            file.seek(0)  # flushes, and the child shares this offset
+            environment[_LAUNCH_FD_VARIABLE] = str(file.fileno())
+            command = [sys.executable, "-P", "-m", module]
+            return subprocess.Popen(command, env=environment, stdin=stdin, pass_fds={file.fileno(), *fds} - {-1})
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -81,7 +84,8 @@ def become_child(name: str, launch_type: type[Launch]) -> Launch:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, we could not wait for a child
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-    parent_pid, launch = msgspec.json.decode(os.environ.pop(_LAUNCH_VARIABLE), type=tuple[int, msgspec.Raw])
+    with open(int(os.environ.pop(_LAUNCH_FD_VARIABLE)), "rb") as file:
+        parent_pid, launch = msgspec.json.decode(file.read(), type=tuple[int, msgspec.Raw])
     die_with(parent_pid, name)
     return msgspec.json.decode(launch, type=launch_type)
 

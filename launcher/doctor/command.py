@@ -15,6 +15,7 @@ from client.models.files import ModelFiles
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Notice
 from engine_wire.messages.doctor import Check, DoctorLaunch
+from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
 from engine_wire.system.processes import describe_exit
 from launcher.children import only_child
@@ -23,6 +24,7 @@ from launcher.flags import add_flags, read_flags
 from launcher.output import add_json_flag, print_json
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
+_RANKS_REMEDY = "Fix any failure above, or else report what it printed."
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -55,9 +57,15 @@ def _checks(config: EngineConfig) -> Iterator[Check]:
     except StartupError as error:
         spec = None
         yield Check("memory", "failed", "It is not known what the model needs.", str(error))
+    try:
+        yield from _check_ranks(config, spec)
+    except OSError as error:  # for example, no memfd for the launch spec
+        yield Check("ranks", "failed", f"The process that starts them cannot run: {error}", _RANKS_REMEDY)
 
+
+def _check_ranks(config: EngineConfig, spec: ModelSpec | None) -> Iterator[Check]:
     reader, writer = os.pipe()
-    launch = DoctorLaunch(msgspec.structs.replace(config, lora_modules=None), spec, writer)
+    launch = DoctorLaunch(config, spec, writer)
     with open(reader, "rb") as lines, only_child("engine_proc.diagnostics.doctor", launch, [writer]) as child:
         os.close(writer)
         for line in lines:
@@ -67,7 +75,7 @@ def _checks(config: EngineConfig) -> Iterator[Check]:
                 Console(stderr=True).print(text(message.text, "dim"), soft_wrap=True)
         if child.wait():
             found = f"The process that starts them {describe_exit(child.returncode)}."
-            yield Check("ranks", "failed", found, "Mend any failure above, or else report what it printed.")
+            yield Check("ranks", "failed", found, _RANKS_REMEDY)
 
 
 def _row(check: Check) -> Table:

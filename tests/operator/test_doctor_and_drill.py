@@ -68,6 +68,13 @@ def test_the_doctor_prints_a_remedy_for_missing_gpus(tiny):
     assert "needs 1 GPU, and torch sees 0. Lower --tp, or use --device cpu" in out
 
 
+def test_the_doctor_still_reports_where_memfds_are_denied(tiny, tmp_path):
+    deny = "import os\ndef deny(*_): raise PermissionError(1, 'Operation not permitted')\nos.memfd_create = deny"
+    (tmp_path / "sitecustomize.py").write_text(deny)
+    code, checks = examined("--model", tiny, env={"PYTHONPATH": str(tmp_path)})
+    assert (code, checks["shared memory"]["result"], checks["ranks"]["result"]) == (1, "failed", "failed")
+
+
 def test_the_doctor_warns_of_an_old_cpu():
     assert check_cpu(EngineConfig(), "flags : sse2 avx").result == "warning"
     assert check_cpu(EngineConfig(), "flags : sse2 avx avx2 fma").result == "ok"
