@@ -1,4 +1,7 @@
-"""Lockstep's Python API. The HTTP server is built on it."""
+"""The client process: the Python API, and the HTTP server on top of it. Start reading at session.py.
+
+Imports within this package must be relative, because `lockstep` may load it under another name.
+"""
 
 from engine_wire.errors import (
     ContextLengthError,

@@ -27,7 +27,7 @@ REPO, COMMIT = "some/model", "c" * 40
 TEMPLATE = "{% for each in messages %}{{ each.content }}</s>{% endfor %}"
 HELLO = [{"role": "user", "content": "a b"}]
 OPEN_MODEL = (
-    f"from client.model_files import ModelFiles; (files := ModelFiles({REPO!r})).fetch_weights(); print(files.folder)"
+    f"from client.models.files import ModelFiles; (files := ModelFiles({REPO!r})).fetch_weights(); print(files.folder)"
 )
 
 
@@ -173,7 +173,7 @@ def write_tekken(folder):
         "config": {"pattern": r" ?\p{L}+|\S|\s+", "default_vocab_size": 263, "default_num_special_tokens": 3},
         "vocab": [{"rank": n, "token_bytes": base64.b64encode(each).decode()} for n, each in enumerate(pieces)],
         "special_tokens": [
-            {"rank": n, "token_str": each, "is_canary": True} for n, each in enumerate(["<unk>", "<s>", "</s>"])
+            {"rank": n, "token_str": each, "is_control": True} for n, each in enumerate(["<unk>", "<s>", "</s>"])
         ],
     }
     (folder / "tekken.json").write_text(json.dumps(tekken))

@@ -16,13 +16,30 @@ import pytest
 from engine_wire.system.resources import cache_folder
 from tests.support.servers import COMPLETIONS, ROOT, Launched, Server
 
-PACKAGES = ("client", "engine_proc", "engine_wire", "launcher", "workers")
+PACKAGES = ("client", "engine_proc", "engine_wire", "launcher", "lockstep", "workers")
 SCRIPT = """
 import sys
 from client import Engine, SamplingParams
 with Engine(sys.argv[1], tp=2) as engine:
     [result] = engine.generate("a", SamplingParams(guided_regex="ab"))
     print(result.outputs[0].text.strip(), sys.modules["client"].__file__)
+"""
+BESIDE_THEIRS = """
+import importlib.resources, pickle, sys
+import client, workers
+from lockstep import Engine, SamplingParams
+with Engine(sys.argv[1], tp=2) as engine:
+    [result] = engine.generate("a", SamplingParams(guided_regex="ab"))  # which starts the grammar checker too
+assert pickle.loads(pickle.dumps(result)) == result
+assert importlib.resources.files("lockstep._client.http.page").joinpath("live.html").is_file()
+print(result.outputs[0].text.strip(), client.OWNER, workers.OWNER)
+"""
+LEAVES_THEIRS_ALONE = """
+import sys
+import {}
+from lockstep import *
+assert (client.OWNER, Engine.__module__) == ("user", "lockstep._client.engine")
+print(*[name for name in sys.modules if name.startswith(("client.", "workers"))])
 """
 
 
@@ -161,3 +178,42 @@ def test_a_client_py_that_python_puts_first_is_the_users(install, crowded, argum
 def test_safe_path_lets_a_script_beside_a_client_py_import_ours(install, crowded):
     (crowded / "script.py").write_text("from client import Engine; print(Engine.__name__)")
     assert run(install / "bin/python", "-P", "script.py", cwd=crowded) == "Engine\n"
+
+
+def test_lockstep_is_the_client_package_if_nothing_shadows_that(install, tmp_path):
+    script = "import lockstep, client; print(lockstep.Engine is client.Engine, lockstep.__file__)"
+    out = run(install / "bin/python", "-c", script, cwd=tmp_path)
+    assert out == f"True {packages_of(install)}/lockstep/__init__.py\n"
+
+
+def test_lockstep_generates_beside_the_users_client_and_workers_also_on_pythonpath(install, tiny, tmp_path):
+    for name in ("client", "workers"):
+        (tmp_path / f"{name}.py").write_text("OWNER = 'user'")
+    (script := tmp_path / "script.py").write_text(BESIDE_THEIRS)
+    with Launched(script, tiny, python=install / "bin/python", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}) as user:
+        assert user.finish() == 0
+        assert user.out == "ab user user\n"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "place", "imports"),
+    [
+        ("client.py", "script", "lockstep, client"),
+        ("client.py", "cwd", "client, lockstep"),
+        ("client.py", "pythonpath", "lockstep, client"),
+        ("client/__init__.py", "script", "client, lockstep"),
+        ("client/__init__.py", "cwd", "lockstep, client"),
+    ],
+)
+def test_lockstep_leaves_the_users_client_alone(install, tmp_path, theirs, place, imports):
+    (tmp_path / theirs).parent.mkdir(exist_ok=True)
+    (tmp_path / theirs).write_text("OWNER = 'user'")
+    (script := tmp_path / "script.py").write_text(LEAVES_THEIRS_ALONE.format(imports))
+    arguments = [script] if place == "script" else ["-c", script.read_text()]
+    env = os.environ | ({"PYTHONPATH": str(tmp_path)} if place == "pythonpath" else {})
+    assert run(install / "bin/python", *arguments, cwd=tmp_path if place == "cwd" else install, env=env) == "\n"
+
+
+def test_lockstep_can_be_imported_while_client_is_a_mock(install):
+    script = "import sys; sys.modules['client'] = mock = object(); import lockstep, client; print(client is mock)"
+    assert run(install / "bin/python", "-P", "-c", script) == "True\n"
