@@ -48,6 +48,7 @@ from .supervisor.engine_supervisor import EngineSupervisor
 from .supervisor.journal import Sink, pixel_bytes_of
 from .supervisor.quarantine import Quarantine
 from .telemetry.collector import Telemetry
+from .telemetry.log import log_queue
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -65,7 +66,7 @@ class Session:
         self.first_adapters = named_paths(self.config)
         self.adapters = Adapters(self.config)
         self.incident_store = IncidentStore(self.config.incident_dir)
-        self.telemetry = Telemetry(self.incident_store.scribe)
+        self.telemetry = Telemetry()
         self.inboxes = Inboxes()
         self._quarantine = Quarantine()
         self._pid = os.getpid()
@@ -78,7 +79,14 @@ class Session:
         self._state: State = "starting"
 
     def start(self) -> None:
-        """Block until requests can run."""
+        """Block until requests can run. The start-up lines are in the log by the time this returns or raises."""
+        log_queue.start()
+        try:
+            self._start()
+        finally:
+            log_queue.drain()
+
+    def _start(self) -> None:
         files = ModelFiles(self.config.model)
         spec = describe_model(files, self.config)
         own_template = read_template(self.config.chat_template) or (processors_template(files) if spec.vision else None)

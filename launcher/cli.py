@@ -13,6 +13,7 @@ import msgspec
 from client import AsyncEngine, Engine, LockstepError, SamplingParams
 from client.http.api_keys import find_api_keys
 from client.http.config import ServerConfig
+from client.telemetry.log import log_queue
 from engine_wire.options.config import EngineConfig
 from launcher import incidents, replay, status
 from launcher.doctor import command as doctor
@@ -39,6 +40,7 @@ def main() -> int:
         set_up_logging(read_flags(arguments, LogConfig))
         return arguments.run(arguments) or 0
     except LockstepError as error:
+        log_queue.drain()  # the error comes last
         print(f"lockstep: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,15 +1,18 @@
 """The log's lines, as text or as JSON. Each names the process that it comes from, and the ranks that it is about."""
 
+import atexit
 import datetime
+import io
 import json
 import logging
 import os
+import sys
 import warnings
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from client.telemetry.log import log
+from client.telemetry.log import log, log_queue
 from engine_wire.options.fields import about
 
 
@@ -19,9 +22,15 @@ class LogConfig(Struct, frozen=True, kw_only=True):
 
 
 def set_up_logging(config: LogConfig) -> None:
-    handler = logging.StreamHandler()
+    """Send every logger's records, uvicorn's included, through the log queue to stderr."""
+    # A blocked write must hold no lock that the exit or a fork needs: a buffer's, or the one that `shutdown` takes.
+    stream = sys.stderr and io.TextIOWrapper(io.FileIO(2, "w", False), errors="backslashreplace", write_through=True)
+    atexit.unregister(logging.shutdown)
+    handler = logging.StreamHandler(stream)
+    handler.addFilter(log_queue.divert)
     handler.setFormatter(_Json() if config.log_format == "json" else _Text())
     logging.basicConfig(handlers=[handler], force=True)
+    log_queue.start()
     log.setLevel(config.log_level.upper())
     logging.captureWarnings(True)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read when huggingface_hub is imported

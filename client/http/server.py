@@ -81,8 +81,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not failed.done():
                 engine.session.stop_admitting()
-                notice = f"Draining for up to {config.drain_timeout:g} s; signal again to stop at once"
-                engine.session.incident_store.scribe.do(lambda: log.info("%s", notice))
+                log.info("Draining for up to %g s; signal again to stop at once", config.drain_timeout)
                 endings = [asyncio.create_task(engine.drain()), asyncio.create_task(signals.acquire())]
                 await asyncio.wait(endings, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
             if engine.session.state == "failed":

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import importlib.metadata
 import platform
+from dataclasses import dataclass
 
 import msgspec
 
 from engine_wire.faults.incidents import Incident
 
-from ..background import BackgroundWriter, Scribe
+from ..background import BackgroundWriter
 from ..telemetry.log import log, origin
 from .files import MAX_FILES, IncidentFolder
 from .report import as_plain_text, incident_report
@@ -22,9 +23,7 @@ class IncidentStore:
     """One thread records, and any may read."""
 
     def __init__(self, directory: str | None) -> None:
-        # A stuck disk and a log that nobody reads must hold up neither a recovery nor each other.
-        self.scribe = Scribe()
-        self.disk = BackgroundWriter("lockstep-disk", self.scribe.report)
+        self.disk = BackgroundWriter("lockstep-disk")  # a stuck disk must not delay a recovery
         self._unwritten: dict[str, Incident] = {}  # the latest version of each
         self._folder = IncidentFolder(directory)
         self._incidents: dict[str, Incident] = {}
@@ -46,7 +45,7 @@ class IncidentStore:
         while len(self._incidents) > (1 if self._num_tokens > MAX_RECORDED_TOKENS else MAX_FILES):
             self._num_tokens -= _count_tokens(self._incidents.pop(next(iter(self._incidents))))
         if not is_quiet:
-            self.scribe.do(lambda: _log_report(incident, before))
+            _log_report(incident, before)
         self._unwritten[incident.id] = incident
         for oldest in list(self._unwritten)[:-MAX_FILES]:  # behind a stuck disk; the folder would not keep it either
             self._unwritten.pop(oldest, None)
@@ -60,17 +59,26 @@ class IncidentStore:
         try:
             path = self._folder.write(incident)
         except OSError as error:
-            text = f"Cannot write incident {incident.id} to {self._folder.path}: {error}"
-            self.scribe.do(lambda: log.warning("%s", text, extra=about))
+            log.warning("Cannot write incident %s to %s: %s", incident.id, self._folder.path, error, extra=about)
         else:
             if is_new:
-                self.scribe.do(lambda: log.info("Incident %s is in %s", incident.id, path, extra=about))
+                log.info("Incident %s is in %s", incident.id, path, extra=about)
+
+
+@dataclass
+class _LazyReport:
+    """A log message that is rendered when it is written, not during the recovery."""
+
+    incident: Incident
+
+    def __str__(self) -> str:
+        return as_plain_text(incident_report(self.incident))
 
 
 def _log_report(incident: Incident, before: Incident | None) -> None:
     about = origin(ranks=incident.ranks, incident=incident.id)
     if before is None:
-        log.warning("%s", as_plain_text(incident_report(incident)), extra=about)
+        log.warning("%s", _LazyReport(incident), extra=about)
     elif ending := incident.summary.removeprefix(before.summary):
         log.warning("Incident %s:%s", incident.id, ending, extra=about)
 

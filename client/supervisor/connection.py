@@ -5,7 +5,6 @@ However the thread ends, every unfinished request gets an error.
 """
 
 import copy
-import functools
 import os
 import queue
 import threading
@@ -19,7 +18,7 @@ from engine_wire.transport.reactor import Reactor
 
 from ..incidents.store import IncidentStore
 from ..lora.registry import Adapters
-from ..telemetry.log import log
+from ..telemetry.log import log, log_queue
 from .engine_supervisor import EngineSupervisor
 from .journal import Sink
 
@@ -58,7 +57,7 @@ class Connection:
 
     def _run(self) -> None:
         error: LockstepError = UnavailableError("The engine was closed.")
-        with self._incident_store.scribe, self._incident_store.disk:
+        with self._incident_store.disk:
             try:
                 while not self._closing:
                     reactor = Reactor()
@@ -71,12 +70,12 @@ class Connection:
                 suffix = f" (incident {incident.id})" if incident else ""
                 error = EngineFailedError(f"{failure}{suffix}", incident=incident)
             except Exception as failure:
-                say = functools.partial(log.error, "The connection to the engine failed", exc_info=failure)
-                self._incident_store.scribe.do(say)
+                log.exception("The connection to the engine failed")
                 error = EngineFailedError(f"The connection to the engine failed: {failure!r}")
             self.error = error
             self.supervisor.dispatcher.journal.fail_all(error)
             self._refuse_work(error)
+        log_queue.drain()
         self._adapters.close()
         if not self.supervisor.ready.done():
             self.supervisor.ready.set_exception(StartupError(str(error), incident=error.incident))

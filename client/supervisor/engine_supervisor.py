@@ -1,7 +1,6 @@
 """The engines of one connection, one after another: what each says, and what is done when one is lost."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -155,11 +154,7 @@ class EngineSupervisor:
                 self._close_incidents()
             case Notice(text, is_warning, process, pid, ranks):
                 source = origin(process=process, pid=pid, ranks=ranks)
-                say = functools.partial(log.warning if is_warning else log.info, "%s", text, extra=source)
-                if self.ready.done():
-                    self._incident_store.scribe.do(say)
-                else:
-                    say()
+                (log.warning if is_warning else log.info)("%s", text, extra=source)
             case Replayed():
                 self.replayed.set_result(message)
             case Ready():
@@ -262,7 +257,7 @@ class EngineSupervisor:
     def _lift_convictions(self) -> None:
         if count := self._quarantine.clear():
             text = "The server itself is at fault, so requests that were convicted are accepted again: %d of them"
-            self._incident_store.scribe.do(lambda: log.warning(text, count))
+            log.warning(text, count)
 
     def _give_stacks(self, by_rank: dict[int, str]) -> None:
         while self._stack_waiters:

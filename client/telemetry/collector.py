@@ -8,7 +8,6 @@ from engine_wire.faults.incidents import Incident
 from engine_wire.messages.client_messages import Output, Request, StepStats
 from engine_wire.messages.status import Status
 
-from ..background import Scribe
 from .history import History
 from .instruments import Instruments
 from .log import log
@@ -30,9 +29,9 @@ class _Life:
 class Telemetry:
     """It witnesses the journal. Only the connection's thread calls it, and any may read."""
 
-    def __init__(self, scribe: Scribe, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.instruments = Instruments()
-        self.history = History(lambda line: scribe.do(lambda: log.info("%s", line)), clock())
+        self.history = History(log.info, clock())
         self._clock = clock
         self._lives: dict[str, _Life] = {}
 

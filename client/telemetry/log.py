@@ -1,10 +1,87 @@
-"""The one logger. Children have no log of their own: they send their lines to the client."""
+"""The `lockstep` logger, and the queue that keeps a blocked handler (an unread stderr) from blocking the server.
 
+A filter diverts each record to the queue, and a listener thread passes it to the same logger again. So the handlers
+and levels of a program that embeds the engine apply as usual. Child processes send their lines to the client.
+"""
+
+import asyncio
+import atexit
 import logging
+import os
+import queue
+import threading
+from logging.handlers import QueueHandler, QueueListener
+from typing import Any
+
+MAX_QUEUED_RECORDS = 1000
+_FLUSH_TIMEOUT_S = 2.0
 
 log = logging.getLogger("lockstep")
 
 
 def origin(**fields: object) -> dict[str, object]:
-    """A record's `extra`: its `process` and `pid` if that is not this one, and its `ranks` and `incident`."""
+    """Return a record's `extra`: its `process` and `pid` if that is not this one, and its `ranks` and `incident`."""
     return {"origin": {name: value for name, value in fields.items() if value}}
+
+
+class _Listener(QueueListener):
+    def handle(self, record: Any) -> None:
+        try:
+            if callable(record):  # marks a position in the queue
+                record()
+            else:
+                (log if record.name == log.name else logging.root).handle(record)
+        except Exception:  # a handler's error must not end the thread
+            log_queue.handleError(record)
+
+
+class _LogQueue(QueueHandler):
+    """A bounded queue that drops new records while it is full, and later logs how many."""
+
+    def __init__(self) -> None:
+        self._records: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        super().__init__(self._records)
+        self._listener: _Listener | None = None
+        self._num_dropped = 0
+
+    def start(self) -> None:
+        """Start the listener, unless it runs. Until then, records are written directly."""
+        with self.lock:  # type: ignore[union-attr]
+            if not self._listener:
+                (listener := _Listener(self._records)).start()
+                self._listener = listener
+
+    def divert(self, record: logging.LogRecord) -> bool:
+        """As a logging filter, queue the record. A main thread with no event loop holds up nobody, and writes it."""
+        thread = threading.current_thread()
+        may_block = thread is threading.main_thread() and not asyncio._get_running_loop()
+        if may_block or not self._listener or thread is self._listener._thread:
+            return True
+        self.handle(record)
+        return False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Queue the record unformatted, so that its arguments are rendered on the listener's thread."""
+        if self._records.qsize() < MAX_QUEUED_RECORDS:
+            self.enqueue(record)
+        else:
+            self._num_dropped += 1
+            if self._num_dropped == 1:
+                self._records.put(self._report_dropped)
+
+    def drain(self) -> None:
+        """Wait, with a timeout, until the records queued so far are written."""
+        if self._listener:
+            self._records.put((written := threading.Event()).set)
+            written.wait(_FLUSH_TIMEOUT_S)
+
+    def _report_dropped(self) -> None:
+        with self.lock:  # type: ignore[union-attr]
+            count, self._num_dropped = self._num_dropped, 0
+        log.warning("The log was blocked, and %d messages were dropped. Incident files are not affected.", count)
+
+
+log_queue = _LogQueue()
+log.addFilter(log_queue.divert)
+atexit.register(log_queue.drain)
+os.register_at_fork(after_in_child=lambda: _LogQueue.__init__(log_queue))  # the listener does not survive a fork

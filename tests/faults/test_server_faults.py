@@ -8,10 +8,9 @@ import threading
 import pytest
 
 from client import AsyncEngine, Engine, RequestFailedError, SamplingParams, UnavailableError
-from client.background import MAX_QUEUED_MESSAGES
 from client.incidents.store import IncidentStore
 from client.supervisor.quarantine import Quarantine
-from client.telemetry.log import log
+from client.telemetry.log import MAX_QUEUED_RECORDS, log, log_queue
 from engine_wire.faults.incidents import Incident
 from engine_wire.messages.client_messages import Request
 from tests.support.checkpoints import edited_copy
@@ -169,12 +168,17 @@ def test_a_blocked_log_stops_no_incident_file_and_says_what_it_dropped(tmp_path)
 
     incident_store, incidents = IncidentStore(str(tmp_path)), [incident_of("link") for _ in range(3)]
     log.addHandler(handler := BlockedPipe())
+    log_queue.start()
+
+    async def flood():
+        for _ in range(MAX_QUEUED_RECORDS + 10):
+            log.warning("filler")
+        for incident in incidents:
+            incident_store.record(incident, is_quiet=False)
+
     try:
-        with incident_store.scribe, incident_store.disk:
-            for _ in range(MAX_QUEUED_MESSAGES + 10):
-                incident_store.scribe.do(lambda: log.warning("filler"))
-            for incident in incidents:
-                incident_store.record(incident, is_quiet=False)
+        with incident_store.disk:
+            asyncio.run(flood())
             wait_for(lambda: {path.stem for path in tmp_path.glob("*.json")} == {each.id for each in incidents})
             is_read.set()
             wait_for(lambda: any("messages were dropped" in line for line in lines))

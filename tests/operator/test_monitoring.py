@@ -1,10 +1,13 @@
 """Metrics as a real Prometheus reads them, the alert rules, and the log."""
 
+import asyncio
 import contextlib
 import json
+import logging
 import re
 import shutil
 import subprocess
+import threading
 import urllib.parse
 import urllib.request
 
@@ -13,8 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.derived import write_adapter
 from client.telemetry.history import History
+from client.telemetry.log import MAX_QUEUED_RECORDS, log, log_queue
 from engine_wire.messages.status import RequestCounts, Status
-from tests.support.servers import COMPLETIONS, ROOT, Server, wait_for
+from tests.support.servers import COMPLETIONS, ROOT, Launched, Server, wait_for
 from tests.support.streams import Story, unharmed_streams
 
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
@@ -96,6 +100,71 @@ def test_statistics_are_logged_every_ten_seconds_while_busy_and_never_when_idle(
     assert [line.partition(" KV")[0] for line in lines] == [
         "Tokens/s: 0.0 in, 7.0 out. Requests: 1 running, 0 waiting."
     ] * 2
+
+
+def log_from_a_loop(*messages):
+    async def write():
+        for message in messages:
+            log.warning(message)
+
+    log_queue.start()
+    asyncio.run(write())
+
+
+def test_a_full_log_queue_counts_what_it_drops_and_outlives_a_handler_that_raises(caplog):
+    is_blocked, is_read = threading.Event(), threading.Event()
+
+    class BlockedPipe(logging.Handler):
+        def emit(self, record):
+            if record.msg == "first":
+                is_blocked.set()
+                is_read.wait(60)
+                raise BrokenPipeError
+
+    log.addHandler(handler := BlockedPipe())
+    try:
+        log_from_a_loop("first")
+        assert is_blocked.wait(60)
+        log_from_a_loop(*map(str, range(MAX_QUEUED_RECORDS + 7)))
+    finally:
+        is_read.set()
+        log.removeHandler(handler)
+    wait_for(lambda: "7 messages were dropped" in caplog.text)
+    assert [each for each in caplog.messages if each.isdigit()] == list(map(str, range(MAX_QUEUED_RECORDS)))
+    assert {record.name for record in caplog.records} == {"lockstep"}
+
+
+LAUNCHER_LOG = """
+import asyncio, logging, os, sys
+from launcher.logs import LogConfig, set_up_logging
+async def write(name, message, count=1):
+    for _ in range(count):
+        logging.getLogger(name).warning(message)
+set_up_logging(LogConfig())
+"""
+
+
+def test_an_unread_stderr_blocks_neither_uvicorn_nor_the_exit():
+    script = """
+os.dup2(os.pipe()[1], 2)
+asyncio.run(write("uvicorn.error", "a" * 1000, 2000))
+asyncio.run(write("lockstep", "b"))
+"""
+    with Launched("-c", LAUNCHER_LOG + script) as run:
+        assert run.finish(60) == 0
+
+
+def test_the_last_lines_are_written_once_by_a_process_and_by_its_fork():
+    script = """
+asyncio.run(write("uvicorn.error", "before", 100))
+is_parent = os.fork()
+asyncio.run(write("lockstep", "parent" if is_parent else "child", 100))
+if is_parent:
+    os.wait()
+"""
+    with Launched("-c", LAUNCHER_LOG + script) as run:
+        assert run.finish(60) == 0
+        assert [run.log.count(f"] {word}\n") for word in ("before", "parent", "child")] == [100] * 3
 
 
 def test_the_manual_and_the_alerts_name_real_metrics(server):

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from engine_wire.errors import LockstepError
 
-from ...background import in_thread, start_thread
+from ...background import in_thread
 from ...outputs.results import Delta
 from ...outputs.streams import AsyncStream
 from ...telemetry.log import log
@@ -116,7 +116,7 @@ class ApiResponse(Response):
                 await emit(head | {"choices": [], "usage": self._usage(num_tokens)})
         except Exception as error:  # without this event, clients would take the stream for complete
             if not isinstance(error, LockstepError):
-                start_thread(functools.partial(log.error, "A stream failed", exc_info=error))  # the log may block
+                log.exception("A stream failed")
             await emit(describe(error)[1])
         finally:
             keeping_alive.cancel()

@@ -1,7 +1,6 @@
 """The routes that generate and tokenize. All work whose cost a caller chooses is done off the event loop."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Collection
 
@@ -105,5 +104,4 @@ class ApiRoutes:
         seen, mark = self._unknown_names, object()
         shown = (ascii(name[:64]) for name in names[:_MAX_UNKNOWN_NAMES])
         if new := [name for name in shown if len(seen) < _MAX_UNKNOWN_NAMES and seen.setdefault(name, mark) is mark]:
-            say = functools.partial(log.warning, "Ignoring unknown request fields: %s", ", ".join(new))
-            self._session.incident_store.scribe.do(say)
+            log.warning("Ignoring unknown request fields: %s", ", ".join(new))
