@@ -10,7 +10,6 @@ import statistics
 import threading
 import time
 import timeit
-import urllib.error
 from collections import Counter
 from typing import Any
 
@@ -106,12 +105,7 @@ def _time_health(server: Server) -> None:
 
 
 def _send(server: Server, path: str, data: bytes, statuses: list[int]) -> None:
-    try:
-        with server.open(path, data) as reply:
-            reply.read()
-            statuses.append(reply.status)
-    except urllib.error.HTTPError as error:
-        statuses.append(error.code)
+    statuses.append(server.fetch(path, data)[0])
 
 
 async def _outcome(port: int, number: int) -> str:

@@ -14,11 +14,11 @@ import json
 import random
 import statistics
 import time
-import urllib.request
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from typing import Any
+
+from launcher.http_client import HttpClient
 
 _TIMEOUT_S = 300
 _TOKEN_IDS = range(1000, 30_000)  # ordinary tokens in the vocabularies of all common models
@@ -74,15 +74,8 @@ class Measurement:
 class Target:
     def __init__(self, url: str, models: Sequence[str] | None = None, api_key: str | None = None) -> None:
         """The streams take the `models` in turn."""
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        )
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        if not models:
-            with self._open("/v1/models") as reply:
-                models = [json.load(reply)["data"][0]["id"]]
-        self._models = models
+        self._client = HttpClient(url.rstrip("/").removesuffix("/v1"), _TIMEOUT_S, api_key)
+        self._models = models or [self._client.json("/v1/models")["data"][0]["id"]]
 
     def measure(self, workload: Workload) -> Measurement:
         prompts = [random.choices(_TOKEN_IDS, k=workload.tokens_in) for _ in range(workload.streams)]
@@ -99,8 +92,9 @@ class Target:
     def _stream(self, model: str, prompt: list[int], num_tokens: int) -> list[float]:
         """When each chunk with a choice arrived."""
         body = {"model": model, "prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
-        with self._open("/v1/completions", body | {"stream": True, "stream_options": {"include_usage": True}}) as reply:
-            events = [(time.perf_counter(), line[5:]) for line in reply if line.startswith(b"data:") and b"{" in line]
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        with self._client.open("/v1/completions", body) as lines:
+            events = [(time.perf_counter(), line[5:]) for line in lines if line.startswith(b"data:") and b"{" in line]
         chunks = [(arrival, json.loads(data)) for arrival, data in events]
         usage = (chunks[-1][1].get("usage") if chunks else None) or {}
         if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), num_tokens):
@@ -108,10 +102,6 @@ class Target:
                 f"expected {len(prompt)} tokens in and {num_tokens} out; the stream ended with {chunks[-1:]}"
             )
         return [arrival for arrival, chunk in chunks if chunk["choices"]]
-
-    def _open(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        return self._opener.open(urllib.request.Request(self._url + path, data, self._headers), timeout=_TIMEOUT_S)
 
 
 def main() -> None:

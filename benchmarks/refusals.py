@@ -13,7 +13,6 @@ import re
 import sys
 import tempfile
 import time
-import urllib.error
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -64,11 +63,8 @@ def _cases() -> Iterator[tuple[str, str, dict[str, Any] | bytes]]:
 
 
 def _refusal(server: Server, path: str, body: bytes) -> tuple[int, str]:
-    try:
-        with server.open(path, body) as reply:
-            return reply.status, "It was taken."
-    except urllib.error.HTTPError as refusal:
-        return refusal.code, json.load(refusal)["error"]["message"]
+    status, response = server.fetch(path, body)
+    return status, "It was accepted." if status == 200 else json.loads(response)["error"]["message"]
 
 
 def _kib(server: Server, name: str) -> int:

@@ -1,6 +1,7 @@
-"""Asking a running server."""
+"""The --host, --port and --api-key flags of commands that query a running server."""
 
 import http.client
+import urllib.parse
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -10,8 +11,9 @@ from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE, find_api_k
 from client.http.config import ServerConfig
 from engine_wire.errors import LockstepError
 from engine_wire.options.fields import about
+from launcher.http_client import HttpClient
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 _TIMEOUT_S = 10
 
@@ -26,32 +28,24 @@ class Remote(Struct, frozen=True, kw_only=True):
         about(f"One of the server's API keys. By default ${API_KEY_VARIABLE}, or else ${VLLM_KEY_VARIABLE}."),
     ] = None
 
-    @property
-    def address(self) -> tuple[str, int]:
-        return self.host or ServerConfig().host, self.port or ServerConfig().port
-
-    def get(self, path: str, answer: type[Answer]) -> Answer:
-        host, port = self.address
+    def get(self, path: str, result_type: type[Result]) -> Result:
+        host, port = self.host or ServerConfig().host, self.port or ServerConfig().port
         keys = find_api_keys([self.api_key] if self.api_key else None)
-        headers = {"Authorization": f"Bearer {keys[0]}".encode()} if keys else {}
         try:
-            connection = http.client.HTTPConnection(host, port, _TIMEOUT_S)
-            try:
-                connection.request("GET", path, headers=headers)
-                reply = connection.getresponse()
-                body = reply.read()
-            finally:
-                connection.close()
+            name = urllib.parse.quote(host, safe=":")  # so that no character of it ends the URL's host
+            url = f"http://[{name}]:{port}" if ":" in host else f"http://{name}:{port}"
+            status, body = HttpClient(url, _TIMEOUT_S, keys[0] if keys else None).fetch(path)
         except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = getattr(error, "reason", error)
             raise LockstepError(
-                f"No server answers at {host} port {port} ({error}). Check --host and --port."
+                f"No server answers at {host} port {port} ({cause}). Check --host and --port."
             ) from None
         try:
-            if reply.status == 200:
-                return msgspec.json.decode(body, type=answer)
+            if status == 200:
+                return msgspec.json.decode(body, type=result_type)
             message = msgspec.json.decode(body, type=dict[str, dict[str, Any]])["error"]["message"]
         except (msgspec.DecodeError, UnicodeDecodeError, KeyError):
             raise LockstepError(f"What answers at {host} port {port} is not a Lockstep server.") from None
-        if reply.status == 401:
+        if status == 401:
             message = f"The API key is missing or wrong. Give it with --api-key or {API_KEY_VARIABLE}."
         raise LockstepError(message)

@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import itertools
-import json
 import time
 import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from client.inputs.canaries import CANARY_TEXTS
 from engine_wire.errors import LockstepError
+from launcher.http_client import HttpClient
 
 Value = TypeVar("Value")
 
@@ -23,22 +22,7 @@ class NoAnswerError(LockstepError):
     """The server has ended, or is stuck."""
 
 
-class Endpoint:
-    def __init__(self, url: str, timeout_s: float, api_key: str | None = None) -> None:
-        self.url = url
-        self.timeout_s = timeout_s
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def open(self, path: str, body: dict[str, Any] | bytes | None = None, method: str | None = None) -> Any:
-        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, self._headers, method=method)
-        return self._opener.open(request, timeout=self.timeout_s)
-
-    def json(self, path: str, body: dict[str, Any] | None = None, method: str | None = None) -> Any:
-        with self.open(path, body, method) as reply:
-            return json.load(reply)
-
+class Endpoint(HttpClient):
     def is_healthy(self) -> bool:
         with contextlib.suppress(OSError):
             return bool(self.json("/health"))
