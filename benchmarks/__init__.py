@@ -1,1 +1,1 @@
-"""Measurements. Run each with `python -m benchmarks.NAME`."""
+"""Benchmarks. Run each with `python -m benchmarks.NAME`."""

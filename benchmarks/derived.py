@@ -28,7 +28,7 @@ def write_quantized(
     ignore: Sequence[str] = ("lm_head",),
     cache_scales: str | None = None,
 ) -> Path:
-    """Static scales are those at which the tokens of `calibration` just fit."""
+    """Write a quantized copy. Static scales are calibrated so that the tokens of `calibration` just fit."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     input_peaks, cache = _calibrate(model, calibration)
     config = QuantizationConfig(
@@ -57,7 +57,7 @@ def write_quantized(
 
 
 def write_adapter(source: Path, folder: Path, seed: int, spread: float = 0.1, **settings: Any) -> Path:
-    """A new adapter changes nothing, so B gets random values of this `spread`."""
+    """Write a LoRA adapter. A new one changes nothing, so B gets random values with this `spread`."""
     torch.manual_seed(seed)
     config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | settings)
     model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(source), config)
@@ -69,14 +69,14 @@ def write_adapter(source: Path, folder: Path, seed: int, spread: float = 0.1, **
 
 
 def _calibrate(model: Any, token_ids: Sequence[int]) -> tuple[dict[str, torch.Tensor], Any]:
-    """The largest input of each linear module, and the KV cache."""
+    """Return the largest input of each linear module, and the KV cache."""
     names = {module: name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     peaks: dict[str, torch.Tensor] = {}
 
-    def note(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+    def record(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         peaks[names[module]] = inputs[0].abs().max()
 
-    hooks = [module.register_forward_pre_hook(note) for module in names]
+    hooks = [module.register_forward_pre_hook(record) for module in names]
     cache = transformers.DynamicCache()
     with torch.no_grad():
         model(torch.tensor([token_ids]), None, None, cache)  # by position: transformers has renamed the keyword

@@ -13,7 +13,7 @@ import sys
 import time
 
 from benchmarks.servers import Server, launch
-from launcher.drill.streams import Story
+from launcher.drill.streams import SeededStream
 
 _PAUSE_S = 10
 _PAUSE_EVERY_S = 120
@@ -38,22 +38,22 @@ def main() -> int:
 
     with contextlib.ExitStack() as running:
         server = running.enter_context(launch(["--tp", str(arguments.tp)]))
-        expected = [Story(server, seed, *shape).answer() for seed, shape in enumerate(_SHAPES)]
+        expected = [SeededStream(server, seed, *shape).answer() for seed, shape in enumerate(_SHAPES)]
         for _ in range(arguments.busy):
             running.callback(running.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
-        stories = [Story(server, seed, *shape) for seed, shape in enumerate(_SHAPES)]
-        finished, num_changed, num_pauses, start = [0] * len(stories), 0, 0, time.monotonic()
-        for seed in itertools.cycle(range(len(stories))):
+        streams = [SeededStream(server, seed, *shape) for seed, shape in enumerate(_SHAPES)]
+        finished, num_changed, num_pauses, start = [0] * len(streams), 0, 0, time.monotonic()
+        for seed in itertools.cycle(range(len(streams))):
             if (elapsed_s := time.monotonic() - start) > 60 * arguments.minutes:
                 break
             if elapsed_s > (num_pauses + 0.5) * _PAUSE_EVERY_S:
                 pause(server)
                 num_pauses += 1
-            stories[seed].join(0.2)
-            if not stories[seed].is_alive():
+            streams[seed].join(0.2)
+            if not streams[seed].is_alive():
                 finished[seed] += 1
-                num_changed += stories[seed].answer() != expected[seed] or bool(stories[seed].error)
-                stories[seed] = Story(server, seed, *_SHAPES[seed])
+                num_changed += streams[seed].answer() != expected[seed] or bool(streams[seed].error)
+                streams[seed] = SeededStream(server, seed, *_SHAPES[seed])
         incidents, status = server.json("/incidents"), server.json("/status")
 
     for incident in incidents:

@@ -1,4 +1,4 @@
-"""What a server takes from its machine, and what it keeps of its speed on a busy one.
+"""Measure a server's start-up time, memory and idle CPU use, and its speed on a busy machine.
 
 python -m benchmarks.footprint [--tp 1 2 4] [-- further launcher flags]
 """
@@ -25,7 +25,7 @@ _WORKLOADS = ("single", "batch", "prefill")
 
 @contextlib.contextmanager
 def busy_neighbours() -> Iterator[None]:
-    """One for each core."""
+    """Run one spinning process for each core."""
     processes = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(usable_cores())]
     try:
         yield
@@ -42,7 +42,7 @@ def speed_kept(server: Server, workload: Workload) -> float:
 
 
 def memory_mib(server: Server) -> tuple[float, float]:
-    """Of all its processes: apart from the KV cache, and of that."""
+    """Return the PSS of all the server's processes: without the KV cache, and of the KV cache."""
     mappings = [each for process in server.processes for each in process.memory_maps()]
     cache = sum(each.pss for each in mappings if each.path.startswith("/memfd:") and "cache" in Path(each.path).name)
     return (sum(each.pss for each in mappings) - cache) / 2**20, cache / 2**20
@@ -51,9 +51,9 @@ def memory_mib(server: Server) -> tuple[float, float]:
 def measure(flags: list[str]) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as kernels, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=kernels):
         with launch(flags) as server:
-            figures = {"first answer, compiling the kernels: s": f"{server.first_answer_s:.1f}"}
+            figures = {"first response, compiling the kernels: s": f"{server.first_response_s:.1f}"}
         with launch(flags) as server:
-            figures["first answer, with them cached: s"] = f"{server.first_answer_s:.1f}"
+            figures["first response, with them cached: s"] = f"{server.first_response_s:.1f}"
             figures["KV cache resident by then: MiB"] = f"{memory_mib(server)[1]:.0f}"
             for name in _WORKLOADS:
                 kept = statistics.median(speed_kept(server, WORKLOADS[name]) for _ in range(_ROUNDS))

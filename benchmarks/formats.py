@@ -1,4 +1,4 @@
-"""What W8A8, the fp8 cache and adapters cost or gain: speed through HTTP, accuracy, and memory while loading.
+"""Measure W8A8, the fp8 KV cache and LoRA adapters: speed through HTTP, accuracy, and memory while loading.
 
     python -m benchmarks.formats [--model M] [--only speed | accuracy | loading] [-- further launcher flags]
 
@@ -73,7 +73,7 @@ def report_rounding(source: Path, window: list[int]) -> None:
 
 
 def report_speed(source: Path, quantized: Path, folder: Path, rounds: int, flags: list[str]) -> None:
-    """The setups take turns, and each ratio is the median of those within a round."""
+    """Print each setup's speed. Setups alternate within a round, and a ratio is the median over rounds."""
     modules = [f"{name}={write_adapter(source, folder / name, ord(name), 0.01, r=16)}" for name in _ADAPTERS]
     with contextlib.ExitStack() as running:
         plain, int8, fp8, adapted = (
@@ -96,7 +96,7 @@ def report_speed(source: Path, quantized: Path, folder: Path, rounds: int, flags
 
 
 def report_loading(source: Path, quantized: Path) -> None:
-    """Until the first request, a rank's shared memory is its weights."""
+    """Print a rank's memory after loading. Until the first request, its shared memory is its weights."""
     setups = {"bfloat16": (source, "auto"), "W8A8 checkpoint": (quantized, "auto"), "int8 at load": (source, "int8")}
     for name, (model, quantization) in setups.items():
         with Engine(model, tp=2, quantization=quantization) as engine:

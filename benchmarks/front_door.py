@@ -1,4 +1,4 @@
-"""What samplers cost, how soon /health answers beside heavy requests, and what becomes of a thousand streams."""
+"""Measure sampler cost, /health latency beside heavy requests, and a thousand concurrent streams."""
 
 import argparse
 import asyncio
@@ -7,10 +7,10 @@ import json
 import random
 import resource
 import statistics
-import threading
 import time
 import timeit
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ _COMPLETIONS = "/v1/completions"
 
 
 def _chat_log(server: Server) -> list[int]:
-    """Text that repeats itself as a role-play does."""
+    """Return the token ids of a repetitive role-play chat."""
     rng = random.Random(0)
     words = "the lamp is lit and a ferry comes slowly over dark water while keeper waits by his door".split()  # noqa: SIM905
     lines = (f"{rng.choice(['Guest', 'Keeper'])}: {' '.join(rng.choices(words, k=12))}." for _ in range(400))
@@ -39,13 +39,13 @@ def _chat_log(server: Server) -> list[int]:
 
 def _step_ms(server: Server, prompt: list[int], fields: dict[str, Any]) -> float:
     body = {"prompt": prompt, "max_tokens": 32, "ignore_eos": True, "stream": True} | fields
-    with server.open(_COMPLETIONS, body) as reply:
-        arrivals = [time.perf_counter() for line in reply if line.startswith(b"data: {")]
+    with server.open(_COMPLETIONS, body) as response:
+        arrivals = [time.perf_counter() for line in response if line.startswith(b"data: {")]
     return 1000 * float(np.median(np.diff(arrivals)))
 
 
 def _sampler_ms(history: list[int], fields: dict[str, Any]) -> float:
-    """With no breakers, which would only end DRY's search sooner."""
+    """Time one sample, with no sequence breakers, which would only shorten DRY's search."""
     chain = SamplerChain(SamplingMetadata(SamplingParams(seed=0, **fields), TokenRules()))
     logits, prompt = 3 * np.random.default_rng(0).standard_normal(_VOCAB_SIZE, np.float32), np.array(history)
     return 10 * statistics.median(
@@ -94,18 +94,13 @@ def _heavy_requests() -> dict[str, tuple[str, dict[str, Any]]]:
 def _time_health(server: Server) -> None:
     print(f"{'While it handles':<36}{'status':>7}{'s':>7}{'slowest /health, ms':>21}")
     for name, (path, body) in _heavy_requests().items():
-        statuses: list[int] = []
-        sender = threading.Thread(target=_send, args=(server, path, json.dumps(body).encode(), statuses))
-        start, waits_s = time.perf_counter(), []
-        sender.start()
-        while sender.is_alive():
-            waits_s.append(timeit.timeit(lambda: server.json("/health"), number=1))
-            time.sleep(0.005)
-        print(f"{name:<36}{statuses[0]:>7}{time.perf_counter() - start:>7.1f}{1000 * max(waits_s):>21.0f}")
-
-
-def _send(server: Server, path: str, data: bytes, statuses: list[int]) -> None:
-    statuses.append(server.fetch(path, data)[0])
+        data, start, waits_s = json.dumps(body).encode(), time.perf_counter(), []
+        with ThreadPoolExecutor(1) as pool:
+            sent = pool.submit(server.fetch, path, data)
+            while not sent.done():
+                waits_s.append(timeit.timeit(lambda: server.json("/health"), number=1))
+                time.sleep(0.005)
+        print(f"{name:<36}{sent.result()[0]:>7}{time.perf_counter() - start:>7.1f}{1000 * max(waits_s):>21.0f}")
 
 
 async def _outcome(port: int, number: int) -> str:
@@ -115,20 +110,20 @@ async def _outcome(port: int, number: int) -> str:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         with contextlib.closing(writer):
             writer.write(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
-            reply = await asyncio.wait_for(reader.read(), 600)
+            response = await asyncio.wait_for(reader.read(), 600)
     except (OSError, TimeoutError) as error:
         return type(error).__name__
-    is_whole = reply.count(b'"choices"') == 16 and b'"length"' in reply and reply.rstrip().endswith(b"[DONE]")
-    return "finished" if is_whole else f"status {reply[9:12].decode()}"
+    is_whole = response.count(b'"choices"') == 16 and b'"length"' in response and response.rstrip().endswith(b"[DONE]")
+    return "finished" if is_whole else f"status {response[9:12].decode()}"
 
 
-async def _crowd(server: Server) -> Counter[str]:
+async def _burst(server: Server) -> Counter[str]:
     port = int(server.url.rpartition(":")[2])
     return Counter(await asyncio.gather(*(_outcome(port, number) for number in range(_NUM_STREAMS))))
 
 
-def _time_crowd(server: Server, queue: str) -> None:
-    start, outcomes = time.perf_counter(), asyncio.run(_crowd(server))
+def _time_burst(server: Server, queue: str) -> None:
+    start, outcomes = time.perf_counter(), asyncio.run(_burst(server))
     print(f"{_NUM_STREAMS:,} streams at once, {queue}: {dict(outcomes)} in {time.perf_counter() - start:.0f} s.")
     if not outcomes.keys() <= {"finished", "status 429"} or server.json("/incidents"):
         raise SystemExit("Some neither finished nor got a 429, or there was an incident.")
@@ -142,9 +137,9 @@ def main() -> None:
     with launch([]) as server:
         _time_samplers(server, num_rounds)
         _time_health(server)
-        _time_crowd(server, "default queue")
+        _time_burst(server, "default queue")
     with launch(["--max-waiting-requests", "200"]) as server:
-        _time_crowd(server, "a queue of 200")
+        _time_burst(server, "a queue of 200")
 
 
 if __name__ == "__main__":

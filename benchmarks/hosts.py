@@ -1,8 +1,8 @@
-"""Faults on a Ray cluster of network namespaces, and the pause that each costs running streams. It needs root.
+"""Measure how long each fault pauses streams on a Ray cluster of network namespaces. It needs root.
 
     python -m benchmarks.hosts [--faults 3] [-- further launcher flags]
 
-Four ranks run on two of three nodes. It exits with 1 if a verdict is wrong or an output changes.
+Four ranks run on two of three nodes. It exits with 1 if a diagnosis is wrong or an output changes.
 """
 
 import argparse
@@ -16,9 +16,9 @@ from typing import Any
 from benchmarks.recovery import print_headings, print_row
 from benchmarks.servers import engine_config
 from launcher.drill.endpoint import Endpoint
-from launcher.drill.scenarios import Strike, status_of
+from launcher.drill.scenarios import Scenario, status_of
 from launcher.drill.server import own_server
-from launcher.drill.streams import Story
+from launcher.drill.streams import SeededStream
 from launcher.drill.trials import Drill, Load
 from tests.hosts.cluster import Cluster, obstacle
 
@@ -30,7 +30,7 @@ def _signal_rank(number: int, node: Any) -> None:
     node.processes(f"lockstep-rank{_VICTIM}")[0].send_signal(number)
 
 
-_HARMS: dict[str, tuple[Callable[[Any], None], str]] = {
+_FAULTS: dict[str, tuple[Callable[[Any], None], str]] = {
     "a killed rank": (functools.partial(_signal_rank, signal.SIGKILL), "rank_dead"),
     "a stopped rank": (functools.partial(_signal_rank, signal.SIGSTOP), "rank_hung"),
     "a killed node": (lambda node: node.kill(), "host_dead"),
@@ -39,25 +39,25 @@ _HARMS: dict[str, tuple[Callable[[Any], None], str]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class _RemoteStrike(Strike):
-    harm: Callable[[], None]
+class _RemoteScenario(Scenario):
+    cause: Callable[[], None]
     verdict: str
 
     @property
     def expected(self) -> str:
         return self.verdict
 
-    def deliver(self, server: Endpoint, layer_delay_s: float, seed: int) -> Story:
-        self.harm()
-        return Story(server, seed, 1, 1)
+    def inject(self, server: Endpoint, layer_delay_s: float, seed: int) -> SeededStream:
+        self.cause()
+        return SeededStream(server, seed, 1, 1)
 
 
-def _aim(name: str, server: Endpoint, cluster: Any) -> Strike:
-    (harm, kind), ranks = _HARMS[name], status_of(server).ranks
+def _choose(name: str, server: Endpoint, cluster: Any) -> Scenario:
+    (cause, kind), ranks = _FAULTS[name], status_of(server).ranks
     host = ranks[_VICTIM].host
     lost = [_VICTIM] if kind.startswith("rank") else [each.rank for each in ranks if each.host == host]
     verdict = " ".join([kind, *map(str, lost)])
-    return _RemoteStrike("kill", _VICTIM, harm=functools.partial(harm, cluster.node_named(host)), verdict=verdict)
+    return _RemoteScenario("kill", _VICTIM, cause=functools.partial(cause, cluster.node_named(host)), verdict=verdict)
 
 
 def main() -> int:
@@ -72,13 +72,13 @@ def main() -> int:
     with Cluster(3, 2) as cluster, own_server(config, _TIMEOUT_S, lambda line: None) as server:
         drill = Drill(server, config, Load())
         print_headings()
-        for name in _HARMS:
+        for name in _FAULTS:
             trials = []
             for _ in range(arguments.faults):
-                trials.append(drill.strike(_aim(name, server, cluster)))
-                if name == "a partition":  # mend it only once the old ranks have ended themselves
+                trials.append(drill.run_scenario(_choose(name, server, cluster)))
+                if name == "a partition":  # repair it only after the old ranks have exited
                     server.wait_for(
-                        lambda: sum(len(each.processes("lockstep-agent")) for each in cluster.workers) == 2, "them"
+                        lambda: sum(len(each.processes("lockstep-agent")) for each in cluster.workers) == 2, "agents"
                     )
                 cluster.mend()
             are_right.append(print_row(name, trials))

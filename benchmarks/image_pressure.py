@@ -1,7 +1,7 @@
 """Chat requests with 512 x 512 images, 16 at a time, on a tiny Mllama whose cache holds about half of them.
 
-Each answer is compared with that of a server whose cache holds them all. It exits with 1 if any differs, if a block
-is left, if there is an incident, or unless requests were both swapped and recomputed.
+Each response is compared with that of a server whose cache holds them all. It exits with 1 if any differs, if a block
+leaks, if there is an incident, or unless requests were both swapped and recomputed.
 """
 
 import argparse
@@ -22,14 +22,14 @@ _BLOCK_SIZE, _BLOCK_GIB = 16, 10_240 / 2**30
 
 
 def _serve(flags: list[str], num_requests: int, length: int) -> tuple[list[bytes], dict[str, Any], int]:
-    """A digest of each answer, the last status, and the number of incidents."""
+    """Return a digest of each response, the final status, and the number of incidents."""
 
     def ask(seed: int) -> bytes:
         text = "".join(random.Random(seed).choices("bc", k=length - 3))  # a token each, and the template adds three
         body = {"messages": asking(text, data_url(picture(512, 512, seed))), "seed": seed, "logprobs": True}
-        reply = server.json("/v1/chat/completions", body | {"max_tokens": length, "ignore_eos": True})
-        assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (length, length)
-        return hashlib.sha256(repr(reply["choices"]).encode()).digest()
+        response = server.json("/v1/chat/completions", body | {"max_tokens": length, "ignore_eos": True})
+        assert (response["usage"]["prompt_tokens"], response["usage"]["completion_tokens"]) == (length, length)
+        return hashlib.sha256(repr(response["choices"]).encode()).digest()
 
     with launch(flags) as server, ThreadPoolExecutor(_AT_ONCE) as pool:
         digests = list(pool.map(ask, range(num_requests)))
@@ -40,7 +40,7 @@ def _serve(flags: list[str], num_requests: int, length: int) -> tuple[list[bytes
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000)
-    parser.add_argument("--tokens", type=int, default=2048, help="in each prompt, and in each answer")
+    parser.add_argument("--tokens", type=int, default=2048, help="in each prompt, and in each response")
     parser.add_argument("--tp", type=int, default=2)
     arguments = parser.parse_args()
     per_request = 2 * arguments.tokens // _BLOCK_SIZE
@@ -59,7 +59,7 @@ def main() -> int:
     num_recomputes = status["requests"]["preemptions"] - num_swaps
     print(
         f"{len(found):,} requests in {seconds:,.0f} s, with {num_swaps:,} swaps and {num_recomputes:,} recomputes. "
-        f"Answers changed: {num_changed}. Blocks left: {num_left}. Incidents: {num_incidents}."
+        f"Responses changed: {num_changed}. Blocks left: {num_left}. Incidents: {num_incidents}."
     )
     return int(bool(num_changed or num_left or num_incidents or not num_swaps or not num_recomputes))
 

@@ -1,4 +1,4 @@
-"""The speed that a machine's memory bandwidth and peak arithmetic allow.
+"""A roofline model: the throughput that a machine's memory bandwidth and peak arithmetic allow.
 
 The peak is that of Lockstep's own tile on operands in the first-level cache. So it leaves out instructions that the
 kernels do not use, such as AMX, with which a peer may pass the limit.
@@ -35,9 +35,9 @@ class Machine:
     int8_per_s: float
 
     def limit(self, spec: ModelSpec, workload: Workload) -> float:
-        """In tokens a second. All prompts share one step. A step takes the longer of its reading and its arithmetic."""
+        """Return tokens a second. All prompts share one step, which is bound by its reads or its arithmetic."""
         whole, head = shards_of(spec, 1)[0], spec.vocab_size * spec.hidden_size
-        unread = 0 if spec.tied_embeddings else head * ITEM_BYTES[spec.dtype]  # an embedding of its own
+        unread = 0 if spec.tied_embeddings else head * ITEM_BYTES[spec.dtype]  # an untied embedding
         weight_bytes = whole.weight_bytes(ITEM_BYTES[spec.dtype]) - unread
         token_s = sum(
             outputs * inputs / (self.int8_per_s if name in spec.int8 else self.bfloat16_per_s)
@@ -65,7 +65,7 @@ class Gauge:
         self._sums = _aligned((int(pool[THREADS]), 64, _WIDTH), np.dtype(np.float32))
 
     def read(self) -> Machine:
-        """Each figure is the best of several trials on all cores."""
+        """Measure the machine. Each figure is the best of several trials on all cores."""
         read_s = _best_s(lambda: _read(self._pool, self._stream, self._sums))
         floats = np.dtype(np.float32)  # faster than bfloat16 where widening competes with multiplying
         float_per_s = max(self._peak(floats, floats, 1), self._peak(bfloat16.CODES, bfloat16.PACKED, bfloat16.STEP))

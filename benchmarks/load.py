@@ -33,7 +33,7 @@ class Workload:
 
     @property
     def counted_tokens(self) -> int:
-        """Those of the output, or of the prompt where only one token is generated."""
+        """The output tokens, or the prompt tokens where only one token is generated."""
         if not self.times_prefill:
             return self.streams * (self.tokens_out - 1)
         return self.streams * (self.tokens_out if self.tokens_out > 1 else self.tokens_in)
@@ -55,7 +55,7 @@ class Measurement:
 
     @classmethod
     def pooled(cls, rounds: Sequence["Measurement"]) -> "Measurement":
-        """The median rate, and the latencies of all rounds, so that a slow one shows in the tail."""
+        """Combine rounds: the median rate, and all their latencies, so that a slow round shows in the tail."""
         return cls(
             statistics.median(each.tokens_per_s for each in rounds),
             [first for each in rounds for first in each.first_tokens_s],
@@ -63,7 +63,7 @@ class Measurement:
         )
 
     def latencies_ms(self) -> dict[str, float]:
-        """The 99th percentile of a hundred samples or fewer is the largest."""
+        """Return medians and 99th percentiles. With a hundred samples or fewer, the latter is the maximum."""
         figures = {}
         for name, seconds in (("first_token", self.first_tokens_s), ("between_tokens", self.gaps_s or [0])):
             figures[f"{name}_ms"] = 1000 * statistics.median(seconds)
@@ -73,7 +73,7 @@ class Measurement:
 
 class Target:
     def __init__(self, url: str, models: Sequence[str] | None = None, api_key: str | None = None) -> None:
-        """The streams take the `models` in turn."""
+        """Streams use the `models` round-robin."""
         self._client = HttpClient(url.rstrip("/").removesuffix("/v1"), _TIMEOUT_S, api_key)
         self._models = models or [self._client.json("/v1/models")["data"][0]["id"]]
 
@@ -90,7 +90,7 @@ class Target:
         return Measurement(workload.counted_tokens / wall_s, firsts, gaps)
 
     def _stream(self, model: str, prompt: list[int], num_tokens: int) -> list[float]:
-        """When each chunk with a choice arrived."""
+        """Return the arrival time of each chunk that has a choice."""
         body = {"model": model, "prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         with self._client.open("/v1/completions", body) as lines:
@@ -108,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url")
     parser.add_argument(
-        "--model", nargs="+", help="the streams take several in turn; by default the first that the server lists"
+        "--model", nargs="+", help="streams use several round-robin; by default the first that the server lists"
     )
     parser.add_argument("--api-key")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))

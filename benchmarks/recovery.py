@@ -2,7 +2,7 @@
 
     python -m benchmarks.recovery [--tp 4] [--faults 20] [--kinds kill hang] [-- further launcher flags]
 
-It exits with 1 if a verdict is wrong or an output changes.
+It exits with 1 if a diagnosis is wrong or an output changes.
 """
 
 import argparse
@@ -20,12 +20,12 @@ _TIMEOUT_S = 600
 
 
 def print_headings() -> None:
-    print(f"{'verdict, s':>34}{'pause, s':>16}{'right':>8}")
+    print(f"{'diagnosis, s':>34}{'pause, s':>16}{'right':>8}")
     print(" " * 18 + f"{'median':>8}{'max':>8}" * 2)
 
 
 def print_row(name: str, trials: Sequence[Trial]) -> bool:
-    """Return whether all were right."""
+    """Print the trials' statistics, and return whether none was a miss."""
     times = [[each.detected_after_s or 0 for each in trials], [each.pause_s or 0 for each in trials]]
     cells = [f"{statistics.median(each):8.2f}{max(each):8.2f}" for each in times]
     right = f"{sum(each.result == 'ok' for each in trials)}/{len(trials)}"

@@ -1,4 +1,4 @@
-"""Go past each stated limit, on a server whose HTTP process may take only 512 MiB more than it has when idle.
+"""Exceed each documented request limit, on a server whose HTTP process may grow by only 512 MiB.
 
     python -m benchmarks.refusals
 
@@ -45,7 +45,7 @@ def _cases() -> Iterator[tuple[str, str, dict[str, Any] | bytes]]:
     yield "sequences", _COMPLETIONS, one | {"prompt": [[5]] * 1000, "n": 100}
     yield "choices", _COMPLETIONS, one | {"n": 10**6}
     yield "beams", _COMPLETIONS, one | {"use_beam_search": True, "best_of": 1000}
-    yield "size of the answer", _COMPLETIONS, one | {"n": 100, "max_tokens": 10**4, "logprobs": 20}
+    yield "size of the response", _COMPLETIONS, one | {"n": 100, "max_tokens": 10**4, "logprobs": 20}
     yield "size of the echo", _COMPLETIONS, {"prompt": [5] * 10**4, "n": 100, "logprobs": 20, "echo": True}
     yield "copies of the fields", _COMPLETIONS, one | {"prompt": [[5]] * 1000, "custom_token_bans": [5] * 10**5}
     yield "text to tokenize", "/tokenize", {"prompt": "a " * 2**22}
@@ -62,7 +62,7 @@ def _cases() -> Iterator[tuple[str, str, dict[str, Any] | bytes]]:
     yield "edge of an image", _CHAT, {"messages": asking("a", _blank(10**7, 1))}
 
 
-def _refusal(server: Server, path: str, body: bytes) -> tuple[int, str]:
+def _send(server: Server, path: str, body: bytes) -> tuple[int, str]:
     status, response = server.fetch(path, body)
     return status, "It was accepted." if status == 200 else json.loads(response)["error"]["message"]
 
@@ -81,7 +81,7 @@ def main() -> int:
             server.launcher.rlimit(psutil.RLIMIT_DATA, (cap, cap))
             for name, path, body in _cases():
                 data, start = body if isinstance(body, bytes) else json.dumps(body).encode(), time.perf_counter()
-                status, message = _refusal(server, path, data)
+                status, message = _send(server, path, data)
                 print(f"{name:<22}{status} {time.perf_counter() - start:5.2f} s  {message[:110]}", flush=True)
                 are_right.append(400 <= status < 500 and bool(re.search(r"\d", message)))
             server.json(_COMPLETIONS, {"prompt": [5], "max_tokens": 1})

@@ -44,13 +44,13 @@ def _memory_mib(server: Server) -> float:
 
 
 def _measure(server: Server, load: Load) -> tuple[float, float]:
-    """Seconds, and the highest memory."""
+    """Return the seconds taken and the peak memory."""
     peaks, is_over = [_memory_mib(server)], threading.Event()
 
     def ask(seed: int) -> None:
         prompt = random.Random(f"{load} {seed}").choices(server.common_tokens, k=load.tokens_in)
-        reply = server.json("/v1/completions", {"prompt": prompt, "max_tokens": load.tokens_out, "ignore_eos": True})
-        assert reply["usage"]["completion_tokens"] == load.tokens_out
+        response = server.json("/v1/completions", {"prompt": prompt, "max_tokens": load.tokens_out, "ignore_eos": True})
+        assert response["usage"]["completion_tokens"] == load.tokens_out
 
     def watch() -> None:
         while not is_over.wait(1):

@@ -18,7 +18,7 @@ from engine_wire.messages.row_results import (
 )
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
-from launcher.drill.streams import Story
+from launcher.drill.streams import SeededStream
 
 _NUM_SEQUENCES = 256
 _VOCABULARY = Vocabulary((b"a",) * 1000, frozenset([0]))
@@ -94,9 +94,9 @@ def _time_first_tokens(num_rounds: int) -> None:
 def _time_pauses() -> None:
     for budget in (4096, EngineConfig().max_num_batched_tokens, 64):
         with launch(["--max-num-batched-tokens", str(budget)]) as server:
-            (stream := Story(server, 0, 16, 100)).reach(4)
+            (stream := SeededStream(server, 0, 16, 100)).reach(4)
             start = time.monotonic()
-            Story(server, 1, _PROMPT_TOKENS, 1).answer()
+            SeededStream(server, 1, _PROMPT_TOKENS, 1).answer()
             prefill_s = time.monotonic() - start
             stream.answer()
         pause_s = stream.longest_pause_s(start)

@@ -1,4 +1,4 @@
-"""How many schemas of JSONSchemaBench are accepted, and whether their valid instances then pass.
+"""Count the JSONSchemaBench schemas that are accepted, and check that their valid instances pass.
 
     python -m benchmarks.schemas FOLDER
 
@@ -43,7 +43,7 @@ def compile_schema_of(tokenizer: LLTokenizer, schema: Any, *, is_strict: bool) -
 
 
 def outcome_of(tokenizer: LLTokenizer, grammar: str, instance: Any, *, is_valid: bool) -> str:
-    """A grammar allows one spelling of a value, with properties in one order. A validator tells if that is all."""
+    """Classify an instance. A grammar allows one spelling and property order, so a validator checks rejections."""
     token_ids = tokenizer.tokenize_str(json.dumps(instance, ensure_ascii=False))
     matcher = new_matcher(tokenizer, grammar)
     if matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting():
@@ -54,7 +54,7 @@ def outcome_of(tokenizer: LLTokenizer, grammar: str, instance: Any, *, is_valid:
 
 
 def _with_any_of(schema: Any) -> Any:
-    """The schema as llguidance reads it."""
+    """Return the schema as llguidance reads it, with oneOf as anyOf."""
     if isinstance(schema, dict):
         renamed = {"oneOf": "anyOf"} if isinstance(schema.get("oneOf"), list) and "anyOf" not in schema else {}
         return {renamed.get(name, name): _with_any_of(value) for name, value in schema.items()}

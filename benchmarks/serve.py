@@ -30,7 +30,7 @@ _HEADINGS = ["tokens/s", "over peer", "of limit", "first token", "p99, ms", "bet
 
 
 @dataclass
-class Entrant:
+class Contender:
     name: str
     target: Target
     is_ours: bool
@@ -52,21 +52,21 @@ def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
 
 
-def report(workload: str, entrants: list[Entrant], limits: dict[bool, list[float]]) -> list[Bar]:
-    """`limits` are those of each round, without int8 and with it."""
+def report(workload: str, contenders: list[Contender], limits: dict[bool, list[float]]) -> list[Bar]:
+    """Print one workload's table. `limits` holds each round's roofline, without int8 and with it."""
     print(f"\n{workload:<22}" + "".join(f"{heading:>13}" for heading in _HEADINGS))
     bars = []
-    for entrant in entrants:
-        rates, result = entrant.rates(workload), Measurement.pooled(entrant.rounds[workload])
-        peers = [each.rates(workload) for each in entrants if not each.is_ours and each.is_int8 == entrant.is_int8]
+    for contender in contenders:
+        rates, result = contender.rates(workload), Measurement.pooled(contender.rounds[workload])
+        peers = [each.rates(workload) for each in contenders if not each.is_ours and each.is_int8 == contender.is_int8]
         cells = [
             f"{result.tokens_per_s:.0f}",
-            f"{median_ratio(rates, max(peers, key=statistics.median)):.2f}" if peers and entrant.is_ours else "",
-            f"{median_ratio(rates, limits[entrant.is_int8]):.0%}",
+            f"{median_ratio(rates, max(peers, key=statistics.median)):.2f}" if peers and contender.is_ours else "",
+            f"{median_ratio(rates, limits[contender.is_int8]):.0%}",
             *(f"{ms:.1f}" for ms in result.latencies_ms().values()),
         ]
-        print(f"{entrant.name:<22}" + "".join(f"{cell:>13}" for cell in cells))
-        bars.append(Bar(entrant.name, rates, statistics.median(limits[entrant.is_int8]), entrant.is_ours))
+        print(f"{contender.name:<22}" + "".join(f"{cell:>13}" for cell in cells))
+        bars.append(Bar(contender.name, rates, statistics.median(limits[contender.is_int8]), contender.is_ours))
     for is_int8, each in limits.items():
         print(f"{'limit in int8' if is_int8 else 'limit':<22}{statistics.median(each):>13.0f}")
     return bars
@@ -110,33 +110,33 @@ def main() -> None:
     specs = {False: spec_of(common), True: spec_of([*common, "--quantization", "int8"])}
     if specs[False].int8:
         raise SystemExit("Give a float model and no --quantization: int8 is measured beside it.")
-    peers = [Entrant(name, Target(url), False, False) for name, url in arguments.peer]
-    peers += [Entrant(name, Target(url), False, True) for name, url in arguments.int8_peer]
+    peers = [Contender(name, Target(url), False, False) for name, url in arguments.peer]
+    peers += [Contender(name, Target(url), False, True) for name, url in arguments.int8_peer]
     with contextlib.ExitStack() as running:
 
-        def start(name: str, *flags: str) -> Entrant:
+        def start(name: str, *flags: str) -> Contender:
             server = running.enter_context(launch([*common, *flags]))
-            return Entrant(name, server.target, True, "int8" in flags)
+            return Contender(name, server.target, True, "int8" in flags)
 
         ours = [start(f"Lockstep --tp {tp}", "--tp", str(tp)) for tp in arguments.tp]
         ours.append(start("Lockstep int8", "--tp", str(arguments.tp[0]), "--quantization", "int8"))
-        entrants = sorted(ours + peers, key=lambda each: each.is_int8)
-        for entrant in entrants:
-            entrant.target.measure(Workload(16, 32, 8))  # a warm-up
+        contenders = sorted(ours + peers, key=lambda each: each.is_int8)
+        for contender in contenders:
+            contender.target.measure(Workload(16, 32, 8))  # a warm-up
         for _ in range(arguments.rounds):
             for workload in arguments.workloads:
                 wait_for_quiet()
                 machines.append(gauge.read())
-                for entrant in entrants:
+                for contender in contenders:
                     wait_for_quiet()
-                    entrant.rounds.setdefault(workload, []).append(entrant.target.measure(WORKLOADS[workload]))
+                    contender.rounds.setdefault(workload, []).append(contender.target.measure(WORKLOADS[workload]))
 
     print(f"{model} on {describe(machines)}")
     panels = {}
-    for turn, workload in enumerate(arguments.workloads):
-        own = machines[turn :: len(arguments.workloads)]
+    for index, workload in enumerate(arguments.workloads):
+        own = machines[index :: len(arguments.workloads)]
         limits = {key: [machine.limit(spec, WORKLOADS[workload]) for machine in own] for key, spec in specs.items()}
-        panels[WORKLOADS[workload]] = report(workload, entrants, limits)
+        panels[WORKLOADS[workload]] = report(workload, contenders, limits)
     draw(panels, f"{model}, {usable_cores()} cores, {instruction_set()}", arguments.plot)
 
 

@@ -27,7 +27,7 @@ class Server(Endpoint):
     def __init__(self, url: str, launcher: psutil.Process) -> None:
         super().__init__(url, _TIMEOUT_S)
         self.launcher = launcher
-        self.first_answer_s = 0.0
+        self.first_response_s = 0.0
 
     @property
     def target(self) -> Target:
@@ -47,7 +47,7 @@ def engine_config(flags: list[str]) -> EngineConfig:
 
 
 def wait_for_quiet() -> None:
-    """Some servers spin for a second after a request, which would be charged to whoever is measured next."""
+    """Wait for idle cores. Some servers spin for a second after a request, which would slow the next one."""
     for _ in range(_QUIET_TRIES):
         percents = psutil.cpu_percent(_QUIET_S, percpu=True)
         if sum(percents[core] for core in os.sched_getaffinity(0)) < _QUIET_PERCENT:
@@ -70,7 +70,7 @@ def launch(flags: list[str], log: IO[bytes] | None = None) -> Iterator[Server]:
                 if launcher.poll() is not None:
                     raise SystemExit(f"The server did not start: {' '.join(command)}")
                 server.json("/v1/completions", {"prompt": [5] * 8, "max_tokens": 1})
-                server.first_answer_s = time.perf_counter() - start
+                server.first_response_s = time.perf_counter() - start
                 yield server
             finally:
                 launcher.terminate()

@@ -1,4 +1,4 @@
-"""Time to the first token of an answer about one picture, beside transformers in the same run.
+"""Measure the time to first token for a question about one image, beside transformers in the same run.
 
 Both start from a PNG file's bytes, and Lockstep is asked through HTTP. Each round has a new picture, so nothing is
 cached. transformers runs in float32 and in bfloat16, since which is faster depends on the CPU.

@@ -1,9 +1,9 @@
-"""What progress slots and the watchdog cost, as a share of one stream's step.
+"""Measure the overhead of progress slots and the watchdog, as a share of one stream's step.
 
     python -m benchmarks.watching [--tp 1 2 4]
 
 The cost is far below the noise between two runs of a server. So this times the work itself, on a server
-that is generating: the slot writes of one step, and one tick's reading and judging of its ranks.
+that is generating: the slot writes of one step, and one watchdog tick.
 """
 
 import argparse
@@ -27,13 +27,13 @@ from engine_wire.options.config import HANG_TIMEOUT_S, EngineConfig
 from engine_wire.system.processes import process_state
 from engine_wire.system.resources import usable_cores
 from engine_wire.transport.reactor import TICK_S
-from launcher.drill.streams import Story
+from launcher.drill.streams import SeededStream
 from workers.backends.cpu.jit import Ints
 from workers.backends.cpu.progress import enter, leave
 
 
 def cpu_s(work: Callable[[], object], before: Callable[[], object]) -> float:
-    """`before` leaves the core's caches as cold as the work finds them in the server."""
+    """Return the CPU time of `work`. `before` leaves the core's caches as cold as they are in the server."""
 
     def once(timed: Callable[[], object]) -> float:
         before()
@@ -70,7 +70,7 @@ def write_one_step(slot: ProgressSlot, words: Ints, num_layers: int, tp: int) ->
 
 def measure(server: Server, tp: int, num_layers: int) -> str:
     step_s = statistics.median(server.target.measure(WORKLOADS["single"]).gaps_s)
-    slots = ProgressTable(os.memfd_create("board"), tp).slots
+    slots = ProgressTable(os.memfd_create("progress"), tp).slots
     pids = [rank["pid"] for rank in server.json("/status")["ranks"]]
     watchdog, stragglers = Watchdog(HANG_TIMEOUT_S["cpu"], TICK_S), Stragglers([1] * tp)
 
@@ -80,13 +80,13 @@ def measure(server: Server, tp: int, num_layers: int) -> str:
         watchdog.tick([RankView(rank, processes[rank], slot.read(), 0, True) for rank, slot in enumerate(slots)])
 
     write_all_reduces(words := np.frombuffer(slots[0].words, np.int64), 1)
-    story = Story(server, 0, 16, round(6 / step_s))
-    story.reach(1)
+    stream = SeededStream(server, 0, 16, round(6 / step_s))
+    stream.reach(1)
     weights = np.ones(2**21, np.float32)  # about a layer's, which a rank reads between writes; the engine sleeps
     slot_s = cpu_s(lambda: write_one_step(slots[0], words, num_layers, tp), weights.sum)
     tick_s = cpu_s(tick, sleep)
     review_s = cpu_s(lambda: stragglers.observe([step_s] * tp), sleep)
-    story.join()
+    stream.join()
     # Ranks that share a core write one after the other, and a tick may hold up all of them.
     total_s = slot_s * -(-tp // usable_cores()) + review_s + tick_s * step_s / TICK_S
     return (

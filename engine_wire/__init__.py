@@ -1,1 +1,1 @@
-"""What the client, the engine and the ranks agree on. It imports none of them, and no tensor library."""
+"""Types and utilities shared by the client, the engine and the ranks. Imports none of them, and no tensor library."""

@@ -4,7 +4,7 @@ from engine_wire.faults.incidents import Incident
 
 
 class LockstepError(Exception):
-    """The base of all our errors. `incident` is set when one is the cause."""
+    """The base of all Lockstep errors. `incident` is set if an incident caused it."""
 
     def __init__(self, message: str, *, incident: Incident | None = None) -> None:
         super().__init__(message)
@@ -16,7 +16,7 @@ class StartupError(LockstepError):
 
 
 class InvalidRequestError(LockstepError, ValueError):
-    """The request was refused before it ran. `param` names the field at fault."""
+    """The request was rejected before it ran. `param` names the invalid field."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -43,7 +43,7 @@ class UnknownModelError(InvalidRequestError):
 
 
 class RequestFailedError(LockstepError):
-    """This request was found to cause a fault, now or a short while ago. Others are not affected."""
+    """This is a poison request: it caused a fault, now or recently. Other requests are not affected."""
 
 
 class QueueFullError(LockstepError):
@@ -55,4 +55,4 @@ class UnavailableError(LockstepError):
 
 
 class EngineFailedError(UnavailableError):
-    """Recovery has failed, and the engine has ended for good."""
+    """Recovery failed, and the engine has stopped permanently."""

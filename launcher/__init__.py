@@ -1,1 +1,1 @@
-"""The command line. This file imports nothing, so that __main__ can first mend sys.path."""
+"""The command line. This file imports nothing, so that __main__ can first fix sys.path."""

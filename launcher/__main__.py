@@ -1,4 +1,4 @@
-"""Where `python -m launcher` and `lockstep` both begin: it keeps a user's modules from shadowing ours."""
+"""Entry point of `python -m launcher` and `lockstep`. It keeps a user's modules from shadowing ours."""
 
 import os
 import sys

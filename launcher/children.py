@@ -1,4 +1,4 @@
-"""A child that a command starts for a while, and of which nothing is left afterwards."""
+"""A temporary child process of a command, killed and reaped with all its descendants."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _POLL_S = 0.01
 
 @contextlib.contextmanager
 def only_child(module: str, launch: Struct, fds: Sequence[int]) -> Iterator[subprocess.Popen[bytes]]:
-    """For the main thread of a process with no other children. The kernel ends the child's own when it is killed."""
+    """Spawn a child for the `with` block. Use it only on the main thread of a process with no other children."""
     adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -13,14 +13,14 @@ _MAX_NAME_CHARS = 100
 
 
 def save_page(incident: Incident, destination: str | None) -> None:
-    """`destination` is a file, a folder, "-" for stdout, or None for the working directory."""
+    """Write the page to `destination`: a file, a folder, "-" for stdout, or None for the working directory."""
     html = incident_page(incident).html.encode()
     if destination == "-":
         sys.stdout.buffer.write(html)
         return
     path = Path(destination or "")
     if os.path.isdir(path):
-        # An incident's file may come from anyone, and its id must not choose the folder.
+        # An incident file is untrusted, so its id must not choose the folder.
         path /= re.sub(r"[^\w-]", "_", incident.id[:_MAX_NAME_CHARS], flags=re.ASCII) + ".html"
     elif path.suffix == ".json":
         raise LockstepError(f"--html would write a web page to {path}, the name of an incident file. End it in .html.")

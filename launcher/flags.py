@@ -1,4 +1,4 @@
-"""Command-line flags, made from the fields of a Struct."""
+"""Command-line flags, generated from the fields of a Struct."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from engine_wire.options.fields import convert, fields_of
 Declared = TypeVar("Declared", bound=msgspec.Struct)
 
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
-# As in other servers' command lines. Not every switch may, since it would swallow a text that follows it.
+# For compatibility with other servers. Not for every switch, since it would swallow the next positional argument.
 _MAY_TAKE_A_VALUE = ("enforce_eager",)
 _TAKE_SEVERAL_WORDS = ("lora_modules", "allowed_media_domains", "faults", "api_key")
 _TAKE_WORDS_OR_JSON = ("allowed_origins", "allowed_hosts")
@@ -49,7 +49,7 @@ class _WordsOrJson(argparse.Action):
 
 
 def _items(text: str, *, is_text: bool) -> list[Any]:
-    """One item of a list, or several as JSON."""
+    """Parse one list item, or a JSON list of them."""
     with contextlib.suppress(ValueError):
         if text.startswith('["') or not is_text:
             return value if isinstance(value := json.loads(text), list) else [value]
@@ -57,7 +57,7 @@ def _items(text: str, *, is_text: bool) -> list[Any]:
 
 
 def _object(text: str) -> Any:
-    """JSON, or NAME=VALUE with commas between."""
+    """Parse a JSON object, or comma-separated NAME=VALUE pairs."""
     try:
         if text.lstrip().startswith("{"):
             return json.loads(text)
@@ -78,7 +78,7 @@ def add_flags(
     omit: Collection[str] = (),
     has_defaults: bool = True,
 ) -> None:
-    """Unless it `has_defaults`, the flags that are not given are missing from the result."""
+    """Add a flag for each field. Without `has_defaults`, flags that are not given are missing from the result."""
     group = parser.add_argument_group(title)
     for field in fields_of(type(defaults)):
         if field.name in omit:

@@ -20,13 +20,13 @@ from launcher.remote import Remote
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
-    parser.add_argument("id", nargs="?", metavar="ID", help="Show this one whole: its id, or the path of its file.")
+    parser.add_argument("id", nargs="?", metavar="ID", help="Show this one in full: its id, or the path of its file.")
     parser.add_argument(
         "--html",
         nargs="?",
         const=True,
         metavar="FILE",
-        help="Write it as a web page that stands alone, for a bug report: to ID.html, to FILE, or with - to stdout.",
+        help="Write it as a standalone web page, for a bug report: to ID.html, to FILE, or with - to stdout.",
     )
     declare_source(parser)
 
@@ -99,19 +99,19 @@ def _list(folder: IncidentFolder, must_exist: bool) -> list[IncidentSummary]:
         paths = folder.files() if must_exist or folder.path.exists() else []
     except OSError as error:
         raise LockstepError(f"Cannot read {folder.path}: {error.strerror}.") from None
-    briefs = []
+    summaries = []
     for path in paths:
         try:
-            briefs.append(read_incident(path).brief())
+            summaries.append(read_incident(path).brief())
         except LockstepError as error:
             print(f"lockstep: skipped: {error}", file=sys.stderr)
-    return sorted(briefs, key=lambda brief: brief.created)
+    return sorted(summaries, key=lambda each: each.created)
 
 
-def _render(briefs: list[IncidentSummary]) -> RenderableType:
+def _render(summaries: list[IncidentSummary]) -> RenderableType:
     rows = table("id (UTC)", "kind", "ranks", "summary")
     for column in rows.columns[:3]:
         column.no_wrap = True
-    for brief in briefs:
-        rows.add_row(*map(text, [brief.id, brief.kind, ", ".join(map(str, brief.ranks)), brief.summary]))
+    for each in summaries:
+        rows.add_row(*map(text, [each.id, each.kind, ", ".join(map(str, each.ranks)), each.summary]))
     return rows

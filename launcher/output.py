@@ -1,4 +1,4 @@
-"""What every command that reports something offers: the same report as JSON."""
+"""The --json flag of the commands that print a report."""
 
 import argparse
 

@@ -12,7 +12,7 @@ from engine_wire.options.sampling_params import SamplingParams
 from launcher.flags import NOT_FOR_GENERATE, flag_of
 from launcher.logs import LogConfig
 
-_UNBOUNDED = 2**31 - 1  # limits from here on only keep a number within its type
+_UNBOUNDED = 2**31 - 1  # limits this large only keep a number within its type
 
 
 def render() -> str:
@@ -36,10 +36,10 @@ def render() -> str:
     )
 
 
-def _table(struct: type[msgspec.Struct], spell: Callable[[str], str]) -> str:
+def _table(struct: type[msgspec.Struct], format_name: Callable[[str], str]) -> str:
     lines = ["| name | values | default | meaning |", "|---|---|---|---|"]
     for field in fields_of(struct):
-        names = ", ".join(f"`{name}`" for name in (spell(field.name), *field.aliases))
+        names = ", ".join(f"`{name}`" for name in (format_name(field.name), *field.aliases))
         default = "" if field.default is None else f"`{field.default}`"
         lines.append(f"| {names} | {_values(field)} | {default} | {field.help} |")
     return "\n".join(lines) + "\n"

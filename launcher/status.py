@@ -40,7 +40,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     remote, console = read_flags(arguments, Remote), Console()
 
-    def look() -> _Snapshot:
+    def fetch() -> _Snapshot:
         stacks = remote.get("/stacks", dict[int, str]) if arguments.stacks else None
         return _Snapshot(remote.get("/status", Status), remote.get("/incidents", list[IncidentSummary]), stacks)
 
@@ -53,11 +53,11 @@ def _run(arguments: argparse.Namespace) -> None:
     def next_view() -> RenderableType:
         time.sleep(_WATCH_S)
         try:
-            return view(look())
+            return view(fetch())
         except LockstepError as error:  # it may be restarting, which is worth watching
             return text(msgspec.json.encode({"error": str(error)}).decode() if arguments.json else error, "red")
 
-    first = view(look())
+    first = view(fetch())
     if arguments.watch and console.is_terminal and not arguments.json:
         with Live(first, console=console, auto_refresh=False) as live:
             while True:

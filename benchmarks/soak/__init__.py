@@ -1,1 +1,1 @@
-"""All features at once, under faults at random moments."""
+"""The soak test: all features at once, under faults at random moments."""

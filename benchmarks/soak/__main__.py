@@ -2,7 +2,7 @@
 
     python -m benchmarks.soak [--minutes 30] [--profile text|int8|images|tiny] [--seed 0]
 
-It exits with 1 if an answer changes, a verdict is wrong, an innocent request fails, or anything leaks.
+It exits with 1 if a response changes, a diagnosis is wrong, an innocent request fails, or anything leaks.
 """
 
 import argparse
@@ -17,15 +17,15 @@ import psutil
 
 from benchmarks.derived import write_adapter
 from benchmarks.servers import Server, launch
-from benchmarks.soak import menu
+from benchmarks.soak import workload
 from benchmarks.soak.callers import Callers
-from benchmarks.soak.faults import Striker
+from benchmarks.soak.faults import FaultInjector
 from engine_wire.options.config import DEFAULT_MODEL
 from launcher.drill.scenarios import status_of
 from tests.support.checkpoints import write_checkpoint
 from tests.support.vision_checkpoints import write_vision_checkpoint
 
-_NUM_DISHES = 48
+_NUM_REQUESTS = 48
 _LONGEST_GAP_S = 3.0
 _MEMORY_ALLOWANCE = 1.05  # the server keeps its incidents, and a quarter of an hour of statistics
 _FLAGS = "--tp 4 --enable-fault-injection --hang-timeout 1 --num-kv-blocks 32 --max-num-batched-tokens 64"
@@ -67,32 +67,32 @@ def soak(server: Server, minutes: float, seed: int, profile: str) -> list[str]:
     """Return the misses."""
     rng, models = random.Random(seed), [each["id"] for each in server.json("/v1/models")["data"]]
     misses: list[str] = []
-    dishes = menu.valid(rng, _NUM_DISHES, server.common_tokens, models, profile)
-    poison_token = server.unused_token(each.body["messages"] for each in dishes if each.path == menu.CHAT)
-    callers, striker = Callers(server, dishes, misses), Striker(server, rng, poison_token, misses)
-    before, start, num_told = _levels(server), time.monotonic(), 0
+    requests = workload.valid(rng, _NUM_REQUESTS, server.common_tokens, models, profile)
+    poison_token = server.unused_token(each.body["messages"] for each in requests if each.path == workload.CHAT)
+    callers, injector = Callers(server, requests, misses), FaultInjector(server, rng, poison_token, misses)
+    before, start, num_printed = _levels(server), time.monotonic(), 0
     with callers.calling(seed):
         while time.monotonic() - start < 60 * minutes:
             time.sleep(rng.uniform(0, _LONGEST_GAP_S))
-            striker.strike()
-            for miss in misses[num_told:]:
+            injector.inject_next()
+            for miss in misses[num_printed:]:
                 print(f"At {time.monotonic() - start:.0f} s: {miss}", flush=True)
-                num_told += 1
+                num_printed += 1
     callers.ask_again()
-    striker.finish()
+    injector.finish()
     after, status = _levels(server), status_of(server)
     growth = sum(after.memory_mib.values()) / sum(before.memory_mib.values())
     if after[:3] != before[:3] or growth > _MEMORY_ALLOWANCE:
         misses.append("Something has leaked.")
-    if left := [each.pid for each in striker.processes - set(server.processes) if _lives(each)]:
+    if left := [each.pid for each in injector.processes - set(server.processes) if _lives(each)]:
         misses.append(f"Old processes still run: {left}")
     if not 0 < status.requests.swaps < status.requests.preemptions:
         misses.append("The load did not force both swaps and recomputes.")
 
-    print(*misses[num_told:], sep="\n")
+    print(*misses[num_printed:], sep="\n")
     print(f"Requests: {dict(callers.counts)}, in {status.step:,} steps")
     print(f"Preemptions: {status.requests.preemptions:,}, of which {status.requests.swaps:,} were swaps")
-    print(f"Faults: {striker.counts.total()}, {striker.num_during_recovery} during a recovery: {dict(striker.counts)}")
+    print(f"Faults: {injector.counts.total()}, {injector.num_during_recovery} during recovery: {dict(injector.counts)}")
     print(f"Before: {before}\nAfter:  {after}\nMisses: {len(misses)}")
     return misses
 

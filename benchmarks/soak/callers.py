@@ -1,4 +1,4 @@
-"""Callers of every temper. Each valid request that is read to its end must get its undisturbed answer."""
+"""The soak's callers, which finish, stall, hang up or send invalid requests. Valid responses must never change."""
 
 import contextlib
 import http.client
@@ -14,27 +14,27 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.servers import Server
-from benchmarks.soak import menu
-from benchmarks.soak.menu import Dish
+from benchmarks.soak import workload
+from benchmarks.soak.workload import Request
 
 _NUM_CALLERS = 10
-_TEMPERS = {"finished": 70, "stalled": 6, "hung up": 12, "refused": 12}
+_BEHAVIOURS = {"finished": 70, "stalled": 6, "hung up": 12, "refused": 12}
 
 
 class Callers:
-    def __init__(self, server: Server, dishes: list[Dish], misses: list[str]) -> None:
-        """It gets the undisturbed answers."""
+    def __init__(self, server: Server, requests: list[Request], misses: list[str]) -> None:
+        """Record the expected responses, with no faults."""
         self.counts: Counter[str] = Counter()
         self._server = server
-        self._dishes = dishes
+        self._requests = requests
         self._misses = misses
         self._expected = self._ask_all()
-        if refusals := [answer for answer in self._expected if "error" in answer]:
-            raise SystemExit(f"A request failed with no fault injected: {refusals[0]}")
+        if failures := [output for output in self._expected if "error" in output]:
+            raise SystemExit(f"A request failed with no fault injected: {failures[0]}")
 
     def ask_again(self) -> None:
         if self._ask_all() != self._expected:
-            self._misses.append("After the faults, some answer is not what it was before them.")
+            self._misses.append("After the faults, some response differs from the one before them.")
 
     @contextlib.contextmanager
     def calling(self, seed: int) -> Iterator[None]:
@@ -49,54 +49,53 @@ class Callers:
 
     def _ask_all(self) -> list[dict[Any, Any]]:
         with ThreadPoolExecutor(_NUM_CALLERS) as pool:
-            return list(pool.map(self._ask, self._dishes))
+            return list(pool.map(self._ask, self._requests))
 
     def _call(self, rng: random.Random, is_over: threading.Event) -> Counter[str]:
         counts: Counter[str] = Counter()
         while not is_over.is_set():
-            [temper], number = rng.choices(list(_TEMPERS), list(_TEMPERS.values())), rng.randrange(len(self._dishes))
-            counts[temper] += 1
-            if temper == "hung up":
-                with contextlib.closing(self._send(self._dishes[number])):
+            [behaviour] = rng.choices(list(_BEHAVIOURS), list(_BEHAVIOURS.values()))
+            number = rng.randrange(len(self._requests))
+            counts[behaviour] += 1
+            if behaviour == "hung up":
+                with contextlib.closing(self._send(self._requests[number])):
                     time.sleep(rng.expovariate(1))
-            elif temper == "refused":
-                dish = menu.invalid(rng)
-                if (answer := self._ask(dish)).get("status") not in (400, 404):
-                    self._misses.append(f"{dish.body} was not refused as a mistake: {answer}")
-            elif (
-                answer := self._ask(self._dishes[number], rng.uniform(1, 8) * (temper == "stalled"))
-            ) != self._expected[number]:
-                self._misses.append(f"Request {number} {answer.get('error', 'got another answer')}")
+            elif behaviour == "refused":
+                request = workload.invalid(rng)
+                if (output := self._ask(request)).get("status") not in (400, 404):
+                    self._misses.append(f"{request.body} was not rejected as invalid: {output}")
+            else:
+                output = self._ask(self._requests[number], rng.uniform(1, 8) * (behaviour == "stalled"))
+                if output != self._expected[number]:
+                    self._misses.append(f"Request {number} {output.get('error', 'got a different response')}")
         return counts
 
-    def _send(self, dish: Dish) -> http.client.HTTPConnection:
-        tenant = (f"127.0.0.{1 + threading.get_native_id() % 2}", 0)  # the same answers, from two prefix caches
+    def _send(self, request: Request) -> http.client.HTTPConnection:
+        tenant = (f"127.0.0.{1 + threading.get_native_id() % 2}", 0)  # the same responses, from two prefix caches
         connection = http.client.HTTPConnection(
             urllib.parse.urlsplit(self._server.url).netloc, timeout=self._server.timeout_s, source_address=tenant
         )
         connection.connect()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)  # so that a stall fills it
-        connection.request("POST", dish.path, json.dumps(dish.body))
+        connection.request("POST", request.path, json.dumps(request.body))
         return connection
 
-    def _ask(self, dish: Dish, stall_s: float = 0) -> dict[Any, Any]:
+    def _ask(self, request: Request, stall_s: float = 0) -> dict[Any, Any]:
         try:
-            with contextlib.closing(self._send(dish)) as connection:
+            with contextlib.closing(self._send(request)) as connection:
                 time.sleep(stall_s)
-                reply = connection.getresponse()
-                text = reply.read().decode()
+                response = connection.getresponse()
+                text = response.read().decode()
         except (OSError, http.client.HTTPException) as error:
             return {"error": repr(error)}
-        if reply.status != 200:
-            return {"error": text, "status": reply.status}
-        events = (
-            [line[6:] for line in text.split("\n") if line.startswith("data: {")] if dish.body.get("stream") else [text]
-        )
-        return _joined(list(map(json.loads, events)))
+        if response.status != 200:
+            return {"error": text, "status": response.status}
+        events = [line[6:] for line in text.split("\n") if line.startswith("data: {")]
+        return _joined(list(map(json.loads, events if request.body.get("stream") else [text])))
 
 
 def _joined(events: list[dict[str, Any]]) -> dict[Any, Any]:
-    """All that an answer says, by choice and field, however it was cut into events."""
+    """Merge a response's events by choice and field, so that chunking does not matter."""
     whole: dict[Any, Any] = defaultdict(list)
     for event in events:
         if "error" in event:

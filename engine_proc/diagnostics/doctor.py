@@ -1,4 +1,4 @@
-"""For `lockstep doctor`: start ranks as an engine does, under its watchdog, and put them to the test."""
+"""The rank checks of `lockstep doctor`: starts real ranks under the watchdog, and tests them."""
 
 import contextlib
 import os
@@ -25,17 +25,17 @@ from engine_wire.transport.reactor import Reactor
 
 _WIDTH, _LONG_STEP_TOKENS = 4096, 128
 _FAULT_REMEDIES = {
-    "nccl": "Run it again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures it, look at PCIe ACS and the IOMMU.",
+    "nccl": "Run it again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 fixes it, look at PCIe ACS and the IOMMU.",
     "gloo": "Check that no firewall stands between the ranks, on loopback or on --network-interface.",
     "shm": "Try --collectives gloo, and report this.",
 }
 
 
-def examine(launch: DoctorLaunch, notify: Callable[[Notice], None]) -> Iterator[Check]:
+def run_checks(launch: DoctorLaunch, notify: Callable[[Notice], None]) -> Iterator[Check]:
     config, reactor = launch.config, Reactor()
     with contextlib.ExitStack() as opened:
         try:
-            executor = create_executor(reactor, EngineLaunch(config, _weightless(config.tp), None), notify)
+            executor = create_executor(reactor, EngineLaunch(config, _weightless_spec(config.tp), None), notify)
             opened.callback(executor.close)
             ranks, backends = executor.prepare_ranks()
             group = RankGroup(reactor, executor.channel, ranks, config.hang_timeout_s(executor.device))
@@ -54,7 +54,7 @@ def examine(launch: DoctorLaunch, notify: Callable[[Notice], None]) -> Iterator[
             yield Check("all-reduce", "failed", fault.diagnosis.summary, _FAULT_REMEDIES[backends.collectives])
 
 
-def _weightless(tp: int) -> ModelSpec:
+def _weightless_spec(tp: int) -> ModelSpec:
     sizes = dict.fromkeys(["vocab_size", "mlp_size", "num_heads", "num_kv_heads"], tp)
     shape = sizes | {"hidden_size": _WIDTH, "num_layers": 1, "head_size": 16, "context_len": _LONG_STEP_TOKENS}
     rest = {"dtype": "bfloat16", "norm_eps": 0.0, "rope": Rope("default", 1.0), "tied_embeddings": True}
@@ -66,7 +66,7 @@ def _devices(config: EngineConfig, backends: Backends) -> Check:
     if backends.kernels == "reference" and config.kernels == "auto":
         remedy = "They are far slower. The line above that begins with Numba or Triton says what is missing."
         return Check("devices", "failed", found, remedy)
-    # Not has_gpu_driver(): WSL has its file whoever made the GPU.
+    # Not has_gpu_driver(), because WSL has its device file for any vendor's GPU.
     if backends.device == "cpu" and config.device == "auto" and os.path.exists("/dev/nvidiactl"):
         remedy = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch."
         return Check("devices", "warning", f"{found} There is an NVIDIA driver, but torch sees no GPU.", remedy)
@@ -131,7 +131,7 @@ def main() -> None:
     def send(message: Check | Notice) -> None:
         os.write(launch.answer_fd, msgspec.json.encode(message) + b"\n")
 
-    for check in examine(launch, send):
+    for check in run_checks(launch, send):
         send(check)
 
 

@@ -1,4 +1,4 @@
-"""Choosing between CPU and GPUs, without importing torch into the engine."""
+"""Device selection (CPU or CUDA), without importing torch into the engine."""
 
 import os
 
@@ -37,9 +37,9 @@ def choose_device(config: EngineConfig, reactor: Reactor, num_cluster_gpus: int 
 def _count_gpus(reactor: Reactor) -> int:
     if not has_gpu_driver():
         return 0
-    with open(os.memfd_create("gpus"), "rb") as answer:
-        probe = spawn("workers.backends.cuda.count_gpus", GpuProbe(answer.fileno()), fds=[answer.fileno()])
+    with open(os.memfd_create("gpus"), "rb") as result:
+        probe = spawn("workers.backends.cuda.count_gpus", GpuProbe(result.fileno()), fds=[result.fileno()])
         if not reactor.run_until(lambda: probe.poll() is not None, _PROBE_TIMEOUT_S) or probe.returncode:
             probe.kill()
             raise StartupError("torch could not count the GPUs. Check the driver with nvidia-smi, or use --device cpu.")
-        return int(os.pread(answer.fileno(), 32, 0))
+        return int(os.pread(result.fileno(), 32, 0))

@@ -1,4 +1,4 @@
-"""Making sure that ranks only ever load the weights that the server started with."""
+"""Checks that the weight files have not changed since the server started."""
 
 import hashlib
 import os
@@ -15,10 +15,10 @@ _MAX_READERS = 8
 
 
 class WeightsGuard:
-    """It judges the files by a hash of all their bytes, and reads them again only after some write to their inodes."""
+    """Compares a hash of all the files' bytes, which it recomputes only after a write to their inodes."""
 
     def __init__(self, reactor: Reactor, paths: Sequence[str], known: WeightsId) -> None:
-        """With no digest in `known`, the first check adopts the files as they are."""
+        """If `known` has no digest, the first check accepts the files as they are."""
         self.known = known
         self._reactor = reactor
         self._paths = paths
@@ -31,7 +31,7 @@ class WeightsGuard:
             )
 
     def are_unchanged(self) -> bool:
-        """Heartbeats go on while it reads. It raises StartupError if it cannot."""
+        """Compare the files with `known`, while heartbeats continue. Raise StartupError if they are unreadable."""
         try:
             if (stamp := self._stamp()) == self.known.stamp:
                 return True
@@ -44,7 +44,7 @@ class WeightsGuard:
         return digest == self.known.digest
 
     def _stamp(self) -> str:
-        """A program can set a file's size and mtime as they were, but not its ctime."""
+        """Hash the files' metadata. A program can restore a file's size and mtime, but not its ctime."""
         stats = map(os.stat, self._paths)
         fields = [(each.st_dev, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats]
         return xxhash.xxh3_128_hexdigest(repr(fields).encode())

@@ -1,4 +1,4 @@
-"""The engine's options. Each is a keyword of Engine and, with dashes, a flag of the launcher."""
+"""`EngineConfig`: the engine's options. Each is a keyword of Engine and, with dashes, a command-line flag."""
 
 from typing import Annotated, Any, Literal
 
@@ -23,18 +23,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     tool_call_parser: Annotated[
         Literal["auto", "hermes", "llama3_json", "mistral"],
-        about("The format of the model's tool calls; auto goes by the chat template."),
+        about("The format of the model's tool calls; auto detects it from the chat template."),
     ] = "auto"
     tp: Annotated[
         Count,
         about(
-            "Rank processes to split the model over, up to its number of query heads.",
+            "Tensor-parallel size: the number of ranks, up to the model's number of query heads.",
             "-tp",
             "--tensor-parallel",
             "--tensor-parallel-size",
         ),
     ] = 1
-    device: Annotated[Literal["auto", "cpu", "cuda"], about("Where to compute; auto takes GPUs if there are any.")] = (
+    device: Annotated[Literal["auto", "cpu", "cuda"], about("Where to compute; auto uses GPUs if there are any.")] = (
         "auto"
     )
     dtype: Annotated[
@@ -43,21 +43,19 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = "auto"
     quantization: Annotated[
         Literal["auto", "int8", "compressed-tensors"],
-        about("auto follows the checkpoint. int8 turns a float one into W8A8 as it loads.", "-q"),
+        about("auto follows the checkpoint. int8 quantizes a float one to W8A8 as it loads.", "-q"),
     ] = "auto"
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3"],
-        about(
-            "fp8 is e4m3, with the checkpoint's scales if it has any. auto takes it only if it has, or else --dtype."
-        ),
+        about("fp8 is e4m3, with the checkpoint's scales if any. auto uses fp8 if there are scales, else --dtype."),
     ] = "auto"
     kernels: Annotated[
         Literal["auto", "numba", "triton", "reference"],
-        about("auto takes Numba on CPU and Triton on GPUs, and the PyTorch reference where they cannot run."),
+        about("auto uses Numba on CPU and Triton on GPUs, and the PyTorch reference where they cannot run."),
     ] = "auto"
     collectives: Annotated[
         Literal["auto", "nccl", "gloo", "shm"],
-        about("How ranks exchange tensors; auto takes shared memory on CPU and NCCL on GPUs."),
+        about("How ranks exchange tensors; auto uses shared memory on CPU and NCCL on GPUs."),
     ] = "auto"
     distributed_executor_backend: Annotated[
         Literal["mp", "ray"], about("Where ranks run: mp on this host, ray on the nodes of a running Ray cluster.")
@@ -68,25 +66,23 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     threads_per_rank: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        about("Compute threads in each rank. By default the usable cores are shared out; with Ray it is 1."),
+        about("Compute threads in each rank. By default the usable cores are split evenly; with Ray it is 1."),
     ] = None
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
         about("Most tokens in one request, prompt and output together. By default the model's limit."),
     ] = None
     max_num_seqs: Annotated[Count, about("Most sequences that run at once, counting each choice and beam.")] = 128
-    max_waiting_requests: Annotated[Count, about("While this many requests wait, new ones are refused.")] = 4096
-    max_num_batched_tokens: Annotated[Count, about("Most tokens in one step. Longer prompts take several steps.")] = 512
-    block_size: Annotated[Annotated[int, Meta(ge=1, le=1024)], about("Tokens in one block of the KV cache.")] = 16
+    max_waiting_requests: Annotated[Count, about("While this many requests wait, new ones are rejected.")] = 4096
+    max_num_batched_tokens: Annotated[Count, about("Most tokens in a step. Longer prompts use chunked prefill.")] = 512
+    block_size: Annotated[Annotated[int, Meta(ge=1, le=1024)], about("Tokens per block of the paged KV cache.")] = 16
     num_kv_blocks: Annotated[
         Count | None, about("Blocks in the KV cache. By default it is sized from the memory available.")
     ] = None
-    enable_prefix_caching: Annotated[bool, about("Reuse the KV cache of a prompt's start, if it was seen before.")] = (
-        True
-    )
+    enable_prefix_caching: Annotated[bool, about("Reuse the KV cache of shared prompt prefixes.")] = True
     preemption_mode: Annotated[
         Literal["recompute", "swap"],
-        about("What becomes of the blocks of a request that gives way when the KV cache is full."),
+        about("What happens to the blocks of a request that is preempted when the KV cache is full."),
     ] = "recompute"
     swap_space: Annotated[
         Annotated[float, Meta(ge=0, le=65_536)] | None,
@@ -96,9 +92,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[float, Meta(gt=0, le=1)],
         about("Share of each GPU's memory to fill. The KV cache gets what is left of it."),
     ] = 0.9
-    enforce_eager: Annotated[bool, about("Run Python in every layer: no CUDA graphs, or tapes on CPU. Slower.")] = False
+    enforce_eager: Annotated[bool, about("Run Python in every layer: no CUDA or CPU graphs. Slower.")] = False
     max_seq_len_to_capture: Annotated[
-        Count | None, about("No effect: CUDA graphs serve every length. Other servers' command lines have it.")
+        Count | None, about("No effect: CUDA graphs serve every length. Accepted for compatibility with other servers.")
     ] = None
     ranks_per_gpu: Annotated[
         Count, about("Let this many ranks share a GPU, to try --tp on one card. Far too slow for serving.")
@@ -108,9 +104,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         tuple[str, ...] | None,
         about('Adapters to load at the start, each NAME=PATH or {"name": …, "path": …}: a PEFT folder or a Hub id.'),
     ] = None
-    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], about("The highest rank of any adapter.")] = 16
+    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], about("The highest LoRA rank of any adapter.")] = 16
     max_loras: Annotated[
-        Annotated[int, Meta(ge=1, le=256)], about("Most adapters in one step. Further ones take turns.")
+        Annotated[int, Meta(ge=1, le=256)], about("Most adapters in one step. Others wait for a slot.")
     ] = 4
     max_cpu_loras: Annotated[
         Count | None,
@@ -136,7 +132,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     hang_timeout: Annotated[
         Annotated[float, Meta(ge=0.5, le=86_400)] | None,
-        about("Seconds without progress by any rank that make a hang. By default 2 on CPU, 10 on GPUs."),
+        about("Seconds without progress on any rank before a hang is declared. By default 2 on CPU, 10 on GPUs."),
     ] = None
     incident_dir: Annotated[
         str | None, about("Folder for incident files. By default lockstep/incidents in $XDG_STATE_HOME.")

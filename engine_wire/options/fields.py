@@ -1,4 +1,4 @@
-"""Options and request fields are declared once, on a Struct. This checks and lists them."""
+"""Validation and introspection of options and request fields, each declared once on a Struct."""
 
 import os
 import re
@@ -26,7 +26,7 @@ class Field:
 
 
 def about(text: str, *aliases: str) -> msgspec.Meta:
-    """The help text of a field, and any further flags that set it."""
+    """Declare a field's help text, and any alias flags."""
     return msgspec.Meta(description=text, extra={"aliases": aliases})
 
 
@@ -45,7 +45,7 @@ def fields_of(struct: type[msgspec.Struct]) -> list[Field]:
 
 
 def to_plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Replace what a Python caller may pass but no message can carry: paths, NumPy values, subclasses."""
+    """Convert values that a Python caller may pass but no message can carry: paths, NumPy values, subclasses."""
 
     def simplify(value: Any) -> Any:
         if isinstance(value, str | os.PathLike):
@@ -86,7 +86,7 @@ def convert(values: Mapping[str, Any], struct: type[Declared]) -> Declared:
 
 
 def _choices_of(struct: type[msgspec.Struct], name: str) -> list[Any]:
-    """The fixed values that a field takes, at any depth."""
+    """Return the literal values that a field accepts, at any depth."""
     info = msgspec.inspect.type_info(struct)
     assert isinstance(info, msgspec.inspect.StructType)
     choices: list[Any] = []

@@ -1,4 +1,4 @@
-"""How a request is sampled and when it ends. Each field is also a field of the HTTP body."""
+"""`SamplingParams` and their validation. Each field is also a field of the HTTP request body."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
 MAX_BEAMS = 64
 MAX_LIKELIEST = 2 * MAX_BEAMS
-_EOS_ALLOWANCE = 8  # a beam must be able to go on even if a model's likeliest tokens all end it
+_EOS_ALLOWANCE = 8  # a beam must be able to continue even if the model's top tokens are all EOS
 # The engine matches stop strings inside its loop, so their number and length are bounded.
 MAX_STOP_STRINGS = 256
 MAX_STOP_BYTES = 16_384
@@ -103,7 +103,7 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
 
     @property
     def width(self) -> int:
-        """The sequences that run for it."""
+        """The number of sequences that run for the request."""
         return self.best_of or self.n
 
     @property
@@ -112,19 +112,19 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
 
     @property
     def num_engine_choices(self) -> int:
-        """The engine picks the best beams, and the client the best samples."""
+        """The choices that the engine returns. It picks the best beams, but the client picks the best samples."""
         return self.n if self.use_beam_search else self.width
 
     @property
     def num_likeliest(self) -> int | None:
-        """How many of the likeliest tokens a sampler reports, or None if it need give no log-probability at all."""
+        """How many top logprobs the sampler reports, or None if no logprob is needed at all."""
         if self.use_beam_search:
             return max(2 * self.width, self.width + _EOS_ALLOWANCE, self.logprobs or 0)
         return (self.logprobs or 0) if self.width > self.n else self.logprobs
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "SamplingParams":
-        """From plain values. This checks all that can be checked without the model."""
+        """Build from plain values, and validate everything that does not depend on the model."""
         params = convert(without_idle_tuning(fields), cls)
         params._check_text()
         params._check_samplers()
@@ -137,11 +137,11 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
         return params
 
     def checked(self) -> "SamplingParams":
-        """A copy whose fields have their declared types and ranges, which the constructor does not check."""
+        """Return a validated copy. The constructor checks neither types nor ranges."""
         return self.parse(to_plain(msgspec.structs.asdict(self)))
 
     def stop_bytes(self) -> tuple[bytes, ...]:
-        """The stop strings in UTF-8, less empty ones."""
+        """Return the non-empty stop strings in UTF-8."""
         return _encoded(self._stop_strings())
 
     def _stop_strings(self) -> tuple[str, ...]:
@@ -194,5 +194,5 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
 
 @functools.lru_cache(16)
 def _encoded(strings: tuple[str, ...]) -> tuple[bytes, ...]:
-    """The prompts and choices of one call share the result."""
+    """Encode the strings. The prompts and choices of one call share the result."""
     return tuple(string.encode() for string in strings if string)

@@ -1,4 +1,4 @@
-"""Starting children that die with their parent, and looking at a process from outside."""
+"""Child processes: spawning ones that die with their parent, and reading their state from /proc."""
 
 import contextlib
 import ctypes
@@ -40,9 +40,9 @@ def spawn(
     """
     environment = {**os.environ, **(variables or {})}
     python_path = environment.get("PYTHONPATH")
-    if not _child_finds_us(python_path):  # only then, since this also puts the folder before the standard library
+    if not _child_finds_us(python_path):  # only then, since this puts the folder before the standard library
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), python_path]))
-    # The child inherits the mask, which covers it until it can ignore these signals.
+    # The child inherits the mask, which protects it until it can ignore these signals.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         with open(os.memfd_create("lockstep-launch"), "wb") as file:
@@ -56,7 +56,7 @@ def spawn(
 
 
 def _child_finds_us(python_path: str | None) -> bool:
-    """It does not if we are in a checkout or a folder added to sys.path, or if someone's workers.py comes first."""
+    """Check that a child imports our packages: not so in a checkout, or if a user's workers.py comes first."""
     folders = python_path.split(os.pathsep) if python_path else []
     folders += [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     specs = (PathFinder.find_spec(name, folders + site.getsitepackages()) for name in _PACKAGES)
@@ -65,9 +65,9 @@ def _child_finds_us(python_path: str | None) -> bool:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """For the start of a process that is ours. Imports make little garbage, so it is seldom looked for meanwhile.
+    """Run the garbage collector less often during a process's start-up imports, which make little garbage.
 
-    What they create is never scanned afterwards: that would hold up every thread, and make forks copy its pages.
+    Their objects are then frozen: scanning them would pause every thread, and make forks copy their pages.
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)
@@ -79,8 +79,8 @@ def importing() -> Iterator[None]:
 
 
 def become_child(name: str, launch_type: type[Launch]) -> Launch:
-    """The first act of a spawned process: tie it to its parent, and return what it was told."""
-    for number in (*_STOP_SIGNALS, signal.SIGUSR1):  # the last asks for a stack, perhaps before we can give one
+    """Tie a spawned process to its parent, and return its launch spec. Call this first."""
+    for number in (*_STOP_SIGNALS, signal.SIGUSR1):  # the last requests a stack, perhaps before we can dump one
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, we could not wait for a child
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
@@ -103,13 +103,13 @@ def adopt_orphans() -> None:
 
 
 def allow_tracing_by(pid: int) -> None:
-    """Yama, which most distributions enable, would keep that process's py-spy from reading us."""
+    """Let that process's py-spy read this one, which Yama forbids on most distributions."""
     with contextlib.suppress(OSError):  # no Yama
         _prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid))
 
 
 def keep_shared_memory_out_of_core_dumps() -> None:
-    """Writing out the weights and the whole KV cache would hold up a recovery for minutes."""
+    """Exclude shared memory: dumping the weights and the KV cache would delay a recovery by minutes."""
     with contextlib.suppress(OSError):
         path = Path("/proc/self/coredump_filter")
         path.write_text(hex(int(path.read_text(), 16) & ~0b1010))
@@ -124,8 +124,8 @@ class ProcessState(msgspec.Struct, frozen=True):
     pid: int
     state: str = "S"  # as `ps` shows it
     cpu_s: float = 0.0
-    exit_code: int | None = None  # minus the signal's number, if one ended it
-    near_oom_kill: bool = False  # the kernel killed something for lack of memory at about the time that it ended
+    exit_code: int | None = None  # minus the signal number, if a signal killed it
+    near_oom_kill: bool = False  # the OOM killer ran at about the time that it exited
 
     @property
     def is_stopped(self) -> bool:
@@ -133,16 +133,16 @@ class ProcessState(msgspec.Struct, frozen=True):
 
     @property
     def was_signalled_from_outside(self) -> bool:
-        """No request stops a process, and few get one killed without the OOM killer."""
+        """Whether it was stopped, or killed but not by the OOM killer. A request is unlikely to cause either."""
         return self.is_stopped or (self.exit_code == -signal.SIGKILL and not self.near_oom_kill)
 
     def is_starved(self, before: "ProcessState", period_s: float) -> bool:
-        """It could run, but has had less than half of `period_s` on a core since `before`."""
+        """Whether it is runnable, but has had less than half of `period_s` on a core since `before`."""
         return self.state == "R" and self.cpu_s - before.cpu_s < period_s / 2
 
 
 def process_state(pid: int, *, all_threads: bool = False) -> ProcessState:
-    """The state of a child that has not been reaped. With `all_threads`, it is runnable if any thread is."""
+    """Read the state of an unreaped child. With `all_threads`, it counts as runnable if any thread is."""
     stat = _read_stat(f"/proc/{pid}")
     state = stat[0]
     if all_threads and state == "S":

@@ -1,4 +1,4 @@
-"""What this process may use: memory and cores, within its cgroups (versions 1 and 2), a cache, and any GPU."""
+"""Host resources: memory and cores within cgroup (v1 and v2) limits, OOM kills, the cache folder, the GPU driver."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
 def cache_folder() -> Path:
-    """Ours, in the user's cache directory. It may not exist yet."""
+    """Return Lockstep's folder in the user's cache directory. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lockstep")
 
 
@@ -46,7 +46,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 class OomMonitor:
-    """It tells whether the kernel has just killed for lack of memory. Call `look` about every second."""
+    """Detects that the OOM killer has just run. Call `look` about every second."""
 
     def __init__(self, root: Path = _ROOT) -> None:
         names = ("memory.events", "memory.oom_control")
@@ -69,7 +69,7 @@ class OomMonitor:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Our cgroups and their ancestors. In a container, only the mount's root may exist."""
+    """Yield our cgroups and their ancestors. In a container, only the mount's root may exist."""
     with contextlib.suppress(FileNotFoundError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""llguidance, set up in the same way where the client tries a grammar and where a rank follows it."""
+"""llguidance setup for structured output, shared by the client's grammar checker and the ranks."""
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -13,14 +13,14 @@ _LIMITS = LLParserLimits(
 
 
 def load_tokenizer(spec: ModelSpec) -> LLTokenizer:
-    """It raises ValueError for a tokenizer that llguidance cannot read."""
+    """Load llguidance's tokenizer, or raise ValueError if it is missing or unreadable."""
     if spec.tokenizer_fd < 0:
         raise ValueError("there is none")
     return LLTokenizer(read_tokenizer(spec.tokenizer_fd).decode(), eos_token=list(spec.eos_token_ids) or None)
 
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """A grammar's faults do not raise: `problem_of` gives them."""
+    """Create a grammar matcher. An invalid grammar does not raise: `problem_of` returns the error."""
     return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 

@@ -1,4 +1,4 @@
-"""The bytes of an output. The engine looks for stop strings in them, and the client shows them, so both use this."""
+"""Output tokens as bytes, and stop-string matching, shared by the engine and the client's detokenizer."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ class OutputBytes:
         self._gap = b" " if params.spaces_between_special_tokens else b""
 
     def piece(self, previous_id: int | None, token_id: int) -> bytes:
-        """What a token adds to the text."""
+        """Return the bytes that a token adds to the text."""
         if token_id not in self._shown and previous_id not in self._shown:
             return self._token_bytes[token_id]
         gap = b"" if previous_id is None else self._gap
@@ -24,7 +24,7 @@ class OutputBytes:
 
 
 def first_stop(stops: Iterable[bytes], before: bytes, piece: bytes) -> tuple[int, bytes] | None:
-    """Of the stop strings that end within `piece`, the one that starts first, and where in `before + piece`."""
+    """Return the earliest stop string that ends within `piece`, after its offset in `before + piece`."""
     text = before + piece
     found = ((text.find(stop, max(0, len(before) - len(stop) + 1)), stop) for stop in stops)
     return min((each for each in found if each[0] >= 0), key=lambda each: each[0], default=None)

@@ -3,7 +3,7 @@
 The grammar checker and the ranks read this copy instead of the model's files. So they have the tokens that only
 tokenizer_config.json adds, and they can restart after the files have changed or gone.
 
-The file starts empty, so that the engine can start while the client loads the tokenizer. It is sealed once it is whole.
+The file starts empty, so that the engine can start while the client loads the tokenizer. It is sealed once complete.
 """
 
 import fcntl
@@ -30,7 +30,7 @@ def is_written(fd: int) -> bool:
 
 
 def read_tokenizer(fd: int) -> bytes:
-    """Wait until it is whole. A client that cannot write it ends every process that waits here."""
+    """Wait until the file is sealed, and read it. A client that cannot write it ends every waiting process."""
     while not is_written(fd):
         time.sleep(_POLL_S)
     return os.pread(fd, os.fstat(fd).st_size, 0)

@@ -2,7 +2,7 @@
 
 - Nothing is dropped. Queues have no limit, because each protocol bounds what it has in flight. A
   send to a peer that has gone raises, and so does a message that cannot be decoded.
-- A send never blocks. Whoever expects an answer waits in a reactor, with a deadline.
+- A send never blocks. Whoever expects a reply waits in a reactor, with a deadline.
 - Within a host, addresses are abstract Unix sockets. The kernel frees them, no other host can reach
   them, and the listener admits only our own user.
 - Between hosts it is TCP under CURVE, and the listener admits only the keys that it has been given. A
@@ -24,7 +24,7 @@ from engine_wire.transport.reactor import Reactor
 Outgoing = TypeVar("Outgoing")
 Incoming = TypeVar("Incoming")
 _MORE_NOW = int(zmq.SNDMORE | zmq.DONTWAIT)
-_MAX_TCP_MESSAGE_BYTES = 2**30  # it also holds for what a stranger announces before the handshake
+_MAX_TCP_MESSAGE_BYTES = 2**30  # also limits the size that an unauthenticated peer may announce
 
 
 class PeerGoneError(ConnectionError):
@@ -50,7 +50,7 @@ class _End(Generic[Outgoing, Incoming]):
         context = zmq.Context()
         self.socket = context.socket(socket_type)
         self._sockets = [self.socket]
-        # Left to the garbage collector, a context can wait for ever for its own socket to close.
+        # Left to the garbage collector, a context can wait forever for its own socket to close.
         self.close = weakref.finalize(self, _close, self._sockets, context)
         self.close.atexit = False  # a daemon thread may still be using it
         self.socket.sndhwm = self.socket.rcvhwm = self.socket.linger = 0
@@ -64,7 +64,7 @@ class _End(Generic[Outgoing, Incoming]):
 
 
 class Listener(_End[Outgoing, Incoming]):
-    """The parent's end. A child can be written to once it has spoken."""
+    """The parent's end (ROUTER). It can send to a child only after receiving from it."""
 
     def __init__(self, incoming: Any) -> None:
         super().__init__(zmq.ROUTER, incoming)
@@ -80,7 +80,7 @@ class Listener(_End[Outgoing, Incoming]):
         self.socket.send(data, zmq.DONTWAIT)
 
     def receive(self) -> Iterator[tuple[bytes, Incoming]]:
-        """The messages that have arrived, each with its sender."""
+        """Yield the messages that have arrived, each with its sender."""
         while self._has_message():
             yield self.socket.recv(), self._decoder.decode(self.socket.recv())
 
@@ -91,22 +91,22 @@ class Listener(_End[Outgoing, Incoming]):
 
 
 class TcpListener(Listener[Outgoing, Incoming]):
-    """It has a key pair of its own, and a free port at the IP address `host`."""
+    """A listener on a free TCP port at the IP address `host`, with its own CURVE key pair."""
 
     def __init__(self, incoming: Any, reactor: Reactor, host: str) -> None:
-        self.admitted: set[bytes] = set()  # public keys. Taking one out ends no connection.
+        self.admitted: set[bytes] = set()  # public keys. Removing one does not close its connection.
         self.public_key, self._secret_key = zmq.curve_keypair()
         self._host = host
         self._reactor = reactor
         super().__init__(incoming)
 
     def _bind(self) -> str:
-        # Without an answerer at this address, libzmq would admit any key (ZeroMQ RFC 27).
-        self._gate = self.socket.context.socket(zmq.REP)
-        self._gate.linger = 0
-        self._gate.bind("inproc://zeromq.zap.01")
-        self._sockets.append(self._gate)
-        self._reactor.watch(self._gate, self._check_key)
+        # Without a ZAP handler at this address, libzmq would admit any key (ZeroMQ RFC 27).
+        self._zap = self.socket.context.socket(zmq.REP)
+        self._zap.linger = 0
+        self._zap.bind("inproc://zeromq.zap.01")
+        self._sockets.append(self._zap)
+        self._reactor.watch(self._zap, self._check_key)
         self.socket.curve_secretkey, self.socket.curve_server = self._secret_key, True
         self.socket.maxmsgsize = _MAX_TCP_MESSAGE_BYTES
         self.socket.ipv6 = is_ipv6 = ":" in self._host
@@ -114,16 +114,16 @@ class TcpListener(Listener[Outgoing, Incoming]):
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def _check_key(self) -> None:
-        version, number, _, _, _, mechanism, *credentials = self._gate.recv_multipart()
+        version, number, _, _, _, mechanism, *credentials = self._zap.recv_multipart()
         is_known = mechanism == b"CURVE" and z85.encode(credentials[0]) in self.admitted
-        self._gate.send_multipart([version, number, b"200" if is_known else b"400", b"", b"", b""])
+        self._zap.send_multipart([version, number, b"200" if is_known else b"400", b"", b"", b""])
 
 
 class Dialer(_End[Outgoing, Incoming]):
-    """The child's end."""
+    """The child's end (DEALER)."""
 
     def __init__(self, address: str, incoming: Any, keys: Keys | None = None) -> None:
-        """A TcpListener takes `keys`."""
+        """Connect to a listener. A TcpListener requires `keys`."""
         super().__init__(zmq.DEALER, incoming)
         if keys:
             self.socket.curve_serverkey = keys.listener
@@ -142,5 +142,5 @@ class Dialer(_End[Outgoing, Incoming]):
             yield self._decoder.decode(self.socket.recv())
 
     def wait(self) -> Incoming:
-        """Block until the next message. Only for a child with nothing to do, which dies with its parent."""
+        """Block until the next message. Only for an idle child, which dies with its parent."""
         return self._decoder.decode(self.socket.recv())

@@ -1,4 +1,4 @@
-"""The doctor's flags, and its report."""
+"""Flags and report of `lockstep doctor`."""
 
 import argparse
 import os
@@ -56,7 +56,7 @@ def _checks(config: EngineConfig) -> Iterator[Check]:
         spec = describe_model(ModelFiles(config.model), config)
     except StartupError as error:
         spec = None
-        yield Check("memory", "failed", "It is not known what the model needs.", str(error))
+        yield Check("memory", "failed", "The model's memory needs are unknown.", str(error))
     try:
         yield from _check_ranks(config, spec)
     except OSError as error:  # for example, no memfd for the launch spec
@@ -79,7 +79,7 @@ def _check_ranks(config: EngineConfig, spec: ModelSpec | None) -> Iterator[Check
 
 
 def _row(check: Check) -> Table:
-    """Rows are printed as they come, so their widths are fixed."""
+    """Format one check. Rows are printed as they come, so column widths are fixed."""
     row = Table.grid(padding=(0, 2))
     for width in (13, 7, None):
         row.add_column(width=width, overflow="fold")

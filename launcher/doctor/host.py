@@ -1,4 +1,4 @@
-"""The checks that need no ranks."""
+"""The host checks of `lockstep doctor`, which need no ranks."""
 
 import mmap
 import os
@@ -37,7 +37,7 @@ def check_cpu(config: EngineConfig, cpuinfo: str) -> Check:
         remedy = "The CPU kernels need AVX2 with FMA, or NEON. In a virtual machine, pass the host's CPU through."
         return Check("cpu", "warning", found, remedy)
     if config.distributed_executor_backend == "mp" and config.tp * (config.threads_per_rank or 1) > num_cores:
-        return Check("cpu", "warning", found, "The ranks will take turns on them. Fewer ranks or threads are faster.")
+        return Check("cpu", "warning", found, "The ranks will compete for them. Fewer ranks or threads are faster.")
     return Check("cpu", "ok", found)
 
 
@@ -66,9 +66,9 @@ def check_names() -> Check:
     folders = [os.getcwd(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *site.getsitepackages()]
     specs = (PathFinder.find_spec(name, [folder]) for folder in folders for name in _PACKAGES)
     paths = (Path(spec.origin).resolve() for spec in specs if spec and spec.origin)
-    if strangers := dict.fromkeys(str(path) for path in paths if path.parent.parent != root):
+    if shadowing := dict.fromkeys(str(path) for path in paths if path.parent.parent != root):
         remedy = "The server ignores them, but your own program may import one in place of ours. Rename them."
-        return Check("package names", "warning", f"These have our names: {', '.join(strangers)}", remedy)
+        return Check("package names", "warning", f"These have our names: {', '.join(shadowing)}", remedy)
     return Check("package names", "ok", "Nothing shadows them, here or on PYTHONPATH.")
 
 

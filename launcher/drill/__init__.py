@@ -1,1 +1,1 @@
-"""`lockstep drill`: strike a server of our own with each kind of fault, and measure what its callers see."""
+"""`lockstep drill`: inject each kind of fault into a private server under load, and measure what callers see."""

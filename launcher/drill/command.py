@@ -1,4 +1,4 @@
-"""The drill's flags, and its report."""
+"""Flags and report of `lockstep drill`."""
 
 import argparse
 from collections import Counter
@@ -29,7 +29,7 @@ class DrillConfig(Struct, frozen=True, kw_only=True):
         about(f"The faults to cause, in this order. By default all: {', '.join(NAMES)}."),
     ] = None
     timeout: Annotated[
-        Annotated[float, Meta(gt=0, le=86_400)], about("Seconds to wait for a recovery or an answer. Longer is a miss.")
+        Annotated[float, Meta(gt=0, le=86_400)], about("Seconds to wait for a recovery or response. Longer is a miss.")
     ] = 300.0
 
 
@@ -56,7 +56,7 @@ def _run(arguments: argparse.Namespace) -> int:
     trials: list[Trial] = []
     with own_server(config, options.timeout, lambda line: progress.print(text(line, "dim"), soft_wrap=True)) as server:
         drill = Drill(server, config, Load())
-        promise = "must keep its bits" if drill.promises_same_bits else "may change, but must lose no token"
+        promise = "must be bit-identical" if drill.promises_same_bits else "may change, but must lose no token"
         console.print(text(f"With the {drill.backends.kernels} kernels, output {promise}.\n"))
         console.print(_grid(has_header=True))
         for name in options.faults or NAMES:
@@ -82,7 +82,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _grid(*, has_header: bool) -> Table:
-    """Rows are printed as they come, so their widths are fixed."""
+    """Return an empty table. Rows are printed as they come, so column widths are fixed."""
     grid = table(*_WIDTHS)
     grid.show_header = has_header
     for column, width in zip(grid.columns, _WIDTHS.values(), strict=True):

@@ -1,4 +1,4 @@
-"""Calling a server on this host, and waiting for it with a deadline."""
+"""The drill's HTTP endpoint: health checks, token ids for test prompts, and polling with a deadline."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ _POLL_S = 0.01
 _WORDS = "A band of carters came by a cabin above the harbour, and each of them told a story about the back roads home."
 
 
-class NoAnswerError(LockstepError):
+class NoResponseError(LockstepError):
     """The server has ended, or is stuck."""
 
 
@@ -30,11 +30,11 @@ class Endpoint(HttpClient):
 
     @functools.cached_property
     def common_tokens(self) -> list[int]:
-        """Ids that a prompt may hold, whatever the model."""
+        """Token ids that are valid in a prompt, whatever the model."""
         return sorted(set(self.json("/tokenize", {"prompt": _WORDS, "add_special_tokens": False})["tokens"]))
 
     def unused_token(self, chats: Iterable[list[dict[str, Any]]] = ()) -> int:
-        """An id for a poison request. A fault on one that the controls hold would be the server's own."""
+        """Return a token id for a poison request. Canary requests must not hold it, or the server gets the blame."""
         used, text = set(self.common_tokens), "".join(CANARY_TEXTS)
         samples = ([{"role": "user", "content": text}], *chats)
         bodies: list[dict[str, Any]] = [{"prompt": text}, *({"messages": each} for each in samples)]
@@ -47,6 +47,6 @@ class Endpoint(HttpClient):
         deadline = time.monotonic() + self.timeout_s
         while not (value := condition()):
             if time.monotonic() > deadline:
-                raise NoAnswerError(f"Waited {self.timeout_s:g} s for {what}. If it is only slow, raise --timeout.")
+                raise NoResponseError(f"Waited {self.timeout_s:g} s for {what}. If it is only slow, raise --timeout.")
             time.sleep(every_s)
         return value

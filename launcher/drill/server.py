@@ -1,4 +1,4 @@
-"""Starting and ending the server that a drill strikes."""
+"""Starts and stops the drill's private server."""
 
 import contextlib
 import json
@@ -31,24 +31,23 @@ class ServerLaunch(Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def own_server(config: EngineConfig, timeout_s: float, say: Callable[[str], None]) -> Iterator[Endpoint]:
-    """It takes a free port on loopback, and a key so that nobody else can inject faults. `say` gets its start-up."""
+def own_server(config: EngineConfig, timeout_s: float, on_startup_log: Callable[[str], None]) -> Iterator[Endpoint]:
+    """Run a server on a free loopback port, with a random API key so that nobody else can inject faults."""
     key = secrets.token_hex(16)
     settings = ServerConfig(port=0, api_key=(key,), drain_timeout=0)
     with tempfile.TemporaryDirectory(prefix="lockstep-drill-") as folder, open(Path(folder, "log"), "ab") as log:
         config = replace(config, enable_fault_injection=True, incident_dir=config.incident_dir or folder)
-        with only_child(
-            "launcher.drill.serving", ServerLaunch(config, settings, log.fileno()), [log.fileno()]
-        ) as child:
-            server = Endpoint(_await_url(child, Path(log.name), say), timeout_s, key)
+        launch = ServerLaunch(config, settings, log.fileno())
+        with only_child("launcher.drill.serving", launch, [launch.log_fd]) as child:
+            server = Endpoint(_await_url(child, Path(log.name), on_startup_log), timeout_s, key)
             yield server
             child.terminate()  # so that it writes the last incidents
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_EXIT_TIMEOUT_S)
 
 
-def _await_url(child: subprocess.Popen[bytes], log_path: Path, say: Callable[[str], None]) -> str:
-    """There is no deadline here: a download may take hours, and the server has its own for the rest."""
+def _await_url(child: subprocess.Popen[bytes], log_path: Path, on_startup_log: Callable[[str], None]) -> str:
+    """Wait for the server's URL, with no deadline: a download may take hours, and the server times the rest."""
     last_output, num_read = "It logged nothing.", 0
     while True:
         exit_code = child.poll()
@@ -57,7 +56,7 @@ def _await_url(child: subprocess.Popen[bytes], log_path: Path, say: Callable[[st
         for last_output in map(_message_of, filter(None, lines)):
             if serving := re.fullmatch(r"Serving .* at (\S+)/v1", last_output):
                 return serving[1]
-            say(last_output)
+            on_startup_log(last_output)
         if exit_code is not None:
             raise StartupError(f"The server {describe_exit(exit_code)} as it started. {last_output}")
         time.sleep(_POLL_S)

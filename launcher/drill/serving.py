@@ -1,4 +1,4 @@
-"""The process that a drill strikes: the usual server, tied to the drill's life and logging to its file."""
+"""The drill's server process: the usual server, tied to the drill's lifetime and logging to its file."""
 
 import asyncio
 import os
@@ -18,7 +18,7 @@ from launcher.logs import LogConfig, set_up_logging
 launch = become_child("lockstep-drill", ServerLaunch)
 for fd in (1, 2):
     os.dup2(launch.log_fd, fd)
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash on purpose is worth no core file
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a deliberate crash needs no core file
 set_up_logging(LogConfig(log_format="json"))
 try:
     engine = AsyncEngine(**msgspec.structs.asdict(launch.engine))

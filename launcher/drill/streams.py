@@ -1,4 +1,4 @@
-"""Seeded, sampled streams with logprobs: any change in their logits shows."""
+"""The drill's test streams: seeded, sampled completions with logprobs, so that any change in the logits shows."""
 
 import http.client
 import itertools
@@ -12,21 +12,21 @@ from typing import Any
 
 from launcher.drill.endpoint import Endpoint
 
-Answer = tuple[str, list[tuple[str, float]]]  # the text, and each token with its logprob
+StreamOutput = tuple[str, list[tuple[str, float]]]  # the text, and each token with its logprob
 
 
-class Story(threading.Thread):
+class SeededStream(threading.Thread):
     def __init__(self, server: Endpoint, seed: int, tokens_in: int, tokens_out: int, **fields: Any) -> None:
-        """It starts at once. `fields` go into the request."""
+        """Start the request at once, on its own thread. `fields` go into the request body."""
         super().__init__(daemon=True)
         self.arrivals: list[float] = []  # of each token
-        self.error: dict[str, Any] | None = None  # once it has ended, unless it did so as it should
+        self.error: dict[str, Any] | None = None  # set if it ends abnormally
         self._server = server
         self._text = ""
         self._tokens: list[tuple[str, float]] = []
         prompt = random.Random(seed).choices(server.common_tokens, k=tokens_in)
         self._body = {"prompt": prompt, "max_tokens": tokens_out, "seed": seed, "logprobs": 0, "ignore_eos": True}
-        self._body["cache_salt"] = uuid.uuid4().hex  # a story that is told again is also computed again
+        self._body["cache_salt"] = uuid.uuid4().hex  # so that a repeat misses the prefix cache
         self._body |= fields
         self.start()
 
@@ -42,8 +42,8 @@ class Story(threading.Thread):
     def reach(self, num_tokens: int) -> None:
         self._server.wait_for(lambda: self.has_reached(num_tokens), f"token {num_tokens}")
 
-    def answer(self) -> Answer:
-        """Wait for its end."""
+    def answer(self) -> StreamOutput:
+        """Wait for the stream to end, and return its output."""
         self._server.wait_for(lambda: not self.is_alive(), "a request to end")
         return self._text, self._tokens
 
@@ -56,11 +56,11 @@ class Story(threading.Thread):
 
     def _read(self) -> dict[str, Any] | None:
         try:
-            reply = self._server.open("/v1/completions", self._body | {"stream": True})
-        except urllib.error.HTTPError as refusal:
-            return dict(json.load(refusal)["error"])
-        with reply:
-            for line in reply:
+            response = self._server.open("/v1/completions", self._body | {"stream": True})
+        except urllib.error.HTTPError as error:
+            return dict(json.load(error)["error"])
+        with response:
+            for line in response:
                 if line.startswith(b"data: [DONE]"):
                     count, wanted = len(self._tokens), self._body["max_tokens"]
                     return None if count == wanted else {"message": f"It got {count} tokens, and asked for {wanted}."}

@@ -1,4 +1,4 @@
-"""One fault under load, and the judgement of what followed."""
+"""Drill trials: each runs one fault scenario under load, and checks the diagnosis and the outputs."""
 
 import http.client
 import random
@@ -14,12 +14,12 @@ from client.models.files import ModelFiles
 from engine_wire.errors import LockstepError
 from engine_wire.faults.incidents import IncidentSummary
 from engine_wire.options.config import EngineConfig
-from launcher.drill.endpoint import Endpoint, NoAnswerError
-from launcher.drill.scenarios import Name, NotApplicableError, Strike, aim, incidents_of, status_of
-from launcher.drill.streams import Answer, Story
+from launcher.drill.endpoint import Endpoint, NoResponseError
+from launcher.drill.scenarios import Name, NotApplicableError, Scenario, choose_scenario, incidents_of, status_of
+from launcher.drill.streams import SeededStream, StreamOutput
 
-_MIN_STORY_S = 0.4  # so that a fault finds them running
-_MAX_WAIT_S = 0.1  # before a strike, which may then come at any moment of a step and of the watchdog's tick
+_MIN_STREAM_S = 0.4  # so that a fault finds the streams still running
+_MAX_WAIT_S = 0.1  # before the fault, so that it lands anywhere in a step and in a watchdog tick
 _MAX_ATTEMPTS = 3
 _SLOW_STEP_TIMEOUTS = 1.25
 
@@ -35,10 +35,10 @@ class Load:
 class Trial(Struct, frozen=True, kw_only=True):
     fault: Name
     result: Literal["ok", "miss", "skipped"]
-    rank: int | None = None  # that was struck
+    rank: int | None = None  # where the fault was injected
     expected: str | None = None
     verdict: str | None = None
-    detected_after_s: float | None = None  # from the strike
+    detected_after_s: float | None = None  # from the injection
     pause_s: float | None = None  # the longest gap between two tokens of any stream
     streams_interrupted: int = 0
     output_changed: bool | None = None
@@ -48,7 +48,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
 class Drill:
     def __init__(self, server: Endpoint, config: EngineConfig, load: Load) -> None:
-        """Run the load undisturbed, for the answers that it should keep."""
+        """Run the load with no faults, to record the expected outputs."""
         backends = status_of(server).backends
         assert backends is not None
         self.backends = backends
@@ -57,7 +57,7 @@ class Drill:
         self._load = load
         self._rng = random.Random(0)
         self._is_lost = False
-        self._num_streams = max(1, min(load.streams, config.max_num_seqs - 1))  # a seat is left for a poison request
+        self._num_streams = max(1, min(load.streams, config.max_num_seqs - 1))  # leave room for a poison request
         self._num_layers = describe_model(ModelFiles(config.model), config).num_layers
         # The slow step outlasts the hang timeout, while no layer of it comes near that.
         hang_timeout_s = config.hang_timeout_s(backends.device)
@@ -70,8 +70,8 @@ class Drill:
                 f"{max_model_len}. Raise --max-model-len or --num-kv-blocks."
             )
         self._tokens_out = load.tokens_out
-        self._expected: list[Answer] = []
-        while self._rehearse() < _MIN_STORY_S and self._lengthen():
+        self._expected: list[StreamOutput] = []
+        while self._run_baseline() < _MIN_STREAM_S and self._lengthen():
             pass
 
     def run(self, name: Name) -> Trial:
@@ -79,11 +79,11 @@ class Drill:
             return Trial(fault=name, result="skipped", reasons=["The server was lost to an earlier fault."])
         try:
             for _ in range(_MAX_ATTEMPTS):
-                trial = self.strike(aim(name, self._server, self._rng))
+                trial = self.run_scenario(choose_scenario(name, self._server, self._rng))
                 if trial.streams_interrupted or trial.result == "miss":
                     return trial
                 if self._lengthen():
-                    self._rehearse()
+                    self._run_baseline()
         except NotApplicableError as error:
             return Trial(fault=name, result="skipped", reasons=[str(error)])
         except (LockstepError, OSError, http.client.HTTPException) as error:
@@ -92,70 +92,70 @@ class Drill:
         reason = "Every stream ended before the fault came, so this proves nothing. Raise --max-model-len."
         return msgspec.structs.replace(trial, result="miss", reasons=[reason])
 
-    def _begin(self) -> list[Story]:
+    def _begin(self) -> list[SeededStream]:
         fields: dict[str, Any] = {"cache_salt": None} if self._load.reuses_prompts else {}
         shape = self._load.tokens_in, self._tokens_out
-        return [Story(self._server, seed, *shape, **fields) for seed in range(self._num_streams)]
+        return [SeededStream(self._server, seed, *shape, **fields) for seed in range(self._num_streams)]
 
-    def _rehearse(self) -> float:
-        """Return for how long the briefest story ran."""
-        stories = self._begin()
-        self._expected = [story.answer() for story in stories]
-        if errors := _errors_of(stories):
+    def _run_baseline(self) -> float:
+        """Record the expected outputs, and return how long the shortest stream ran."""
+        streams = self._begin()
+        self._expected = [stream.answer() for stream in streams]
+        if errors := _errors_of(streams):
             raise LockstepError(f"A request failed with no fault injected: {errors[0]}")
-        return min(story.arrivals[-1] - story.arrivals[0] for story in stories)
+        return min(stream.arrivals[-1] - stream.arrivals[0] for stream in streams)
 
     def _lengthen(self) -> bool:
         before, self._tokens_out = self._tokens_out, min(2 * self._tokens_out, self._max_tokens_out)
         return self._tokens_out > before
 
-    def strike(self, strike: Strike) -> Trial:
-        server, num_seen, stories = self._server, len(incidents_of(self._server)), self._begin()
+    def run_scenario(self, scenario: Scenario) -> Trial:
+        server, num_seen, streams = self._server, len(incidents_of(self._server)), self._begin()
         server.wait_for(
             # In a small cache, some have to wait for others to end.
-            lambda: all(each.has_reached(2) for each in stories) or any(each.has_reached(8) for each in stories),
+            lambda: all(each.has_reached(2) for each in streams) or any(each.has_reached(8) for each in streams),
             "the streams to begin",
         )
         time.sleep(self._rng.uniform(0, _MAX_WAIT_S))
-        struck_at, struck_at_unix = time.monotonic(), time.time()
-        latecomer = strike.deliver(server, self._layer_delay_s, seed=self._rng.getrandbits(32))
-        latecomer.answer()
-        has_changed = [story.answer() for story in stories] != self._expected
-        errors = _errors_of(stories if strike.name == "poison" else [*stories, latecomer])
+        injected_at, injected_unix = time.monotonic(), time.time()
+        follow_up = scenario.inject(server, self._layer_delay_s, seed=self._rng.getrandbits(32))
+        follow_up.answer()
+        has_changed = [stream.answer() for stream in streams] != self._expected
+        errors = _errors_of(streams if scenario.name == "poison" else [*streams, follow_up])
         if errors and not server.is_healthy():
-            raise NoAnswerError(errors[0])
+            raise NoResponseError(errors[0])
         server.wait_for(server.is_healthy, "/health to turn 200")
         server.json("/faults", method="DELETE")
         incidents = incidents_of(server)[num_seen:]
 
-        verdict, reasons = strike.verdict_of(incidents), [f"An innocent request failed: {each}" for each in errors]
-        if verdict != strike.expected:
-            reasons += [f"The verdict should be {strike.expected}.", *(each.summary for each in incidents)]
+        verdict, reasons = scenario.diagnosis_of(incidents), [f"An innocent request failed: {each}" for each in errors]
+        if verdict != scenario.expected:
+            reasons += [f"The expected verdict is {scenario.expected}.", *(each.summary for each in incidents)]
         if has_changed and self.promises_same_bits:
-            reasons.append("The output changed, and these kernels promise the same bits.")
-        culprit = incidents[-1] if incidents and strike.name == "poison" else next(iter(incidents), None)
-        if strike.name == "poison" and not (culprit and (latecomer.error or {}).get("incident") == culprit.id):
+            reasons.append("The output changed, and these kernels promise bit-identical output.")
+        incident = incidents[-1] if incidents and scenario.name == "poison" else next(iter(incidents), None)
+        if scenario.name == "poison" and not (incident and (follow_up.error or {}).get("incident") == incident.id):
             reasons.append("The poison request did not fail with its incident's id.")
-        delay_s = self._layer_delay_s * self._num_layers if strike.name == "slow" else 0.0
-        if delay_s and latecomer.arrivals and latecomer.arrivals[0] - struck_at < delay_s:
+        delay_s = self._layer_delay_s * self._num_layers if scenario.name == "slow" else 0.0
+        if delay_s and follow_up.arrivals and follow_up.arrivals[0] - injected_at < delay_s:
             reasons.append(f"No step was delayed by {delay_s:.1f} s.")
 
-        felt_at = struck_at + (incidents[0].created - struck_at_unix if incidents else delay_s)
+        felt_at = injected_at + (incidents[0].created - injected_unix if incidents else delay_s)
         return Trial(
-            fault=strike.name,
+            fault=scenario.name,
             result="miss" if reasons else "ok",
-            rank=strike.rank,
-            expected=strike.expected,
+            rank=scenario.rank,
+            expected=scenario.expected,
             verdict=verdict,
-            detected_after_s=round(culprit.created - struck_at_unix, 3) if culprit else None,
-            pause_s=round(max(story.longest_pause_s(struck_at) for story in stories), 3),
-            streams_interrupted=sum(story.was_running(struck_at, felt_at) for story in stories),
+            detected_after_s=round(incident.created - injected_unix, 3) if incident else None,
+            pause_s=round(max(stream.longest_pause_s(injected_at) for stream in streams), 3),
+            streams_interrupted=sum(stream.was_running(injected_at, felt_at) for stream in streams),
             output_changed=has_changed,
             reasons=reasons,
             incidents=incidents,
         )
 
 
-def _errors_of(stories: list[Story]) -> list[str]:
-    """Each only once."""
-    return list(dict.fromkeys(story.error["message"] for story in stories if story.error))
+def _errors_of(streams: list[SeededStream]) -> list[str]:
+    """Return the distinct error messages."""
+    return list(dict.fromkeys(stream.error["message"] for stream in streams if stream.error))

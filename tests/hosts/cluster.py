@@ -26,7 +26,7 @@ _TRIAL = (
     "ip link add name b type bridge && ip link add name v type veth && nft add table inet t"
     " && ip address add 2001:db8::1/64 dev b"
 )
-_AWAIT_SEATS = """
+_AWAIT_FREE_CPUS = """
 import sys, time, ray
 from ray._private.state import available_resources_per_node
 ray.init(logging_level="ERROR", log_to_driver=False)
@@ -37,7 +37,7 @@ while any(available_resources_per_node()[node["NodeID"]].get("CPU") != node["Res
 
 
 def obstacle():
-    """Why there can be no cluster here, if so."""
+    """Return why this machine cannot run the cluster, or None."""
     for tool in ("ip", "nft", "nsenter", "setpriv", "unshare"):
         if not shutil.which(tool):
             return f"{tool} is missing: install iproute2, nftables and util-linux"
@@ -67,7 +67,7 @@ class Node:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def boot(self):
-        """It does not wait."""
+        """Start Ray on this node, without waiting for it."""
         cluster = self._cluster
         assert not self.run("ip route show default; ip -6 route show default")
         flags = [f"--node-ip-address={self.address}", f"--num-cpus={self._num_cpus}", "--num-gpus=0"]
@@ -91,7 +91,7 @@ class Node:
             time.sleep(0.05)
 
     def processes(self, prefix=""):
-        """The living ones whose names begin so."""
+        """Return the live processes whose names start with `prefix`."""
         found = []
         for process in psutil.Process(self._ray.pid).children(recursive=True) if self._ray else ():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -100,14 +100,14 @@ class Node:
         return found
 
     def kill(self):
-        """Every process at once. Its network stack stays up."""
+        """Kill every process at once. The node's network stack stays up."""
         if self._ray:
             self._ray.kill()
             self._ray.wait()
             self._ray = None
 
     def cut_off(self, *others):
-        """Drop all packets between it and these nodes, or all nodes, without a word to either side."""
+        """Drop all packets between it and these nodes, or all nodes, silently."""
         others = others or [each for each in self._cluster.nodes if each is not self]
         rules = ["add table inet cut"]
         for hook, side in [("input", "saddr"), ("output", "daddr")]:
@@ -118,7 +118,7 @@ class Node:
         self.run(f"nft '{'; '.join(rules)}'")
 
     def revive(self):
-        """Ray ends a node that it has missed for a minute."""
+        """Undo `cut_off`, and boot again if needed: Ray ends a node that it has missed for a minute."""
         self.run("nft flush ruleset")
         if not self.processes("raylet"):
             self.kill()
@@ -174,7 +174,7 @@ class Cluster:
         return next(node for node in self.nodes if host.endswith(f"/{node.address}"))
 
     def mend(self):
-        """Undo every `cut_off` and `kill`. After a partition, TCP takes seconds to tell Ray which seats are free."""
+        """Undo every `cut_off` and `kill`. After a partition, TCP takes seconds to tell Ray which CPUs are free."""
         idle = [node for node in self.workers if node.run("nft list ruleset") and not node.processes("lockstep")]
         for node in self.workers:
             node.revive()
@@ -182,7 +182,7 @@ class Cluster:
             node.await_boot()
         if idle:
             subprocess.run(
-                [sys.executable, "-c", _AWAIT_SEATS, *(node.address for node in idle)], check=True, timeout=90
+                [sys.executable, "-c", _AWAIT_FREE_CPUS, *(node.address for node in idle)], check=True, timeout=90
             )
 
     def _wire(self, interface, address_of):

@@ -1,4 +1,4 @@
-"""Ranks on a real Ray cluster: the same answers, the right verdicts, and streams that go on."""
+"""Ranks on a real Ray cluster: the same outputs, the right diagnoses, and streams that survive."""
 
 import os
 import shutil
@@ -78,7 +78,7 @@ def _nudged(weight):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"tp": 4, "threads_per_rank": 2}, "too few free seats: --tp 4 needs 4 of 2 CPU"),
+        ({"tp": 4, "threads_per_rank": 2}, "too few free device slots: --tp 4 needs 4 of 2 CPU"),
         ({"network_interface": "absent0"}, f"no interface absent0 .* one of .*{FABRIC}"),
         ({"collectives": "shm"}, "need --distributed-executor-backend mp"),
     ],
@@ -122,7 +122,7 @@ class TestFourRanksOnTwoOfThreeHosts:
     def test_they_listen_only_on_that_network_and_at_the_usual_priority(self, server, cluster):
         for node in (self.node_of(rank, server, cluster) for rank in (0, 3)):
             lines = [line for line in node.run("ss -Hltnp").splitlines() if '"lockstep' in line]
-            assert len(lines) >= 3  # the agent's door, and gloo in each rank
+            assert len(lines) >= 3  # the agent's probe port, and gloo in each rank
             assert {line.split()[3].rpartition(":")[0] for line in lines} == {f"[{node.fabric_address}]"}
             assert {each.nice() for each in node.processes("lockstep")} == {os.nice(0)}
         lines = [line for line in cluster.head.run("ss -Hltnp").splitlines() if '"lockstep-engine' in line]

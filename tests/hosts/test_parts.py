@@ -1,4 +1,4 @@
-"""What needs no cluster: packing, the verdict on a silent host, and who may connect."""
+"""Multi-host logic that needs no cluster: packing, diagnosing a silent host, and authentication."""
 
 import contextlib
 import itertools
@@ -36,10 +36,10 @@ def test_ranks_take_as_few_nodes_as_possible(num_ranks, free, preferred):
         ("silent", "open", [None, "link", "link"]),
     ],
 )
-def test_the_verdict_on_a_silent_host(agent, node, kinds):
+def test_the_diagnosis_of_a_silent_host(agent, node, kinds):
     losses = [diagnose_silence("far", agent, node, silence_s, timeout_s=2) for silence_s in (0.4, 2, 6)]
     assert [loss and loss.kind for loss in losses] == kinds
-    assert "far" in losses[-1].account
+    assert "far" in losses[-1].summary
 
 
 def test_the_host_that_is_given_up_mends_the_most_links_and_costs_the_fewest_ranks():
@@ -47,11 +47,11 @@ def test_the_host_that_is_given_up_mends_the_most_links_and_costs_the_fewest_ran
     assert most_cut_off([("a", "b")], {"a": 1, "b": 8}) == "a"
 
 
-def test_a_knock_tells_a_listener_from_one_that_has_ended():
-    with listen_at("127.0.0.1") as door, contextlib.closing(TcpProbe(address := door.getsockname())) as knock:
-        wait_for(lambda: knock.reply == "open")
-    with contextlib.closing(TcpProbe(address)) as knock:
-        wait_for(lambda: knock.reply == "closed")
+def test_a_tcp_probe_tells_a_listener_from_one_that_has_ended():
+    with listen_at("127.0.0.1") as listener, contextlib.closing(TcpProbe(address := listener.getsockname())) as probe:
+        wait_for(lambda: probe.result == "open")
+    with contextlib.closing(TcpProbe(address)) as probe:
+        wait_for(lambda: probe.result == "closed")
 
 
 def test_only_an_admitted_key_is_heard_and_nothing_crosses_in_the_clear():

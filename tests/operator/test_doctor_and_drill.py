@@ -1,4 +1,4 @@
-"""`lockstep doctor` and `lockstep drill`, on a sound host and on ones with something wrong."""
+"""`lockstep doctor` and `lockstep drill`, on a healthy host and on ones with something wrong."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The usual site: all ranks are children of the engine."""
+"""The default executor: every rank is a child process of the engine."""
 
 import os
 from collections.abc import Callable, Collection
@@ -49,4 +49,4 @@ class LocalExecutor:
         return ranks, ranks.prepare()
 
     def close(self) -> None:
-        """It holds nothing but its ranks."""
+        """Do nothing: the ranks are closed separately."""

@@ -1,4 +1,4 @@
-"""The engine's end of its connection to one fork server."""
+"""The engine's connection to the fork server, from which ranks are forked."""
 
 import contextlib
 import socket
@@ -19,12 +19,12 @@ _STOPPED_TIMEOUT_S = 2.0
 
 
 class ForkServerLostError(StartupError):
-    """Another one may do better."""
+    """The fork server died or stalled. A new one may work."""
 
 
 class ForkServerLink:
     def __init__(self, reactor: Reactor, launch: RankLaunch, notify: Callable[[Notice], None]) -> None:
-        """Start the server, which does its imports and compiles the kernels while the engine goes on."""
+        """Start the fork server. It imports and compiles the kernels in the background."""
         self.backends: Backends | None = None
         self._reactor = reactor
         self._notify = notify
@@ -34,13 +34,13 @@ class ForkServerLink:
             variables = {"OPENBLAS_NUM_THREADS": "1"}
             fds = [*launch.files.all(), launch.adapters_fd, launch.spec.tokenizer_fd]
             self._process = spawn("workers", launch, stdin=theirs.fileno(), fds=fds, variables=variables)
-        self._refusal: str | None = None
+        self._failure: str | None = None
         self._forked_pid: int | None = None
         self._heard_at = self._seen_running_at = reactor.ticks
         reactor.watch(self._socket.fileno(), self._read)
 
     def loss(self) -> str | None:
-        """What has become of it, if it has ended or stays stopped."""
+        """Return what happened to the fork server if it has exited or stays stopped, else None."""
         if self._process.poll() is not None:
             return self._describe(describe_exit(self._process.returncode))
         if not process_state(self._process.pid).is_stopped:
@@ -57,22 +57,22 @@ class ForkServerLink:
         """Start a rank, which becomes a child of this process, and return its pid."""
         self._forked_pid = None
         fds = [request.rendezvous.listener_fd] if request.rendezvous and request.rank == 0 else []
-        with contextlib.suppress(OSError):  # it has died, which the wait reports
+        with contextlib.suppress(OSError):  # it has died, which the wait below reports
             socket.send_fds(self._socket, [msgspec.msgpack.encode(request)], fds)
         self._await(lambda: self._forked_pid, _FORK_SILENCE_S)
         assert self._forked_pid is not None
         return self._forked_pid
 
     def kill(self) -> None:
-        """It does not block."""
+        """Kill the fork server without waiting for it."""
         self._process.kill()
-        self._hang_up()
+        self._disconnect()
 
     def close(self) -> None:
         self.kill()
         self._reactor.poll_until(lambda: self._process.poll() is not None, _STOPPED_TIMEOUT_S)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._socket.fileno() >= 0:
             self._reactor.unwatch(self._socket.fileno())
             self._socket.close()
@@ -83,25 +83,25 @@ class ForkServerLink:
         except ConnectionResetError:
             packet = b""
         if not packet:
-            self._hang_up()
+            self._disconnect()
             return
         self._heard_at = self._reactor.ticks
         message = msgspec.msgpack.decode(packet, type=FromForkServer)
         if isinstance(message, Notice):
             self._notify(message)
         elif isinstance(message, Failure):
-            self._refusal = message.message
+            self._failure = message.message
         elif isinstance(message, Prepared):
             self.backends = message.backends
         else:
             self._forked_pid = message.pid
 
-    def _await(self, answer: Callable[[], object], silence_s: float) -> None:
-        def has_answered() -> bool:
-            if answer():
+    def _await(self, reply: Callable[[], object], silence_s: float) -> None:
+        def has_replied() -> bool:
+            if reply():
                 return True
-            if self._refusal:
-                raise StartupError(self._refusal)
+            if self._failure:
+                raise StartupError(self._failure)
             if loss := self.loss():
                 raise ForkServerLostError(loss)
             if self._reactor.seconds_since(self._heard_at) >= silence_s:
@@ -109,7 +109,7 @@ class ForkServerLink:
             return False
 
         self._heard_at = self._reactor.ticks
-        self._reactor.run_until(has_answered)
+        self._reactor.run_until(has_replied)
 
     def _describe(self, what: str) -> str:
         return f"The process that starts the ranks (pid {self._process.pid}) {what}."

@@ -1,4 +1,4 @@
-"""Rank processes on this host: starting them, looking at them and killing them."""
+"""Starts, monitors and kills the rank processes of one host."""
 
 import contextlib
 import os
@@ -29,9 +29,9 @@ _FORK_SERVER_ATTEMPTS = 3
 
 
 def create_shared_files(tp: int) -> SharedFiles:
-    """Memory files have no name to leave behind: the kernel frees each with its last holder."""
+    """Create the ranks' memfds. They leave nothing behind: the kernel frees each with its last holder."""
     return SharedFiles(
-        progress_table=os.memfd_create("lockstep-board"),
+        progress_table=os.memfd_create("lockstep-progress"),
         exchange=os.memfd_create("lockstep-exchange"),
         weights=tuple(os.memfd_create(f"lockstep-weights-{rank}") for rank in range(tp)),
         caches=tuple(os.memfd_create(f"lockstep-cache-{rank}") for rank in range(tp)),
@@ -42,7 +42,7 @@ def create_shared_files(tp: int) -> SharedFiles:
 
 class LocalRanks:
     def __init__(self, reactor: Reactor, launch: RankLaunch, notify: Callable[[Notice], None]) -> None:
-        """Start a fork server for the ranks that have seats in `launch`. It owns the files of that."""
+        """Start a fork server for the ranks in `launch.device_slots`, and take ownership of `launch.files`."""
         self.launch = launch
         self.tp, self.num_threads = launch.config.tp, launch.num_threads
         self.pids: dict[int, int] = {}
@@ -52,12 +52,12 @@ class LocalRanks:
         self._check_memory(widened=False)
         self._reactor = reactor
         self._notify = notify
-        self._ends: dict[int, ProcessState] = {}
+        self._exits: dict[int, ProcessState] = {}
         self._last_seen: dict[int, Progress] = {}
         self._dump: StackDump[int] | None = None
         self._oom_monitor = OomMonitor()
         self._is_starting = self._is_closed = False
-        # Ranks become our own children: we learn how they end, and they outlive the fork server.
+        # Ranks become our own children, so we see how they exit, and they outlive the fork server.
         adopt_orphans()
         self._fork_server = ForkServerLink(reactor, launch, notify)
         self._backends: Backends | None = None
@@ -79,21 +79,21 @@ class LocalRanks:
         discarded = (*files.weights, *files.caches) if reload else ()
         for fd in (files.exchange, *files.stacks, *files.flight_records, *discarded):
             os.ftruncate(fd, 0)
-        self.pids, self._ends = {}, {}
+        self.pids, self._exits = {}, {}
         for rank in self.launch.device_slots:
             self.pids[rank] = self._fork(Fork(rank, epoch, rendezvous))
             self.progress_slot(rank).assign_to(self.pids[rank])
 
     def maintain(self) -> None:
-        """A lost fork server is replaced now, so that no recovery has to wait for it."""
+        """Replace a lost fork server now, so that no recovery has to wait for that."""
         self._oom_monitor.look()
-        # One that never got ready is left for when it is needed: its successors might fare no better.
+        # One that never became ready is replaced only when needed, since a new one might fail too.
         is_spare = not (self._is_starting or self._is_closed) and self._fork_server.backends
         if is_spare and (loss := self._fork_server.loss()):
             self._replace_fork_server(loss)
 
     def supply_adapters(self, plan: StepPlan) -> None:
-        """The ranks share the client's file of them."""
+        """Do nothing: local ranks share the client's adapter file."""
 
     def host_of(self, rank: int) -> None:
         return None
@@ -115,13 +115,13 @@ class LocalRanks:
 
     def process_state(self, rank: int) -> ProcessState:
         pid, progress = self.pids[rank], self.progress_slot(rank).read()
-        # Looking at every thread is dear, and matters only for a rank that may be stuck.
+        # Reading every thread's state is expensive, and matters only for a rank that may be stuck.
         all_threads = progress.phase != "idle" and progress == self._last_seen.get(rank)
         self._last_seen[rank] = progress
-        return self._ends[pid] if self._has_ended(pid) else process_state(pid, all_threads=all_threads)
+        return self._exits[pid] if self._has_ended(pid) else process_state(pid, all_threads=all_threads)
 
     def dump_stacks(self, *, may_wake: bool) -> StackDump[int]:
-        """One dump runs at a time. That of an incident, which `may_wake`, cancels any other and is shared."""
+        """Start a stack dump, or join the running one. An incident's dump (`may_wake`) cancels any other."""
         if self._dump and not may_wake and not self._dump.is_done():
             return self._dump
         files = self.launch.files.stacks
@@ -134,12 +134,12 @@ class LocalRanks:
     def flight_records(self) -> dict[int, Any]:
         records = {}
         for rank, fd in enumerate(self.launch.files.flight_records):
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # none, or half of one
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # no record, or a partial one
                 records[rank] = msgspec.json.decode(os.pread(fd, os.fstat(fd).st_size, 0))
         return records
 
     def kill(self) -> None:
-        """A rank that is stuck in the kernel may not end in time. It will never run its own code again."""
+        """Kill and reap the ranks. One that is stuck in the kernel may outlast the wait, but never runs again."""
         self._cancel_dump()
         for pid in self.pids.values():
             if not self._has_ended(pid):
@@ -199,9 +199,9 @@ class LocalRanks:
         self._fork_server = ForkServerLink(self._reactor, self.launch, self._notify)
 
     def _has_ended(self, pid: int) -> bool:
-        if pid not in self._ends:
+        if pid not in self._exits:
             reaped, status = os.waitpid(pid, os.WNOHANG)
             if reaped:
                 exit_code = os.waitstatus_to_exitcode(status)
-                self._ends[pid] = ProcessState(pid, "X", 0.0, exit_code, self._oom_monitor.explains(exit_code))
-        return pid in self._ends
+                self._exits[pid] = ProcessState(pid, "X", 0.0, exit_code, self._oom_monitor.explains(exit_code))
+        return pid in self._exits

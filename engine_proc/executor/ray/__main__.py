@@ -1,4 +1,4 @@
-"""The placer's process."""
+"""Entry point of the placer process."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from engine_wire.transport.channel import Dialer
 
 launch = become_child("lockstep-placer", PlacerLaunch)
 channel: Dialer[FromPlacer, ToPlacer] = Dialer(launch.engine_address, ToPlacer)
-os.chdir("/")  # Ray puts this folder first in each actor's sys.path
+os.chdir("/")  # Ray puts the working directory first in each actor's sys.path
 try:
     from engine_proc.executor.ray.placer import Placer
 
@@ -25,4 +25,4 @@ except Exception as error:
     channel.send(Failure(f"Cannot join a Ray cluster ({str(error).strip()[:300]}). {advice}"))
 else:
     placer.run()
-signal.pause()  # until the engine has read that
+signal.pause()  # until the engine has read the failure

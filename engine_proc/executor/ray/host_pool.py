@@ -1,4 +1,4 @@
-"""The hosts that we hold, and the hiring of more while there are fewer seats than --tp."""
+"""The host pool: acquires Ray nodes until there are --tp device slots, and excludes nodes that failed."""
 
 import itertools
 from collections import Counter
@@ -11,19 +11,19 @@ from engine_proc.core.faults.hosts import HostLoss, pack
 from engine_proc.executor.device import choose_device
 from engine_proc.executor.ray.host import Host
 from engine_proc.executor.ray.messages import (
+    Acquire,
+    Acquired,
+    AgentConfig,
     Declined,
+    FreeSlots,
     FromAgent,
     Hello,
-    Hire,
-    Hired,
     HostSnapshot,
     Inspected,
-    Introduction,
+    ListFreeSlots,
     Node,
     Release,
-    Survey,
     ToAgent,
-    Vacancies,
 )
 from engine_proc.executor.ray.placer_link import PlacerLink
 from engine_wire.faults.incidents import IncidentKind
@@ -33,14 +33,14 @@ from engine_wire.messages.rank_messages import FromRank, ToRank
 from engine_wire.transport.channel import TcpListener
 from engine_wire.transport.reactor import TICK_S, Reactor
 
-_SURVEY_TIMEOUT_S = 10.0
+_LIST_TIMEOUT_S = 10.0
 _MIN_TIMEOUT_S = 1.5
 _LEASE_TIMEOUTS = 5
-_FIRST_SHUNNING_S, _LONGEST_SHUNNING_S = 5.0, 300.0  # it doubles with each loss of a node
-_UNFIT_SHUNNING_S = 3600.0  # for a node whose ranks cannot start, since each try pauses all streams
+_FIRST_EXCLUSION_S, _MAX_EXCLUSION_S = 5.0, 300.0  # doubles with each loss of the node
+_UNFIT_EXCLUSION_S = 3600.0  # for a node whose ranks cannot start, since each attempt pauses all streams
 
 
-class _Shunning(NamedTuple):
+class _Exclusion(NamedTuple):
     cause: IncidentKind
     until_tick: float
 
@@ -51,20 +51,20 @@ class HostPool:
         self._reactor = reactor
         self._launch = launch
         self._notify = notify
-        self._placer = PlacerLink(reactor, launch, self._hear_placer)
+        self._placer = PlacerLink(reactor, launch, self._on_placer_message)
         config, joined = launch.config, self._placer.joined
         earlier = launch.earlier_backends  # the cluster may have lost its GPUs for the moment
         self.device = earlier.device if earlier else choose_device(config, reactor, joined.num_gpus)
-        self.device_slot = {"GPU": 1} if self.device == "cuda" else {"CPU": config.threads_per_rank or 1}
+        self.slot_resources = {"GPU": 1} if self.device == "cuda" else {"CPU": config.threads_per_rank or 1}
         self.ranks_channel: TcpListener[ToRank, FromRank] = TcpListener(FromRank, reactor, joined.own_ip)
         self._channel: TcpListener[ToAgent, FromAgent] = TcpListener(FromAgent, reactor, joined.own_ip)
         self._channel.admitted = self.ranks_channel.admitted
         self._timeout_s = max(_MIN_TIMEOUT_S, config.hang_timeout_s(self.device))
         self._numbers = itertools.count()
-        self._shunned: dict[Node, _Shunning] = {}
+        self._excluded: dict[Node, _Exclusion] = {}
         self._num_losses: Counter[Node] = Counter()
-        self._is_surveying = self._takes_any = False
-        reactor.watch(self._channel.socket, self._hear_agents)
+        self._is_listing = self._allow_partial = False
+        reactor.watch(self._channel.socket, self._read_agents)
         reactor.every(1, self._tick)
 
     @property
@@ -75,30 +75,30 @@ class HostPool:
     def num_device_slots(self) -> int:
         return sum(len(host.device_slots) for host in self.ready)
 
-    def survey(self, *, takes_any: bool) -> None:
-        """Begin to hire all the seats that are missing, or else any of them. With none, a shunned node will do."""
-        self._takes_any = takes_any
-        if self._num_missing() > 0 and not self._is_surveying:
-            self._is_surveying = True
-            self._placer.send(Survey(self.device_slot, self._shunned_now() if self.num_device_slots else []))
+    def request_slots(self, *, allow_partial: bool) -> None:
+        """Start acquiring all the missing slots, or with `allow_partial` any. An empty pool ignores exclusions."""
+        self._allow_partial = allow_partial
+        if self._num_missing() > 0 and not self._is_listing:
+            self._is_listing = True
+            self._placer.send(ListFreeSlots(self.slot_resources, self._excluded_now() if self.num_device_slots else []))
 
-    def hire(self, *, takes_any: bool) -> None:
-        """The same, and wait for the outcome."""
+    def acquire(self, *, allow_partial: bool) -> None:
+        """Call `request_slots`, and wait for the outcome."""
         if self._placer.has_ended:
             self._lose_placer()
             self.release_lost()
-            self._placer = PlacerLink(self._reactor, self._launch, self._hear_placer)
+            self._placer = PlacerLink(self._reactor, self._launch, self._on_placer_message)
         reactor, placer, hosts = self._reactor, self._placer, self.hosts.values()
-        self.survey(takes_any=takes_any)
-        if reactor.run_until(lambda: placer.has_ended or not self._is_surveying, _SURVEY_TIMEOUT_S):
+        self.request_slots(allow_partial=allow_partial)
+        if reactor.run_until(lambda: placer.has_ended or not self._is_listing, _LIST_TIMEOUT_S):
             reactor.run_until(lambda: placer.has_ended or all(host.is_ready or host.loss for host in hosts))
-        if placer.has_ended or self._is_surveying:
+        if placer.has_ended or self._is_listing:
             self._notify(Notice("The process that talks to Ray has ended or stalled.", is_warning=True))
             self._lose_placer()
 
-    def forgive_links(self) -> None:
-        """Before a recovery: a node whose link may have been mended is a better bet than fewer ranks."""
-        self._shunned = {node: each for node, each in self._shunned.items() if each.cause != "link"}
+    def retry_links(self) -> None:
+        """Readmit nodes excluded for a broken link. In a recovery, trying them again beats running fewer ranks."""
+        self._excluded = {node: each for node, each in self._excluded.items() if each.cause != "link"}
 
     def release_lost(self) -> None:
         for number, host in list(self.hosts.items()):
@@ -107,93 +107,92 @@ class HostPool:
 
     def close(self) -> None:
         for host in self.hosts.values():
-            host.dismiss()
+            host.shut_down()
         self._placer.close()
 
     def _lose_placer(self) -> None:
         self._placer.close()
-        self._is_surveying = False
+        self._is_listing = False
         for host in self.hosts.values():
-            account = f"Our agent on host {host.name} ends with the process that placed it."
-            host.loss = host.loss or HostLoss("rank_dead", account, is_host_sound=True)
+            summary = f"Our agent on host {host.name} ends with the process that placed it."
+            host.loss = host.loss or HostLoss("rank_dead", summary, is_host_healthy=True)
 
     def _release(self, number: int) -> None:
         host = self.hosts.pop(number)
         assert host.loss is not None
-        host.dismiss()
+        host.shut_down()
         self._channel.admitted.discard(host.public_key)
         self._placer.send(Release(number))
-        if not host.loss.is_host_sound:
-            period_s = min(_FIRST_SHUNNING_S * 2 ** min(self._num_losses[host.node], 16), _LONGEST_SHUNNING_S)
+        if not host.loss.is_host_healthy:
+            period_s = min(_FIRST_EXCLUSION_S * 2 ** min(self._num_losses[host.node], 16), _MAX_EXCLUSION_S)
             if host.is_ready and host.loss.kind == "rank_error":
-                period_s = _UNFIT_SHUNNING_S
+                period_s = _UNFIT_EXCLUSION_S
             self._num_losses[host.node] += 1
-            self._shunned[host.node] = _Shunning(host.loss.kind, self._reactor.ticks + period_s / TICK_S)
-        self._notify(Notice(host.loss.account, is_warning=True))
+            self._excluded[host.node] = _Exclusion(host.loss.kind, self._reactor.ticks + period_s / TICK_S)
+        self._notify(Notice(host.loss.summary, is_warning=True))
 
     def _tick(self) -> None:
         for host in self.hosts.values():
             host.tick()
 
-    def _shunned_now(self) -> list[Node]:
-        return [node for node, each in self._shunned.items() if each.until_tick > self._reactor.ticks]
+    def _excluded_now(self) -> list[Node]:
+        return [node for node, each in self._excluded.items() if each.until_tick > self._reactor.ticks]
 
     def _num_missing(self) -> int:
         return self._launch.config.tp - sum(len(host.device_slots) for host in self.hosts.values() if not host.loss)
 
-    def _hear_placer(self, message: Vacancies | Hired | Declined) -> None:
-        if isinstance(message, Vacancies):
-            self._is_surveying = False
-            self._take(dict(message.device_slots))
+    def _on_placer_message(self, message: FreeSlots | Acquired | Declined) -> None:
+        if isinstance(message, FreeSlots):
+            self._is_listing = False
+            self._acquire_from(dict(message.by_node))
         elif (host := self.hosts.get(message.host)) and isinstance(message, Declined):
-            host.refuse(message.reason)
-        elif host and isinstance(message, Hired):
-            host.hear()
+            host.reject(message.reason)
+        elif host and isinstance(message, Acquired):
+            host.mark_alive()
             host.public_key = message.public_key
             self._channel.admitted.add(host.public_key)
             agents, ranks, lease_s = self._channel, self.ranks_channel, _LEASE_TIMEOUTS * self._timeout_s
             self._placer.send(
-                Introduction(message.host, agents.address, agents.public_key, ranks.address, ranks.public_key, lease_s)
+                AgentConfig(message.host, agents.address, agents.public_key, ranks.address, ranks.public_key, lease_s)
             )
 
-    def _take(self, vacancies: dict[Node, int]) -> None:
-        shunned = self._shunned_now()
-        liked = {node: count for node, count in vacancies.items() if node not in shunned}
-        offers = pack(self._num_missing(), liked or vacancies, preferred=[host.node for host in self.ready])
-        if self._takes_any or sum(offers.values()) == self._num_missing():
-            for node, num_device_slots in offers.items():
+    def _acquire_from(self, free_slots: dict[Node, int]) -> None:
+        excluded = self._excluded_now()
+        allowed = {node: count for node, count in free_slots.items() if node not in excluded}
+        offers = pack(self._num_missing(), allowed or free_slots, preferred=[host.node for host in self.ready])
+        if self._allow_partial or sum(offers.values()) == self._num_missing():
+            for node, count in offers.items():
                 number = next(self._numbers)
-                self.hosts[number] = Host(self._reactor, self._channel, number, node, num_device_slots, self._timeout_s)
-                self._placer.send(
-                    Hire(number, node, {name: num_device_slots * count for name, count in self.device_slot.items()})
-                )
+                self.hosts[number] = Host(self._reactor, self._channel, number, node, count, self._timeout_s)
+                resources = {name: count * each for name, each in self.slot_resources.items()}
+                self._placer.send(Acquire(number, node, resources))
 
-    def _hear_agents(self) -> None:
+    def _read_agents(self) -> None:
         for peer, (number, message) in self._channel.receive():
             if not (host := self.hosts.get(number)) or host.loss:
                 continue
-            host.hear(peer)
+            host.mark_alive(peer)
             match message:
                 case HostSnapshot():
                     host.snapshot = message
                 case Hello():
-                    self._try_links(host)
-                    host.door = message.door
+                    self._probe_links(host)
+                    host.probe_address = message.probe_address
                 case Inspected():
-                    host.take_inspection(message)
+                    host.complete_inspection(message)
                 case Notice():
                     self._notify(replace(message, text=f"On {host.name}: {message.text}"))
                 case Failure():
-                    host.refuse(message.message)
+                    host.reject(message.message)
                 case _:
-                    host.receipt = message
+                    host.ack = message
 
-    def _try_links(self, newcomer: Host) -> None:
-        def diagnose(answer: Inspected) -> None:
-            for number in answer.unreachable:
+    def _probe_links(self, new_host: Host) -> None:
+        def finish(reply: Inspected) -> None:
+            for number in reply.unreachable:
                 if (other := self.hosts.get(number)) and not other.loss:
-                    newcomer.refuse(f"it cannot reach host {other.name}")
-            newcomer.is_ready = not newcomer.loss
+                    new_host.reject(f"it cannot reach host {other.name}")
+            new_host.is_ready = not new_host.loss
 
-        doors = {number: host.door for number, host in self.hosts.items() if host.door and not host.loss}
-        newcomer.inspect(doors, may_wake=False).add_done_callback(lambda answer: diagnose(answer.result()))
+        peers = {n: host.probe_address for n, host in self.hosts.items() if host.probe_address and not host.loss}
+        new_host.inspect(peers, may_wake=False).add_done_callback(lambda future: finish(future.result()))

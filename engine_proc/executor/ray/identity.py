@@ -1,4 +1,4 @@
-"""What a host is: its address, and the fingerprint of what must be the same on all hosts."""
+"""A host's network interface, and the fingerprint of the code, libraries and weights that all hosts must share."""
 
 import hashlib
 import importlib.metadata
@@ -21,7 +21,7 @@ _SAMPLE_BYTES = 4096
 
 
 def find_interface(name: str | None, ray_ip: str) -> tuple[str, str]:
-    """Its name and address. Like gloo, it prefers IPv4."""
+    """Return the interface's name and address. Like gloo, prefer IPv4."""
     usable = {
         interface: [
             each.address
@@ -61,7 +61,7 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]
 
 
 def _digest(path: str) -> str:
-    """A quick one, of the index and the start, middle and end of each tensor. The agent checks the rest as it loads."""
+    """Hash the index and the start, middle and end of each tensor. The agent checks the rest as it loads."""
     try:
         with open(path, "rb") as file:
             index = read_index(file)

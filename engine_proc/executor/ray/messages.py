@@ -1,4 +1,4 @@
-"""What the engine says to the placer and to the agents. A host is known by a number that is never used again."""
+"""Messages between the engine, the placer and the agents. Host numbers are never reused."""
 
 from typing import Any
 
@@ -30,26 +30,26 @@ class Joined(Struct, frozen=True, tag=True):
     num_gpus: int
 
 
-class Survey(Struct, frozen=True, tag=True):
-    device_slot: dict[str, int]  # the resources of one, by Ray's names
-    shunned: list[Node]
+class ListFreeSlots(Struct, frozen=True, tag=True):
+    slot_resources: dict[str, int]  # what one device slot takes, by Ray's resource names
+    excluded: list[Node]
 
 
-class Vacancies(Struct, frozen=True, tag=True):
-    """The free seats of the nodes that answer."""
+class FreeSlots(Struct, frozen=True, tag=True):
+    """The free device slots of each reachable node."""
 
-    device_slots: list[tuple[Node, int]]
+    by_node: list[tuple[Node, int]]
 
 
-class Hire(Struct, frozen=True, tag=True):
+class Acquire(Struct, frozen=True, tag=True):
     host: int
     node: Node
     resources: dict[str, int]
 
 
-class Hired(Struct, frozen=True, tag=True):
+class Acquired(Struct, frozen=True, tag=True):
     host: int
-    public_key: bytes  # its secret one never leaves it
+    public_key: bytes  # the secret key never leaves the host
 
 
 class Declined(Struct, frozen=True, tag=True):
@@ -57,27 +57,27 @@ class Declined(Struct, frozen=True, tag=True):
     reason: str
 
 
-class Introduction(Struct, frozen=True, tag=True):
-    """An actor starts its agent with this, once the engine admits its key."""
+class AgentConfig(Struct, frozen=True, tag=True):
+    """Tells an actor to start its agent, once the engine admits its key."""
 
     host: int
     agents_address: str
     agents_key: bytes
     ranks_address: str
     ranks_key: bytes
-    lease_s: float  # after so long without a word from the engine, the agent ends
+    lease_s: float  # the agent exits after this long without a message from the engine
 
 
 class Release(Struct, frozen=True, tag=True):
     host: int
 
 
-ToPlacer = Survey | Hire | Introduction | Release
-FromPlacer = Joined | Vacancies | Hired | Declined | Failure
+ToPlacer = ListFreeSlots | Acquire | AgentConfig | Release
+FromPlacer = Joined | FreeSlots | Acquired | Declined | Failure
 
 
 class AgentLaunch(Struct, frozen=True):
-    introduction: Introduction
+    config: AgentConfig
     ip: str
     interface: str
     public_key: bytes
@@ -88,11 +88,11 @@ class AgentLaunch(Struct, frozen=True):
 
 
 class Hello(Struct, frozen=True, tag=True):
-    door: Address  # to knock at
+    probe_address: Address
 
 
-class Look(Struct, frozen=True, tag=True):
-    """Sent in each tick, and answered at once by a Sight. The two are the heartbeats."""
+class Poll(Struct, frozen=True, tag=True):
+    """Sent every tick, and answered at once with a HostSnapshot. The two are the heartbeats."""
 
     tick: int
 
@@ -113,7 +113,7 @@ class HostSnapshot(Struct, frozen=True, tag=True):
 class Inspect(Struct, frozen=True, tag=True):
     number: int
     may_wake: bool
-    doors: dict[int, Address]  # of other hosts
+    probe_addresses: dict[int, Address]  # of other hosts
 
 
 class Inspected(Struct, frozen=True, tag=True):
@@ -124,7 +124,7 @@ class Inspected(Struct, frozen=True, tag=True):
 
 
 class Prepare(Struct, frozen=True, tag=True):
-    """Answered by Prepared. If it equals the last, the fork server stays."""
+    """Answered by Prepared. If it equals the previous one, the fork server is kept."""
 
     config: EngineConfig
     spec: ModelSpec
@@ -144,30 +144,30 @@ class Started(Struct, frozen=True, tag=True):
     rendezvous: Address
 
 
-class Store(Struct, frozen=True, tag=True):
-    """A piece of the client's file of adapters."""
+class PutAdapter(Struct, frozen=True, tag=True):
+    """A chunk of the client's adapter file."""
 
     position: int
     data: bytes
-    forgotten: list[tuple[int, int]]  # the offset and length of each that may go
+    evicted: list[tuple[int, int]]  # the offset and length of each adapter to drop
 
 
-class StoreTokenizer(Struct, frozen=True, tag=True):
-    """The next piece of the client's tokenizer."""
+class PutTokenizer(Struct, frozen=True, tag=True):
+    """The next chunk of the client's tokenizer."""
 
     data: bytes
     is_last: bool
 
 
 class Stored(Struct, frozen=True, tag=True):
-    pass
+    """Acknowledges a chunk."""
 
 
-class Dismissed(Struct, frozen=True, tag=True):
-    pass
+class Shutdown(Struct, frozen=True, tag=True):
+    """Tells an agent to exit."""
 
 
-Order = Prepare | Start | Store | StoreTokenizer  # one at a time, each answered by its Receipt or by a Failure
-Receipt = Prepared | Started | Stored
-ToAgent = Order | Look | Inspect | Dismissed
-FromAgent = tuple[int, Receipt | Hello | HostSnapshot | Inspected | Notice | Failure]
+Command = Prepare | Start | PutAdapter | PutTokenizer  # one at a time, each answered by an Ack or a Failure
+Ack = Prepared | Started | Stored
+ToAgent = Command | Poll | Inspect | Shutdown
+FromAgent = tuple[int, Ack | Hello | HostSnapshot | Inspected | Notice | Failure]

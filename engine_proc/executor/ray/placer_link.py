@@ -1,9 +1,9 @@
-"""The engine's end of its connection to one placer."""
+"""The engine's connection to the placer process."""
 
 import contextlib
 from collections.abc import Callable
 
-from engine_proc.executor.ray.messages import Declined, FromPlacer, Hired, Joined, PlacerLaunch, ToPlacer, Vacancies
+from engine_proc.executor.ray.messages import Acquired, Declined, FreeSlots, FromPlacer, Joined, PlacerLaunch, ToPlacer
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Failure
 from engine_wire.messages.launch import EngineLaunch
@@ -16,9 +16,9 @@ _JOIN_TIMEOUT_S = 60.0
 
 class PlacerLink:
     def __init__(
-        self, reactor: Reactor, launch: EngineLaunch, receive: Callable[[Vacancies | Hired | Declined], None]
+        self, reactor: Reactor, launch: EngineLaunch, receive: Callable[[FreeSlots | Acquired | Declined], None]
     ) -> None:
-        """Start it, and wait until it has joined the cluster."""
+        """Start the placer, and wait until it has joined the cluster."""
         self._reactor = reactor
         self._receive = receive
         self._channel: Listener[ToPlacer, FromPlacer] = Listener(FromPlacer)
@@ -42,7 +42,7 @@ class PlacerLink:
 
     def send(self, message: ToPlacer) -> None:
         if not self.has_ended:
-            with contextlib.suppress(PeerGoneError):  # whoever waits for an answer finds that it has ended
+            with contextlib.suppress(PeerGoneError):  # whoever waits for a reply will see `has_ended`
                 self._channel.send(self._peer, message)
 
     def close(self) -> None:

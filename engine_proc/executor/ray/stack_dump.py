@@ -1,4 +1,4 @@
-"""Asking every host for the stacks of its ranks. For an incident, each also tries its links to the others."""
+"""Collects the ranks' stacks from every host. For an incident, each host also probes its links to the others."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,39 +8,37 @@ from engine_proc.executor.ray.host import Host
 from engine_wire.transport.reactor import Reactor
 
 
-class Inquiry:
+class RemoteStackDump:
     def __init__(self, reactor: Reactor, ranks: Mapping[Host, Collection[int]], *, is_for_incident: bool) -> None:
         self.stacks = {rank: "No stack: its host does not answer." for each in ranks.values() for rank in each}
         self.flight_records: dict[int, Any] = {}
         self._reactor = reactor
         self._ranks = ranks
         living = [host for host in ranks if not host.loss]
-        doors = {host.number: host.door for host in living if host.door and is_for_incident}
-        self._answers = {host: host.inspect(doors, may_wake=is_for_incident) for host in living}
+        probe_addresses = {host.number: host.probe_address for host in living if host.probe_address and is_for_incident}
+        self._futures = {host: host.inspect(probe_addresses, may_wake=is_for_incident) for host in living}
 
     def is_done(self) -> bool:
-        if not all(answer.done() or host.loss for host, answer in self._answers.items()):
+        if not all(future.done() or host.loss for host, future in self._futures.items()):
             return False
-        answers = {host: answer.result() for host, answer in self._answers.items() if answer.done()}
-        self._answers = {}
-        for answer in answers.values():
-            self.stacks |= answer.stacks
-            self.flight_records |= answer.flight_records
-        living = [host for host in answers if not host.loss]
-        self._cut([(a, b) for a in living for b in living if b.number in answers[a].unreachable])
+        replies = {host: future.result() for host, future in self._futures.items() if future.done()}
+        self._futures = {}
+        for reply in replies.values():
+            self.stacks |= reply.stacks
+            self.flight_records |= reply.flight_records
+        living = [host for host in replies if not host.loss]
+        self._drop_hosts([(a, b) for a in living for b in living if b.number in replies[a].unreachable])
         return True
 
     def wait(self) -> dict[int, str]:
         self._reactor.run_until(self.is_done)
         return self.stacks
 
-    def _cut(self, broken_links: list[tuple[Host, Host]]) -> None:
-        """Give up hosts until all that are left reach each other."""
+    def _drop_hosts(self, broken_links: list[tuple[Host, Host]]) -> None:
+        """Mark hosts as lost until all the remaining ones reach each other."""
         while broken_links:
             host = most_cut_off(broken_links, {each: len(ranks) for each, ranks in self._ranks.items()})
             names = dict.fromkeys(end.name for link in broken_links if host in link for end in link if end is not host)
-            account = (
-                f"The link between hosts {host.name} and {', '.join(names)} is broken, though the engine hears them."
-            )
-            host.loss = HostLoss("link", account)
+            ends = f"{host.name} and {', '.join(names)}"
+            host.loss = HostLoss("link", f"The link between hosts {ends} is broken, though the engine reaches them.")
             broken_links = [link for link in broken_links if host not in link]

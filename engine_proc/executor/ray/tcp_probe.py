@@ -1,13 +1,13 @@
-"""Opening a TCP connection, only to learn what a host's kernel makes of it.
+"""A TCP probe: a non-blocking connect that shows how a host's kernel responds.
 
-It accepts for a process that is stopped, and refuses for one that has ended. Over a broken link it says nothing.
+The kernel accepts for a stopped process and refuses for one that has exited. Over a broken link nothing comes back.
 """
 
 import errno
 import select
 import socket
 
-from engine_proc.core.faults.hosts import Reply
+from engine_proc.core.faults.hosts import ProbeResult
 from engine_wire.messages.launch import Address
 
 
@@ -24,8 +24,8 @@ class TcpProbe:
         self._poller.register(self._socket, select.POLLOUT)
 
     @property
-    def reply(self) -> Reply:
-        """So far. It never blocks."""
+    def result(self) -> ProbeResult:
+        """Return the result so far, without blocking."""
         if self._outcome == errno.EINPROGRESS and self._poller.poll(0):
             self._outcome = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         has_connected = self._outcome in (0, errno.ECONNRESET, errno.EPIPE)

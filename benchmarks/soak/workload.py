@@ -1,4 +1,4 @@
-"""The requests of a soak: a seeded mix of every feature, and some that must be refused."""
+"""The requests of a soak: a seeded mix of every feature, and some that must be rejected."""
 
 import random
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ _SHAPES: list[dict[str, Any]] = [
     {"guided_regex": "(a[bc]{2} )+"},
     {"priority": -1},
 ]
-_MISTAKES: list[dict[str, Any]] = [
+_INVALID_FIELDS: list[dict[str, Any]] = [
     {"prompt": [2**31]},
     {"prompt": []},
     {"max_tokens": 10**9},
@@ -56,14 +56,14 @@ _MISTAKES: list[dict[str, Any]] = [
 ]
 
 
-class Dish(NamedTuple):
+class Request(NamedTuple):
     path: str
     body: dict[str, Any]
 
 
-def valid(rng: random.Random, count: int, tokens: Sequence[int], models: Sequence[str], profile: str) -> list[Dish]:
-    """Prompts begin with one of a few stems, so many share a prefix. Each sampler and shape has its turn."""
-    stems, dishes = [rng.choices(tokens, k=96) for _ in range(3)], []
+def valid(rng: random.Random, count: int, tokens: Sequence[int], models: Sequence[str], profile: str) -> list[Request]:
+    """Generate valid requests that cover every sampler and shape. Many share one of a few prefixes."""
+    stems, requests = [rng.choices(tokens, k=96) for _ in range(3)], []
     has_images, can_spell_json = profile == "images", profile in ("text", "int8")
     shapes = [*_SHAPES, {"guided_json": _SCHEMA} if can_spell_json else {"guided_choice": ["ab", "ba c"]}]
     for number in range(count):
@@ -80,16 +80,16 @@ def valid(rng: random.Random, count: int, tokens: Sequence[int], models: Sequenc
         body |= {"stream": rng.random() < 0.7} | shape
         if rng.random() < (0.7 if has_images else 0.2) and "prompt_logprobs" not in shape:
             images = [data_url(picture(90, 60, rng.randrange(3))) for _ in range(rng.choice([1, 1, 2]) * has_images)]
-            dishes.append(
-                Dish(CHAT, body | {"messages": asking("a bc " * rng.randint(1, 9), *images), "logprobs": True})
+            requests.append(
+                Request(CHAT, body | {"messages": asking("a bc " * rng.randint(1, 9), *images), "logprobs": True})
             )
         else:
             prompt = rng.choice(stems)[: rng.randint(1, 96)] + rng.choices(tokens, k=rng.randrange(8))
-            dishes.append(Dish(COMPLETIONS, body | {"prompt": prompt, "logprobs": 1}))
-    return dishes
+            requests.append(Request(COMPLETIONS, body | {"prompt": prompt, "logprobs": 1}))
+    return requests
 
 
-def invalid(rng: random.Random) -> Dish:
+def invalid(rng: random.Random) -> Request:
     if rng.random() < 0.1:
-        return Dish(CHAT, {"messages": asking("a", "data:image/png;base64,AAAA")})
-    return Dish(COMPLETIONS, {"prompt": [5], "max_tokens": 1} | rng.choice(_MISTAKES))
+        return Request(CHAT, {"messages": asking("a", "data:image/png;base64,AAAA")})
+    return Request(COMPLETIONS, {"prompt": [5], "max_tokens": 1} | rng.choice(_INVALID_FIELDS))
