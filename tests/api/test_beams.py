@@ -8,8 +8,9 @@ import transformers
 
 from client import Engine, SamplingParams
 from tests.support.checkpoints import PIECES
+from tests.support.engine_checks import assert_engine_stopped
 from tests.support.parity import oracle, tiny_prompt
-from tests.support.servers import REAL_MODEL, wait_for
+from tests.support.servers import REAL_MODEL
 
 EOS = 2
 INCIDENT_2 = {"max_tokens": 9000, "temperature": 0, "n": 1, "best_of": 5, "use_beam_search": True}
@@ -24,7 +25,7 @@ def engine(tiny):
 
 def searched(model, prompt, params, eos=EOS, **settings):
     """The tokens and the score of each result."""
-    found = oracle(str(model)).generate(
+    found = oracle(model).generate(
         torch.tensor([prompt]),
         do_sample=False,
         num_beams=params.width,
@@ -82,6 +83,7 @@ def test_a_stop_string_ends_a_beam_and_is_left_out_of_its_text(engine, tiny):
     assert num_stopped > 4
 
 
+@pytest.mark.slow
 def test_the_real_model_finds_what_transformers_finds():
     params = SamplingParams(n=2, best_of=3, use_beam_search=True, max_tokens=8, logprobs=0)
     with Engine(REAL_MODEL, dtype="float32") as engine:
@@ -122,7 +124,7 @@ def test_incident_2_a_search_that_is_aborted_at_any_step_frees_each_block_once(e
             pass
         stream.abort()
         reasons.append(list(stream)[-1].finish_reason)
-        wait_for(is_idle)
+        assert_engine_stopped(engine)
     assert reasons.count("abort") >= (40 if extra else 1)
     assert (
         engine.generate(tiny_prompt(9), SamplingParams(**INCIDENT_2 | {"max_tokens": 20}))[0].outputs == before.outputs

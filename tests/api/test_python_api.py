@@ -20,6 +20,8 @@ from client import (
 )
 from tests.support import trained
 from tests.support.checkpoints import edited_copy
+from tests.support.engine_checks import assert_engine_stopped
+from tests.support.marks import slow
 from tests.support.servers import REAL_MODEL, Launched, is_alive, wait_for
 
 CONFIG = transformers.AutoConfig.from_pretrained(REAL_MODEL)
@@ -83,7 +85,7 @@ def test_abort_ends_a_stream_and_frees_its_blocks(engine):
     engine.abort(next(stream).request_id)
     assert list(stream)[-1].finish_reason == "abort"
     engine.abort(stream.request_id)
-    wait_for(lambda: is_idle(engine.status()))
+    assert_engine_stopped(engine)
 
 
 def test_leaving_a_stream_aborts_it(engine):
@@ -194,7 +196,7 @@ def test_an_engine_that_is_dropped_ends(tiny):
     wait_for(lambda: not any(map(is_alive, pids)))
 
 
-@pytest.mark.parametrize("is_closed", [True, False])
+@pytest.mark.parametrize("is_closed", [True, *slow(False)])
 def test_the_grammar_checker_ends_with_its_engine(tiny, is_closed):
     before, engine = set(psutil.Process().children()), Engine(tiny)
     engine.generate("a", SamplingParams(guided_regex="ab"))
@@ -228,6 +230,7 @@ def test_fault_injection_is_off_by_default(engine):
         engine.inject_fault("crash")
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_no_close_and_may_hold_the_gil(tiny):
     script = f"""
 import ctypes, os, signal, sys

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from client import AsyncEngine, Engine, InvalidRequestError, SamplingParams
 from client.inputs.capacity import Capacity
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engine_checks import check_copies_and_swaps, check_scores_and_samplers
+from tests.support.engine_checks import assert_engine_stopped, check_copies_and_swaps, check_scores_and_samplers
+from tests.support.marks import slow
 from tests.support.parity import largest_error, outputs_of, sampled, tiny_prompt
 from tests.support.servers import wait_for
 
@@ -84,11 +85,16 @@ def test_best_of_returns_the_choices_with_the_highest_logprob_per_token(engine):
 
 @pytest.mark.parametrize("params", [{"n": 3}, {"n": 2, "best_of": 3}, {"n": 2, "use_beam_search": True}])
 def test_an_abort_ends_every_choice_once(engine, params):
-    stream = engine.stream([5], SamplingParams(max_tokens=9000, ignore_eos=True, **params))
+    """The client writes the endings itself, so only the engine's steps and blocks show that it has stopped."""
+    first_step = engine.status()["step"]
+    stream = engine.stream([5], SamplingParams(max_tokens=60_000, ignore_eos=True, **params))
+    wait_for(lambda: engine.status()["step"] > first_step + 3)
+    assert engine.status()["kv"]["used_blocks"] > 0
     stream.abort()
     assert [(delta.index, delta.finish_reason) for delta in stream if delta.finish_reason] == [
         (index, "abort") for index in range(params["n"])
     ]
+    assert_engine_stopped(engine)
 
 
 def test_incident_1_a_fork_of_more_blocks_than_python_can_recurse(tmp_path):
@@ -108,8 +114,7 @@ def test_incident_1_a_fork_of_more_blocks_than_python_can_recurse(tmp_path):
 @pytest.mark.parametrize(
     ("options", "has_swaps", "has_recomputes"),
     [
-        ({}, False, True),
-        ({"preemption_mode": "swap", "enable_prefix_caching": False}, True, False),
+        *slow(({}, False, True), ({"preemption_mode": "swap", "enable_prefix_caching": False}, True, False)),
         ({"preemption_mode": "swap", "swap_space": 150 * 1152 / 2**30}, True, True),  # 150 blocks
     ],
     ids=["recompute", "swap", "swap that fills up"],
@@ -121,7 +126,7 @@ def test_preemption_changes_nothing(tiny, undisturbed, options, has_swaps, has_r
     assert (counts["swaps"] > 0, counts["preemptions"] > counts["swaps"]) == (has_swaps, has_recomputes)
 
 
-@pytest.mark.parametrize("victim", ["rank", "engine"])
+@pytest.mark.parametrize("victim", ["engine", *slow("rank")])
 def test_choices_beams_and_swapped_requests_come_through_a_kill_unchanged(tiny, undisturbed, victim):
     with Engine(tiny, tp=2, preemption_mode="swap", **CRAMPED) as engine, ThreadPoolExecutor(1) as pool:
         results = pool.submit(engine.generate, PROMPTS, MIXED)
@@ -133,7 +138,7 @@ def test_choices_beams_and_swapped_requests_come_through_a_kill_unchanged(tiny, 
         assert incident["step"] < engine.status()["step"]
 
 
-@pytest.mark.parametrize("kernels", ["reference", pytest.param("triton", marks=pytest.mark.emulated)])
+@pytest.mark.parametrize("kernels", ["reference", *slow("triton")])
 def test_the_torch_back_ends_copy_and_swap_blocks_and_score_prompts(tmp_path, kernels):
     model = write_checkpoint(tmp_path, num_hidden_layers=2, num_key_value_heads=1, num_attention_heads=2)
     options = {"block_size": 2, "num_kv_blocks": 8, "max_num_seqs": 3, "max_num_batched_tokens": 8}

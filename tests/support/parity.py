@@ -12,8 +12,13 @@ from client import SamplingParams
 STORY = "The lighthouse keeper climbed the stairs, lit the lamp and looked out over the harbour. " * 2
 
 
-@functools.cache
 def oracle(model, adapter=None):
+    """Return the model as transformers runs it in float32. A test process loads each one once."""
+    return _load(str(model), adapter)
+
+
+@functools.cache
+def _load(model, adapter):
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     return pytest.importorskip("peft").PeftModel.from_pretrained(base, adapter) if adapter else base
 
@@ -29,7 +34,7 @@ def sampled(seed, max_tokens):
 def largest_error(model, result, adapter=None):
     token_ids = result.prompt_token_ids + result.outputs[0].token_ids
     with torch.no_grad():
-        return error_against(oracle(str(model), adapter)(torch.tensor([token_ids])).logits[0].log_softmax(-1), result)
+        return error_against(oracle(model, adapter)(torch.tensor([token_ids])).logits[0].log_softmax(-1), result)
 
 
 def error_against(logprobs, result):
