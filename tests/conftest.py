@@ -1,20 +1,22 @@
-import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from engine_wire.system.processes import importing
+
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="use the GPU, for tests/gpu and tests/test_triton_*.py")
+    parser.addoption("--gpu", action="store_true", help="use the GPU, for tests/gpu and tests/kernels/test_triton_*.py")
 
 
 def pytest_configure(config):
-    """Before any kernel is defined, which is when Triton chooses between its compiler and its interpreter."""
+    """Set the environment before any kernel is defined, which is when Triton picks its compiler or its interpreter."""
     for variable in ("LOCKSTEP_API_KEY", "VLLM_API_KEY"):
         os.environ.pop(variable, None)
     os.environ["OMP_NUM_THREADS"] = "1"  # the oracles' threads would spin for cores that other tests hold
@@ -22,8 +24,22 @@ def pytest_configure(config):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection walks through torch and transformers
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():  # or the garbage collector walks through torch and transformers again and again
+        return (yield)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Give a worker a whole file, or all of tests/api, so that each shared server starts once in a run."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduler(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return "tests/api" if nodeid.startswith("tests/api/") else super()._split_scope(nodeid)
+
+    return Scheduler(config, log)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,22 +1,26 @@
 #!/usr/bin/env bash
-# Set up .venv if needed, then lint, check types and test. Arguments go to pytest, except a leading --all.
-# That adds the tests that emulate other hardware, and a minute of the soak.
+# Set up .venv if needed, then lint, check types and run the quick tests.
+# A leading --all adds the tests marked slow and a minute of the soak. Other arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
-selection="not emulated"
+selection="not slow and not emulated"
 if [[ ${1:-} == --all ]]; then
     selection=""
     shift
 fi
 scripts/setup.sh dev
+SECONDS=0
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy
 .venv/bin/lint-imports
-# The tests start hundreds of processes, which would each compile the source under PYTHONDONTWRITEBYTECODE.
-.venv/bin/python -m compileall -q client engine_proc engine_wire launcher workers
-# Three, even on two cores: many tests mostly wait for a timeout.
-.venv/bin/pytest --numprocesses 3 --dist loadfile -m "$selection" "$@"
+# Without bytecode, each of the hundreds of processes that the tests start would compile the source again.
+unset PYTHONDONTWRITEBYTECODE
+# Three workers, even on two cores: many tests mostly wait for a timeout.
+.venv/bin/pytest --numprocesses 3 --durations 10 -m "$selection" "$@"
 if [[ -z $selection ]]; then
     .venv/bin/python -m benchmarks.soak --minutes 1 --profile tiny
+    echo "The full run took $SECONDS s."
+else
+    echo "The quick run took $SECONDS s. Its budget is 300 s on two idle cores; see CONTRIBUTING.md."
 fi

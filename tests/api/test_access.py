@@ -12,6 +12,7 @@ from client import AsyncEngine
 from client.http.app import create_app
 from client.http.config import ServerConfig
 from client.http.tenants import tenant_of
+from tests.support.marks import slow
 from tests.support.parity import tiny_prompt
 from tests.support.servers import CHAT, COMPLETIONS, Server, wait_for
 
@@ -170,13 +171,14 @@ def test_when_the_host_is_checked(options, address, host, status):
     assert status_with(options, address, host=host) == status
 
 
+@pytest.mark.slow
 def test_allowed_hosts_takes_words_json_and_repeats(tiny):
     flags = ["--allowed-hosts", "a.example", "B.example:8443", "--allowed-hosts", '["c.example"]']
     with Server(tiny, *flags) as server:
         assert [server.exchange("GET", "/live", host=f"{name}.example").status for name in "abcd"] == [200] * 3 + [403]
 
 
-@pytest.mark.parametrize("host", ["https://llm.example", "a.example,b.example", ""])
+@pytest.mark.parametrize("host", ["https://llm.example", *slow("a.example,b.example", "")])
 def test_an_allowed_host_that_could_never_match_stops_the_start(tiny, host):
     with Server(tiny, "--allowed-hosts", host) as server:
         assert server.finish() == 1

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-import transformers
 
 from tests.support import trained
+from tests.support.parity import oracle
 from tests.support.servers import CHAT, COMPLETIONS, REAL_MODEL, Server
 
 TEXT = "The ferry left the harbour at dawn, and 漢字 was painted on its side. " * 7  # two steps, and several slices
@@ -13,9 +13,8 @@ TEXT = "The ferry left the harbour at dawn, and 漢字 was painted on its side. 
 @pytest.fixture(scope="module")
 def reference():
     token_ids = trained.tokenizer().encode(TEXT)
-    model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     with torch.no_grad():
-        return token_ids, model(torch.tensor([token_ids])).logits[0].log_softmax(-1)
+        return token_ids, oracle(REAL_MODEL)(torch.tensor([token_ids])).logits[0].log_softmax(-1)
 
 
 @pytest.fixture
@@ -69,7 +68,8 @@ def test_an_echo_streams_as_it_comes_whole(server):
     assert whole["logprobs"]["text_offset"][: len(spans) + 1] == [0, *(end for _, end in spans)]
 
 
-def test_prompt_logprobs_give_ranks_in_vllms_shape(server, float32_server, reference):
+@pytest.mark.slow
+def test_prompt_logprobs_give_ranks_in_vllms_shape(float32_server, reference):
     token_ids, expected = reference
     [choice] = float32_server.post(COMPLETIONS, prompt=token_ids[:6], prompt_logprobs=2, max_tokens=1)["choices"]
     nothing, *positions = choice["prompt_logprobs"]
@@ -79,5 +79,7 @@ def test_prompt_logprobs_give_ranks_in_vllms_shape(server, float32_server, refer
         assert found[str(token_id)]["rank"] == pytest.approx(1 + (logprobs > logprobs[token_id]).sum().item(), rel=0.02)
     assert positions[0][str(token_ids[1])]["decoded_token"] == trained.tokenizer().decode([token_ids[1]])
 
+
+def test_a_chat_has_prompt_logprobs_too(server):
     reply = server.post(CHAT, messages=[{"role": "user", "content": "Hi"}], prompt_logprobs=0, max_tokens=0)
     assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]

@@ -12,13 +12,14 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import edited_copy
+from tests.support.marks import slow
 from tests.support.servers import Server, sabotaged, wait_for
 from tests.support.streams import Story, unharmed_streams, verdicts
 
 FLAGS = ("--enable-fault-injection", "--hang-timeout", 1)
 
 
-@pytest.fixture(scope="module", params=["shm", "gloo"])
+@pytest.fixture(scope="module", params=["shm", *slow("gloo")])
 def server(request, tiny):
     with Server(tiny, "--tp", 3, "--collectives", request.param, *FLAGS) as server:
         yield server.ready()
@@ -68,6 +69,7 @@ def test_a_rank_that_misbehaves_is_named_with_its_stack(server, fault, kind, wor
         assert has_records[:2] == ([True, True] if incident["config"]["collectives"] == "gloo" else [])
 
 
+@pytest.mark.parametrize("server", ["shm", "gloo"], indirect=True)  # the quick run's one recovery over gloo
 def test_several_culprits_are_named_at_once(server):
     with unharmed_streams(server) as incidents:
         for rank in (0, 2):
@@ -133,6 +135,7 @@ def test_one_rank_of_four_never_enters_the_step(tiny):
         assert server.log.index("Rank 3:\n    _strike") < server.log.index("Ranks 0, 1, 2:\n")
 
 
+@pytest.mark.slow
 def test_without_ptrace_or_checkpoint_ranks_still_give_stacks_and_come_back(tiny, tmp_path):
     (tmp_path / "py-spy").write_text("#!/bin/sh\necho Permission Denied; exit 1\n")
     (tmp_path / "py-spy").chmod(0o755)
@@ -150,6 +153,7 @@ def test_without_ptrace_or_checkpoint_ranks_still_give_stacks_and_come_back(tiny
         assert "in _serve\n" in stopped[0]["stacks"]["0"]
 
 
+@pytest.mark.slow
 def test_ranks_whose_cache_dies_with_them_recompute_it(tiny):
     with Server(tiny, "--kernels", "reference", *FLAGS) as server:
         story = Story(server.ready(), 1, temperature=0).goes_on()
@@ -185,7 +189,7 @@ def test_a_rank_that_cannot_be_brought_back_is_done_without(tiny):
         server.assert_idle()
 
 
-@pytest.mark.parametrize("fault", ["crash", "nan"])
+@pytest.mark.parametrize("fault", ["crash", *slow("nan")])
 def test_a_rank_that_fails_whatever_it_runs_ends_the_server_and_blames_no_request(tiny, fault):
     with Server(tiny, "--tp", 2, *FLAGS) as server:
         for _ in range(10):
@@ -202,6 +206,7 @@ def test_a_rank_that_fails_whatever_it_runs_ends_the_server_and_blames_no_reques
         assert (server.folder / f"lockstep/incidents/{error['incident']}.json").exists()
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_sample_is_named_and_blames_no_request(tiny):
     with Server(tiny, "--tp", 2, env=sabotaged("sampler:raise_error:1")) as server:
         status, answer = server.ready().request("POST", "/v1/completions", {"prompt": ["a", "b"], "ignore_eos": True})
@@ -229,6 +234,7 @@ def test_a_lost_engine_is_replaced(tiny):
         assert "Cannot write incident" in server.log
 
 
+@pytest.mark.slow
 def test_an_engine_lost_in_a_recovery_and_out_of_descriptors_is_replaced_and_every_incident_ends(tiny):
     with Server(tiny, "--tp", 2, *FLAGS) as server:
         launcher, engine_pid = psutil.Process(server.ready().process.pid), server.status()["engine"]["pid"]
@@ -247,7 +253,7 @@ def test_an_engine_lost_in_a_recovery_and_out_of_descriptors_is_replaced_and_eve
         assert all(incident["summary"].endswith("1 request continued.") for incident in incidents)
 
 
-@pytest.mark.parametrize("lost", ["engine", "rank"])
+@pytest.mark.parametrize("lost", ["engine", *slow("rank")])
 def test_weights_that_have_changed_are_not_reloaded_though_size_and_mtime_are_the_same(tiny, tmp_path, lost):
     """The reference kernels read the checkpoint for every new rank."""
     path, flags = tmp_path / "model/model.safetensors", ["--kernels", "reference"] * (lost == "rank")
@@ -264,6 +270,7 @@ def test_weights_that_have_changed_are_not_reloaded_though_size_and_mtime_are_th
         assert "have changed on disk" in story.errors[0]["message"]
 
 
+@pytest.mark.slow
 def test_a_new_engine_needs_only_the_same_weights_and_no_other_file(tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "model")
     with Server(model) as server:
@@ -277,6 +284,7 @@ def test_a_new_engine_needs_only_the_same_weights_and_no_other_file(tiny, tmp_pa
         assert server.post("/v1/completions", prompt="a", guided_choice=["cc"])["choices"][0]["text"] == "cc"
 
 
+@pytest.mark.slow
 def test_an_engine_that_spins_is_replaced(tiny):
     with Server(tiny, env=sabotaged("engine:spin_holding_the_gil")) as server:
         assert server.ready().request("POST", "/v1/completions", {"prompt": "a"})[0] == 200
@@ -285,6 +293,7 @@ def test_an_engine_that_spins_is_replaced(tiny):
         assert "It is in `" in incident["summary"]
 
 
+@pytest.mark.slow
 def test_engines_that_fail_whatever_they_run_end_the_server(tiny):
     with Server(tiny, "--drain-timeout", 200) as server:
         story = Story(server.ready(), 0).goes_on()
@@ -314,6 +323,7 @@ def test_slow_is_not_stuck_and_a_straggler_is_reported_once(tiny):
         assert server.status()["epoch"] == 0
 
 
+@pytest.mark.slow
 def test_a_request_that_needs_the_longer_timeout_keeps_it(tiny, tmp_path):
     with Server(edited_copy(tiny, tmp_path, num_hidden_layers=1), *FLAGS) as server:
         server.ready().inject(kind="slow", seconds=1.5, token=9)
@@ -321,6 +331,7 @@ def test_a_request_that_needs_the_longer_timeout_keeps_it(tiny, tmp_path):
         assert verdicts(server.incidents()) == [("rank_hung", [0])]
 
 
+@pytest.mark.slow
 def test_pausing_the_whole_server_is_no_fault(tiny):
     with Server(tiny, "--tp", 2) as server:
         stream = server.ready().endless_stream()

@@ -16,6 +16,7 @@ from engine_wire.options.config import EngineConfig
 from engine_wire.transport.reactor import Reactor
 from tests.support import trained
 from tests.support.checkpoints import edited_copy
+from tests.support.marks import slow
 from tests.support.servers import REAL_MODEL, Launched, Server, sabotaged, wait_for
 
 
@@ -32,17 +33,19 @@ def assert_one_clear_error(run, *words):
     ("settings", "flags", "words"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, [], ["GPT2LMHeadModel", "LlamaForCausalLM"]),
-        ({"quantization_config": {"quant_method": "awq"}}, [], ["quantization_config", "awq"]),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, [], ["dynamic"]),
-        ({"hidden_size": "wide"}, [], ["hidden_size"]),
-        ({"intermediate_size": 78}, ["--tp", 2], ["gate_proj", "[77, 54]", "[78, 54]"]),
         ({"intermediate_size": 2**30, "num_hidden_layers": 1000}, [], ["Too little memory", "GiB"]),
-        ({}, ["--num-kv-blocks", 2**31 - 1], ["Too little memory", "--num-kv-blocks"]),
-        ({}, ["--tp", 7], ["--tp 7", "6 query heads"]),
-        ({}, ["--tp", 0], ["--tp", ">= 1"]),
-        ({}, ["--max-model-len", 70_000], ["--max-model-len", "65536"]),
-        ({}, ["--device", "cuda"], ["GPU", "--device cpu"]),
-        ({}, ["--device", "cpu", "--collectives", "nccl"], ["conflict"]),
+        *slow(
+            ({"quantization_config": {"quant_method": "awq"}}, [], ["quantization_config", "awq"]),
+            ({"rope_parameters": {"rope_type": "dynamic"}}, [], ["dynamic"]),
+            ({"hidden_size": "wide"}, [], ["hidden_size"]),
+            ({"intermediate_size": 78}, ["--tp", 2], ["gate_proj", "[77, 54]", "[78, 54]"]),
+            ({}, ["--num-kv-blocks", 2**31 - 1], ["Too little memory", "--num-kv-blocks"]),
+            ({}, ["--tp", 7], ["--tp 7", "6 query heads"]),
+            ({}, ["--tp", 0], ["--tp", ">= 1"]),
+            ({}, ["--max-model-len", 70_000], ["--max-model-len", "65536"]),
+            ({}, ["--device", "cuda"], ["GPU", "--device cpu"]),
+            ({}, ["--device", "cpu", "--collectives", "nccl"], ["conflict"]),
+        ),
     ],
 )
 def test_what_cannot_be_served_is_refused(tiny, tmp_path, settings, flags, words):
@@ -50,7 +53,7 @@ def test_what_cannot_be_served_is_refused(tiny, tmp_path, settings, flags, words
         assert_one_clear_error(server, *words)
 
 
-@pytest.mark.parametrize("name", ["nobody/no-such-model", "not a name", "./no/such/folder"])
+@pytest.mark.parametrize("name", ["nobody/no-such-model", *slow("not a name", "./no/such/folder")])
 def test_a_wrong_model_name_is_refused(name):
     with Server(name, env={"HF_HUB_OFFLINE": "1"}) as server:
         assert_one_clear_error(server, name, "not a folder")
@@ -65,12 +68,14 @@ def drop_a_tensor(path):
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [
-        ("model.safetensors", Path.unlink, "has no model.safetensors"),
-        ("model.safetensors", lambda path: os.truncate(path, 9000), "model.safetensors"),
         ("model.safetensors", drop_a_tensor, "model.norm.weight"),
-        ("tokenizer.json", Path.unlink, "has no tokenizer.json"),
-        ("tokenizer.json", lambda path: path.write_text("{"), "tokenizer"),
-        ("config.json", lambda path: path.write_text("{"), "config.json"),
+        *slow(
+            ("model.safetensors", Path.unlink, "has no model.safetensors"),
+            ("model.safetensors", lambda path: os.truncate(path, 9000), "model.safetensors"),
+            ("tokenizer.json", Path.unlink, "has no tokenizer.json"),
+            ("tokenizer.json", lambda path: path.write_text("{"), "tokenizer"),
+            ("config.json", lambda path: path.write_text("{"), "config.json"),
+        ),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(tiny, tmp_path, name, damage, words):
@@ -90,10 +95,12 @@ def test_a_port_in_use_is_refused_before_the_model_is_looked_for():
     ("name", "number", "words"),
     [
         ("lockstep-rank1", signal.SIGKILL, "was killed by SIGKILL while"),
-        ("lockstep-rank1", signal.SIGSTOP, "is stopped while"),
-        ("lockstep-forks", signal.SIGKILL, "was killed by SIGKILL. Starting another"),
-        ("lockstep-forks", signal.SIGSTOP, "is stopped. Starting another"),
-        ("lockstep-engine", signal.SIGSTOP, "is stopped, and has sent no heartbeat"),
+        *slow(
+            ("lockstep-rank1", signal.SIGSTOP, "is stopped while"),
+            ("lockstep-forks", signal.SIGKILL, "was killed by SIGKILL. Starting another"),
+            ("lockstep-forks", signal.SIGSTOP, "is stopped. Starting another"),
+            ("lockstep-engine", signal.SIGSTOP, "is stopped, and has sent no heartbeat"),
+        ),
     ],
 )
 def test_a_process_lost_at_start_up_is_named_and_replaced(tiny, name, number, words):
@@ -104,6 +111,7 @@ def test_a_process_lost_at_start_up_is_named_and_replaced(tiny, name, number, wo
         assert words in server.log + "".join(incident["summary"] for incident in server.incidents())
 
 
+@pytest.mark.slow
 def test_a_rank_that_keeps_hanging_at_start_up_is_named_and_the_probes_answer_meanwhile(tiny):
     with Server(tiny, "--tp", 2, "--hang-timeout", 0.5, env=sabotaged("load:sleep_for_ever:1")) as server:
         server.named("lockstep-rank1")
@@ -113,6 +121,7 @@ def test_a_rank_that_keeps_hanging_at_start_up_is_named_and_the_probes_answer_me
         assert "Loading weights: layer 1 of 3" in server.log
 
 
+@pytest.mark.slow
 def test_a_drain_answers_a_request_whose_body_was_still_arriving(tiny):
     body = json.dumps({"prompt": "a", "max_tokens": 3, "ignore_eos": True}).encode()
     head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
@@ -130,6 +139,7 @@ def test_a_drain_answers_a_request_whose_body_was_still_arriving(tiny):
         assert server.finish(20) == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_start_up_exits_quietly(tiny):
     with Server(tiny, "--tp", 2, env=sabotaged("load:sleep_for_ever:1")) as server:
         server.named("lockstep-rank1")
@@ -138,7 +148,7 @@ def test_ctrl_c_at_start_up_exits_quietly(tiny):
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGTERM, *slow(signal.SIGINT)])
 def test_a_signal_to_the_whole_group_lets_requests_finish(tiny, number):
     with Server(tiny, "--drain-timeout", 200, "--enable-fault-injection") as server:
         server.ready().inject(kind="slow", seconds=0.2, token=1)
@@ -154,6 +164,7 @@ def test_a_signal_to_the_whole_group_lets_requests_finish(tiny, number):
 
 
 @pytest.mark.parametrize(("drain_timeout", "num_signals"), [(0.5, 1), (200, 2)])
+@pytest.mark.slow
 def test_the_drain_ends_at_its_timeout_or_at_a_second_signal(tiny, drain_timeout, num_signals):
     with Server(tiny, "--drain-timeout", drain_timeout) as server:
         stream = server.ready().endless_stream()
@@ -165,7 +176,7 @@ def test_the_drain_ends_at_its_timeout_or_at_a_second_signal(tiny, drain_timeout
         assert server.finish(20) == 0
 
 
-@pytest.mark.parametrize("collectives", ["shm", "gloo"])
+@pytest.mark.parametrize("collectives", ["shm", *slow("gloo")])
 def test_nothing_outlives_sigkill(tiny, tmp_path, collectives):
     shared_before = set(os.listdir("/dev/shm"))
     with Server(tiny, "--tp", 2, "--collectives", collectives, env={"TMPDIR": str(tmp_path)}) as server:
@@ -192,6 +203,7 @@ def test_generate_streams_one_turn_from_a_folder_of_shadowing_names(tmp_path):
         assert run.out == trained.chat([{"role": "user", "content": question}]).text + "\n"
 
 
+@pytest.mark.slow
 def test_a_driver_without_usable_gpus_leaves_the_cpu(monkeypatch):
     monkeypatch.setattr(device, "has_gpu_driver", lambda: True)
     assert device.choose_device(EngineConfig(), Reactor()) == "cpu"

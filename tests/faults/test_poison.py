@@ -3,6 +3,7 @@
 import openai
 import pytest
 
+from tests.support.marks import slow
 from tests.support.servers import Server, sabotaged
 from tests.support.streams import Story, unharmed_streams, verdicts
 
@@ -25,11 +26,10 @@ def no_rules_left(server):
 @pytest.mark.parametrize(
     ("fault", "kinds"),
     [
-        ("raise", ["rank_error"] * 3),
         ("nan", []),
         ("crash", ["rank_dead"] * 3),
-        ("hang", ["rank_hung"] * 3),
         ("engine_raise", ["engine_dead"] * 3),
+        *slow(("raise", ["rank_error"] * 3), ("hang", ["rank_hung"] * 3)),
     ],
 )
 def test_a_poison_request_fails_alone_and_is_then_refused_at_once(server, fault, kinds):

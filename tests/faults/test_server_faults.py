@@ -14,6 +14,7 @@ from client.telemetry.log import MAX_QUEUED_RECORDS, log, log_queue
 from engine_wire.faults.incidents import Incident
 from engine_wire.messages.client_messages import Request
 from tests.support.checkpoints import edited_copy
+from tests.support.marks import slow
 from tests.support.servers import CHAT, COMPLETIONS, Server, sabotaged, wait_for
 
 END_OF_TURN, POISON = 2, 17
@@ -34,7 +35,7 @@ def incident_of(kind="bad_request"):
 
 
 @pytest.mark.parametrize(
-    ("fault", "code"), [("crash", "rank_dead"), ("nan", "rank_error"), ("engine_raise", "engine_dead")]
+    ("fault", "code"), [("crash", "rank_dead"), *slow(("nan", "rank_error"), ("engine_raise", "engine_dead"))]
 )
 def test_a_fault_in_a_token_of_the_chat_template_is_the_servers(chatty, fault, code):
     with Server(chatty, "--enable-fault-injection") as server:
@@ -44,6 +45,7 @@ def test_a_fault_in_a_token_of_the_chat_template_is_the_servers(chatty, fault, c
         assert "bad_request" not in server.log
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_templates_default_system_prompt_is_the_servers(tiny):
     template = "{% if messages[0].role != 'system' %}" + "a " * 25 + "</s>{% endif %}{{ messages[-1].content }}"
     with Server(tiny, "--enable-fault-injection", "--chat-template", template) as server:
@@ -52,6 +54,7 @@ def test_a_fault_in_the_templates_default_system_prompt_is_the_servers(tiny):
         assert "bad_request" not in server.log
 
 
+@pytest.mark.slow
 def test_a_fault_that_spares_short_contexts_is_the_servers(chatty):
     with Server(chatty, env=sabotaged("context:raise_error")) as server:
         assert chat(server.ready(), "a")[0] == 200
@@ -60,7 +63,7 @@ def test_a_fault_that_spares_short_contexts_is_the_servers(chatty):
         assert "bad_request" not in server.log
 
 
-@pytest.mark.parametrize("fault", ["crash", "engine_raise"])
+@pytest.mark.parametrize("fault", ["crash", *slow("engine_raise")])
 def test_convictions_are_lifted_when_a_control_fails(tiny, fault):
     with Engine(tiny, enable_fault_injection=True) as engine:
         engine.inject_fault("nan", token=POISON)
@@ -96,6 +99,7 @@ def test_requests_that_all_fail_cause_a_reload_and_are_then_tried_again(tiny):
         assert statuses == [500, 200, 200, 200], "the last conviction holds until the fault is seen to be gone"
 
 
+@pytest.mark.slow
 def test_poison_requests_do_not_end_a_server_whose_checkpoint_is_gone(tiny, tmp_path):
     with Server(model := shutil.copytree(tiny, tmp_path / "model"), "--enable-fault-injection") as server:
         body = {"prompt": "a b", "temperature": 0}
@@ -117,6 +121,7 @@ def test_the_quarantine_keeps_tenants_and_salts_apart():
 
 
 @pytest.mark.parametrize("is_search", [False, True])
+@pytest.mark.slow
 def test_a_request_that_a_new_engines_cache_cannot_hold_gets_an_error(tiny, is_search):
     flags = ("--max-model-len", 64, "--block-size", 8, "--enable-fault-injection")
     body = {"prompt": [3] * 4, "n": 8, "max_tokens": 60, "ignore_eos": True, "use_beam_search": is_search}

@@ -13,7 +13,7 @@ from benchmarks.derived import write_adapter
 from client import Engine, InvalidRequestError, SamplingParams, StartupError, UnknownModelError
 from client.outputs.streams import Stream
 from tests.support.checkpoints import edit_tensors, edited_copy
-from tests.support.parity import STORY, largest_error, oracle
+from tests.support.parity import STORY, largest_error
 from tests.support.servers import COMPLETIONS, REAL_MODEL, Server, wait_for
 from tests.support.streams import Story
 
@@ -55,12 +55,12 @@ def stored_bytes(engine):
     return 512 * os.fstat(engine._session.adapters.fd).st_blocks
 
 
+@pytest.mark.slow
 def test_the_real_model_with_an_adapter_matches_peft(tmp_path):
     folder = write_adapter(REAL_MODEL, tmp_path, 0, spread=0.04, r=16, lora_alpha=32)
     with Engine(REAL_MODEL, tp=2, enable_lora=True, lora_modules=[f"a={folder}"]) as engine:
         [result] = engine.generate(STORY, params("a"))
     assert largest_error(REAL_MODEL, result, folder) < 0.15 < largest_error(REAL_MODEL, result) / 4
-    oracle.cache_clear()
 
 
 def test_cached_prefixes_belong_to_an_adapters_weights_and_not_to_its_name(engine, folders):
@@ -123,6 +123,7 @@ def test_a_request_that_is_being_prepared_keeps_the_adapter_that_is_replaced(eng
     engine.unload_adapter("changing")
 
 
+@pytest.mark.slow
 def test_thousands_of_adapters_take_no_descriptors_and_a_trainers_notes_do_no_harm(tiny, tmp_path):
     written = write_adapter(tiny, tmp_path / "written", 0, target_modules=["model.layers.0.mlp.up_proj"])
     folder = edited_copy(written, tmp_path / ("long" * 25), CONFIG, unsloth_load_in_4bit=True)
@@ -204,6 +205,7 @@ def test_wrong_options_stop_the_start(tiny, options, words):
         Engine(tiny, **{"enable_lora": True} | options)
 
 
+@pytest.mark.slow
 def test_a_hub_id_is_looked_up_as_models_are(tiny, folders, tmp_path):
     repository, commit = tmp_path / "models--someone--adapter", "0" * 40
     shutil.copytree(folders["a"], repository / "snapshots" / commit)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,32 +9,29 @@ import torch
 from benchmarks.derived import w8a8
 from client import Engine, RequestFailedError
 from tests.support.checkpoints import edit_tensors, write_checkpoint
-from tests.support.formats import (
-    CASES,
-    EVERYTHING,
-    Built,
-    assert_matches,
-)
+from tests.support.formats import CASES, EVERYTHING, Built, assert_matches
+from tests.support.marks import slow
 from tests.support.parity import outputs_of, sampled, tiny_prompt
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_it_matches_its_library_at_each_size_and_ignores_its_batch(tmp_path, name):
-    built = Built.of(CASES[name], tmp_path)
-    prompts, params = built.requests(CASES[name].lengths, 2)
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    return CASES[request.param]
 
-    def run(tp):
-        with Engine(
-            built.served, tp=tp, max_num_batched_tokens=48, enable_prefix_caching=False, **built.options
-        ) as engine:
-            batched = engine.generate(prompts, params)
-            alone = [engine.generate(*each)[0] for each in zip(prompts[-6:], params[-6:], strict=True)]
-        assert outputs_of(batched[-6:]) == outputs_of(alone)
-        return batched
 
-    with ThreadPoolExecutor() as pool:
-        for results in pool.map(run, (1, 2, 3)):
-            assert_matches(CASES[name], built.errors_by_adapter(params, results))
+@pytest.fixture(scope="module")
+def built(case, tmp_path_factory):
+    return Built.of(case, tmp_path_factory.mktemp("case"))
+
+
+@pytest.mark.parametrize("tp", [2, *slow(1, 3)])
+def test_it_matches_its_library_at_each_size_and_ignores_its_batch(case, built, tp):
+    prompts, params = built.requests(case.lengths, 2)
+    with Engine(built.served, tp=tp, max_num_batched_tokens=48, enable_prefix_caching=False, **built.options) as engine:
+        batched = engine.generate(prompts, params)
+        alone = [engine.generate(*each)[0] for each in zip(prompts[-6:], params[-6:], strict=True)]
+    assert outputs_of(batched[-6:]) == outputs_of(alone)
+    assert_matches(case, built.errors_by_adapter(params, batched))
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +39,7 @@ def everything(tmp_path_factory):
     return Built.of(EVERYTHING, tmp_path_factory.mktemp("everything"))
 
 
+@pytest.mark.slow
 def test_the_reference_kernels_run_all_formats_at_once(everything):
     prompts, params = everything.requests(range(6, 22))
     with Engine(
@@ -51,7 +48,7 @@ def test_the_reference_kernels_run_all_formats_at_once(everything):
         assert_matches(EVERYTHING, everything.errors_by_adapter(params, engine.generate(prompts, params)))
 
 
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_the_triton_kernels_run_all_formats_at_once_in_padded_graphs(tmp_path):
     """Three rows decode in a graph for four with adapters, and the last of them in one without.
 
@@ -66,17 +63,17 @@ def test_the_triton_kernels_run_all_formats_at_once_in_padded_graphs(tmp_path):
     assert max(map(max, filter(None, errors))) < case.tolerance
 
 
-@pytest.mark.parametrize("kernels", ["numba", pytest.param("triton", marks=pytest.mark.emulated)])
+@pytest.mark.parametrize("kernels", ["numba", *slow("triton")])
 def test_a_nan_that_has_left_the_window_fails_its_request_however_it_is_chunked(tmp_path, kernels):
     model = write_checkpoint(tmp_path, family="Mistral", sliding_window=2, num_hidden_layers=1)
     edit_tensors(
         model, lambda name, each: each.index_fill(0, torch.tensor([7]), torch.nan) if "embed" in name else each
     )
     with Engine(model, kernels=kernels, max_num_seqs=2, max_model_len=16, enforce_eager=True) as engine:
-        innocent = engine.stream([3, 4, 5], sampled(0, 2))
+        neighbour = engine.stream([3, 4, 5], sampled(0, 2))
         with pytest.raises(RequestFailedError, match="not finite"):
             engine.generate([3, 7, 3, 4, 5, 6], sampled(0, 1))
-        assert len(list(innocent)) == 2
+        assert len(list(neighbour)) == 2
         assert [incident["kind"] for incident in engine.incidents()] == ["bad_request"]
 
 

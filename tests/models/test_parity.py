@@ -4,10 +4,11 @@ import pytest
 
 from client import Engine
 from tests.support.checkpoints import write_checkpoint
+from tests.support.marks import slow
 from tests.support.parity import STORY, largest_error, outputs_of, sampled, tiny_prompt
 from tests.support.servers import REAL_MODEL
 
-LAYOUTS = [(1, "shm"), *[(tp, collectives) for tp in (2, 3, 4) for collectives in ("shm", "gloo")]]
+LAYOUTS = [(4, "shm"), *slow((1, "shm"), (2, "shm"), (3, "shm"), (2, "gloo"), (3, "gloo"), (4, "gloo"))]
 
 
 @pytest.mark.parametrize(("tp", "collectives"), [*LAYOUTS, (6, "shm")])
@@ -35,11 +36,13 @@ def test_the_real_model_matches_transformers_and_ignores_its_batch(tp, collectiv
     assert batched[1].outputs == alone.outputs
 
 
+@pytest.mark.slow
 def test_the_real_model_in_float32_matches_closely():
     with Engine(REAL_MODEL, tp=4, dtype="float32") as engine:
         assert largest_error(REAL_MODEL, engine.generate(STORY * 4, sampled(1, 8))[0]) < 5e-4
 
 
+@pytest.mark.slow
 def test_chunking_blocks_threads_and_preemption_change_no_bit():
     prompts, params = [STORY, STORY[:70], "Once"], [sampled(seed, 24) for seed in range(3)]
     answers, preemptions = [], []
@@ -56,13 +59,14 @@ def test_chunking_blocks_threads_and_preemption_change_no_bit():
     assert preemptions[0] == 0 < preemptions[2]
 
 
-@pytest.mark.parametrize("collectives", ["shm", "gloo"])
+@pytest.mark.parametrize("collectives", ["gloo", *slow("shm")])
 def test_the_reference_kernels_match_transformers(tiny, collectives):
     with Engine(tiny, tp=4, kernels="reference", collectives=collectives, max_num_batched_tokens=32) as engine:
         results = engine.generate([tiny_prompt(50), tiny_prompt(3)], sampled(1, 6))
     assert max(largest_error(tiny, result) for result in results) < 1e-4
 
 
+@pytest.mark.slow
 def test_without_numba_it_falls_back_and_says_so(tiny, tmp_path, monkeypatch, caplog):
     (tmp_path / "numba.py").write_text("raise ImportError('no Numba on this machine')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -73,6 +77,7 @@ def test_without_numba_it_falls_back_and_says_so(tiny, tmp_path, monkeypatch, ca
     assert "reference kernels" in caplog.text
 
 
+@pytest.mark.slow
 def test_collectives_larger_than_the_shared_buffers(tmp_path):
     model = write_checkpoint(tmp_path, vocab_size=50_001, hidden_size=300, initializer_range=0.05)
     with Engine(model, tp=3) as engine:

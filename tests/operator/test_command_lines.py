@@ -43,6 +43,7 @@ def start(folder, command_line):
     return Server(folder / "model", *command_line.format(folder).split(), "--port", 0)
 
 
+@pytest.mark.slow
 def test_the_first_forks_16000_tokens_under_an_adapter_beside_other_streams(folder):
     with start(folder, FIRST) as server:
         assert [each.id for each in server.ready().client().models.list()] == ["NAME", "a", "b"]

@@ -164,6 +164,7 @@ def test_the_key_in_the_environment_is_not_in_the_help_and_does_not_make_inciden
     assert (code, said.startswith("No incidents in")) == (0, True)
 
 
+@pytest.mark.slow
 def test_vllms_variable_guards_a_server_and_the_commands_read_it(tiny, lockstep):
     with Server(tiny, env={VLLM_KEY_VARIABLE: "sesame"}) as server:
         assert status_of(server.ready(), "/v1/models") == 401

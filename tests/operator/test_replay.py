@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.marks import slow
 from tests.support.servers import COMPLETIONS, Launched, Server, sabotaged, wait_for
 from tests.support.streams import Story
 
@@ -37,7 +38,9 @@ def caused(server, **fault):
     return incident
 
 
-@pytest.mark.parametrize("fault", [{"kind": "crash", "rank": 1}, {"kind": "engine_raise"}], ids=["rank", "engine"])
+@pytest.mark.parametrize(
+    "fault", [{"kind": "crash", "rank": 1}, *slow({"kind": "engine_raise"})], ids=["rank", "engine"]
+)
 def test_a_fault_that_came_once_does_not_repeat(server, folder, fault):
     incident = caused(server, **fault)
     files = set(folder.iterdir())
@@ -46,7 +49,7 @@ def test_a_fault_that_came_once_does_not_repeat(server, folder, fault):
     assert "The fault does not repeat" in out
 
 
-@pytest.mark.parametrize("kind", ["crash", "nan"])
+@pytest.mark.parametrize("kind", ["crash", *slow("nan")])
 def test_a_poison_request_fails_again_at_another_tp_too(server, folder, kind):
     server.inject(kind=kind, rank=1, token=POISON)
     status, answer = server.request("POST", COMPLETIONS, {"prompt": [3, 4, POISON, len(kind)]})
@@ -58,6 +61,7 @@ def test_a_poison_request_fails_again_at_another_tp_too(server, folder, kind):
     assert finding["row_errors"] if kind == "nan" else finding["new_incident"]["ranks"] == [1]
 
 
+@pytest.mark.slow
 def test_a_real_bug_repeats_at_its_own_token_and_no_longer_once_it_is_mended(tiny, tmp_path):
     bug = sabotaged("sampler:raise_error")
     with Server(tiny, "--record-prompts", "--incident-dir", tmp_path, env=bug) as server:
@@ -72,6 +76,7 @@ def test_a_real_bug_repeats_at_its_own_token_and_no_longer_once_it_is_mended(tin
 @pytest.mark.parametrize(
     ("edit", "words"), [({"token_ids": None}, "only with --record-prompts"), ({"end": 10**6}, "a row runs from")]
 )
+@pytest.mark.slow
 def test_what_cannot_be_replayed_says_why(server, folder, tmp_path, edit, words):
     incident = server.get(f"/incidents/{caused(server, kind='raise')['id']}")[1]
     incident["requests"][0] |= edit

@@ -10,6 +10,7 @@ from client.inputs.tokenizer import Tokenizer
 from client.models.config import describe_model
 from client.models.files import ModelFiles
 from engine_wire.options.config import EngineConfig
+from tests.support.parity import oracle
 from tests.support.servers import REAL_MODEL
 
 
@@ -36,8 +37,7 @@ def chat(messages, max_tokens=100):
 
 @functools.cache
 def _greedy(prompt_ids, max_tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
-    inputs = torch.tensor([prompt_ids])
+    model, inputs = oracle(REAL_MODEL), torch.tensor([prompt_ids])
     output = model.generate(inputs, attention_mask=torch.ones_like(inputs), do_sample=False, max_new_tokens=max_tokens)
     ids = output[0, len(prompt_ids) :].tolist()
     tokens = [tokenizer().decode([each]) for each in ids]

@@ -1,12 +1,11 @@
 """Both families match transformers, and no batch, chunk, block or cached prefix changes a bit."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from msgspec.structs import replace
 
 from client import Engine, SamplingParams
+from tests.support.marks import slow
 from tests.support.parity import outputs_of, sampled
 from tests.support.vision_checkpoints import FAMILIES, PLACEHOLDERS, picture, write_vision_checkpoint
 from tests.support.vision_oracle import SCENES, largest_error, logprobs_of, prompts_for
@@ -15,33 +14,29 @@ pytestmark = pytest.mark.parametrize("family", FAMILIES)
 PARAMS = [sampled(seed, 5) for seed in range(len(SCENES))]
 
 
-def test_it_matches_transformers_at_each_size_however_its_steps_are_cut(models, family):
+@pytest.mark.parametrize("tp", [2, *slow(1, 3)])
+def test_it_matches_transformers_at_each_size_however_its_steps_are_cut(models, family, tp):
     """Steps of three tokens end inside every tile of four."""
     prompts = prompts_for(family)
-
-    def run(tp):
-        with Engine(models[family], tp=tp, enable_prefix_caching=False) as engine:
-            batched = engine.generate(prompts, PARAMS)
-            alone = [engine.generate(*each)[0] for each in zip(prompts, PARAMS, strict=True)]
-        with Engine(models[family], tp=tp, max_num_batched_tokens=3, block_size=3, threads_per_rank=2) as engine:
-            chunked, cached = (engine.generate(prompts, PARAMS) for _ in range(2))
-            assert (engine.incidents(), engine.status()["kv"]["used_blocks"]) == ([], 0)
-        assert outputs_of(batched) == outputs_of(alone) == outputs_of(chunked) == outputs_of(cached)
-        assert all(each.num_cached_tokens == (len(each.prompt_token_ids) - 1) // 3 * 3 for each in cached)
-        return batched
-
-    with ThreadPoolExecutor() as pool:
-        for results in pool.map(run, (1, 2, 3)):
-            assert largest_error(models[family], prompts, results) < 1e-4
+    with Engine(models[family], tp=tp, enable_prefix_caching=False) as engine:
+        batched = engine.generate(prompts, PARAMS)
+        alone = [engine.generate(*each)[0] for each in zip(prompts, PARAMS, strict=True)]
+    with Engine(models[family], tp=tp, max_num_batched_tokens=3, block_size=3, threads_per_rank=2) as engine:
+        chunked, cached = (engine.generate(prompts, PARAMS) for _ in range(2))
+        assert (engine.incidents(), engine.status()["kv"]["used_blocks"]) == ([], 0)
+    assert outputs_of(batched) == outputs_of(alone) == outputs_of(chunked) == outputs_of(cached)
+    assert all(each.num_cached_tokens == (len(each.prompt_token_ids) - 1) // 3 * 3 for each in cached)
+    assert largest_error(models[family], prompts, batched) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_reference_kernels_match_transformers(models, family):
     prompts = prompts_for(family)
     with Engine(models[family], tp=2, kernels="reference", max_num_batched_tokens=50, block_size=3) as engine:
         assert largest_error(models[family], prompts, engine.generate(prompts, PARAMS)) < 1e-4
 
 
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_the_triton_kernels_match_transformers_in_padded_graphs(tmp_path, family):
     layers = {"num_hidden_layers": 3, "cross_attention_layers": [1]} if family == "mllama" else {"num_hidden_layers": 1}
     model = write_vision_checkpoint(tmp_path, family, num_attention_heads=2, num_key_value_heads=1, **layers)
@@ -58,6 +53,7 @@ def test_the_triton_kernels_match_transformers_in_padded_graphs(tmp_path, family
     [(torch.bfloat16, {}, 0.25), (torch.float32, {"kv_cache_dtype": "fp8", "quantization": "int8"}, 0.9)],
     ids=["bfloat16", "int8 and fp8"],
 )
+@pytest.mark.slow
 def test_narrow_formats_stay_close_and_ignore_their_batch(tmp_path, family, dtype, options, tolerance):
     model, prompts = write_vision_checkpoint(tmp_path, family, dtype), prompts_for(family)
     with Engine(model, tp=2, enable_prefix_caching=False, **options) as engine:
@@ -108,7 +104,7 @@ def test_the_tokens_of_an_earlier_prompt_may_be_sent_again_with_its_images(engin
 
 
 @pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_on_a_gpu_a_step_waits_once_compiles_nothing_and_keeps_to_its_device(models, plant, family, tp):
     plant("dry_run")
     with Engine(models[family], tp=tp, kernels="triton", max_num_seqs=8, max_num_batched_tokens=50) as engine:

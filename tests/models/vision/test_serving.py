@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from client import Engine, InvalidRequestError, QueueFullError, SamplingParams, StartupError, session
 from engine_wire.errors import ContextLengthError
 from tests.support.checkpoints import edited_copy
+from tests.support.marks import slow
 from tests.support.parity import outputs_of, sampled
 from tests.support.servers import CHAT, COMPLETIONS, Server, wait_for
 from tests.support.vision_checkpoints import FAMILIES, asking, data_url, picture, saved
@@ -20,6 +21,7 @@ REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 URL = data_url(picture(30, 20))
 
 
+@pytest.mark.slow
 def test_smolvlm_names_the_colour_and_the_shape():
     flags = ("--tp", 4, "--mm-processor-kwargs", '{"do_image_splitting": false}', "--max-model-len", 512)
     with Server(REAL_MODEL, *flags) as server, server.ready().client() as client:
@@ -172,12 +174,14 @@ def test_pixels_that_wait_are_bounded(models, monkeypatch):
     ("options", "config", "words"),
     [
         ({"mm_processor_kwargs": {"do_image_spliting": False}}, {}, "'do_image_spliting'; this model takes"),
-        ({"mm_processor_kwargs": {"size": 7}}, {}, "under --mm-processor-kwargs, is not valid: size"),
-        ({"mm_processor_kwargs": {"max_image_size": {"longest_edge": 7}}}, {}, "takes tiles of 16 pixels"),
         ({"enable_lora": True}, {}, "--enable-lora is not supported"),
-        ({"tp": 4}, {}, "3 heads in its image encoder"),
-        ({}, {"scale_factor": 3}, "does not divide"),
-        ({}, {"image_token_id": 9999}, "no embedding"),
+        *slow(
+            ({"mm_processor_kwargs": {"size": 7}}, {}, "under --mm-processor-kwargs, is not valid: size"),
+            ({"mm_processor_kwargs": {"max_image_size": {"longest_edge": 7}}}, {}, "takes tiles of 16 pixels"),
+            ({"tp": 4}, {}, "3 heads in its image encoder"),
+            ({}, {"scale_factor": 3}, "does not divide"),
+            ({}, {"image_token_id": 9999}, "no embedding"),
+        ),
     ],
 )
 def test_what_cannot_be_served_is_refused_at_the_start(models, tmp_path, options, config, words):
@@ -185,7 +189,7 @@ def test_what_cannot_be_served_is_refused_at_the_start(models, tmp_path, options
         Engine(edited_copy(models["idefics3"], tmp_path, **config), **options)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [FAMILIES[0], *slow(*FAMILIES[1:])])
 def test_a_fault_in_the_encoder_is_named_and_changes_nothing_and_a_slow_encoder_is_none(models, family):
     prompt, params = prompts_for(family)[0], sampled(1, 4)
     with Engine(models[family], tp=2, enable_fault_injection=True, hang_timeout=1) as engine:
@@ -204,6 +208,7 @@ def test_a_fault_in_the_encoder_is_named_and_changes_nothing_and_a_slow_encoder_
 
 
 @pytest.mark.parametrize(("family", "swap_space"), [("idefics3", 4e-5), ("mllama", 8e-5)])  # for the smaller requests
+@pytest.mark.slow
 def test_incident_3_sixteen_at_a_time_through_both_kinds_of_preemption_and_a_lost_engine(models, family, swap_space):
     chats = [asking("abc " * n, *[data_url(picture(512, 512, n))] * (n % 5 > 0)) for n in range(32)]
 
