@@ -1,4 +1,4 @@
-"""The asyncio API."""
+"""`AsyncEngine`, the asyncio Python API (like vLLM's `AsyncLLM`), which the HTTP server runs on."""
 
 import asyncio
 import os
@@ -56,7 +56,7 @@ class AsyncEngine:
             stream.abort()
 
     async def submit(self, prompts: Sequence[Input], params: Params = None) -> AsyncStream:
-        """Check and queue several prompts now, and return their deltas as one stream."""
+        """Validate and queue several prompts now, and return their deltas as one stream."""
         await self.start()
         with self.session.admission():
             return AsyncStream(self.session, await in_thread(lambda: self.session.prepare(prompts, params)))
@@ -90,7 +90,7 @@ class AsyncEngine:
         self.session.inject_fault(None)
 
     async def drain(self) -> None:
-        """Refuse new requests, and wait for the others to end."""
+        """Reject new requests, and wait for the others to finish."""
         self.session.stop_admitting()
         while not self.session.is_drained:  # noqa: ASYNC110 (other threads change it)
             await asyncio.sleep(_DRAIN_POLL_S)

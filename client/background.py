@@ -1,4 +1,4 @@
-"""Blocking work, kept off the event loop and off the I/O thread."""
+"""Threads that keep blocking work off the event loop and the I/O thread."""
 
 import asyncio
 import queue
@@ -15,9 +15,12 @@ _FLUSH_TIMEOUT_S = 2.0
 
 
 def start_thread(work: Callable[[], Result]) -> Future[Result]:
-    """A thread of its own, because in a pool a few long jobs would hold up all others, and the exit too."""
+    """Run `work` in a new daemon thread. In a pool, a few long jobs would delay all others.
+
+    anyio's and asyncio's workers are not daemons: an abandoned job, such as a download, would block the exit.
+    """
     future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()  # a waiter that gives up cannot cancel it for the others
+    future.set_running_or_notify_cancel()  # so that one waiter cannot cancel it for the others
 
     def run() -> None:
         try:

@@ -1,4 +1,4 @@
-"""The blocking API."""
+"""`Engine`, the blocking Python API (like vLLM's `LLM`)."""
 
 import os
 from collections.abc import Sequence
@@ -17,8 +17,7 @@ from .session import Params, Session
 class Engine:
     """A model served by its own processes. Any thread may call it, and calls are batched together.
 
-    `options` are the launcher's flags, with underscores. The processes end with `close`, or with
-    this one.
+    `options` are the launcher's flags, with underscores. The processes end on `close`, or when this one exits.
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
@@ -32,7 +31,7 @@ class Engine:
     def chat(
         self, messages: Conversation | Sequence[Conversation], params: Params = None, **options: Any
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of several. `options` are for the chat template: the fields of `Chat`."""
+        """Reply to one conversation, or to each of several. `options` are the fields of `Chat`, for the template."""
         return self._complete(as_chats(messages, **options), params)
 
     def stream(
@@ -46,27 +45,27 @@ class Engine:
         self._session.abort(request_id)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
-        """Load a PEFT folder or Hub id, for `SamplingParams(adapter=name)`. It takes the option `enable_lora`."""
+        """Load a PEFT folder or Hub id, for `SamplingParams(adapter=name)`. Requires `enable_lora`."""
         self._session.load_adapter(name, path, replace)
 
     def unload_adapter(self, name: str) -> None:
-        """Requests that have it already go on with it."""
+        """Unload an adapter. Requests that already use it run to their end."""
         self._session.adapters.unload(name)
 
     def status(self) -> dict[str, Any]:
-        """The object of GET /status."""
+        """Return the same object as GET /status."""
         return self._session.status()
 
     def incidents(self) -> list[dict[str, Any]]:
-        """This engine's incidents, oldest first, as GET /incidents/ID gives each."""
+        """Return this engine's incidents, oldest first, each as in GET /incidents/ID."""
         return self._session.incidents()
 
     def stacks(self) -> dict[int, str]:
-        """Each rank's Python stack, as it is now."""
+        """Return each rank's current Python stack."""
         return self._session.stacks().result()
 
     def inject_fault(self, kind: str, **fields: Any) -> None:
-        """As POST /faults does. It takes the option `enable_fault_injection`."""
+        """Inject a fault, like POST /faults. Requires `enable_fault_injection`."""
         self._session.inject_fault({"kind": kind, **fields})
 
     def clear_faults(self) -> None:

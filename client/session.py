@@ -1,4 +1,4 @@
-"""What Engine and AsyncEngine share: everything but how a caller waits."""
+"""The core of Engine and AsyncEngine: start-up, admission control, and submitting requests to the I/O thread."""
 
 import contextlib
 import copy
@@ -57,6 +57,8 @@ _FORKED = "This engine belongs to the process that made it, and cannot be used a
 
 
 class Session:
+    """The client's side of one engine, from start to close. Any thread may call it."""
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         renamed = {"tp" if name == "tensor_parallel_size" else name: value for name, value in options.items()}
         try:
@@ -137,12 +139,12 @@ class Session:
 
     @property
     def ended(self) -> Future[LockstepError]:
-        """Only after `start`. It is done when the engine has been closed, or has failed for good."""
+        """Resolves when the engine is closed or fails permanently. Valid only after `start`."""
         assert self._connection is not None
         return self._connection.ended
 
-    def refusal(self) -> LockstepError | None:
-        """Why a new request would not be taken."""
+    def rejection(self) -> LockstepError | None:
+        """Return the error that a new request would get, if any."""
         if os.getpid() != self._pid:
             return UnavailableError(_FORKED)
         state = self.state
@@ -153,12 +155,12 @@ class Session:
 
     @contextlib.contextmanager
     def admission(self) -> Iterator[None]:
-        """Accept a call, or raise why not. A drain that begins later lets it run, and waits for this block to end."""
+        """Admit a call, or raise. A drain that begins later lets it run, and waits for this block to end."""
         if os.getpid() != self._pid:  # the lock may have been held at the fork
             raise UnavailableError(_FORKED)
         with self._lock:
-            if refusal := self.refusal():
-                raise refusal
+            if rejection := self.rejection():
+                raise rejection
             self._num_admitted += 1
         try:
             yield
@@ -173,16 +175,16 @@ class Session:
 
     @property
     def builder(self) -> RequestBuilder:
-        """It serves calls that are admitted, also during a drain."""
+        """Available during a drain too, for calls that were admitted before it."""
         is_finishing = self._builder and self.state == "draining" and os.getpid() == self._pid
-        if not is_finishing and (refusal := self.refusal()):
-            raise refusal
+        if not is_finishing and (rejection := self.rejection()):
+            raise rejection
         assert self._builder is not None
         return self._builder
 
     @property
     def spec(self) -> ModelSpec:
-        """Only after `start`."""
+        """Valid only after `start`."""
         assert self._spec is not None
         return self._spec
 
@@ -192,15 +194,15 @@ class Session:
 
     @property
     def num_outstanding(self) -> int:
-        """Those that are unfinished, and those on their way to the journal."""
+        """The number of unfinished requests, including those on their way to the journal."""
         return self._num_submitted - self._connection.supervisor.dispatcher.journal.num_left if self._connection else 0
 
     def prepare(self, prompts: Sequence[Input], params: Params, tenant: bytes = b"") -> list[Request]:
-        """Tokenize and check every prompt, so that a call runs whole or not at all."""
+        """Tokenize and validate every prompt first, so that a call runs whole or not at all."""
         builder = self.builder
         assert self._connection is not None
         num_blocks = self._connection.supervisor.capacity.num_blocks
-        self._check_queue()  # already here, so that an overloaded server does not tokenize what it will refuse
+        self._check_queue()  # early, so that an overloaded server does not tokenize what it will reject
         if not isinstance(params, Sequence):
             requests = builder.build(prompts, params or SamplingParams())
         elif len(params) == len(prompts):
@@ -227,12 +229,12 @@ class Session:
             self._connection.post(Abort(str(request_id)))
 
     def load_adapter(self, name: str, path: str | os.PathLike[str], replace: bool) -> None:
-        if refusal := self.refusal():
-            raise refusal
+        if rejection := self.rejection():
+            raise rejection
         self.adapters.load(name, os.fspath(path), self.spec, replace=replace)
 
     def inject_fault(self, fields: Mapping[str, Any] | None) -> None:
-        """None takes back all that have been injected."""
+        """Arm a fault. None clears all injected faults."""
         if not self.config.enable_fault_injection:
             raise InvalidRequestError("Fault injection is off. It takes the option enable_fault_injection.")
         vocab_size = len(self.builder.tokenizer.token_bytes)
@@ -241,7 +243,7 @@ class Session:
         self._connection.post(Inject(fault))
 
     def replay(self, replay: Replay) -> Future[Replayed]:
-        """Once, and in place of any request. An engine that is lost meanwhile never answers."""
+        """Replay one step, once, in place of serving. If the engine is lost meanwhile, the future never resolves."""
         assert self._connection is not None
         self._connection.post(replay)
         return self._connection.supervisor.replayed
@@ -258,13 +260,13 @@ class Session:
         return [_as_json(incident) for incident in self.incident_store.all()]
 
     def stacks(self) -> Future[dict[int, str]]:
-        answer: Future[dict[int, str]] = Future()
-        answer.set_running_or_notify_cancel()
+        future: Future[dict[int, str]] = Future()
+        future.set_running_or_notify_cancel()
         if self._connection and os.getpid() == self._pid:
-            self._connection.post(answer)
+            self._connection.post(future)
         else:
-            answer.set_result({})
-        return answer
+            future.set_result({})
+        return future
 
     def stop_admitting(self) -> None:
         with self._lock:
@@ -285,7 +287,7 @@ class Session:
             raise StartupError(str(error)) from None
 
     def _check_queue(self) -> None:
-        """The engine's counts lag, so until it says that some request has to wait, every seat is taken to be usable."""
+        """Raise if the queue is full. The engine's counts lag, so assume a full batch until it reports a wait."""
         assert self._connection is not None
         supervisor, limit = self._connection.supervisor, self.config.max_waiting_requests
         counts = supervisor.status.requests

@@ -7,7 +7,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} does not answer. `lockstep incidents` on its host shows how it ended."
+          summary: "{{ $labels.instance }} does not respond. `lockstep incidents` on its host shows how it ended."
 
       - alert: LockstepKeepsRecovering
         expr: avg_over_time(lockstep_state{state="recovering"}[5m]) > 0.5

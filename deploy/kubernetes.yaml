@@ -60,7 +60,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 4
           lifecycle:
-            preStop: # SIGTERM refuses new requests at once, so first let proxies learn that the pod is leaving
+            preStop: # SIGTERM rejects new requests at once, so first let proxies learn that the pod is leaving
               sleep: {seconds: 5}
           resources:
             requests: {cpu: "2", memory: 4Gi}

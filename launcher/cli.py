@@ -1,4 +1,4 @@
-"""`python -m launcher` and `lockstep`."""
+"""The command line, `lockstep` or `python -m launcher`: argument parsing, `serve` and `generate`."""
 
 import argparse
 import asyncio

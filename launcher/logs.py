@@ -1,4 +1,4 @@
-"""The log's lines, as text or as JSON. Each names the process that it comes from, and the ranks that it is about."""
+"""Log set-up and formats, text or JSON. Each line names its process and the ranks that it is about."""
 
 import atexit
 import datetime
@@ -38,7 +38,7 @@ def set_up_logging(config: LogConfig) -> None:
 
 
 def _origin_of(record: logging.LogRecord) -> dict[str, Any]:
-    """client/telemetry/log.py's `extra`."""
+    """Return the fields that `origin` in client/telemetry/log.py attached, with defaults."""
     return {"process": "client", "pid": record.process, **getattr(record, "origin", {})}
 
 

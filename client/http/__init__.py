@@ -1,1 +1,1 @@
-"""The HTTP front door: OpenAI routes, probes and incidents, over an AsyncEngine."""
+"""The HTTP server: the OpenAI-compatible API and the operator's endpoints, over an AsyncEngine."""

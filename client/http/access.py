@@ -1,4 +1,4 @@
-"""Middleware that decides who is served, by a request's Host, Origin and API key."""
+"""Access-control middleware: checks a request's Host header, Origin header and API key."""
 
 import fnmatch
 import secrets
@@ -23,11 +23,11 @@ class _Check(ABC):
         self._app = app
 
     @abstractmethod
-    def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
-        """The error to answer with, or None to pass the request on."""
+    def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
+        """Return the error to respond with, or None to pass the request on."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self.refusal(scope, Headers(scope=scope))
+        error = self.check(scope, Headers(scope=scope))
         respond = await respond_to_error(Request(scope), error) if error else self._app
         await respond(scope, receive, send)
 
@@ -39,7 +39,7 @@ class HostCheck(_Check):
         super().__init__(app)
         self._patterns = [name for host in allowed_hosts if (name := host_name(host))]
 
-    def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+    def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
         if "host" not in headers:  # HTTP/1.0, which no browser speaks
             return None
         name = host_name(headers["host"])
@@ -50,13 +50,13 @@ class HostCheck(_Check):
 
 
 class OriginCheck(_Check):
-    """Refuses requests from other sites' pages. CORS only hides the answer: a plain POST would still be run."""
+    """Rejects cross-site requests. CORS only hides the response: a plain POST would still run."""
 
     def __init__(self, app: ASGIApp, allowed_origins: Collection[str]) -> None:
         super().__init__(app)
         self._allowed = allowed_origins
 
-    def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+    def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
         origin = headers.get("origin")
         if "*" in self._allowed:
             return None
@@ -68,13 +68,13 @@ class OriginCheck(_Check):
 
 
 class KeyCheck(_Check):
-    """Requires one of the keys, and leaves it in `scope["auth"]`. A route is guarded unless it is listed as open."""
+    """Requires one of the keys, and stores it in `scope["auth"]`. A route is guarded unless it is listed as open."""
 
     def __init__(self, app: ASGIApp, keys: Collection[str]) -> None:
         super().__init__(app)
         self._keys = keys
 
-    def refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+    def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         matches = [key for key in self._keys if secrets.compare_digest(token.encode("latin-1"), key.encode())]
         if matches and scheme.lower() == "bearer":
@@ -85,21 +85,21 @@ class KeyCheck(_Check):
         return None
 
 
-def _not_allowed(header: str, value: str, remedy: str) -> HTTPException:
-    return HTTPException(403, f"The {header} {value[:_MAX_QUOTED_CHARS]!r} is not allowed. To serve it, {remedy}.")
+def _not_allowed(header: str, value: str, hint: str) -> HTTPException:
+    return HTTPException(403, f"The {header} {value[:_MAX_QUOTED_CHARS]!r} is not allowed. To serve it, {hint}.")
 
 
 def _is_embedded_elsewhere(headers: Headers) -> bool:
-    """A GET by an image, script or frame has no Origin. Neither has a link that the user follows, which is served."""
+    """Detect a cross-site GET by an image, script or frame, which has no Origin. A followed link is allowed."""
     is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
     return is_foreign and headers.get("sec-fetch-dest") != "document"
 
 
 def _is_same_origin(origin: str, headers: Headers) -> bool:
-    """Sec-Fetch-Site is the browser's own verdict: no page can set it, and it survives a proxy that rewrites Host.
+    """Trust Sec-Fetch-Site if present: no page can set it, and it survives a proxy that rewrites Host.
 
     Browsers send it only to HTTPS and to loopback. Without it, Origin must name the Host. Either scheme will do, since
-    a proxy may have ended TLS.
+    a proxy may have terminated TLS.
     """
     if site := headers.get("sec-fetch-site"):
         return site == "same-origin" and origin != "null"

@@ -1,11 +1,11 @@
-"""Parsing the IP addresses and host names that requests carry."""
+"""Parses the IP addresses and host names that requests carry."""
 
 import ipaddress
 import urllib.parse
 
 
 def parse_ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """The address, or None for anything else. An IPv4-mapped address gives the IPv4 one."""
+    """Return the address, or None if the text is not one. An IPv4-mapped address gives the IPv4 one."""
     try:
         address = ipaddress.ip_address(text)
     except ValueError:
@@ -14,13 +14,13 @@ def parse_ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether a name or an address means this machine, without asking DNS."""
+    """Return whether a name or an address is loopback, without a DNS lookup."""
     address = parse_ip(host)
     return address.is_loopback if address else host == "localhost"
 
 
 def host_name(authority: str) -> str:
-    """The host of `host:port`, in lower case and without brackets or a final dot. It is empty if malformed."""
+    """Return the host of `host:port` in lower case, without brackets or a final dot; "" if malformed."""
     try:
         parts = urllib.parse.urlsplit(f"//{authority}")
     except ValueError:

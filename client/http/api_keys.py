@@ -1,4 +1,4 @@
-"""Finding the API keys, in --api-key or in the environment. No error message may quote one."""
+"""Reads the API keys from --api-key or the environment. No error message may quote one."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 
 
 def find_api_keys(from_flag: Sequence[str] | None) -> tuple[str, ...] | None:
-    """The keys of the first source that is set: the flag, our variable, then vLLM's. None if there is none."""
+    """Return the keys of the first source that is set: the flag, our variable, then vLLM's."""
     if from_flag is not None:
         return _checked(from_flag, "--api-key")
     for variable in (API_KEY_VARIABLE, VLLM_KEY_VARIABLE):
@@ -22,7 +22,7 @@ def find_api_keys(from_flag: Sequence[str] | None) -> tuple[str, ...] | None:
 
 
 def _keys_in(variable: str) -> list[str]:
-    """One key, or several as a JSON list. A key may hold spaces and commas, so neither can separate them."""
+    """Parse one key, or a JSON list of keys. A key may hold spaces and commas, so neither can separate them."""
     text = os.environ[variable]
     if "".join(text.split())[:2] not in ('["', "[]"):
         return [text]
@@ -33,7 +33,7 @@ def _keys_in(variable: str) -> list[str]:
 
 
 def _checked(keys: Sequence[str], source: str) -> tuple[str, ...]:
-    """A secret made from a file often ends in a line break. An empty one must not leave a server open."""
+    """Strip each key (a secret file often ends in a newline). Reject an empty one: it must not disable the check."""
     stripped = tuple(key.strip() for key in keys)
     if not stripped or not all(key and key.isprintable() for key in stripped):
         raise StartupError(f"{source} is empty or holds a control character. Set it to the key, or leave it unset.")

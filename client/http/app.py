@@ -1,4 +1,4 @@
-"""Every route, and the middleware before them."""
+"""The ASGI app: the route table and the middleware stack."""
 
 import functools
 
@@ -26,7 +26,7 @@ from .operator_routes import OperatorRoutes
 
 def create_app(engine: AsyncEngine, config: ServerConfig, bound_address: str) -> ASGIApp:
     models = Models(engine.session, config)
-    operator, caller = OperatorRoutes(engine), ApiRoutes(engine.session, models)
+    operator, api = OperatorRoutes(engine), ApiRoutes(engine.session, models)
     admitted = functools.partial(Route, methods=["POST"], middleware=[Middleware(Admission, engine.session)])
     routes = [
         Route("/", operator.page),
@@ -42,11 +42,11 @@ def create_app(engine: AsyncEngine, config: ServerConfig, bound_address: str) ->
         Route("/v1/models", models.listing),
         Route("/v1/load_lora_adapter", models.load, methods=["POST"]),
         Route("/v1/unload_lora_adapter", models.unload, methods=["POST"]),
-        admitted("/v1/completions", caller.completions),
-        admitted("/v1/chat/completions", caller.chat_completions),
+        admitted("/v1/completions", api.completions),
+        admitted("/v1/chat/completions", api.chat_completions),
         # Without the prefix in vLLM, and with it in Aphrodite.
-        *(admitted(f"{prefix}/tokenize", caller.tokenize) for prefix in ("", "/v1")),
-        *(admitted(f"{prefix}/detokenize", caller.detokenize) for prefix in ("", "/v1")),
+        *(admitted(f"{prefix}/tokenize", api.tokenize) for prefix in ("", "/v1")),
+        *(admitted(f"{prefix}/detokenize", api.detokenize) for prefix in ("", "/v1")),
     ]
     handlers = dict.fromkeys((LockstepError, HTTPException, ClientDisconnect, Exception), respond_to_error)
     app = Starlette(routes=routes, exception_handlers=handlers)
@@ -55,7 +55,7 @@ def create_app(engine: AsyncEngine, config: ServerConfig, bound_address: str) ->
 
 
 def _guarded(app: ASGIApp, config: ServerConfig, bound_address: str) -> ASGIApp:
-    """A request meets these last to first. CORS comes before the key, which a preflight does not carry."""
+    """Add access control; the last added runs first. CORS precedes the key check, as a preflight has no key."""
     if config.api_key:
         app = KeyCheck(app, config.api_key)
     if config.allowed_origins:

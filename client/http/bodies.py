@@ -1,4 +1,4 @@
-"""From the bytes of a request's body to its fields, within limits.
+"""Reads and parses a JSON request body, with limits on size, nesting and time.
 
 Parsing JSON holds the GIL until it is done, so what would make it slow is counted before it starts.
 """
@@ -22,6 +22,7 @@ BODY_TIMEOUT_S = 120.0
 
 
 async def read_body(request: Request) -> bytearray:
+    """Read the body. Starlette's `max_body_size` would overwrite our 413, in OpenAI's shape, with plain text."""
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
@@ -36,7 +37,7 @@ async def read_body(request: Request) -> bytearray:
 
 
 def parse_body(body: bytearray) -> dict[str, Any]:
-    """Its fields, less those that are null, which means unset."""
+    """Return the body's fields, without the null ones: null means unset."""
     if excess := _excess(body):
         raise HTTPException(413, f"The request body {excess}.")
     try:
@@ -51,7 +52,7 @@ def parse_body(body: bytearray) -> dict[str, Any]:
 
 
 def parse_embedded(name: str, text: str) -> Any:
-    """JSON that a field holds as text, or None if it is none."""
+    """Parse JSON that a field holds as a string. Return None if it is not JSON."""
     try:
         value = decode_json(text, field=name)
     except (msgspec.DecodeError, RecursionError):

@@ -1,4 +1,4 @@
-"""The server's own options, beside those of the engine."""
+"""The HTTP server's options."""
 
 import re
 from typing import Annotated

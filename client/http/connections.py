@@ -1,4 +1,4 @@
-"""Closing connections that have gone dead, which uvicorn would keep for ever."""
+"""Times out idle and stalled HTTP connections, which uvicorn would keep forever."""
 
 import asyncio
 import fcntl
@@ -12,9 +12,9 @@ _KEEPALIVE_PROBES = 3
 
 
 class WatchedConnection(H11Protocol):
-    """It is cut when a whole period passes in which no request comes, or in which nothing that is queued is read.
+    """A connection that is aborted after a whole period with no request, or in which no queued output was read.
 
-    TCP's keepalive finds a host that has vanished while it waits for an answer.
+    TCP keepalive detects a peer that vanishes while it waits for a response.
     """
 
     def __init__(self, *arguments: Any, period_s: float, **keywords: Any) -> None:
@@ -24,11 +24,11 @@ class WatchedConnection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        seconds, link = min(max(1, round(self._period_s)), 3600), transport.get_extra_info("socket")
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
+        seconds, sock = min(max(1, round(self._period_s)), 3600), transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
         self._timer = self.loop.call_later(self._period_s, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Maps exceptions to HTTP statuses and OpenAI-style error bodies."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The HTTP status and the body."""
+    """Return an error's HTTP status and body."""
     message, code = str(error), None
     match error:
         case HTTPException():
@@ -57,7 +57,7 @@ async def respond_to_error(_request: Request, error: Exception) -> Response:
     status, body = describe(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if isinstance(error, RequestFailedError):
-        headers["x-should-retry"] = "false"  # the openai package would send it twice more
+        headers["x-should-retry"] = "false"  # the openai package would retry twice
     if isinstance(error, QueueFullError):
         headers["retry-after"] = "1"
     return json_response(body, status, headers)

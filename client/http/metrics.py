@@ -1,4 +1,4 @@
-"""GET /metrics: the session's instruments, and gauges of its state at this moment."""
+"""GET /metrics: the Prometheus counters and histograms, and gauges of the current state."""
 
 import time
 import typing
@@ -13,7 +13,7 @@ from engine_wire.messages.status import State
 
 from ..session import Session
 
-# The same series under a second name: vLLM's former one, or that of a count which here is always equal.
+# Series that have a second name: vLLM's former one, or that of a count which is always equal here.
 _ALIASES = {
     "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
     "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
@@ -46,7 +46,7 @@ class Metrics:
             "vllm:num_requests_waiting", "Requests that wait or are swapped out.", requests.waiting + requests.swapped
         )
         yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", kv.usage)
-        yield CounterMetricFamily("vllm:num_preemptions", "Times that a request lost its blocks.", requests.preemptions)
+        yield CounterMetricFamily("vllm:num_preemptions", "Preemptions of requests.", requests.preemptions)
         if kv.total_blocks:
             sizes = {"block_size": kv.block_size, "num_gpu_blocks": kv.total_blocks}
             yield _info("vllm:cache_config_info", "The KV cache.", 1, **sizes)
@@ -61,7 +61,7 @@ class Metrics:
         for state in typing.get_args(State):
             states.add_metric([state], state == status.state)
         yield states
-        yield GaugeMetricFamily("lockstep_ranks", "Ranks at work.", len(status.ranks))
+        yield GaugeMetricFamily("lockstep_ranks", "Running ranks.", len(status.ranks))
         yield GaugeMetricFamily("lockstep_ranks_wanted", "The value of --tp.", config.tp)
 
 

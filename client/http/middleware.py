@@ -1,4 +1,4 @@
-"""Middleware for the start and the end of a request: its path, its admission, and a body that outlasts its answer."""
+"""Middleware for path normalization, admission control and lingering close."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ class MergeSlashes:
 
 
 class Admission:
-    """Refuses a request unless the engine takes new ones. A drain waits until an admitted one has had its answer."""
+    """Rejects a request unless the engine accepts new ones. A drain waits for an admitted request's response."""
 
     def __init__(self, app: ASGIApp, session: Session) -> None:
         self._app = app
@@ -35,9 +35,9 @@ class Admission:
 
 
 class LingeringClose:
-    """After an early answer, it discards the rest of the body before the connection closes.
+    """After an early response, discards the rest of the request body before the connection closes.
 
-    To close with data unread resets the connection, and a caller that is still sending would never see its refusal.
+    Closing with unread data resets the connection, and a caller that is still sending would never see the error.
     """
 
     def __init__(self, app: ASGIApp) -> None:

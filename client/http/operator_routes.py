@@ -1,4 +1,4 @@
-"""The routes for whoever runs the server: probes, status, incidents and fault injection."""
+"""The operator's endpoints: health probes, status, incidents and fault injection."""
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -54,13 +54,11 @@ class OperatorRoutes:
     async def faults(self, request: Request) -> Response:
         if not self._session.config.enable_fault_injection:
             raise HTTPException(404, "Fault injection is off. It takes the flag --enable-fault-injection.")
-        self._session.inject_fault(
-            Fields(parse_body(await read_body(request))).values if request.method == "POST" else None
-        )
-        return json_response({"armed": request.method == "POST"})
+        is_post = request.method == "POST"
+        self._session.inject_fault(Fields(parse_body(await read_body(request))).values if is_post else None)
+        return json_response({"armed": is_post})
 
     def _probe(self, *, is_ok: bool) -> Response:
-        refusal = None if is_ok else self._session.refusal() or UnavailableError(_RECOVERING)
-        return json_response(
-            {"state": self._session.state} | (describe(refusal)[1] if refusal else {}), 200 if is_ok else 503
-        )
+        error = None if is_ok else self._session.rejection() or UnavailableError(_RECOVERING)
+        body = {"state": self._session.state} | (describe(error)[1] if error else {})
+        return json_response(body, 200 if is_ok else 503)

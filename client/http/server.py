@@ -1,4 +1,4 @@
-"""The server's life: bind, start, serve, drain and exit."""
+"""The HTTP server's lifecycle under uvicorn: bind, start, serve, drain and exit."""
 
 import asyncio
 import contextlib
@@ -25,13 +25,13 @@ from .connections import WatchedConnection
 
 _BACKLOG = 2048
 _RESERVED_DESCRIPTORS = 64
-_GIL_TURN_S = 0.001  # the event loop waits this long for a busy thread, after every system call
+_GIL_SWITCH_S = 0.001  # the event loop waits this long for a busy thread, after every system call
 _FLUSH_TIMEOUT_S = 2  # for the last events to reach their readers
 
 
 class _Listener(socket.socket):
     def accept(self) -> tuple[socket.socket, Any]:
-        """Keep the highest descriptors from callers. A recovery needs some, and libzmq aborts if it gets none."""
+        """Reserve the highest file descriptors. A recovery needs some, and libzmq aborts if it gets none."""
         connection, address = super().accept()
         if connection.fileno() >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _RESERVED_DESCRIPTORS:
             connection.close()
@@ -42,15 +42,15 @@ class _Listener(socket.socket):
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would close the port at a signal, and /health has to answer during the drain."""
+        """Leave signals to `serve`. uvicorn would close the port, and /health must respond during the drain."""
         yield
 
 
 async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
-    """Run until SIGTERM or SIGINT, of which a second cuts the drain short. Raise if the engine fails for good."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection takes one
-    sys.setswitchinterval(_GIL_TURN_S)
+    """Serve until SIGTERM or SIGINT, then drain; a second signal stops at once. Raise if the engine fails for good."""
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # each connection takes one
+    sys.setswitchinterval(_GIL_SWITCH_S)
     listener = _bind(config)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -12,7 +12,7 @@ from .addresses import parse_ip
 
 
 def tenant_of(request: Request) -> bytes:
-    """A digest, so that keys stay in the HTTP process."""
+    """Return the tenant as a digest, so that keys stay in the HTTP process."""
     if key := request.scope.get("auth"):  # set by KeyCheck
         identity = f"key {key}"
     else:

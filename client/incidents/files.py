@@ -1,4 +1,4 @@
-"""The folder of incident files: private, and bounded in size."""
+"""Reads and writes incident files, in a folder that is private and bounded in size."""
 
 import codecs
 import contextlib
@@ -27,11 +27,11 @@ class IncidentFolder:
         self.path = Path(os.path.expanduser(directory or f"{state_home}/lockstep/incidents")).absolute()
 
     def files(self) -> list[Path]:
-        """Oldest first, to the second."""
+        """List the incident files, oldest first (to the second)."""
         return [path for path in self._ours() if path.suffix == ".json"]
 
     def write(self, incident: Incident) -> Path:
-        """A reader finds the old file or the new one, whole. Raise OSError if the disk will not have it."""
+        """Write the file atomically, deleting the oldest to make room. Raise OSError on failure."""
         data = msgspec.json.format(msgspec.json.encode(incident))
         path = self.path / f"{incident.id}.json"
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ class IncidentFolder:
         return path
 
     def _ours(self) -> list[Path]:
-        """The folder may hold other things, and other servers' incidents."""
+        """List Lockstep's files, from any server. The folder may hold other things too."""
         return sorted(path for path in self.path.iterdir() if _OUR_NAME.fullmatch(path.name))
 
     def _make_room(self, new: Path, num_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""Checking a fault that a caller wants injected."""
+"""Validates a fault-injection request."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ def checked_fault(fields: Mapping[str, Any], *, tp: int, vocab_size: int) -> Fau
     fault = convert(to_plain(fields), Fault)
     if fault.kind == "engine_raise":
         if fault.rank is not None:
-            raise InvalidRequestError("engine_raise strikes the engine, and takes no rank", "rank")
+            raise InvalidRequestError("engine_raise targets the engine, and takes no rank", "rank")
     elif fault.rank is None:
         fault = msgspec.structs.replace(fault, rank=0)
     elif fault.rank >= tp:

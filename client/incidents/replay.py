@@ -1,7 +1,7 @@
-"""Running an incident's step again on fresh ranks, to see whether its fault repeats.
+"""Replays an incident's step on fresh ranks, to see whether its fault repeats.
 
-A fault of the ranks is replayed row for row. For a fault of the engine there is no plan on record, so its requests are
-sent again, and run until they have passed the place where they were.
+A rank fault is replayed row for row. An engine fault has no recorded plan, so its requests are resubmitted and run
+until they pass their recorded positions.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from ..supervisor.journal import Event
 
 _TOKENS_PAST = 32  # an engine may have run some steps that it never reported
 _POLL_S = 0.02
-# These are about the first run's host and callers. A file from somebody else should not choose them.
+# These options belong to the original host. An incident file from somebody else must not set them.
 _NOT_REPLAYED = ("incident_dir", "chat_template", "allowed_media_domains", "lora_modules")
 
 
@@ -43,7 +43,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 
 
 def replay(incident: Incident, options: Mapping[str, Any]) -> Finding:
-    """`options` replace the engine's recorded ones."""
+    """Replay the incident in a new engine. `options` override the recorded ones."""
     records, has_plan = _records_of(incident), bool(incident.progress)
     with contextlib.closing(Session(_options_of(incident, has_plan) | dict(options))) as session:
         session.start()
@@ -55,9 +55,9 @@ def replay(incident: Incident, options: Mapping[str, Any]) -> Finding:
                 _check_step(rows, session)
         except InvalidRequestError as error:
             raise LockstepError(f"Incident {incident.id} cannot be replayed with these options: {error}") from None
-        answer = session.replay(Replay(rows, incident.step)) if has_plan else None
-        new = _first_incident(session, answer.done if answer else _send_again(rows, session))
-        replayed = answer.result() if answer and not (new and new.kind.startswith("engine")) else None
+        future = session.replay(Replay(rows, incident.step)) if has_plan else None
+        new = _first_incident(session, future.done if future else _resubmit(rows, session))
+        replayed = future.result() if future and not (new and new.kind.startswith("engine")) else None
 
     errors, is_early = (replayed.row_errors, not replayed.has_reached_step) if replayed else ({}, False)
     what = f"Step {incident.step:,}" if has_plan else "The engine"
@@ -127,7 +127,7 @@ def _request_of(record: RequestRecord, session: Session) -> Request:
 
 
 def _check_step(rows: tuple[ReplayRow, ...], session: Session) -> None:
-    """Ranks trust a plan, and a file may have been edited."""
+    """Validate the recorded step: ranks trust a plan, and the file may have been edited."""
     config, num_blocks = session.config, session.snapshot().kv.total_blocks
     image_slots = session.spec.blocks_per_image(config.block_size) * config.block_size
     for request, start, end in map(msgspec.structs.astuple, rows):
@@ -138,33 +138,28 @@ def _check_step(rows: tuple[ReplayRow, ...], session: Session) -> None:
             raise InvalidRequestError(f"a row ends at {end}, and --max-model-len is {session.max_model_len}")
         if request.num_image_slots != image_slots * len(request.images):
             raise InvalidRequestError("its images were stored for another model or --block-size")
+    num_batched = sum(max(each.end, 0) - max(each.start, 0) for each in rows)
     for needed, limit, flag in [
         (len(rows), config.max_num_seqs, "--max-num-seqs"),
-        (
-            sum(max(each.end, 0) - max(each.start, 0) for each in rows),
-            config.max_num_batched_tokens,
-            "--max-num-batched-tokens",
-        ),
+        (num_batched, config.max_num_batched_tokens, "--max-num-batched-tokens"),
         (sum(each.num_blocks(config.block_size) for each in rows), num_blocks, "--num-kv-blocks"),
     ]:
         if needed > limit:
             raise InvalidRequestError(f"its step needs {flag} {needed}, and has {limit}")
 
 
-def _send_again(rows: tuple[ReplayRow, ...], session: Session) -> Callable[[], bool]:
-    """Return what says whether all have got past their places, or have ended."""
-    remaining = {
-        recorded.request.request_id: sum(map(len, recorded.request.unfinished.values())) + _TOKENS_PAST
-        for recorded in rows
-    }
-    for recorded in rows:
-        remaining[recorded.request.request_id] *= recorded.request.params.width
+def _resubmit(rows: tuple[ReplayRow, ...], session: Session) -> Callable[[], bool]:
+    """Resubmit the requests. Return a predicate: have all passed their recorded positions, or ended?"""
+    requests = [row.request for row in rows]
+    remaining = {each.request_id: sum(map(len, each.unfinished.values())) + _TOKENS_PAST for each in requests}
+    for request in requests:
+        remaining[request.request_id] *= request.params.width
 
     def count(event: Event) -> None:
         if isinstance(event, Output):
             remaining[event.request_id] -= 1
 
-    session.submit([replace(recorded.request, unfinished={}, states={}, num_scores=0) for recorded in rows], count)
+    session.submit([replace(each, unfinished={}, states={}, num_scores=0) for each in requests], count)
     return lambda: max(remaining.values()) <= 0 or not session.num_outstanding
 
 

@@ -1,4 +1,4 @@
-"""An incident or a set of stacks, laid out for a person. The log and the launcher print the same."""
+"""Renders an incident or a set of stacks as text, for the log and the command line."""
 
 import io
 import time
@@ -19,7 +19,7 @@ _LOG_WIDTH = 120
 
 
 def text(value: object, style: str = "") -> Text:
-    """An error may quote what a caller sent, so nothing is taken as markup or passed on as an escape code."""
+    """Return plain text with no markup or escape codes, since an error may quote a caller's input."""
     return Text("".join(each if each.isprintable() or each == "\n" else " " for each in str(value)), style)
 
 
@@ -44,21 +44,21 @@ def incident_report(incident: Incident) -> RenderableType:
     if incident.stacks:
         sections.append(grouped_stacks(incident.stacks, incident.ranks))
     if incident.engine_stack:
-        sections.append(_stack("The engine", main_thread(incident.engine_stack), is_odd=True))
+        sections.append(_stack("The engine", main_thread(incident.engine_stack), highlight=True))
     if incident.timeline:
         sections.append(text("\n".join(f"{event.after_s:+7.2f} s  {event.text}" for event in incident.timeline)))
     return Group(text(title, "bold"), *(Padding(section, (1, 0, 0, 2)) for section in sections))
 
 
 def grouped_stacks(stacks: Mapping[int, str], culprits: Collection[int] = ()) -> RenderableType:
-    """Equal stacks are shown once. Culprits come first, and then the rarest."""
+    """Render each distinct stack once: the culprits' first, then the rarest."""
     groups: dict[tuple[bool, str], list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         groups.setdefault((rank in culprits, main_thread(stack)), []).append(rank)
     most = max(map(len, groups.values()), default=0)
     return Group(
         *(
-            _stack(_name(ranks), frames, is_odd=is_culprit or (not culprits and len(ranks) < most))
+            _stack(_name(ranks), frames, highlight=is_culprit or (not culprits and len(ranks) < most))
             for (is_culprit, frames), ranks in sorted(groups.items(), key=lambda item: (not item[0][0], len(item[1])))
         )
     )
@@ -70,8 +70,8 @@ def as_plain_text(report: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
-def _stack(owner: str, frames: str, *, is_odd: bool) -> RenderableType:
-    return Group(text(f"{owner}:", "bold red" if is_odd else "bold"), Padding(text(frames), (0, 0, 0, 2)))
+def _stack(owner: str, frames: str, *, highlight: bool) -> RenderableType:
+    return Group(text(f"{owner}:", "bold red" if highlight else "bold"), Padding(text(frames), (0, 0, 0, 2)))
 
 
 def _name(ranks: Iterable[int]) -> str:

@@ -1,4 +1,4 @@
-"""Incidents: in memory, on disk and in the log. The client keeps them, because it outlives the engine."""
+"""Stores incidents in memory, on disk and in the log. The client keeps them because it outlives the engine."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ MAX_RECORDED_TOKENS = 2**21  # with --record-prompts, one incident may hold ever
 
 
 class IncidentStore:
-    """One thread records, and any may read."""
+    """The recent incidents. Only the I/O thread records; any thread may read."""
 
     def __init__(self, directory: str | None) -> None:
         self.disk = BackgroundWriter("lockstep-disk")  # a stuck disk must not delay a recovery
@@ -28,17 +28,17 @@ class IncidentStore:
         self._folder = IncidentFolder(directory)
         self._incidents: dict[str, Incident] = {}
         self._num_tokens = 0
-        self.disk.do(_versions)  # it takes a moment, better spent now
+        self.disk.do(_versions)  # slow, so fill the cache before a recovery needs it
 
     def all(self) -> list[Incident]:
-        """Oldest first."""
+        """Return the incidents, oldest first."""
         return list(self._incidents.values())
 
     def find(self, incident_id: str) -> Incident | None:
         return self._incidents.get(incident_id)
 
     def record(self, incident: Incident, *, is_quiet: bool) -> Incident:
-        """Add or update an incident, and return it complete. The log gets its report unless it `is_quiet`."""
+        """Add or update an incident, and return it with package versions. Log its report unless `is_quiet`."""
         before = self._incidents.get(incident.id)
         self._incidents[incident.id] = incident = msgspec.structs.replace(incident, versions=_versions())
         self._num_tokens += _count_tokens(incident) - (_count_tokens(before) if before else 0)

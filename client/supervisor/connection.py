@@ -1,6 +1,6 @@
-"""The client's I/O thread. It owns the engine process and the journal; any thread may give it work.
+"""The client's I/O thread, which owns the engine process and the request journal.
 
-Callers only put work on a queue, and take no lock, so a finalizer may abort a request at any moment.
+Any thread may post work. Posting takes no lock, so a finalizer may abort a request at any moment.
 However the thread ends, every unfinished request gets an error.
 """
 
@@ -47,7 +47,7 @@ class Connection:
         self._work.put(work)
         os.eventfd_write(self._wakeup_fd, 1)
         if self.error:
-            self._refuse_work(self.error)
+            self._reject_work(self.error)
 
     def close(self) -> None:
         self._closing = True
@@ -74,7 +74,7 @@ class Connection:
                 error = EngineFailedError(f"The connection to the engine failed: {failure!r}")
             self.error = error
             self.supervisor.dispatcher.journal.fail_all(error)
-            self._refuse_work(error)
+            self._reject_work(error)
         log_queue.drain()
         self._adapters.close()
         if not self.supervisor.ready.done():
@@ -106,7 +106,7 @@ class Connection:
         except queue.Empty:
             return None
 
-    def _refuse_work(self, error: LockstepError) -> None:
+    def _reject_work(self, error: LockstepError) -> None:
         while work := self._take_work():
             if isinstance(work, tuple):
                 work[1](copy.copy(error))

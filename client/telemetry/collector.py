@@ -1,7 +1,7 @@
-"""What an operator watches: Prometheus' metrics, the status page's history, and a line of statistics in the log."""
+"""Collects request and step statistics for Prometheus, the status page's history and the log."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engine_wire.faults.incidents import Incident
@@ -14,8 +14,8 @@ from .log import log
 
 
 @dataclass
-class _Life:
-    """Of one request. Times are monotonic."""
+class _Stats:
+    """One unfinished request's token counts and monotonic timestamps."""
 
     prompt_len: int
     adapter: str | None
@@ -27,64 +27,60 @@ class _Life:
 
 
 class Telemetry:
-    """It witnesses the journal. Only the connection's thread calls it, and any may read."""
+    """The journal's observer. Only the I/O thread updates it; any thread may read."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.instruments = Instruments()
         self.history = History(log.info, clock())
         self._clock = clock
-        self._lives: dict[str, _Life] = {}
+        self._stats: dict[str, _Stats] = {}
 
     def adapters_in_use(self) -> tuple[set[str], set[str]]:
-        """Of the requests that have begun, and of the others."""
-        lives = [(life.adapter, life.began_at) for life in list(self._lives.values()) if life.adapter]
-        return {name for name, began in lives if began is not None}, {name for name, began in lives if began is None}
+        """Return the LoRA adapters of running requests, and those of waiting ones."""
+        pairs = [(each.adapter, each.began_at) for each in list(self._stats.values()) if each.adapter]
+        return {name for name, began in pairs if began is not None}, {name for name, began in pairs if began is None}
 
     def opened(self, request: Request) -> None:
-        self._lives[request.request_id] = _Life(len(request.prompt_token_ids), request.params.adapter, self._clock())
+        self._stats[request.request_id] = _Stats(len(request.prompt_token_ids), request.params.adapter, self._clock())
 
     def stepped(self, step: StepStats) -> None:
-        began_at, quickest_s = self._clock() - step.duration_s, min(step.busy_s)
-        for life in self._known(step.new_request_ids):
-            if life.began_at is None:  # a new engine names it again
-                life.began_at = max(began_at, life.arrived_at)
-                self.instruments.queue_s.observe(life.began_at - life.arrived_at)
+        began_at, fastest_s = self._clock() - step.duration_s, min(step.busy_s)
+        for stats in filter(None, map(self._stats.get, step.new_request_ids)):
+            if stats.began_at is None:  # a new engine reports it again
+                stats.began_at = max(began_at, stats.arrived_at)
+                self.instruments.queue_s.observe(stats.began_at - stats.arrived_at)
         for rank, busy_s in enumerate(step.busy_s):
-            self.instruments.lag_of(rank).inc(busy_s - quickest_s)
-            self.history.tally.lags_s[rank] += busy_s - quickest_s
+            self.instruments.lag_of(rank).inc(busy_s - fastest_s)
+            self.history.tally.lags_s[rank] += busy_s - fastest_s
 
     def produced(self, output: Output) -> None:
-        life, now, instruments, tally = (
-            self._lives[output.request_id],
-            self._clock(),
-            self.instruments,
-            self.history.tally,
-        )
-        if life.first_token_at is None and (output.sample or output.finish_reason == "length"):
-            life.first_token_at = now
-            instruments.first_token_s.observe(now - life.arrived_at)
-            instruments.prefill_s.observe(now - (life.arrived_at if life.began_at is None else life.began_at))
-            instruments.prompt_tokens.inc(life.prompt_len)
+        stats, now = self._stats[output.request_id], self._clock()
+        instruments, tally = self.instruments, self.history.tally
+        if stats.first_token_at is None and (output.sample or output.finish_reason == "length"):
+            stats.first_token_at = now
+            instruments.first_token_s.observe(now - stats.arrived_at)
+            instruments.prefill_s.observe(now - (stats.arrived_at if stats.began_at is None else stats.began_at))
+            instruments.prompt_tokens.inc(stats.prompt_len)
             instruments.cached_tokens.inc(output.num_cached_tokens)
-            tally.first_tokens_s.append(now - life.arrived_at)
-            tally.prompt_tokens += life.prompt_len
+            tally.first_tokens_s.append(now - stats.arrived_at)
+            tally.prompt_tokens += stats.prompt_len
         if output.sample:
-            life.num_tokens += 1
+            stats.num_tokens += 1
             tally.output_tokens += 1
             instruments.output_tokens.inc()
-            if (last_at := life.last_tokens_at.get(output.choice)) is not None:
+            if (last_at := stats.last_tokens_at.get(output.choice)) is not None:
                 instruments.between_tokens_s.observe(now - last_at)
                 tally.gaps_s.append(now - last_at)
-            life.last_tokens_at[output.choice] = now
+            stats.last_tokens_at[output.choice] = now
 
     def closed(self, request_id: str, reason: str) -> None:
-        life, now, instruments = self._lives.pop(request_id), self._clock(), self.instruments
+        stats, now, instruments = self._stats.pop(request_id), self._clock(), self.instruments
         instruments.endings.labels(reason).inc()
-        instruments.request_s.observe(now - life.arrived_at)
-        instruments.prompt_lengths.observe(life.prompt_len)
-        instruments.output_lengths.observe(life.num_tokens)
-        if life.first_token_at is not None:
-            instruments.decode_s.observe(now - life.first_token_at)
+        instruments.request_s.observe(now - stats.arrived_at)
+        instruments.prompt_lengths.observe(stats.prompt_len)
+        instruments.output_lengths.observe(stats.num_tokens)
+        if stats.first_token_at is not None:
+            instruments.decode_s.observe(now - stats.first_token_at)
 
     def count_incident(self, incident: Incident, before: Incident | None) -> None:
         if before is None:
@@ -95,6 +91,3 @@ class Telemetry:
 
     def tick(self, status: Callable[[], Status]) -> None:
         self.history.tick(self._clock(), status)
-
-    def _known(self, request_ids: Iterable[str]) -> list[_Life]:
-        return [self._lives[each] for each in request_ids if each in self._lives]

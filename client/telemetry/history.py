@@ -1,4 +1,4 @@
-"""The last quarter of an hour, second by second, and a line in the log for every ten of them that were busy."""
+"""Throughput and latency for each second of the last 15 minutes, and a log line every 10 s while busy."""
 
 import collections
 import statistics
@@ -24,12 +24,12 @@ class Point(Struct, frozen=True):
     running: int
     waiting: int
     kv_usage: float
-    rank_lags: tuple[float, ...]  # the share of the time for which the quickest rank waited for each
+    rank_lags: tuple[float, ...]  # the share of the time for which the fastest rank waited for each
 
 
 @dataclass
 class Tally:
-    """Since the last point."""
+    """Totals since the last point."""
 
     since: float
     prompt_tokens: int = 0
@@ -40,20 +40,20 @@ class Tally:
 
 
 class History:
-    def __init__(self, say: Callable[[str], None], now: float) -> None:
+    def __init__(self, log_line: Callable[[str], None], now: float) -> None:
         self.tally = Tally(now)
-        self._say = say
+        self._log_line = log_line
         self._points: collections.deque[Point] = collections.deque(maxlen=_NUM_POINTS)
-        self._unsaid: list[Point] = []
+        self._unlogged: list[Point] = []
 
     def after(self, unix_time: float) -> list[Point]:
         return [point for point in self._points.copy() if point.time > unix_time]
 
-    def tick(self, now: float, status_of: Callable[[], Status]) -> None:
+    def tick(self, now: float, get_status: Callable[[], Status]) -> None:
         tally = self.tally
         if (seconds := now - tally.since) < _POINT_S:
             return
-        self.tally, status = Tally(now), status_of()
+        self.tally, status = Tally(now), get_status()
         point = Point(
             round(time.time(), 3),
             round(tally.prompt_tokens / seconds, 1),
@@ -67,11 +67,11 @@ class History:
             tuple(round(min(tally.lags_s[rank.rank] / seconds, 1), 3) for rank in status.ranks),
         )
         self._points.append(point)
-        if self._unsaid or point.running or point.waiting or tally.prompt_tokens or tally.output_tokens:
-            self._unsaid.append(point)
-        if len(self._unsaid) == _POINTS_IN_A_LINE:
-            self._say(_line(self._unsaid, status))
-            self._unsaid = []
+        if self._unlogged or point.running or point.waiting or tally.prompt_tokens or tally.output_tokens:
+            self._unlogged.append(point)
+        if len(self._unlogged) == _POINTS_IN_A_LINE:
+            self._log_line(_line(self._unlogged, status))
+            self._unlogged = []
 
 
 def _mean(values: Sequence[float]) -> float | None:

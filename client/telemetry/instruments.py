@@ -1,4 +1,4 @@
-"""The counters and histograms. Those that begin with `vllm:` have vLLM's names, so that its dashboards work."""
+"""Prometheus counters and histograms. The `vllm:` ones have vLLM's names, so that its dashboards work."""
 
 import functools
 import typing
@@ -20,10 +20,10 @@ class Instruments:
         seconds = functools.partial(Histogram, registry=self.registry, buckets=_SECONDS)
         tokens = functools.partial(Histogram, registry=self.registry, buckets=_TOKENS)
 
-        self.prompt_tokens = counter("vllm:prompt_tokens", "Tokens of prompts that have been read, cached ones too.")
-        self.cached_tokens = counter("vllm:prefix_cache_hits", "Tokens of prompts that the prefix cache had.")
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens processed, including cached ones.")
+        self.cached_tokens = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self.output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
-        self.endings = counter("vllm:request_success", "Requests that have ended, by reason.", ["finished_reason"])
+        self.endings = counter("vllm:request_success", "Finished requests, by reason.", ["finished_reason"])
         self.first_token_s = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self.between_tokens_s = seconds("vllm:inter_token_latency_seconds", "Between two tokens of a choice.")
         self.request_s = seconds("vllm:e2e_request_latency_seconds", "From arrival to the end.")
@@ -34,8 +34,8 @@ class Instruments:
         self.output_lengths = tokens("vllm:request_generation_tokens", "Tokens in all choices of a request.")
 
         self.incidents = counter("lockstep_incidents", "Incidents, by kind.", ["kind"])
-        self.recovery_s = seconds("lockstep_recovery_seconds", "From a verdict until requests moved again.")
-        lags = counter("lockstep_rank_lag_seconds", "Time for which the quickest rank has waited for this.", ["rank"])
+        self.recovery_s = seconds("lockstep_recovery_seconds", "From a fault's detection until requests resumed.")
+        lags = counter("lockstep_rank_lag_seconds", "Time that the fastest rank waited for this one.", ["rank"])
         self.lag_of = functools.cache(lags.labels)
 
         # Prometheus sees no increase in a series that begins at 1.

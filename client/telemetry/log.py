@@ -15,6 +15,7 @@ from typing import Any
 
 MAX_QUEUED_RECORDS = 1000
 _FLUSH_TIMEOUT_S = 2.0
+_THREAD_NAME = "lockstep-log"
 
 log = logging.getLogger("lockstep")
 
@@ -41,21 +42,22 @@ class _LogQueue(QueueHandler):
     def __init__(self) -> None:
         self._records: queue.SimpleQueue[Any] = queue.SimpleQueue()
         super().__init__(self._records)
-        self._listener: _Listener | None = None
+        self._is_started = False
         self._num_dropped = 0
 
     def start(self) -> None:
         """Start the listener, unless it runs. Until then, records are written directly."""
         with self.lock:  # type: ignore[union-attr]
-            if not self._listener:
+            if not self._is_started:
                 (listener := _Listener(self._records)).start()
-                self._listener = listener
+                listener._thread.name = _THREAD_NAME  # type: ignore[union-attr]
+                self._is_started = True
 
     def divert(self, record: logging.LogRecord) -> bool:
         """As a logging filter, queue the record. A main thread with no event loop holds up nobody, and writes it."""
         thread = threading.current_thread()
         may_block = thread is threading.main_thread() and not asyncio._get_running_loop()
-        if may_block or not self._listener or thread is self._listener._thread:
+        if may_block or not self._is_started or thread.name == _THREAD_NAME:
             return True
         self.handle(record)
         return False
@@ -71,7 +73,7 @@ class _LogQueue(QueueHandler):
 
     def drain(self) -> None:
         """Wait, with a timeout, until the records queued so far are written."""
-        if self._listener:
+        if self._is_started:
             self._records.put((written := threading.Event()).set)
             written.wait(_FLUSH_TIMEOUT_S)
 

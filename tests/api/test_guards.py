@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from client.http.apis import aliases
 from client.http.apis.requests import CHAT_FIELDS
 from tests.support.checkpoints import edited_copy
-from tests.support.servers import CHAT, COMPLETIONS, Server, wait_for
+from tests.support.servers import CHAT, COMPLETIONS, Launched, Server, wait_for
 
 TEMPLATE = "{{ opening }}{% for message in messages %}{{ message.content }}{% endfor %}"
 ORIGIN = "http://page.test"
@@ -120,7 +120,7 @@ def test_a_reader_that_stalls_delays_nobody_and_is_cut_off(server):
     server.assert_idle()
 
 
-def test_a_reader_that_is_only_slow_gets_all_of_a_large_answer(server):
+def test_a_reader_that_is_only_slow_gets_all_of_a_large_response(server):
     body = {"prompt": [4] * 500, "max_tokens": 0, "n": 15, "prompt_logprobs": 19}
     with contextlib.closing(server.send("POST", COMPLETIONS, body)) as connection:
         reply, pieces = connection.getresponse(), []
@@ -130,8 +130,22 @@ def test_a_reader_that_is_only_slow_gets_all_of_a_large_answer(server):
         assert len(json.loads(b"".join(pieces) + reply.read())["choices"]) == 15
 
 
-def test_a_slow_answer_is_no_dead_connection(server):
+def test_a_slow_response_is_no_dead_connection(server):
     assert server.post(COMPLETIONS, prompt="a", max_tokens=4000, ignore_eos=True)["usage"]["completion_tokens"] == 4000
+
+
+def test_stuck_background_jobs_delay_neither_other_jobs_nor_the_exit():
+    script = """
+import asyncio, threading
+from client.background import in_thread
+async def main():
+    stuck = [asyncio.create_task(in_thread(threading.Event().wait)) for _ in range(100)]
+    await asyncio.sleep(0)
+    print(await in_thread(lambda: len(stuck)))
+asyncio.run(main())
+"""
+    with Launched("-c", script) as run:
+        assert (run.finish(60), run.out) == (0, "100\n")
 
 
 WORDS = ["type", "text", "json_schema", "json_object", "schema", "function", "name", "parameters", "strict", "role"]
@@ -145,7 +159,7 @@ VALUES = SCALARS | st.recursive(
     max_leaves=8,
 )
 NAMES = {*CHAT_FIELDS, "prompt", "tokens", "response_format", "structured_outputs", "do_sample", "dynamic_temperature"}
-NAMES |= {*aliases._UNSUPPORTED, *aliases._GUIDE_NAMES, *(name for each in aliases._NAMES.values() for name in each)}
+NAMES |= {*aliases._UNSUPPORTED, *aliases._GUIDE_NAMES, *(name for each in aliases._ALIASES.values() for name in each)}
 NAMES |= {"dynatemp_low", "dynatemp_high", "dynatemp_range"}
 TOOLS = st.builds(lambda schema: [{"function": {"name": "a", "strict": True, "parameters": schema}}], VALUES)
 MESSAGES = st.builds(

@@ -46,8 +46,8 @@ class KeyedServer(Server):
     def complete(self):
         return self.post(COMPLETIONS, prompt=[5, 6, 7], max_tokens=8, ignore_eos=True)
 
-    def suffer(self, meanwhile=lambda: None, **fault):
-        """The whole incident, once it is over."""
+    def run_fault(self, meanwhile=lambda: None, **fault):
+        """Inject a fault, and return its incident after the recovery."""
         num_before = len(self.incidents())
         self.complete()
         self.inject(**fault)
@@ -87,7 +87,7 @@ def hang(browser, server):
         def watch():
             rows.extend(page.wait_for_function(ROWS_WHILE_STUCK).json_value())
 
-        return server.suffer(watch, kind="hang", rank=2), rows
+        return server.run_fault(watch, kind="hang", rank=2), rows
 
 
 ROWS_WHILE_STUCK = """() => document.querySelector(".awaited") &&
@@ -138,7 +138,7 @@ def unlock(page, server, place=""):
     expect(page.locator("#state")).to_contain_text("Serving")
 
 
-def answer_with(page, path, body):
+def respond_with(page, path, body):
     page.route(re.compile(f"/{path}$"), lambda route: route.fulfill(json=body))
 
 
@@ -200,7 +200,7 @@ def test_the_page_asks_for_the_key_and_keeps_it_only_for_the_tab(page, server):
     expect(page.get_by_role("alert")).to_have_text("This server needs its API key.")
     expect(page.locator("#overview")).to_be_hidden()
     enter_key(page, "wrong")
-    expect(page.get_by_role("alert")).to_have_text("The server refused that key.")
+    expect(page.get_by_role("alert")).to_have_text("The server rejected that key.")
     enter_key(page, KEY)
     expect(page.locator("#ranks tbody tr")).to_have_count(3)
     page.reload()
@@ -295,7 +295,7 @@ def test_a_link_to_an_unknown_incident_says_where_to_look(page, server):
     ],
 )
 def test_other_faults_mark_their_own_rank(server, open_saved, fault, headline, fate, in_stack):
-    page = open_saved(server.suffer(**fault))
+    page = open_saved(server.run_fault(**fault))
     expect(page.locator("h1")).to_have_text(headline)
     expect(page.locator(".lane.is-failed")).to_have_text([re.compile(f"Rank {fault['rank']} .*{fate}")])
     expect(page.locator(".stack.is-failed mark")).to_contain_text(in_stack)
@@ -323,7 +323,7 @@ def test_hosts_are_named_only_when_they_differ(page, server, hang, open_saved):
     hosts = {"0": "north", "1": "north", "2": "south"}
     expect(open_saved(incident | {"hosts": hosts}).locator(".lane .who")).to_contain_text(list(hosts.values()))
 
-    answer_with(page, "status", status | {"ranks": [r | {"host": hosts[str(r["rank"])]} for r in status["ranks"]]})
+    respond_with(page, "status", status | {"ranks": [r | {"host": hosts[str(r["rank"])]} for r in status["ranks"]]})
     unlock(page, server)
     expect(page.locator("#ranks tbody tr")).to_contain_text(list(hosts.values()))
 
@@ -331,9 +331,9 @@ def test_hosts_are_named_only_when_they_differ(page, server, hang, open_saved):
 def test_markup_is_text_on_the_live_page(page, server, hostile):
     status = marked_up(server.status()) | {"state": "serving"}
     status["ranks"][1] |= {"host": "another", "waits_in": MARKUP}
-    answer_with(page, "status", status)
-    answer_with(page, "incidents", [hostile])
-    answer_with(page, "incidents/%3C.*", hostile)
+    respond_with(page, "status", status)
+    respond_with(page, "incidents", [hostile])
+    respond_with(page, "incidents/%3C.*", hostile)
     unlock(page, server)
     assert_markup_is_text(page, ["#vitals", "#ranks", "#incidents"])
     page.set_viewport_size(NARROW)
@@ -388,8 +388,8 @@ def test_a_silent_server_is_not_shown_as_live_and_the_page_finds_it_again(page, 
     unlock(page, server)
     os.killpg(server.process.pid, signal.SIGSTOP)
     try:
-        expect(page.locator("#state")).to_contain_text("No answer")
-        expect(page.locator("#ranks")).to_have_text("Unknown while the server does not answer.")
+        expect(page.locator("#state")).to_contain_text("No response")
+        expect(page.locator("#ranks")).to_have_text("Unknown while the server does not respond.")
     finally:
         os.killpg(server.process.pid, signal.SIGCONT)
     expect(page.locator("#ranks tbody tr")).to_have_count(3)

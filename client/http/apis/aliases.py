@@ -1,6 +1,6 @@
-"""From fields as clients really send them to our own names and types.
+"""Normalizes request fields: other servers' aliases and loose types become our own names and types.
 
-A field that we know is honoured or refused, never ignored.
+A known field is honoured or rejected, never ignored.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from engine_wire.options.sampler_settings import GUIDES
 
 from ..bodies import parse_embedded
 
-# The first name that is set counts.
-_NAMES = {
+# Each field's accepted names. The first that is set wins.
+_ALIASES = {
     "max_tokens": ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict", "num_predict"),
     "min_tokens": ("min_tokens", "min_length"),
     "stop": ("stop", "stopping_strings"),
@@ -33,9 +33,10 @@ _NAMES = {
     "bad_words": ("bad_words", "banned_strings"),
     "add_special_tokens": ("add_special_tokens", "add_bos_token"),
 }
+# Aliases of constraints. Two that differ are an error, so none wins.
 _GUIDE_NAMES = {"json_schema": "guided_json", "grammar": "guided_grammar", "grammar_string": "guided_grammar"}
 
-# Fields that would change the answer and that we cannot honour, with the values that would not.
+# Unsupported fields that would change the output, each with its neutral values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["suffix", "chat_template", "guided_whitespace_pattern", "structural_tag"], ("",)),
     **dict.fromkeys(["functions", "logits_processors", "prompt_embeds", "mm_processor_kwargs"], ([], {})),
@@ -49,7 +50,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _REPLACED_BY = {"functions": "tools", "function_call": "tools and tool_choice"}
 
-# text-generation-webui's names for stages, which SillyTavern sends. None is for those that have no place in our order.
+# text-generation-webui's names for sampler stages, which SillyTavern sends. None marks one that we cannot reorder.
 _WEBUI_STAGES = {
     **dict.fromkeys(["repetition_penalty", "presence_penalty", "frequency_penalty"], "penalties"),
     **dict.fromkeys(["mirostat", "adaptive_p", "encoder_repetition_penalty"], None),
@@ -81,8 +82,8 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     choice: Any = None
     grammar: Any = None
     json_object: bool | None = None
-    disable_fallback: bool | None = None  # there is none
-    disable_any_whitespace: bool | None = None  # as it is by default
+    disable_fallback: bool | None = None  # there is no fallback
+    disable_any_whitespace: bool | None = None  # already the default
 
 
 class _Guides(Struct):
@@ -91,10 +92,12 @@ class _Guides(Struct):
 
 
 class Fields:
+    """A request's normalized `values`, and the names that the caller used for them."""
+
     def __init__(self, sent: dict[str, Any]) -> None:
-        self.values = {name: _whole(value) for name, value in sent.items()}
-        self.sent_as: dict[str, str] = {}  # by our name, where the caller's was another
-        self._refuse_unsupported()
+        self.values = {name: _as_int(value) for name, value in sent.items()}
+        self.sent_as: dict[str, str] = {}  # our name -> the caller's
+        self._reject_unsupported()
         self._rename()
         with in_callers_words(self.sent_as):
             self._gather_guides()
@@ -108,24 +111,24 @@ class Fields:
                 raise InvalidRequestError(f"{first} and {sent_as} are set, and only one constraint can hold", sent_as)
         self.values[name], self.sent_as[name] = value, sent_as
 
-    def _refuse_unsupported(self) -> None:
+    def _reject_unsupported(self) -> None:
         if isinstance(target := self.values.get("adaptive_target"), int | float) and target < 0:
             self.values["adaptive_target"] = 0  # any negative value turns it off
         for name, neutral in _UNSUPPORTED.items():
             if name in self.values and (value := self.values.pop(name)) not in neutral:
                 allowed = f", or set it to {neutral[0]!r}" if neutral else ""
-                remedy = f"Use {_REPLACED_BY[name]} instead" if name in _REPLACED_BY else f"Leave it out{allowed}"
-                message = f"{name} is not supported, and is set to {reprlib.repr(value)}. {remedy}."
+                hint = f"Use {_REPLACED_BY[name]} instead" if name in _REPLACED_BY else f"Leave it out{allowed}"
+                message = f"{name} is not supported, and is set to {reprlib.repr(value)}. {hint}."
                 raise InvalidRequestError(message, name)
 
     def _rename(self) -> None:
-        for ours, names in _NAMES.items():
+        for ours, names in _ALIASES.items():
             given = [(name, self.values.pop(name)) for name in names if name in self.values]
             for name, value in reversed(given):
                 if ours == "max_tokens" and (value == -1 or (value == -2 and name.endswith("_predict"))):
                     self.values.setdefault(ours, None)  # no limit, unless another name sets one
                 elif ours == "stop" and value in ([], ""):
-                    self.values.setdefault(ours, [])  # unlike none at all, it overrides the model's stop strings
+                    self.values.setdefault(ours, [])  # unlike an unset field, it overrides the model's stop strings
                 elif value not in ([], ""):
                     self.values[ours], self.sent_as[ours] = value, name
 
@@ -156,14 +159,14 @@ class Fields:
         values = self.values
         for name in _LISTS:
             if isinstance(text := values.get(name), str):
-                values[name] = _list_in(name, text)
+                values[name] = _parse_list(name, text)
         if isinstance(bias := values.get("logit_bias"), str):
             values["logit_bias"] = bias = parse_embedded("logit_bias", bias) if bias.startswith(("{", "[")) else bias
         if isinstance(bias, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in bias):
-            values["logit_bias"] = {str(_whole(key)): -100 if value is False else value for key, value in bias}
+            values["logit_bias"] = {str(_as_int(key)): -100 if value is False else value for key, value in bias}
         for name in (*_ID_LISTS, "sampler_priority", "tokens", "prompt"):
             if isinstance(items := values.get(name), list):
-                values[name] = [list(map(_whole, each)) if isinstance(each, list) else _whole(each) for each in items]
+                values[name] = [list(map(_as_int, each)) if isinstance(each, list) else _as_int(each) for each in items]
 
     def _translate_samplers(self) -> None:
         values = self.values
@@ -180,22 +183,22 @@ class Fields:
                 message = f"dynatemp_range and temperature must be 0 to 100000, not {reprlib.repr((spread, middle))}"
                 raise InvalidRequestError(message, "dynatemp_range")
             self.values = {"dynatemp_min": max(0, middle - spread), "dynatemp_max": middle + spread} | values
-        self._translate_order()
+        self._translate_priority()
 
-    def _translate_order(self) -> None:
-        api_request = self.values.get("sampler_priority")
-        if not (isinstance(api_request, list) and all(isinstance(each, str) for each in api_request)):
+    def _translate_priority(self) -> None:
+        stages = self.values.get("sampler_priority")
+        if not (isinstance(stages, list) and all(isinstance(each, str) for each in stages)):
             return
-        if not _WEBUI_STAGES.keys().isdisjoint(api_request):
-            api_request = [stage for name in api_request if (stage := _WEBUI_STAGES.get(name, name)) is not None]
+        if not _WEBUI_STAGES.keys().isdisjoint(stages):
+            stages = [stage for name in stages if (stage := _WEBUI_STAGES.get(name, name)) is not None]
             if self.values.get("temperature_last") is True:  # there, it applies on top of the order
-                api_request.sort(key=lambda stage: stage == "temperature")
-            self.values["sampler_priority"] = api_request
+                stages.sort(key=lambda stage: stage == "temperature")
+            self.values["sampler_priority"] = stages
 
 
 @contextlib.contextmanager
 def in_callers_words(sent_as: Mapping[str, str]) -> Iterator[None]:
-    """A refusal names a field as the caller did."""
+    """Rewrite a validation error to use the caller's name for the field."""
     try:
         yield
     except InvalidRequestError as error:
@@ -204,13 +207,13 @@ def in_callers_words(sent_as: Mapping[str, str]) -> Iterator[None]:
         raise type(error)(re.sub(rf"\b{error.param}\b", sent, str(error)), sent) from None
 
 
-def _whole(value: Any) -> Any:
-    """Many languages write 4 as 4.0."""
+def _as_int(value: Any) -> Any:
+    """Convert a whole float to an int: many languages write 4 as 4.0."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _list_in(name: str, text: str) -> list[Any]:
-    """A list as JSON inside a string, or with commas, or one item alone."""
+def _parse_list(name: str, text: str) -> list[Any]:
+    """Parse a list sent as a string: JSON, comma-separated, or a single item."""
     try:
         items = parse_embedded(name, text) if text.lstrip().startswith("[") else None
     except InvalidRequestError:

@@ -1,4 +1,4 @@
-"""The JSON of a choice, for completions and for chat, whole and streamed."""
+"""Formats the choices of completion and chat responses as JSON, whole or streamed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -27,18 +27,18 @@ class Format(Protocol):
     def opening_choices(self) -> list[Json]: ...
 
     def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
-        """The parts of one choice come in order."""
+        """Format a whole choice or one delta. A choice's deltas must come in order."""
 
     def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
-        """What stands beside the choices."""
+        """Return the response's fields beside `choices`."""
 
 
 class CompletionFormat:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
-        self._api_request = api_request
-        self._requests = requests
+        self._request = api_request
+        self._engine_requests = requests
         self._tokenizer = tokenizer
         self._output_bytes = OutputBytes(tokenizer.vocabulary, api_request.params)
         self._echoes = list(map(self._echo_of, api_request.prompts, requests))
@@ -48,14 +48,13 @@ class CompletionFormat:
         return []
 
     def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
-        common, number = self._api_request.common, index // self._api_request.params.n
+        common, number = self._request.common, index // self._request.params.n
         echo = "" if index in self._ends else self._echoes[number]
         self._ends.setdefault(index, (len(echo), None))
-        logprobs = (
-            None if part.logprobs is None else self._logprobs(part.logprobs, self._offsets(index, part.token_ids))
-        )
+        entries = part.logprobs
+        logprobs = None if entries is None else self._logprobs(entries, self._offsets(index, part.token_ids))
         if logprobs and prompt_logprobs and common.echo:
-            echoed = self._echoed_logprobs(self._requests[number], echo, prompt_logprobs)
+            echoed = self._echoed_logprobs(self._engine_requests[number], echo, prompt_logprobs)
             logprobs = {name: echoed[name] + values for name, values in logprobs.items()}
         choice = {"index": index, "text": echo + part.text, "logprobs": logprobs}
         ending = {"finish_reason": part.finish_reason, "stop_reason": part.stop_reason}
@@ -65,15 +64,15 @@ class CompletionFormat:
         return {}
 
     def _echo_of(self, prompt: object, request: Request) -> str:
-        params = self._api_request.params
-        if not self._api_request.common.echo:
+        params = self._request.params
+        if not self._request.common.echo:
             return ""
         if isinstance(prompt, str) and params.truncate_prompt_tokens is None:
             return prompt
         return self._tokenizer.decode(request.prompt_token_ids, skip_special_tokens=params.skip_special_tokens)
 
     def _logprobs(self, entries: Sequence[TokenLogprob], offsets: Iterable[int]) -> dict[str, list[Any]]:
-        count = self._api_request.params.logprobs
+        count = self._request.params.logprobs
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
@@ -95,7 +94,7 @@ class CompletionFormat:
             yield offset
 
     def _offsets_in(self, text: bytes, entries: list[TokenLogprob]) -> Iterator[int]:
-        """A tokenizer may have added what the text lacks: a special token, or a space at the start."""
+        """Yield each token's offset in `text`. The tokenizer may have added a special token or a leading space."""
         at = offset = 0
         for entry in entries:
             yield offset
@@ -112,22 +111,18 @@ class ChatFormat:
     def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
         [chat] = api_request.prompts
         assert isinstance(chat, Chat)
-        last, indexes = chat.messages[-1], range(api_request.params.n)
+        last, indexes, tool_use = chat.messages[-1], range(api_request.params.n), api_request.tool_use
         echo = ""
         if last["role"].strip().lower() == "assistant":
-            said = text_of(last.get("content"), on_image=lambda *_: "")
+            prefix = text_of(last.get("content"), on_image=lambda *_: "")
             if api_request.common.echo:
-                echo = said
-            elif (
-                api_request.tool_use and chat.continue_final_message
-            ):  # the rest of a call makes sense only with its start
-                echo = api_request.tool_use.form.unfinished_call(said)
-        self._api_request = api_request
+                echo = prefix
+            elif tool_use and chat.continue_final_message:  # the rest of a call makes sense only with its start
+                echo = tool_use.form.unfinished_call(prefix)
+        self._request = api_request
         self._tokenizer = tokenizer
         self._starts = dict.fromkeys(indexes, echo + chat.answer_start)  # until each choice has begun
-        self._readers: dict[int, CallReader] = {
-            each: api_request.tool_use.reader() for each in indexes if api_request.tool_use
-        }
+        self._readers: dict[int, CallReader] = {each: tool_use.reader() for each in indexes if tool_use}
 
     def opening_choices(self) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
@@ -144,35 +139,29 @@ class ChatFormat:
             cut_before = self._cut_before(part)
             parts = reader.push(text, is_last=reason is not None, cut_before=cut_before)
             message = {"content": parts.content or (None if parts.calls else "")}
-            message |= (
-                {"tool_calls": [_call(each, isinstance(part, Delta)) for each in parts.calls]} if parts.calls else {}
-            )
+            if parts.calls:
+                message["tool_calls"] = [_call(each, isinstance(part, Delta)) for each in parts.calls]
             if reason == "stop" and reader.num_calls and (cut_before is None or not reader.is_in_arguments):
                 reason = "tool_calls"
         content = {"delta": message} if isinstance(part, Delta) else {"message": {"role": "assistant"} | message}
-        return {
-            "index": index,
-            **content,
-            "logprobs": logprobs,
-            "finish_reason": reason,
-            "stop_reason": part.stop_reason,
-        }
+        ending = {"finish_reason": reason, "stop_reason": part.stop_reason}
+        return {"index": index, **content, "logprobs": logprobs, **ending}
 
     def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
-        return _prompt_logprobs(prompt_logprobs, self._api_request.common.prompt_logprobs)
+        return _prompt_logprobs(prompt_logprobs, self._request.common.prompt_logprobs)
 
     def _cut_before(self, part: CompletionOutput | Delta) -> str | None:
-        """None if the model ended the output itself. Otherwise the stop text that was left out of it, if any."""
+        """Return the stop text that was cut from the output, or "". Return None if the model ended it with EOS."""
         stop = part.stop_reason
         if part.finish_reason == "stop" and (stop is None or stop in self._tokenizer.vocabulary.eos_token_ids):
             return None
-        if stop is None or self._api_request.params.include_stop_str_in_output:
+        if stop is None or self._request.params.include_stop_str_in_output:
             return ""
         return stop if isinstance(stop, str) else self._tokenizer.token_bytes[stop].decode(errors="ignore")
 
 
 def _num_characters(piece: bytes) -> int:
-    """A character counts with the token that holds its first byte."""
+    """Count the characters whose first byte is in `piece`."""
     return sum(byte & 0xC0 != 0x80 for byte in piece)
 
 
@@ -188,7 +177,7 @@ def _call(part: CallPart, is_streamed: bool) -> Json:
 
 
 def _prompt_logprobs(entries: PromptLogprobs, count: int | None) -> Json:
-    """In vLLM's shape: for each position, by token id, the prompt's own token and then the likeliest."""
+    """Format prompt logprobs as vLLM does: per position, by token id, the prompt's token and then the top ones."""
     if entries is None or count is None:
         return {}
 

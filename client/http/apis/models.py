@@ -1,4 +1,4 @@
-"""The names that `model` takes: the base model's, and each adapter's. Also vLLM's routes that load and unload one."""
+"""/v1/models, resolving a request's `model`, and vLLM's endpoints that load and unload LoRA adapters."""
 
 import reprlib
 import time
@@ -42,7 +42,7 @@ class Models:
         if self.base_name in session.first_adapters:
             raise StartupError(f"--lora-modules names an adapter {self.base_name!r}, which is the model's own name.")
 
-    def choose(self, fields: Fields) -> None:
+    def resolve(self, fields: Fields) -> None:
         """Turn `model` into `adapter`, if it names one."""
         name = fields.values.get("model")
         if not name or not isinstance(name, str) or name == self.base_name:

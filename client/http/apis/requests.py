@@ -1,4 +1,4 @@
-"""What a completion or chat request asks for."""
+"""Parses and validates completion and chat requests."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -64,6 +64,8 @@ CHAT_FIELDS = {*COMPLETION_FIELDS - {"prompt"}, *ChatFields.__struct_fields__, *
 
 @dataclass(frozen=True)
 class ApiRequest:
+    """A parsed completion or chat request, not yet tokenized."""
+
     common: Common
     prompts: list[Input]
     params: SamplingParams
@@ -86,7 +88,7 @@ def parse_completion(fields: Fields, _builder: RequestBuilder) -> ApiRequest:
 
 def parse_chat(fields: Fields, builder: RequestBuilder) -> ApiRequest:
     common, body = convert(fields.values, Common), convert(fields.values, ChatFields)
-    if fields.sent_as.get("add_special_tokens") == "add_bos_token":  # it asks for one, and templates write their own
+    if fields.sent_as.get("add_special_tokens") == "add_bos_token":  # chat templates write their own BOS
         del fields.values["add_special_tokens"]
     tool_use = plan_tool_use(fields, builder)
     chat = replace(body.chat(tool_use.tools), answer_start=tool_use.answer_start) if tool_use else body.chat(None)
@@ -95,7 +97,7 @@ def parse_chat(fields: Fields, builder: RequestBuilder) -> ApiRequest:
 
 
 def check_copies(api_request: ApiRequest, requests: list[Request]) -> None:
-    """Each prompt takes a copy of the settings to the engine, and each choice has one of what is said of its prompt."""
+    """Limit what gets multiplied: sampling fields are copied per prompt, and echo and prompt logprobs per choice."""
     params, rules = requests[0].params, requests[0].rules
     id_lists = params.logit_bias, params.custom_token_bans, params.allowed_token_ids, rules.dry_breaker_ids
     num_ids = sum(len(each or ()) for each in (*id_lists, *rules.banned_sequences))
@@ -109,11 +111,10 @@ def check_copies(api_request: ApiRequest, requests: list[Request]) -> None:
 
 
 def _num_logprobs(common: Common) -> int | None:
-    """Completions give a number, and chat a switch with top_logprobs. Each takes the other's way too."""
+    """Read `logprobs` as a number (completions) or a flag with `top_logprobs` (chat). Both routes accept both."""
     if common.logprobs is False and common.top_logprobs:
-        raise InvalidRequestError(
-            f"top_logprobs is {common.top_logprobs}, and needs logprobs to be true", "top_logprobs"
-        )
+        message = f"top_logprobs is {common.top_logprobs}, and needs logprobs to be true"
+        raise InvalidRequestError(message, "top_logprobs")
     if isinstance(common.logprobs, bool):
         return common.top_logprobs if common.logprobs else None
     return max(common.logprobs, common.top_logprobs)

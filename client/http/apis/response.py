@@ -1,4 +1,4 @@
-"""The response to a completion or chat request, whole or as server-sent events."""
+"""Sends a completion or chat response, whole or as server-sent events."""
 
 import asyncio
 import functools
@@ -49,19 +49,19 @@ class _Events:
 
 
 class ApiResponse(Response):
-    """A caller that hangs up aborts its requests, whether it streams or not."""
+    """A response that aborts its requests if the caller disconnects, streamed or not."""
 
     def __init__(
-        self, stream: AsyncStream, common: Common, form: Format, model_name: str, sent_as: Mapping[str, str]
+        self, stream: AsyncStream, common: Common, formatter: Format, model_name: str, sent_as: Mapping[str, str]
     ) -> None:
         super().__init__()
         self._stream = stream
         self._common = common
-        self._form = form
+        self._formatter = formatter
         self._sent_as = sent_as
         self._head = {
-            "id": f"{form.id_prefix}-{stream.request_id}",
-            "object": form.chunk_object if common.stream else form.whole_object,
+            "id": f"{formatter.id_prefix}-{stream.request_id}",
+            "object": formatter.chunk_object if common.stream else formatter.whole_object,
             "created": int(time.time()),
             "model": model_name,
         }
@@ -90,19 +90,19 @@ class ApiResponse(Response):
         self._stream.abort()
 
     def _whole(self, deltas: list[Delta]) -> Json:
-        """Encoding holds the GIL, so it is done a choice at a time."""
-        form, results = self._form, self._stream.gather(deltas)
+        """Build a non-streamed body. Encoding holds the GIL, so it is done one choice at a time."""
+        fmt, results = self._formatter, self._stream.gather(deltas)
         parts = [(output, result.prompt_logprobs) for result in results for output in result.outputs]
-        choices = [msgspec.Raw(msgspec.json.encode(form.choice(index, *part))) for index, part in enumerate(parts)]
+        choices = [msgspec.Raw(msgspec.json.encode(fmt.choice(index, *part))) for index, part in enumerate(parts)]
         usage = self._usage(sum(len(output.token_ids) for output, _ in parts))
-        return self._head | {"choices": choices, "usage": usage} | form.extras(results[0].prompt_logprobs)
+        return self._head | {"choices": choices, "usage": usage} | fmt.extras(results[0].prompt_logprobs)
 
     async def _send_events(self, send: Send) -> None:
         events, options = _Events(send), self._common.stream_options
         emit = events.emit
         head = self._head | ({"usage": None} if options.include_usage else {})
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        for choice in self._form.opening_choices():
+        for choice in self._formatter.opening_choices():
             await emit(head | {"choices": [choice]})
         num_tokens = 0
         keeping_alive = asyncio.create_task(events.keep_alive())
@@ -123,8 +123,8 @@ class ApiResponse(Response):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     def _chunk(self, delta: Delta) -> Json:
-        choice = self._form.choice(delta.index, delta, delta.prompt_logprobs)
-        return {"choices": [choice]} | self._form.extras(delta.prompt_logprobs if delta.index == 0 else None)
+        choice = self._formatter.choice(delta.index, delta, delta.prompt_logprobs)
+        return {"choices": [choice]} | self._formatter.extras(delta.prompt_logprobs if delta.index == 0 else None)
 
     def _usage(self, completion_tokens: int) -> Json:
         prompt_tokens = sum(len(request.prompt_token_ids) for request in self._stream.requests)

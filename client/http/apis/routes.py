@@ -1,4 +1,4 @@
-"""The routes that generate and tokenize. All work whose cost a caller chooses is done off the event loop."""
+"""The completion, chat and tokenization endpoints. Work whose cost a caller controls runs off the event loop."""
 
 import contextlib
 import threading
@@ -20,16 +20,9 @@ from ..tenants import tenant_of
 from .aliases import Fields, in_callers_words
 from .formats import ChatFormat, CompletionFormat, Format
 from .models import Models
-from .requests import (
-    CHAT_FIELDS,
-    COMPLETION_FIELDS,
-    ApiRequest,
-    check_copies,
-    parse_chat,
-    parse_completion,
-)
+from .requests import CHAT_FIELDS, COMPLETION_FIELDS, ApiRequest, check_copies, parse_chat, parse_completion
 from .response import ApiResponse
-from .tokenize import Turn, detokenize, tokenize
+from .tokenize import BodyLock, detokenize, tokenize
 
 _LARGE_BODY_BYTES = 2**16
 _MAX_UNKNOWN_NAMES = 256
@@ -43,10 +36,10 @@ class ApiRoutes:
         self._large_body_lock = threading.Lock()
 
     async def completions(self, request: Request) -> Response:
-        return await self._answer(request, parse_completion, COMPLETION_FIELDS, CompletionFormat)
+        return await self._generate(request, parse_completion, COMPLETION_FIELDS, CompletionFormat)
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self._answer(request, parse_chat, CHAT_FIELDS, ChatFormat)
+        return await self._generate(request, parse_chat, CHAT_FIELDS, ChatFormat)
 
     async def tokenize(self, request: Request) -> Response:
         return await self._compute(request, tokenize)
@@ -54,53 +47,53 @@ class ApiRoutes:
     async def detokenize(self, request: Request) -> Response:
         return await self._compute(request, detokenize)
 
-    async def _answer(
+    async def _generate(
         self,
         request: Request,
-        read_request: Callable[[Fields, RequestBuilder], ApiRequest],
+        parse: Callable[[Fields, RequestBuilder], ApiRequest],
         known: Collection[str],
-        form: type[Format],
+        format_type: type[Format],
     ) -> Response:
         def prepare() -> tuple[Fields, ApiRequest, list[client_messages.Request], Format]:
             fields, builder = self._fields_of(body), self._session.builder
-            self._note_unknown([name for name in fields.values if name not in known])
+            self._log_unknown([name for name in fields.values if name not in known])
             with in_callers_words(fields.sent_as):
-                with self._turn_for(body):
-                    api_request = read_request(fields, builder)
-                # These wait for others, so no body should wait for them.
+                with self._lock_for(body):
+                    api_request = parse(fields, builder)
+                # These wait for the grammar checker and for downloads, so they run outside the lock.
                 builder.rules.grammar_for(api_request.params)
                 prompts = list(map(builder.load_images, api_request.prompts))
-                with self._turn_for(body):
+                with self._lock_for(body):
                     requests = self._session.prepare(prompts, api_request.params, tenant_of(request))
                     check_copies(api_request, requests)
-                    return fields, api_request, requests, form(api_request, requests, builder.tokenizer)
+                    return fields, api_request, requests, format_type(api_request, requests, builder.tokenizer)
 
         body = await read_body(request)
         fields, api_request, requests, formatter = await in_thread(prepare)
         name = api_request.params.adapter or self._models.base_name
         return ApiResponse(AsyncStream(self._session, requests), api_request.common, formatter, name, fields.sent_as)
 
-    async def _compute(self, request: Request, work: Callable[[Fields, RequestBuilder, Turn], object]) -> Response:
+    async def _compute(self, request: Request, work: Callable[[Fields, RequestBuilder, BodyLock], object]) -> Response:
         def respond() -> Response:
-            result = work(self._fields_of(body), self._session.builder, self._turn_for(body))
-            with self._turn_for(body):
+            result = work(self._fields_of(body), self._session.builder, self._lock_for(body))
+            with self._lock_for(body):
                 return json_response(result)
 
         body = await read_body(request)
         return await in_thread(respond)
 
-    def _turn_for(self, body: bytearray) -> contextlib.AbstractContextManager[object]:
-        """Each thread at work slows the event loop, through the GIL, and a long text takes much memory to tokenize."""
+    def _lock_for(self, body: bytearray) -> BodyLock:
+        """Serialize work on large bodies: busy threads slow the event loop (the GIL), and tokenizing takes memory."""
         return self._large_body_lock if len(body) > _LARGE_BODY_BYTES else contextlib.nullcontext()
 
     def _fields_of(self, body: bytearray) -> Fields:
-        with self._turn_for(body):
+        with self._lock_for(body):
             fields = Fields(parse_body(body))
-        self._models.choose(fields)
+        self._models.resolve(fields)
         return fields
 
-    def _note_unknown(self, names: list[str]) -> None:
-        """Once for each name. `ascii` keeps a name from writing lines or escape sequences of its own."""
+    def _log_unknown(self, names: list[str]) -> None:
+        """Log each unknown field once. `ascii` keeps newlines and escape sequences out of the log."""
         seen, mark = self._unknown_names, object()
         shown = (ascii(name[:64]) for name in names[:_MAX_UNKNOWN_NAMES])
         if new := [name for name in shown if len(seen) < _MAX_UNKNOWN_NAMES and seen.setdefault(name, mark) is mark]:

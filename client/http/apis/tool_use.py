@@ -1,4 +1,4 @@
-"""What `tools` and `tool_choice` mean for a chat request's prompt, its constraint and the reading of its answer."""
+"""Tool calling: turns `tools` and `tool_choice` into a prompt prefix, a grammar and a parser for the output."""
 
 import reprlib
 from collections import Counter
@@ -50,15 +50,15 @@ class ToolUse:
     form: CallFormat
     names: frozenset[str]
     is_parallel: bool
-    answer_start: str = ""  # a call that must come is begun in the prompt
+    answer_start: str = ""  # a required call is begun in the prompt
 
     def reader(self) -> CallReader:
         return CallReader(self.form, self.names, is_parallel=self.is_parallel)
 
 
 def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
-    """It adds to `fields` what the calls need."""
-    body, tokenizer = convert(fields.values | _usual_choice(fields.values), ToolFields), builder.tokenizer
+    """Validate the tools, and add to `fields` the grammar and options that calls need. None if none can be called."""
+    body, tokenizer = convert(fields.values | _openai_choice(fields.values), ToolFields), builder.tokenizer
     choice, schemas = body.tool_choice, _callable_schemas(body)
     if not schemas:
         return None
@@ -70,24 +70,24 @@ def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
         )
     form, values = builder.template.call_format or HERMES, fields.values
     grammar = CallGrammar(form, schemas, tokenizer.control_ids, is_parallel=body.parallel_tool_calls)
-    # Unlike the guided_ fields, response_format speaks only of an answer that is no call.
-    answer = None
+    # Unlike the guided_ fields, response_format constrains only a reply that is not a tool call.
+    reply = None
     if fields.sent_as.get("guided_json") == "response_format":
-        answer = RuleSchema(values.pop("guided_json"), values.get("guided_json_strict") is True)
+        reply = RuleSchema(values.pop("guided_json"), values.get("guided_json_strict") is True)
     is_strict = any(tool.function.strict for tool in body.tools) and values.keys().isdisjoint(GUIDES)
     answer_start = ""
     if choice != "auto":
         answer_start, lark = grammar.required() if choice == "required" else grammar.named()
         fields.set_guide("guided_grammar", lark, "tools")
-    elif answer is not None or is_strict:
-        fields.set_guide("guided_grammar", grammar.optional(answer), "tools" if answer is None else "response_format")
+    elif reply is not None or is_strict:
+        fields.set_guide("guided_grammar", grammar.optional(reply), "tools" if reply is None else "response_format")
     if any(marker.encode() in tokenizer.vocabulary.special_bytes.values() for marker in form.markers):
         values |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
     return ToolUse(values["tools"], form, frozenset(schemas), body.parallel_tool_calls, answer_start)
 
 
-def _usual_choice(values: dict[str, Any]) -> dict[str, Any]:
-    """The fields that a tool_choice means, where it is spelt as in Mistral's, Anthropic's or the Responses API."""
+def _openai_choice(values: dict[str, Any]) -> dict[str, Any]:
+    """Translate a tool_choice in the style of Mistral, Anthropic or the Responses API to OpenAI's chat fields."""
     choice: Any = values.get("tool_choice")
     fields = {}
     if isinstance(choice, dict) and choice.get("disable_parallel_tool_use") is True:
@@ -103,6 +103,7 @@ def _usual_choice(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _schema_of(function: _Function) -> RuleSchema:
+    """Reject parameters that are no object. The grammar compiler also does, but most requests never reach it."""
     schema = {"properties": {}} if function.parameters is None else function.parameters
     named = schema.get("type")
     types = [str(each) for each in (named if isinstance(named, list) else [named])] if named else root_types(schema)
@@ -114,7 +115,7 @@ def _schema_of(function: _Function) -> RuleSchema:
 
 
 def _callable_schemas(body: ToolFields) -> dict[str, RuleSchema]:
-    """By name, for the tools that may be called."""
+    """Return the schemas of the tools that may be called, by name."""
     functions, choice = [tool.function for tool in body.tools], body.tool_choice
     for name, count in Counter(function.name for function in functions).items():
         if count > 1:

@@ -1,4 +1,4 @@
-"""The status page, and one incident as a file. Each is a single HTML document that loads nothing else.
+"""Builds the status page and an incident's HTML export. Each is a single HTML document that loads nothing else.
 
 A page's scripts are joined into one module, so each may use what the others declare.
 """
@@ -14,7 +14,7 @@ import msgspec
 
 from engine_wire.faults.incidents import Incident, RequestRecord
 
-_INCIDENT_VIEW = ("base.css", "incident.css", "dom.js", "words.js", "fates.js", "lanes.js", "stacks.js", "incident.js")
+_INCIDENT_VIEW = ("base.css", "incident.css", "dom.js", "words.js", "ranks.js", "lanes.js", "stacks.js", "incident.js")
 _LIVE_VIEW = ("overview.css", "plots.js", "overview.js", "server.js", "live.js")
 
 
@@ -25,7 +25,7 @@ class Page:
 
     @property
     def headers(self) -> dict[str, str]:
-        """Browsers heed `frame-ancestors` only in a header."""
+        """The response headers. Browsers honour `frame-ancestors` only in a header."""
         return {
             "content-security-policy": f"{self.policy}; frame-ancestors 'none'",
             "x-content-type-options": "nosniff",
@@ -34,12 +34,12 @@ class Page:
 
 
 def status_page() -> Page:
-    """It holds no data, so it needs no key."""
+    """Build the live page. It holds no data, so it needs no API key."""
     return _assemble(_read("live.html"), [*_INCIDENT_VIEW, *_LIVE_VIEW], may_connect_to="'self'")
 
 
 def incident_page(incident: Incident) -> Page:
-    """It is made to be passed on, so it leaves out what --record-prompts added, which no reader would see."""
+    """Build an export for sharing. It omits what --record-prompts added, which would be in the file but not shown."""
     requests = tuple(
         RequestRecord(each.request_id, each.start, each.end, choice=each.choice, num_images=each.num_images)
         for each in incident.requests

@@ -1,4 +1,4 @@
-// Building elements. A string becomes a text node, and is never parsed.
+// DOM helpers. A string becomes a text node, and is never parsed.
 
 const byId = (id) => document.getElementById(id);
 
@@ -16,7 +16,7 @@ function withAttributes(element, attributes) {
   return element;
 }
 
-/** The policy refuses a style attribute, but allows this. */
+/** The Content-Security-Policy forbids a style attribute, but allows this. */
 function withStyle(element, style) {
   Object.assign(element.style, style);
   return element;

@@ -1,4 +1,4 @@
-// A saved incident, which the document itself holds.
+// Renders an exported incident from the JSON in the document.
 
 const saved = JSON.parse(byId("data").textContent);
 document.title = `${headline(saved)} · Lockstep incident ${saved.id}`;

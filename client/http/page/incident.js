@@ -1,4 +1,4 @@
-// One incident, most telling parts first. The status page and a saved file show the same.
+// The view of one incident, shared by the status page and the HTML export.
 
 function incidentView(incident) {
   const { id, kind, created, step, epoch, summary } = incident;
@@ -41,7 +41,7 @@ function processesView(incident) {
       count(progress.step),
       progress.phase,
       progress.layer,
-      progress.entered ? claim(progress) : "none",
+      progress.entered ? describeCollective(progress) : "none",
       ageS !== undefined && `${duration(ageS)} ago`,
     ]);
   });

@@ -1,4 +1,4 @@
-// An incident as a timeline: a lane for each rank, through its last collectives to the verdict, and then the recovery.
+// An incident as a timeline: a lane for each rank, through its last collectives to the fault, and then the recovery.
 
 function timelineView(incident) {
   const columns = lastFinished(incident);
@@ -29,18 +29,18 @@ function laneHeadings(incident, columns) {
 
 function rankLane(incident, rank, columns) {
   const process = incident.processes[rank];
-  const past = columns.map(({ number }) => passageCell(passage(incident, rank, number)));
+  const past = columns.map(({ number }) => timingCell(timing(incident, rank, number)));
   const host = areSeveral(Object.values(incident.hosts)) && incident.hosts[rank];
-  return lane(`Rank ${rank}`, [host, process && `pid ${process.pid}`].filter(Boolean), past, fate(incident, rank));
+  return lane(`Rank ${rank}`, [host, process && `pid ${process.pid}`].filter(Boolean), past, rankState(incident, rank));
 }
 
-/** For a culprit that is not a rank, and for ranks of which nothing is known. */
+/** Lanes for a culprit that is not a rank, and for ranks with no recorded progress. */
 function otherLanes(incident) {
   const { kind, guilty_request } = incident;
   const lanes = [];
   const add = (name, look, title, detail) => lanes.push(lane(name, [], [], { look, title, detail }));
   if (kind.startsWith("engine_")) {
-    add("Engine", "failed", kind === "engine_dead" ? "Died" : "Stopped answering", "it plans each step for the ranks");
+    add("Engine", "failed", kind === "engine_dead" ? "Died" : "Stopped responding", "it plans each step for the ranks");
   }
   if (guilty_request) add("Request", "failed", "Fails even alone", guilty_request);
   if (kind === "link" && !incident.ranks.length) {
@@ -63,9 +63,9 @@ function lane(name, notes, past, { look, title, detail }) {
   );
 }
 
-function passageCell(passed) {
-  if (!passed) return withAttributes(el("div.passage.missing"), { title: "Not finished by this rank" });
-  const { record, workedS, waitedS } = passed;
+function timingCell(times) {
+  if (!times) return withAttributes(el("div.passage.missing"), { title: "Not finished by this rank" });
+  const { record, workedS, waitedS } = times;
   const worked = workedS === null ? "" : `worked ${duration(workedS)}, `;
   const title = `${record.kind} ${count(record.number)}, layer ${record.layer}: ${worked}waited ${duration(waitedS)}`;
   const share = workedS ? workedS / (workedS + waitedS) : 0;

@@ -1,4 +1,4 @@
-// The status page's loop: ask, remember, draw.
+// The status page's main loop: poll the server, then draw.
 
 const POLL_MS = 1000;
 const LIST_EVERY_S = 3; // the list of incidents can be long, and most faults show in the status first
@@ -9,7 +9,7 @@ const known = {
   state: "connecting",
   status: null, // only while it is fresh
   problem: "",
-  answeredAt: null,
+  respondedAt: null,
   listedAt: 0,
   points: [],
   incidents: [],
@@ -34,9 +34,9 @@ async function poll() {
     await fetchOpened();
     const all = [...known.points, ...points];
     known.points = all.filter((point) => point.time >= all.at(-1).time - HISTORY_S);
-    Object.assign(known, { state: status.state, status, answeredAt: nowS() });
+    Object.assign(known, { state: status.state, status, respondedAt: nowS() });
   } catch (error) {
-    const state = error.status !== 401 ? "gone" : triedKey ? "refused" : "locked";
+    const state = error.status !== 401 ? "gone" : triedKey ? "rejected" : "locked";
     Object.assign(known, { state, status: null, problem: error.message });
   }
 }
@@ -58,7 +58,7 @@ async function fetchOpened() {
 
 function draw() {
   const { state, status, points, incidents, opened } = known;
-  const isLocked = state === "locked" || state === "refused";
+  const isLocked = state === "locked" || state === "rejected";
   const subject = opened?.incident ? [headline(opened.incident)] : [];
   document.title = [...subject, describeState(state).name, "Lockstep"].join(" · ");
   show(byId("state"), stateView(state));
@@ -95,7 +95,7 @@ addEventListener("hashchange", followAddress);
 
 // A hidden tab or a sleeping computer hardly polls, so what it knows may be old.
 document.addEventListener("visibilitychange", () => {
-  if (known.status && nowS() - known.answeredAt > STALE_S) Object.assign(known, { state: "connecting", status: null });
+  if (known.status && nowS() - known.respondedAt > STALE_S) Object.assign(known, { state: "connecting", status: null });
   draw();
   wake();
 });

@@ -12,8 +12,8 @@ const STATES = {
   closed: ["bad", "✕", "Closed", "The server has shut down."],
   connecting: ["quiet", "○", "Connecting"],
   locked: ["warn", "○", "Locked", "This server needs its API key."],
-  refused: ["bad", "○", "Locked", "The server refused that key."],
-  gone: ["bad", "✕", "No answer", "The server does not answer, so nothing here is live. This page keeps trying."],
+  rejected: ["bad", "○", "Locked", "The server rejected that key."],
+  gone: ["bad", "✕", "No response", "The server does not respond, so nothing here is live. This page keeps trying."],
 };
 
 function describeState(state) {
@@ -26,11 +26,11 @@ function stateView(state) {
   return el(`strong.badge.${tone}`, `${mark} ${name}`);
 }
 
-function noticeView({ state, problem, answeredAt, incidents }) {
+function noticeView({ state, problem, respondedAt, incidents }) {
   const { tone, notice } = describeState(state);
   if (!notice) return el("span");
   const cause = ["recovering", "failed"].includes(state) && incidents.findLast((each) => outcome(each).tone === "bad");
-  const since = answeredAt ? ` Its last answer came at ${moment(answeredAt)}.` : "";
+  const since = respondedAt ? ` Its last response came at ${moment(respondedAt)}.` : "";
   return el(
     `p.notice.${tone}`,
     notice,
@@ -47,7 +47,7 @@ function vitalsView(status) {
 }
 
 function ranksView(status, points) {
-  if (!status) return el("p.quiet", "Unknown while the server does not answer.");
+  if (!status) return el("p.quiet", "Unknown while the server does not respond.");
   if (!status.ranks.length) return el("p.quiet", "No rank is running.");
   const isHeldUp = (rank) => rank.waits_in && rank.waited_s >= LONG_WAIT_S;
   const isAnyHeldUp = status.ranks.some(isHeldUp);

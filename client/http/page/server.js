@@ -1,11 +1,11 @@
-// Asking the server that this page came from.
+// The HTTP client for the server that this page came from.
 
 const TIMEOUT_MS = 3000;
 // A proxy may serve the page at its prefix, with or without the last slash.
 const BASE = location.origin + location.pathname.replace(/\/?$/, "/");
 const KEY_NAME = `lockstep-key ${BASE}`;
 
-class Refusal extends Error {
+class HttpError extends Error {
   constructor(status) {
     super(`HTTP ${status}`);
     this.status = status;
@@ -25,7 +25,7 @@ class Server {
     const token = String.fromCharCode(...new TextEncoder().encode(this.key ?? ""));
     const headers = token ? { authorization: `Bearer ${token}` } : {};
     const reply = await fetch(BASE + path, { headers, cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
-    if (!reply.ok) throw new Refusal(reply.status);
+    if (!reply.ok) throw new HttpError(reply.status);
     return reply.json();
   }
 }

@@ -25,7 +25,7 @@ function stackGroups(incident) {
   return engine_stack ? [{ isFailed: true, stack: engine_stack, owner: "the engine" }, ...ofRanks] : ofRanks;
 }
 
-/** Its frames, innermost first, or null if the text is no dump. */
+/** The main thread's frames, innermost first, or null if the text is not a stack dump. */
 function mainThread(stack) {
   return MAIN_THREAD.exec(stack)?.[1].trim().split(/\n\s*/) ?? null;
 }
@@ -33,19 +33,19 @@ function mainThread(stack) {
 function stackView({ owner, isFailed, stack }, isOpen) {
   const frames = mainThread(stack);
   const lines = frames ?? stack.trim().split("\n");
-  const telling = frames ? 0 : isTraceback(stack) ? errorLine(lines) : -1;
+  const marked = frames ? 0 : isTraceback(stack) ? errorLine(lines) : -1;
   const order = frames ? "innermost call first" : isTraceback(stack) ? "innermost call last" : "";
   const view = el(
     isFailed ? "details.stack.is-failed" : "details.stack",
     el("summary", el("h2", `Stack of ${owner}`), " ", el("span.quiet", order)),
-    el("pre", lines.map((line, index) => el(index === telling ? "mark" : "span", `${line}\n`))),
+    el("pre", lines.map((line, index) => el(index === marked ? "mark" : "span", `${line}\n`))),
     frames && el("details.threads", el("summary.quiet", "All threads"), el("pre", stack)),
   );
   view.open = isOpen;
   return view;
 }
 
-/** The one after the last frame, since a message may have several lines. */
+/** Find a traceback's error line: the first after the last frame, since a message may have several. */
 function errorLine(lines) {
   const lastFrame = lines.findLastIndex((line) => line.startsWith('  File "'));
   return lines.findIndex((line, index) => index > lastFrame && !line.startsWith(" "));

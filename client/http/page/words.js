@@ -1,4 +1,4 @@
-// Numbers, times and verdicts in plain words.
+// Formats numbers and times, and words each kind of incident.
 
 const count = (number) => number.toLocaleString("en-US", { maximumFractionDigits: 0 });
 const percent = (share) => `${count(100 * share)}%`;

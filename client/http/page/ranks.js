@@ -1,9 +1,9 @@
-// What an incident's evidence says of each rank: what it did before the fault, and where it stood at the verdict.
+// Derives each rank's state from an incident: what it did before the fault, and where it was at detection.
 //
 // No clock is compared with another rank's. Lanes line up by the collectives' numbers, which all ranks share, and
 // every duration is between two readings of one rank's clock.
 
-const NUM_COLUMNS = 6; // a slot keeps eight: the latest may be unfinished, and the oldest only dates the next
+const NUM_COLUMNS = 6; // a progress slot keeps eight: the latest may be unfinished, and the oldest only dates the next
 const SIGNALS = {
   1: "SIGHUP", 3: "SIGQUIT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV",
 };
@@ -37,7 +37,7 @@ function lastFinished(incident) {
 }
 
 /** A rank's time on the way to a collective and inside it, or null if it has not finished that one. */
-function passage(incident, rank, number) {
+function timing(incident, rank, number) {
   const find = (wanted) => incident.collectives[rank]?.find((record) => record.number === wanted);
   const [before, record] = [find(number - 1), find(number)];
   if (!record || record.left_ns === null) return null;
@@ -46,24 +46,25 @@ function passage(incident, rank, number) {
   return { record, workedS, waitedS: between(record.entered_ns, record.left_ns) };
 }
 
-/** A look ("failed", "waiting" or "calm"), a title and a detail. */
-function fate(incident, rank) {
+/** A rank's state at the fault: a look ("failed", "waiting" or "calm"), a title and a detail. */
+function rankState(incident, rank) {
   const progress = incident.progress[rank];
   const isFailed = failedRanks(incident).includes(rank);
-  if (incident.kind === "straggler") return pace(incident, rank, isFailed);
+  if (incident.kind === "straggler") return stragglerState(incident, rank, isFailed);
   if (isFailed) return { look: "failed", ...failure(incident, rank) };
   if (!isInCollective(progress)) {
     const isIdle = progress.phase === "idle";
     return { look: "calm", title: isIdle ? "Idle" : `Busy ${place(progress)}`, detail: "not at fault" };
   }
   const title = incident.kind === "rank_hung" ? `Waited ${duration(incident.detected_after_s)}` : "Waiting";
-  return { look: "waiting", title, detail: incident.kind === "desync" ? claim(progress) : `in ${latestCollective(progress)}` };
+  const detail = incident.kind === "desync" ? describeCollective(progress) : `in ${latestCollective(progress)}`;
+  return { look: "waiting", title, detail };
 }
 
 function failure(incident, rank) {
   const [progress, process] = [incident.progress[rank], incident.processes[rank]];
-  if (incident.kind === "desync") return { title: "Out of step", detail: claim(progress) };
-  const detail = absence(incident, progress);
+  if (incident.kind === "desync") return { title: "Out of step", detail: describeCollective(progress) };
+  const detail = missedCollective(incident, progress);
   if (incident.kind === "host_dead") return { title: `Lost with its host ${place(progress)}`, detail: "as last seen" };
   if (incident.kind === "link") return { title: `Cut off ${place(progress)}`, detail: "as last seen" };
   if (hasEnded(process)) return { title: `${ending(process)} ${place(progress)}`, detail };
@@ -74,21 +75,21 @@ function failure(incident, rank) {
   return { title: `Stuck ${place(progress)}`, detail };
 }
 
-function absence(incident, progress) {
+function missedCollective(incident, progress) {
   if (isInCollective(progress)) return `inside ${latestCollective(progress)}`;
   const ahead = Object.values(incident.progress).find((peer) => isInCollective(peer) && peer.entered > progress.entered);
   return ahead ? `never entered ${latestCollective(ahead)}` : "";
 }
 
-function pace(incident, rank, isLate) {
-  const passages = lastFinished(incident).map(({ number }) => passage(incident, rank, number));
-  const sum = (name) => passages.reduce((total, each) => total + (each?.[name] ?? 0), 0);
-  const detail = passages.length ? `worked ${duration(sum("workedS"))}, waited ${duration(sum("waitedS"))}` : "";
+function stragglerState(incident, rank, isLate) {
+  const timings = lastFinished(incident).map(({ number }) => timing(incident, rank, number));
+  const sum = (name) => timings.reduce((total, each) => total + (each?.[name] ?? 0), 0);
+  const detail = timings.length ? `worked ${duration(sum("workedS"))}, waited ${duration(sum("waitedS"))}` : "";
   return isLate ? { look: "failed", title: "Slow", detail } : { look: "waiting", title: "Held up", detail };
 }
 
-/** All that ranks can disagree on. */
-function claim(progress) {
+/** Describe a rank's latest collective by everything that ranks can disagree on. */
+function describeCollective(progress) {
   const what = `${latestCollective(progress)} of ${plural(progress.collective_size, "element")}`;
   return `${isInCollective(progress) ? "in" : "after"} ${what}, layer ${progress.layer}`;
 }
