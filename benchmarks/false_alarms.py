@@ -5,14 +5,13 @@
 It exits with 1 if there is an incident, or if an output changes.
 """
 
-import argparse
 import contextlib
 import itertools
-import subprocess
 import sys
 import time
 
-from benchmarks.servers import Server, launch
+from benchmarks import parser_for
+from benchmarks.servers import Server, busy_processes, launch
 from launcher.drill.streams import SeededStream
 
 _PAUSE_S = 10
@@ -30,7 +29,7 @@ def pause(server: Server) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--tp", type=int, default=4)
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--busy", type=int, default=8, help="processes that only spin")
@@ -39,8 +38,7 @@ def main() -> int:
     with contextlib.ExitStack() as running:
         server = running.enter_context(launch(["--tp", str(arguments.tp)]))
         expected = [SeededStream(server, seed, *shape).answer() for seed, shape in enumerate(_SHAPES)]
-        for _ in range(arguments.busy):
-            running.callback(running.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+        running.enter_context(busy_processes(arguments.busy))
         streams = [SeededStream(server, seed, *shape) for seed, shape in enumerate(_SHAPES)]
         finished, num_changed, num_pauses, start = [0] * len(streams), 0, 0, time.monotonic()
         for seed in itertools.cycle(range(len(streams))):

@@ -3,41 +3,25 @@
 python -m benchmarks.footprint [--tp 1 2 4] [-- further launcher flags]
 """
 
-import argparse
-import contextlib
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+from benchmarks import parser_for
 from benchmarks.load import WORKLOADS, Workload
-from benchmarks.servers import Server, launch
+from benchmarks.servers import Server, busy_processes, launch
 from engine_wire.system.resources import usable_cores
 
 _IDLE_S, _ROUNDS = 10, 3
 _WORKLOADS = ("single", "batch", "prefill")
 
 
-@contextlib.contextmanager
-def busy_neighbours() -> Iterator[None]:
-    """Run one spinning process for each core."""
-    processes = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(usable_cores())]
-    try:
-        yield
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-
-
 def speed_kept(server: Server, workload: Workload) -> float:
     alone = server.target.measure(workload).tokens_per_s
-    with busy_neighbours():
+    with busy_processes(usable_cores()):
         return server.target.measure(workload).tokens_per_s / alone
 
 
@@ -66,7 +50,7 @@ def measure(flags: list[str]) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--tp", nargs="+", default=["1", "2", "4"])
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_args()

@@ -5,7 +5,6 @@
 The text is the start of Query 31 in Isaac Newton's Opticks (fourth edition, 1730), which is in the public domain.
 """
 
-import argparse
 import contextlib
 import math
 import re
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks import parser_for
 from benchmarks.derived import write_adapter, write_quantized
 from benchmarks.load import WORKLOADS, Target
 from benchmarks.servers import launch
@@ -106,10 +106,9 @@ def report_loading(source: Path, quantized: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, rounds=7)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", choices=["speed", "accuracy", "loading"])
-    parser.add_argument("--rounds", type=int, default=7, choices=range(1, 101), metavar="N")
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_args()
 

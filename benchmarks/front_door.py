@@ -1,6 +1,5 @@
 """Measure sampler cost, /health latency beside heavy requests, and a thousand concurrent streams."""
 
-import argparse
 import asyncio
 import contextlib
 import json
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import parser_for
 from benchmarks.servers import Server, launch
 from engine_wire.messages.rank_messages import SamplingMetadata, TokenRules
 from engine_wire.options.sampling_params import SamplingParams
@@ -130,9 +130,7 @@ def _time_burst(server: Server, queue: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, choices=range(1, 101), metavar="N")
-    num_rounds = parser.parse_args().rounds
+    num_rounds = parser_for(__doc__, rounds=15).parse_args().rounds
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with launch([]) as server:
         _time_samplers(server, num_rounds)

@@ -5,7 +5,6 @@
 Four ranks run on two of three nodes. It exits with 1 if a diagnosis is wrong or an output changes.
 """
 
-import argparse
 import functools
 import signal
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks import parser_for
 from benchmarks.recovery import print_headings, print_row
 from benchmarks.servers import engine_config
 from launcher.drill.endpoint import Endpoint
@@ -61,7 +61,7 @@ def _choose(name: str, server: Endpoint, cluster: Any) -> Scenario:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--faults", type=int, default=3, help="of each kind")
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_args()

@@ -4,7 +4,6 @@ Each response is compared with that of a server whose cache holds them all. It e
 leaks, if there is an incident, or unless requests were both swapped and recomputed.
 """
 
-import argparse
 import hashlib
 import random
 import sys
@@ -14,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks import parser_for
 from benchmarks.servers import launch
 from tests.support.vision_checkpoints import asking, data_url, picture, write_vision_checkpoint
 
@@ -38,7 +38,7 @@ def _serve(flags: list[str], num_requests: int, length: int) -> tuple[list[bytes
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=2048, help="in each prompt, and in each response")
     parser.add_argument("--tp", type=int, default=2)

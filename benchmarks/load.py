@@ -8,7 +8,6 @@ That workload needs a context of 4,128 tokens.
 The token counts are checked against the server's usage.
 """
 
-import argparse
 import itertools
 import json
 import random
@@ -18,6 +17,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
+from benchmarks import parser_for
 from launcher.http_client import HttpClient
 
 _TIMEOUT_S = 300
@@ -105,7 +105,7 @@ class Target:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("url")
     parser.add_argument(
         "--model", nargs="+", help="streams use several round-robin; by default the first that the server lists"

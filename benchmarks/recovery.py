@@ -5,11 +5,11 @@
 It exits with 1 if a diagnosis is wrong or an output changes.
 """
 
-import argparse
 import statistics
 import sys
 from collections.abc import Sequence
 
+from benchmarks import parser_for
 from benchmarks.servers import engine_config
 from launcher.drill.scenarios import NAMES
 from launcher.drill.server import own_server
@@ -25,7 +25,7 @@ def print_headings() -> None:
 
 
 def print_row(name: str, trials: Sequence[Trial]) -> bool:
-    """Print the trials' statistics, and return whether none was a miss."""
+    """Return whether no trial was a miss."""
     times = [[each.detected_after_s or 0 for each in trials], [each.pause_s or 0 for each in trials]]
     cells = [f"{statistics.median(each):8.2f}{max(each):8.2f}" for each in times]
     right = f"{sum(each.result == 'ok' for each in trials)}/{len(trials)}"
@@ -38,7 +38,7 @@ def print_row(name: str, trials: Sequence[Trial]) -> bool:
 
 def main() -> int:
     kinds = [*NAMES, "kill_long"]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--tp", type=int, default=4)
     parser.add_argument("--faults", type=int, default=20, help="of each kind")
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)

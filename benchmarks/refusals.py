@@ -5,7 +5,6 @@
 It exits with 1 unless each gets a 4xx that names its limit, and the server answers afterwards.
 """
 
-import argparse
 import base64
 import io
 import json
@@ -20,6 +19,7 @@ from typing import Any
 import psutil
 from PIL import Image
 
+from benchmarks import parser_for
 from benchmarks.servers import Server, launch
 from tests.support.vision_checkpoints import asking, write_vision_checkpoint
 
@@ -72,7 +72,7 @@ def _kib(server: Server, name: str) -> int:
 
 
 def main() -> int:
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    parser_for(__doc__).parse_args()
     are_right = []
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         model = write_vision_checkpoint(Path(folder), "idefics3")

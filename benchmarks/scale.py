@@ -3,9 +3,7 @@
 python -m benchmarks.scale [--tp 2] [-- further launcher flags]
 """
 
-import argparse
 import contextlib
-import itertools
 import random
 import tempfile
 import threading
@@ -13,9 +11,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from benchmarks.servers import Server, engine_config, launch
-from client.models.config import describe_model
-from client.models.files import ModelFiles
+from benchmarks import parser_for
+from benchmarks.servers import Server, launch, spec_of
 from engine_wire.model.spec import ModelSpec
 
 
@@ -66,18 +63,17 @@ def _measure(server: Server, load: Load) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--tp", type=int, default=2)
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_args()
     flags = ["--tp", str(arguments.tp), "--max-num-seqs", "160", "--no-enable-prefix-caching", *arguments.flags]
-    config = engine_config(flags)
-    spec = describe_model(ModelFiles(config.model), config)
+    spec = spec_of(flags)
     print("ten times the | work | time | s | MiB above idle")
     for name, loads in _LOADS.items():
         with tempfile.TemporaryFile() as log, launch(flags, log) as server:
             idle_mib = _memory_mib(server)
-            (small_s, small_mib), (large_s, large_mib) = itertools.starmap(_measure, [(server, each) for each in loads])
+            (small_s, small_mib), (large_s, large_mib) = (_measure(server, each) for each in loads)
         work = loads[1].multiply_adds(spec) / loads[0].multiply_adds(spec)
         cells = f"{small_s:.1f}, {large_s:.1f} | {small_mib - idle_mib:.0f}, {large_mib - idle_mib:.0f}"
         print(f"{name} | x {work:.1f} | x {large_s / small_s:.1f} | {cells}", flush=True)

@@ -6,7 +6,6 @@ FOLDER is a clone of github.com/guidance-ai/jsonschemabench. Each schema in its 
 as `guided_json`, once strict and once not. The instances are those that its maskbench/data/ has for the same schemas.
 """
 
-import argparse
 import json
 import time
 from collections import Counter
@@ -17,6 +16,7 @@ import jsonschema
 import msgspec
 from llguidance import LLTokenizer
 
+from benchmarks import parser_for
 from client.inputs.grammar.checker import answer
 from client.inputs.grammar.checker_link import CompileResult
 from engine_wire.errors import InvalidRequestError
@@ -62,7 +62,7 @@ def _with_any_of(schema: Any) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=EngineConfig().model, help="Only its tokenizer is used.")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="Take only every Nth schema.")

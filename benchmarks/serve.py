@@ -13,16 +13,13 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
+from benchmarks import parser_for
 from benchmarks.limits import Gauge, Machine
 from benchmarks.load import WORKLOADS, Measurement, Target, Workload
 from benchmarks.plot import Bar, draw
-from benchmarks.servers import launch, wait_for_quiet
-from client.models.config import describe_model
-from client.models.files import ModelFiles
-from engine_wire.model.spec import ModelSpec
-from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
+from benchmarks.servers import launch, spec_of, wait_for_quiet
+from engine_wire.options.config import DEFAULT_MODEL
 from engine_wire.system.resources import usable_cores
-from launcher.flags import add_flags, read_flags
 from workers.backends.cpu.jit import instruction_set
 from workers.backends.cpu.threads import start_pool
 
@@ -83,20 +80,12 @@ def describe(machines: list[Machine]) -> str:
     )
 
 
-def spec_of(flags: list[str]) -> ModelSpec:
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    add_flags(parser, "engine", EngineConfig())
-    config = read_flags(parser.parse_known_args(flags)[0], EngineConfig)
-    return describe_model(ModelFiles(config.model), config)
-
-
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, rounds=5)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--tp", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--peer", type=named_url, action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--int8-peer", type=named_url, action="append", default=[], metavar="NAME=URL")
-    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 101), metavar="N")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--plot", type=Path, default=Path("speed.png"))
     parser.add_argument("flags", nargs="*")

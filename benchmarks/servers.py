@@ -15,6 +15,9 @@ import psutil
 
 from benchmarks.load import Target
 from client.http.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE
+from client.models.config import describe_model
+from client.models.files import ModelFiles
+from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
 from launcher.drill.endpoint import Endpoint
 from launcher.flags import add_flags, read_flags
@@ -44,6 +47,20 @@ class Server(Endpoint):
 def engine_config(flags: list[str]) -> EngineConfig:
     add_flags(parser := argparse.ArgumentParser(), "engine", EngineConfig())
     return read_flags(parser.parse_args(flags), EngineConfig)
+
+
+def spec_of(flags: list[str]) -> ModelSpec:
+    add_flags(parser := argparse.ArgumentParser(allow_abbrev=False), "engine", EngineConfig())
+    config = read_flags(parser.parse_known_args(flags)[0], EngineConfig)
+    return describe_model(ModelFiles(config.model), config)
+
+
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    with contextlib.ExitStack() as running:
+        for _ in range(count):
+            running.callback(running.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+        yield
 
 
 def wait_for_quiet() -> None:

@@ -4,7 +4,6 @@ Both start from a PNG file's bytes, and Lockstep is asked through HTTP. Each rou
 cached. transformers runs in float32 and in bfloat16, since which is faster depends on the CPU.
 """
 
-import argparse
 import contextlib
 import functools
 import io
@@ -18,6 +17,7 @@ import torch
 import transformers
 from PIL import Image
 
+from benchmarks import parser_for
 from benchmarks.servers import Server, launch, wait_for_quiet
 from tests.support.vision_checkpoints import asking, data_url, picture, saved
 
@@ -68,11 +68,10 @@ def _compare(is_split: bool, sizes: list[int], dtypes: list[str], num_rounds: in
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, rounds=3)
     parser.add_argument("--tp", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="of transformers")
     parser.add_argument("--splitting", nargs="+", choices=["off", "on"], default=["off", "on"])
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 101), metavar="N")
     arguments = parser.parse_args()
     for splitting in arguments.splitting:
         _compare(splitting == "on", arguments.tp, arguments.dtypes, arguments.rounds)

@@ -6,7 +6,6 @@ The cost is far below the noise between two runs of a server. So this times the 
 that is generating: the slot writes of one step, and one watchdog tick.
 """
 
-import argparse
 import os
 import statistics
 import time
@@ -15,15 +14,14 @@ from collections.abc import Callable
 import numba
 import numpy as np
 
+from benchmarks import parser_for
 from benchmarks.load import WORKLOADS
-from benchmarks.servers import Server, launch
-from client.models.config import describe_model
-from client.models.files import ModelFiles
+from benchmarks.servers import Server, launch, spec_of
 from engine_proc.core.faults.diagnosis import RankView
 from engine_proc.core.faults.stragglers import Stragglers
 from engine_proc.core.faults.watchdog import Watchdog
 from engine_wire.faults.progress import Collective, Phase, ProgressSlot, ProgressTable
-from engine_wire.options.config import HANG_TIMEOUT_S, EngineConfig
+from engine_wire.options.config import HANG_TIMEOUT_S
 from engine_wire.system.processes import process_state
 from engine_wire.system.resources import usable_cores
 from engine_wire.transport.reactor import TICK_S
@@ -96,12 +94,11 @@ def measure(server: Server, tp: int, num_layers: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--tp", type=int, nargs="+", default=[1, 2, 4])
-    config = EngineConfig()
     for tp in parser.parse_args().tp:
         with launch(["--tp", str(tp)]) as server:
-            print(measure(server, tp, describe_model(ModelFiles(config.model), config).num_layers), flush=True)
+            print(measure(server, tp, spec_of([]).num_layers), flush=True)
 
 
 if __name__ == "__main__":

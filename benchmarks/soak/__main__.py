@@ -5,7 +5,6 @@
 It exits with 1 if a response changes, a diagnosis is wrong, an innocent request fails, or anything leaks.
 """
 
-import argparse
 import random
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
+from benchmarks import parser_for
 from benchmarks.derived import write_adapter
 from benchmarks.servers import Server, launch
 from benchmarks.soak import workload
@@ -105,7 +105,7 @@ def _lives(process: psutil.Process) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--profile", choices=_SWAP_GIB, default="text", help="images and tiny have random weights")
     parser.add_argument("--seed", type=int, default=0)

@@ -47,14 +47,14 @@ class FaultInjector:
             self._run_scenario(msgspec.convert(name, Name))
 
     def finish(self) -> None:
-        self._check("The end", "none", "; ".join(each.summary for each in self._incidents()) or "none")
+        self._check("The end", "none", "; ".join(each.summary for each in self._new_incidents()) or "none")
 
     def _run_scenario(self, name: Name) -> None:
         server, rng, old = self._server, self._rng, set(self._server.processes)
         scenarios = [choose_scenario(name, server, rng)]
         streams = [self._inject(scenarios[0])]
         if name in _RECOVERED_FROM and rng.random() < _CHANCE_OF_A_SECOND:
-            server.wait_for(self._incidents, f"a diagnosis of {name}")
+            server.wait_for(self._new_incidents, f"a diagnosis of {name}")
             scenarios.append(self._choose_during_recovery(rng.choice(_RECOVERED_FROM), old))
             streams.append(self._inject(scenarios[1]))
             self.counts[scenarios[1].name] += 1
@@ -126,10 +126,9 @@ class FaultInjector:
     def _await_recovery(self) -> list[IncidentSummary]:
         self._server.wait_for(lambda: status_of(self._server).state == "serving", "the recovery")
         time.sleep(0.1)  # for any last incident
-        incidents = self._incidents()
+        incidents = self._new_incidents()
         self._seen |= {each.id for each in incidents}
         return incidents
 
-    def _incidents(self) -> list[IncidentSummary]:
-        """Return the incidents that have not been seen yet."""
+    def _new_incidents(self) -> list[IncidentSummary]:
         return [each for each in incidents_of(self._server) if each.id not in self._seen]

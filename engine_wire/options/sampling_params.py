@@ -194,5 +194,5 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
 
 @functools.lru_cache(16)
 def _encoded(strings: tuple[str, ...]) -> tuple[bytes, ...]:
-    """Encode the strings. The prompts and choices of one call share the result."""
+    """Cached, so that the prompts and choices of one call share the result."""
     return tuple(string.encode() for string in strings if string)

@@ -79,7 +79,7 @@ def _check_ranks(config: EngineConfig, spec: ModelSpec | None) -> Iterator[Check
 
 
 def _row(check: Check) -> Table:
-    """Format one check. Rows are printed as they come, so column widths are fixed."""
+    """Rows are printed as they come, so column widths are fixed."""
     row = Table.grid(padding=(0, 2))
     for width in (13, 7, None):
         row.add_column(width=width, overflow="fold")

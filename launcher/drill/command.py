@@ -82,7 +82,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _grid(*, has_header: bool) -> Table:
-    """Return an empty table. Rows are printed as they come, so column widths are fixed."""
+    """Rows are printed as they come, so column widths are fixed."""
     grid = table(*_WIDTHS)
     grid.show_header = has_header
     for column, width in zip(grid.columns, _WIDTHS.values(), strict=True):

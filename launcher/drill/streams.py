@@ -43,7 +43,7 @@ class SeededStream(threading.Thread):
         self._server.wait_for(lambda: self.has_reached(num_tokens), f"token {num_tokens}")
 
     def answer(self) -> StreamOutput:
-        """Wait for the stream to end, and return its output."""
+        """Wait for the stream to end."""
         self._server.wait_for(lambda: not self.is_alive(), "a request to end")
         return self._text, self._tokens
 

@@ -157,5 +157,4 @@ class Drill:
 
 
 def _errors_of(streams: list[SeededStream]) -> list[str]:
-    """Return the distinct error messages."""
     return list(dict.fromkeys(stream.error["message"] for stream in streams if stream.error))
