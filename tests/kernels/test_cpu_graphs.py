@@ -1,4 +1,4 @@
-"""A step that is replayed from a tape is the step that Python would have run."""
+"""CPU graphs: a replayed step gives the same bits as an eager one."""
 
 import numpy as np
 import pytest
@@ -42,8 +42,8 @@ def test_python_runs_once_for_each_shape():
     assert model.num_calls == 4
 
 
-def test_the_tape_that_was_used_least_lately_makes_room(monkeypatch):
-    monkeypatch.setattr(graphs, "_MAX_KEPT_BYTES", 4 * 35_000)  # for four tapes of about a hundred rows
+def test_the_least_recently_used_graph_is_evicted(monkeypatch):
+    monkeypatch.setattr(graphs, "_MAX_KEPT_BYTES", 4 * 35_000)  # for four graphs of about a hundred rows
     graphed = CpuGraphs(pool(2), model := Model())
     check(graphed, [100, 101, 102, 103, 100, 104, 100, 102])
     assert model.num_calls == 5
@@ -51,14 +51,14 @@ def test_the_tape_that_was_used_least_lately_makes_room(monkeypatch):
     assert model.num_calls == 8
 
 
-def test_a_function_too_long_for_a_tape_is_run_each_time(monkeypatch):
+def test_a_function_too_long_for_a_graph_is_run_each_time(monkeypatch):
     monkeypatch.setattr(graphs, "_MAX_WORDS", 100)
     model = Model()
     check(CpuGraphs(pool(2), model), [1, 1, 1])
     assert model.num_calls == 3
 
 
-def test_a_call_that_raises_leaves_no_tape():
+def test_a_call_that_raises_leaves_no_graph():
     graphed = CpuGraphs(pool(2), model := Model())
     matrix, model.matrix = model.matrix, None
     with pytest.raises(AttributeError):
@@ -68,7 +68,7 @@ def test_a_call_that_raises_leaves_no_tape():
     assert model.num_calls == 2
 
 
-def test_the_workspace_gives_memory_out_again_only_when_its_last_view_is_gone():
+def test_the_workspace_reuses_memory_only_when_its_last_view_is_gone():
     workspace = Workspace()
 
     def empty():
@@ -81,7 +81,7 @@ def test_the_workspace_gives_memory_out_again_only_when_its_last_view_is_gone():
     assert empty().ctypes.data == address
 
 
-def test_tapes_share_their_workspace():
+def test_graphs_share_their_workspace():
     graphed = CpuGraphs(pool(2), model := Model())
     check(graphed, [100, 101])
     before = sum(map(len, model.kernels._workspace._free.values()))
@@ -89,28 +89,28 @@ def test_tapes_share_their_workspace():
     assert sum(map(len, model.kernels._workspace._free.values())) == before
 
 
-def test_a_workspace_without_room_says_that_it_is_out_of_memory():
+def test_a_workspace_that_cannot_allocate_raises_memory_error():
     with pytest.raises(MemoryError):
         Workspace().empty((2**60,), np.dtype(np.uint8))
 
 
 @pytest.mark.parametrize(("tp", "quantization"), [(1, "auto"), (3, "int8")])
-def test_tapes_change_no_bit(tiny, tp, quantization):
+def test_graphs_change_no_bit(tiny, tp, quantization):
     """Streams end one by one, and the longest outgrows the width of its table."""
-    prompts, answers = [tiny_prompt(length) for length in (1, 16, 37, 37)], []
+    prompts, outputs = [tiny_prompt(length) for length in (1, 16, 37, 37)], []
     options = {"tp": tp, "quantization": quantization, "block_size": 1, "max_num_batched_tokens": 8}
     for enforce_eager in (False, True):
         with Engine(tiny, enforce_eager=enforce_eager, **options) as engine:
-            answers.append(outputs_of(engine.generate(prompts, [sampled(seed, 5 + 12 * seed) for seed in range(4)])))
-    assert answers[0] == answers[1]
+            outputs.append(outputs_of(engine.generate(prompts, [sampled(seed, 5 + 12 * seed) for seed in range(4)])))
+    assert outputs[0] == outputs[1]
 
 
-def test_tapes_change_no_bit_with_all_formats_at_once(tmp_path):
-    """One after the other, requests with different adapters replay the same tapes."""
-    built, answers = Built.of(EVERYTHING, tmp_path), []
+def test_graphs_change_no_bit_with_all_formats_at_once(tmp_path):
+    """One after the other, requests with different adapters replay the same graphs."""
+    built, outputs = Built.of(EVERYTHING, tmp_path), []
     prompts, params = built.requests([9] * 8, max_tokens=8)
     for enforce_eager in (False, True):
         with Engine(built.served, tp=2, enforce_eager=enforce_eager, **built.options) as engine:
             alone = [engine.generate(*each)[0] for each in zip(prompts, params, strict=True)]
-            answers.append(outputs_of(alone + engine.generate(prompts, params)))
-    assert answers[0] == answers[1]
+            outputs.append(outputs_of(alone + engine.generate(prompts, params)))
+    assert outputs[0] == outputs[1]

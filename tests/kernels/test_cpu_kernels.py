@@ -126,7 +126,7 @@ def test_lora_with_tiles_that_cross_blocks_of_rows(shape):
     def run(kernels, wrap):
         stack, x = filled_stack(kernels, "bfloat16", shape), wrap(numbers(112, 610))
         tiles = kernels.prepare_tiles(
-            [(slot, at + first, n) for at in range(0, 112, 28) for slot, first, n in LORA_TILES]
+            [(lora_slot, at + first, n) for at in range(0, 112, 28) for lora_slot, first, n in LORA_TILES]
         )
         addend = kernels.expand(kernels.shrink(x, stack, tiles), stack, tiles, wrap(numbers(1, 200)))
         parts = [weight("bfloat16", 100, 610, seed=seed) for seed in (1, 2)]
@@ -171,7 +171,7 @@ def test_embed_gives_zeros_outside_its_shard(cpu, reference, dtype):
 @pytest.mark.parametrize(
     ("shape", "window"), [*((shape, 0) for shape in SHAPES), *zip(SHAPES, (1, 33, 7, 20), strict=True)]
 )
-def test_attention_matches_and_is_blind_to_chunks_and_stale_blocks(cpu, reference, shape, window):
+def test_attention_matches_and_is_independent_of_chunks_and_stale_blocks(cpu, reference, shape, window):
     check_attention(cpu, reference, shape, window)
 
 
@@ -241,7 +241,7 @@ def run_script(script, tmp_path, **env):
 def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(cache):
     """One run names a lesser CPU. The other has LLVM fit the wide tiles into whatever registers the host has."""
     show = "from tests.support.kernel_cases import digest; print(digest())"
-    widen = "from workers.kernels.cpu import jit; jit.FEATURES |= {'avx512f'}; "
+    widen = "from workers.backends.cpu import jit; jit.FEATURES |= {'avx512f'}; "
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     narrow, wide = map(cache.mkdir, ["avx2-kernels", "wide-kernels"])  # compiled again only when their source changes
     assert run_script(show, narrow, **haswell) == run_script(widen + show, wide) == digest()
@@ -251,7 +251,7 @@ def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(cache):
 @pytest.mark.emulated
 def test_kernels_compile_to_full_width_code_for_avx512(tmp_path):
     script = """
-from workers.kernels.cpu.compilation import Formats, signatures
+from workers.backends.cpu.compilation import Formats, signatures
 kernel, signature = signatures(Formats("bfloat16", "bfloat16"))["bfloat16"]
 kernel.compile(signature)
 print(kernel.inspect_asm(signature))
@@ -274,7 +274,7 @@ print(kernel.inspect_asm(signature))
 @pytest.mark.emulated
 def test_a_product_takes_the_best_instruction_of_its_cpu(tmp_path, name, cpu, more, instruction):
     script = f"""
-from workers.kernels.cpu.compilation import Formats, signatures
+from workers.backends.cpu.compilation import Formats, signatures
 kernel, signature = signatures(Formats("bfloat16", "bfloat16", True))["{name}"]
 kernel.compile(signature)
 print(kernel.inspect_asm(signature))
@@ -284,9 +284,9 @@ print(kernel.inspect_asm(signature))
 
 
 @x86_only
-def test_a_cpu_without_fma_is_declined(tmp_path):
+def test_a_cpu_without_fma_is_rejected(tmp_path):
     script = """
-from workers.kernels.cpu.jit import instruction_set
+from workers.backends.cpu.jit import instruction_set
 try:
     instruction_set()
 except RuntimeError as error:
@@ -298,7 +298,7 @@ except RuntimeError as error:
 def test_a_damaged_cache_is_compiled_again(tmp_path):
     compile_kernels(Formats("bfloat16", "bfloat16"), print)
     copy = shutil.copytree(CACHE_DIRECTORY, tmp_path / CACHE_DIRECTORY.name)
-    script = "from workers.kernels.cpu.compilation import *; compile_kernels(Formats(*['bfloat16'] * 2), print)"
+    script = "from workers.backends.cpu.compilation import *; compile_kernels(Formats(*['bfloat16'] * 2), print)"
     assert run_script(script, tmp_path) == ""
     for path in copy.rglob("exchange*.nbc"):
         os.truncate(path, 100)

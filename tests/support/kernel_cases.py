@@ -1,4 +1,4 @@
-"""Running either set of kernels on the same numbers."""
+"""Inputs and helpers for running different kernel backends on the same numbers."""
 
 import functools
 import hashlib
@@ -53,7 +53,7 @@ def weight(dtype, *shape, seed=1):
 
 
 def cache_scales(kernels, shape):
-    """For fp8, so small that some values saturate."""
+    """Return KV cache scales; for fp8, so small that some values saturate."""
     count = 2 * shape.num_kv_heads
     return kernels.load_scales(
         Weight.of(np.linspace(*(0.005, 0.5) if shape.is_fp8 else (1, 1), count, dtype=np.float32))
@@ -61,17 +61,17 @@ def cache_scales(kernels, shape):
 
 
 def filled_stack(kernels, dtype, shape=LORA):
-    """Slot 0 held a larger adapter before, and slot 1 leaves a part alone."""
+    """Return LoRA slots where slot 0 held a larger adapter before, and slot 1 leaves a part unadapted."""
     stack = kernels.allocate_lora(shape)
-    for slot, ranks in [(0, (20, 20, 20)), (0, (3, 17, 16)), (1, (20, 0, 1))]:
-        for part, (rank, size) in enumerate(zip(ranks, shape.part_sizes, strict=False)):
-            a, b = weight(dtype, 20, len(LORA.inputs), seed=part).read(), weight(dtype, size, 20, seed=slot).read()
-            stack.fill(slot, part, a[:rank], b[:, :rank], 0.5 + part)
+    for lora_slot, lora_ranks in [(0, (20, 20, 20)), (0, (3, 17, 16)), (1, (20, 0, 1))]:
+        for part, (lora_rank, size) in enumerate(zip(lora_ranks, shape.part_sizes, strict=False)):
+            a, b = weight(dtype, 20, len(LORA.inputs), seed=part).read(), weight(dtype, size, 20, seed=lora_slot).read()
+            stack.fill(lora_slot, part, a[:lora_rank], b[:, :lora_rank], 0.5 + part)
     return stack
 
 
 def attend(kernels, caches, shape, qkv, chunks, wrap=np.array, window=0):
-    """Attention over one sequence in scattered blocks, fed in chunks of the given sizes."""
+    """Run attention over one sequence in scattered blocks, in chunks of the given sizes."""
     block_ids = tuple(np.random.default_rng(0).permutation(NUM_BLOCKS).tolist())
     angles = numbers(len(qkv), shape.head_size // 2)
     outputs, start, scales = [], 0, cache_scales(kernels, shape)

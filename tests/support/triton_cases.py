@@ -10,6 +10,6 @@ DTYPES = ["float32", "float16", pytest.param("bfloat16", marks=needs_gpu)]
 
 
 def pair(dtype, values):
-    """The same numbers for the Triton kernels and for the reference."""
+    """Return the same numbers for the Triton kernels and for the reference."""
     rounded = torch.tensor(values).to(getattr(torch, dtype))
     return rounded.to(PLACE, copy=True), rounded.float()

@@ -1,5 +1,5 @@
-"""CPU kernels: Python compiled by Numba, on NumPy arrays. Activations are float32.
+"""The CPU backend: Numba kernels on NumPy arrays, with float32 activations.
 
-One rule makes a sequence's logits independent of its batch: the order of additions for an output
-element depends only on the model and on the token's position.
+The kernels are batch invariant: the order of additions for an output element depends only on the model and on the
+token's position.
 """

@@ -1,7 +1,7 @@
-"""Arrays laid out one after another in a memory file.
+"""A bump allocator over a memfd, for weights and the KV cache.
 
-The engine holds the file. A new rank that asks for the same arrays in the same order finds what the
-old one left there. Pages cost memory only once they are touched.
+The engine holds the file, so a restarted rank that allocates the same arrays in the same order finds their old
+contents. Pages cost memory only once they are touched.
 """
 
 import math
@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 
 class Arena:
     def __init__(self, fd: int, capacity_bytes: int) -> None:
-        """Each array takes up to 64 bytes more than its size. A vector may be read past the last one's end."""
+        """Map the file. Allow 64 bytes of padding per array. Vector loads may overrun the last array."""
         size = mmap.PAGESIZE + capacity_bytes + _ALIGNMENT
         os.ftruncate(fd, size)
         self._bytes = np.frombuffer(mmap.mmap(fd, size), np.uint8)

@@ -1,11 +1,11 @@
-"""Rotary embedding and causal attention over the paged cache.
+"""Paged causal attention on CPU, fused with RoPE and the KV cache write.
 
-A layer's cache is [kv_heads, blocks, 2, block_size * head_size], so that keys share a page with their values. A block
-of keys is stored as [head_size, block_size] and a block of values as [block_size, head_size], which makes each the
-right operand of a product. Keys in bfloat16 are paired along the head, as weights are, and queries rounded for them.
+A layer's cache is [kv_heads, blocks, 2, block_size * head_size], so keys share a page with their values. A key block is
+[head_size, block_size] and a value block [block_size, head_size], so each is the right operand of a matmul. bfloat16
+keys are packed in pairs along the head, like weights (`step` is then 2), and queries are rounded.
 
-Sizes that are no multiple of 16 are read in whole vectors. The surplus lanes, and lanes past a
-sequence's end, may hold anything, NaN included: they are replaced or left behind, never weighted.
+Loads are whole vectors of 16. Surplus lanes, and lanes past a sequence's end, may hold anything, even NaN: they are
+replaced or ignored, never multiplied by zero.
 """
 
 import math
@@ -38,10 +38,10 @@ from workers.runner.batch import Batch
 _SPAN_QUERIES = 8 * TILE_ROWS  # queries that share one pass over the keys and values
 _MIN_TABLE_WIDTH = 64
 _VALUES_LEAD = 3  # blocks
-SCALE, TOTAL, _SUMS = 0, 1, LANES  # columns of a query's scratch. Its scores follow its sums.
+SCALE, TOTAL, _SUMS = 0, 1, LANES  # columns of a query's scratch row; the scores follow the sums
 
-Place = tuple[int, int, int]  # a KV head, a block and a slot
-Blocks = tuple[int, Pointer, int]  # a KV head, a table, and how many keys from its start
+KvSlot = tuple[int, int, int]  # KV head, block, offset in the block
+Blocks = tuple[int, Pointer, int]  # KV head, block table, number of keys
 
 
 class Inputs(NamedTuple):
@@ -64,7 +64,7 @@ def prepare(shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats) -> In
 
 
 def padded_tables(tables: Sequence[Sequence[int]]) -> Ints:
-    """The width changes seldom, since each needs a tape of its own. Fetching reads a little past a table's end."""
+    """Pad block tables to a power of two, since each width needs its own CPU graph. Prefetching reads past the end."""
     width = 1 << (max(map(len, tables)) + TILE_VECTORS).bit_length()
     padded = np.zeros((len(tables), max(_MIN_TABLE_WIDTH, width)), np.int64)
     for index, table in enumerate(tables):
@@ -73,10 +73,10 @@ def padded_tables(tables: Sequence[Sequence[int]]) -> Ints:
 
 
 def scratch_shapes(shape: AttentionShape, num_blocks: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """What a thread needs for each query of a span: room for itself, and for notes, its result and its scores."""
+    """Return the shapes of a thread's queries, and of their scratch rows (scale, total, result and scores)."""
     num_floats = _SUMS + shape.head_size + num_blocks * shape.block_size
     vectors = num_floats // LANES + 3  # for rounding up the result and the scores, and for surplus lanes
-    vectors |= 1  # so that rows do not compete for the same sets of the cache
+    vectors |= 1  # so that rows fall into different CPU cache sets
     num_queries = span_tokens(shape) * shape.group
     return (num_queries, shape.head_size), (num_queries, vectors * LANES)
 
@@ -102,10 +102,10 @@ def _fetch_block(cache: Array, kind: int, kv_head: int, block: int) -> None:
 
 
 @routine
-def store_token(key: Pointer, value: Pointer, cache: Array, step: int, place: Place, scales: Floats, size: int) -> None:
-    kv_head, block, slot = place
+def store_token(key: Pointer, value: Pointer, cache: Array, step: int, dest: KvSlot, scales: Floats, size: int) -> None:
+    kv_head, block, offset = dest
     block_size, key_scale, value_scale = cache.shape[3] // size, scales[kv_head], scales[len(cache) + kv_head]
-    keys, values = at(cache, kv_head, block, 0, slot * step), at(cache, kv_head, block, 1, slot * size)
+    keys, values = at(cache, kv_head, block, 0, offset * step), at(cache, kv_head, block, 1, offset * size)
     for i in range(size):
         within = i & step - 1
         store_rounded(shift(keys, (i - within) * block_size + within), key[i] / key_scale)
@@ -122,17 +122,17 @@ def _store(
     for kv_head in range(num_kv_heads):
         _fetch_block(cache, 0, kv_head, inputs.tables[row, first_position // inputs.block_size])
     for token in range(first_token, first_token + num_tokens):
-        index, slot = divmod(first_position + token - first_token, inputs.block_size)
+        index, offset = divmod(first_position + token - first_token, inputs.block_size)
         for kv_head in range(num_kv_heads):
             key = at(qkv, token, (inputs.first_heads[-1] + kv_head) * head_size)
             _rotate(key, rotated, inputs.angles, token)
-            place = (kv_head, inputs.tables[row, index], slot)
-            store_token(rotated, shift(key, num_kv_heads * head_size), cache, step, place, scales, head_size)
+            kv_slot = (kv_head, inputs.tables[row, index], offset)
+            store_token(rotated, shift(key, num_kv_heads * head_size), cache, step, kv_slot, scales, head_size)
 
 
 @routine
 def exponentiate(scores: Pointer, scale: float, visible: tuple[int, int], padded: tuple[int, int]) -> float:
-    """Turn the visible scores into softmax numerators, and the padding around them into zeros. Return the sum."""
+    """Turn the visible scores into softmax numerators, zero the padding around them, and return the sum."""
     start, stop = visible
     first, last = start - start % LANES, stop - 1 - (stop - 1) % LANES  # only these two vectors are partly visible
     top = between(start - last, stop - last, load(shift(scores, last)), -math.inf)
@@ -157,7 +157,7 @@ def first_score(head_size: int) -> int:
 
 @routine
 def score(scratch: Floats, column: int, queries: Array, count: int, keys: Array, step: int, blocks: Blocks) -> None:
-    """Multiply the first `count` queries by the keys, into their scratch from `column` on."""
+    """Multiply the first `count` queries by the keys, into their scratch rows from `column` on."""
     kv_head, table, num_keys = blocks
     head_size = queries.shape[1]
     block_size = keys.shape[3] * step // head_size
@@ -170,7 +170,7 @@ def score(scratch: Floats, column: int, queries: Array, count: int, keys: Array,
 
 @routine
 def mix(scratch: Floats, column: int, count: int, cache: Array, size: int, blocks: Blocks, accumulate: bool) -> None:
-    """Sum the values into each query's result, with the weights in its scratch from `column` on."""
+    """Sum the values into each query's result, weighted by its scratch row from `column` on."""
     kv_head, table, num_keys = blocks
     block_size, stride = cache.shape[3] // size, scratch.shape[1]
     for index, start in enumerate(range(0, num_keys, block_size)):
@@ -183,7 +183,7 @@ def mix(scratch: Floats, column: int, count: int, cache: Array, size: int, block
 
 @routine
 def finish(own: Pointer, target: Pointer, value_scale: np.float32, head_size: int) -> None:
-    """From one query's scratch to its output."""
+    """Normalize the result in a query's scratch row, and write it out."""
     factor = value_scale / own[TOTAL]
     for i in range(0, head_size, LANES):
         store_first(shift(target, i), load(shift(own, _SUMS + i)) * factor, head_size - i)
@@ -215,7 +215,7 @@ def _attend(
     score_scale, value_scale = head_size**-0.5 * scales[kv_head], scales[len(cache) + kv_head]
 
     table, num_blocks = at(inputs.tables, row, earliest // block_size), -(-(length - earliest) // block_size)
-    for index in range(min(TILE_VECTORS, num_blocks)):  # the products fetch the rest
+    for index in range(min(TILE_VECTORS, num_blocks)):  # the matmul prefetches the rest
         _fetch_block(cache, 0, kv_head, table[index])
 
     scratch, scores, blocks = scratches[thread], first_score(head_size), (kv_head, table, length - earliest)
@@ -236,14 +236,13 @@ def _attend(
     mix(scratch, scores + earliest, num_queries, cache, head_size, blocks, False)
     for query in range(num_queries):
         token, head = divmod(query, group)
-        finish(
-            at(scratch, query), at(out, first_token + token, (first_head + head) * head_size), value_scale, head_size
-        )
+        target = at(out, first_token + token, (first_head + head) * head_size)
+        finish(at(scratch, query), target, value_scale, head_size)
 
 
 @routine
 def encode(query: Pointer, codes: Pointer, size: int, step: int) -> np.float32:
-    """Make it the left operand for keys of this step. Return what its products must be multiplied by."""
+    """Convert a query to the left operand for these keys, and return the factor for its scores."""
     if step == bfloat16.STEP:
         return bfloat16.encode_row(query, codes, size)
     for i in range(size):
@@ -268,9 +267,9 @@ def attention(
     angles: Floats,
     block_size: int,
 ) -> None:
-    """`keys` is the cache again, with a step of a product's depth in each element.
+    """Store new keys and values, then attend. `keys` is a view of `cache` with one k-step per element.
 
-    The fields of Inputs arrive one by one, because Numba is slow to inspect a tuple.
+    Inputs is passed field by field, because Numba is slow to inspect a tuple.
     """
     inputs = Inputs(spans, tables, first_heads, angles, block_size)
     _store(pool, len(spans), qkv, cache, keys.itemsize // cache.itemsize, scales, inputs, scratch)

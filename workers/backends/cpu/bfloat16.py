@@ -1,11 +1,10 @@
-"""Products with bfloat16 weights, whose inputs are rounded to bfloat16 too. Sums stay float32.
+"""bfloat16 matmul: inputs are rounded to bfloat16 ("codes"), and sums stay float32.
 
-A row of inputs often has one outlier, whose rounding would be much of the error. So the row is first divided by the
-mantissa of its largest element, which makes that one exact, and the sums are multiplied by it again.
+An input row often has one outlier, whose rounding would dominate the error. So the row is divided by the mantissa of
+its largest element, which makes that element exact, and the sums are multiplied by it again.
 
-Weights are stored in pairs along the depth. AVX-512's dot product takes a pair in one instruction, and is defined as
-two fused multiply-adds, the second element first. Other CPUs do just that, and so get the same bits, subnormal numbers
-aside.
+Weights are packed in pairs along k. AVX-512's dot product takes a pair per instruction, and is defined as two FMAs,
+second element first. Other CPUs emulate that and get the same bits, subnormals aside.
 """
 
 import llvmlite.binding
@@ -41,7 +40,7 @@ from workers.backends.cpu.vectors import (
     spread,
 )
 
-# Only AMD has SSE4a. There the dot product is known to be twice as fast; on Intel's cores it has not been measured.
+# Only AMD has SSE4a. The dot product is twice as fast there, and has not been measured on Intel.
 HAS_DOT = {"avx512bf16", "sse4a"} <= FEATURES
 STEP = 2
 PACKED, PAIR = np.dtype(np.int32), types.int32
@@ -52,7 +51,7 @@ llvmlite.binding.initialize_native_asmparser()
 
 
 def _emit_dot(codegen: CodegenContext, pair: ir.Value, pairs: ir.Value, sums: ir.Value) -> ir.Value:
-    """In assembly, since llvmlite cannot write the type that LLVM's intrinsic takes."""
+    """Emit vdpbf16ps as assembly, since llvmlite cannot express the type that LLVM's intrinsic takes."""
     signature = ir.FunctionType(FLOATS, [FLOATS, WORDS, WORDS])
     return codegen.builder.asm(
         signature, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, spread(codegen.builder, pair), pairs], False
@@ -72,7 +71,7 @@ def _half_of_a_pair(index: int) -> Term:
 
 
 def terms_for(left: types.Type) -> list[Term]:
-    """The left operand is made of codes, or of any float32 numbers."""
+    """Return the terms of one k-step, for a left operand of bfloat16 codes or of any float32 values."""
     if left == types.float32:
         return [_half_of_a_pair(1), _half_of_a_pair(0)]
     return [Term(emit_word, emit_words, _emit_dot)]
@@ -86,7 +85,7 @@ def _code(codegen: CodegenContext, value: ir.Value) -> ir.Value:
 
 @routine
 def encode_row(source: Pointer, target: Pointer, size: int) -> np.float32:
-    """Return the mantissa."""
+    """Round a row to bfloat16, and return the mantissa that it was divided by."""
     mantissa = np.int32(peak_bits(source, size) & _MANTISSA_BITS | _BITS_OF_ONE).view(np.float32)
     inverse = np.float32(1) / mantissa
     for i in range(size):

@@ -1,4 +1,4 @@
-"""Compiling every kernel before any rank is forked, so that no step ever waits for the compiler."""
+"""Ahead-of-time compilation of every CPU kernel, before ranks fork, so that no step waits for the compiler."""
 
 import contextlib
 import pickle
@@ -28,11 +28,11 @@ from workers.backends.cpu import (
 from workers.backends.cpu.kernels import STORAGE, operand_types
 
 _LOCK_TIMEOUT_S = 120.0
-_DAMAGE = (EOFError, pickle.UnpicklingError)  # a file cut short, as by a power failure
+_CORRUPT = (EOFError, pickle.UnpicklingError)  # a truncated file, as after a power failure
 
 
 class Formats(NamedTuple):
-    """What decides which kernels a server needs."""
+    """The settings that decide which kernels a server needs."""
 
     dtype: DType
     cache_dtype: CacheDType
@@ -54,7 +54,7 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     inputs = (table, table, words, cube, int64)
     needed = {
         "threads": (threads.serve, (words, int64)),
-        "tapes": (graphs.replay, (words, words)),
+        "graphs": (graphs.replay, (words, words)),
         "progress": (progress.set_layer, (words, words, int64)),
         "norm": (norm.add_norm, (words, rows, rows, boolean, vector, float64)),
         "head norm": (norm.norm_heads, (words, rows, rows, float64)),
@@ -70,7 +70,7 @@ def signatures(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
         updates[" with adapters"] = types.Tuple([table, rows, stored[:, :, ::1], table, table])
     if formats.has_int8:
         needed["int8 scales"] = (int8.row_scales, (words, rows, rows))
-        needed["joining"] = (linear.place, (words, rows, rows, rows, int64))
+        needed["joining"] = (linear.copy_columns, (words, rows, rows, rows, int64))
     packed, codes = from_dtype(int8.PACKED)[:, :, ::1], from_dtype(int8.CODES)[:, ::1]
     for suffix, update in updates.items():
         rest = (int64, rows, update, rows, cube, boolean)
@@ -95,11 +95,11 @@ def _for_images(formats: Formats) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     for dtype in (formats.dtype, formats.cache_dtype):  # an encoder's own keys are never fp8
         cache, keys, queries = map(from_dtype, (STORAGE[dtype], *operand_types(STORAGE[dtype])))
         planes = cache[:, :, :, :, ::1]
-        room = (queries[:, :, ::1], float32[:, :, ::1], rows)
+        buffers = (queries[:, :, ::1], float32[:, :, ::1], rows)
         needed[f"images in {dtype}"] = (cross_attention.store, (words, rows, planes, int64, vector, words, int64))
         needed[f"cross-attention in {dtype}"] = (
             cross_attention.attend,
-            (words, rows, planes, keys[:, :, :, :, ::1], vector, *room, table, table, table, words),
+            (words, rows, planes, keys[:, :, :, :, ::1], vector, *buffers, table, table, table, words),
         )
     return needed
 
@@ -120,14 +120,14 @@ def compile_kernels(formats: Formats, report: Callable[[str], None]) -> None:
         return
     marker = directory / f"{'-'.join(map(str, formats))}.complete"
     if marker.exists():
-        with contextlib.suppress(*_DAMAGE):
+        with contextlib.suppress(*_CORRUPT):
             compile_all(announce=False)
             return
-    # Two writers at once can cross the entries of Numba's index.
+    # Concurrent writers can mix up the entries of Numba's index.
     with FileLock(directory / "lock", _LOCK_TIMEOUT_S):
         try:
             compile_all(announce=not marker.exists())
-        except _DAMAGE:
+        except _CORRUPT:
             for path in [*directory.rglob("*.nb[ci]"), *directory.glob("*.complete")]:
                 path.unlink()
             compile_all(announce=True)

@@ -1,7 +1,7 @@
-"""Attention with no order, over runs of keys in a paged cache: an image's in the decoder, or an encoder's own.
+"""Non-causal attention over runs of paged keys: cross-attention to images, and the vision encoder's attention.
 
-The cache is [planes, kv_heads, blocks, 2, block_size * head_size], with each block as in attention.py. The scores of a
-query's runs follow each other without a gap, so the block size changes no bit.
+The cache is [planes, kv_heads, blocks, 2, block_size * head_size], with blocks as in attention.py. A query's scores are
+contiguous across runs, so the block size changes no bit.
 """
 
 from collections.abc import Iterable, Sequence
@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
 def prepare(
     shape: AttentionShape, tables: Sequence[Sequence[int]], views: Iterable[tuple[range, Sequence[Run]]]
 ) -> Inputs:
-    """A view is some tokens, and the runs that they attend to."""
+    """Build the kernel's inputs. Each view is a range of tokens and the runs that they attend to."""
     span_tokens = attention.span_tokens(shape)
     spans: list[tuple[int, int, int, int]] = []
     runs: list[Run] = []
@@ -65,16 +65,16 @@ def prepare_for_images(shape: AttentionShape, mask: CrossAttentionMask) -> Input
 def _store(task: int, thread: int, x: Floats, cache: Array, step: int, scales: Floats, table: Ints, size: int) -> None:
     plane, index = divmod(task, len(table))
     num_kv_heads, block_size = cache.shape[1], cache.shape[4] // size
-    for slot in range(min(block_size, len(x) - task * block_size)):
+    for offset in range(min(block_size, len(x) - task * block_size)):
         for kv_head in range(num_kv_heads):
-            key = at(x, task * block_size + slot, x.shape[1] + (kv_head - 2 * num_kv_heads) * size)
-            place = (kv_head, table[index], slot)
-            attention.store_token(key, shift(key, num_kv_heads * size), cache[plane], step, place, scales, size)
+            key = at(x, task * block_size + offset, x.shape[1] + (kv_head - 2 * num_kv_heads) * size)
+            kv_slot = (kv_head, table[index], offset)
+            attention.store_token(key, shift(key, num_kv_heads * size), cache[plane], step, kv_slot, scales, size)
 
 
 @kernel
 def store(pool: Ints, x: Floats, cache: Array, step: int, scales: Floats, table: Ints, head_size: int) -> None:
-    """The rows of x end with keys and values. They fill the table's blocks in one plane after another."""
+    """Store the keys and values that end each row of x, filling the table's blocks plane by plane."""
     _store(pool, -(-len(x) // (cache.shape[4] // head_size)), x, cache, step, scales, table, head_size)
 
 
@@ -137,7 +137,7 @@ def attend(
     tables: Ints,
     first_heads: Ints,
 ) -> None:
-    """The rows of x begin with queries. Those in no span are left as they are in `out`."""
+    """Attend with the queries that begin each row of x. Rows in no span are not written to `out`."""
     inputs = Inputs(spans, runs, tables, first_heads)
     _attend(pool, len(spans) * cache.shape[1], x, cache, keys, scales, inputs, queries, scratch, out)
 

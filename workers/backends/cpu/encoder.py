@@ -1,4 +1,4 @@
-"""What only an image encoder needs: layer norm and GELU."""
+"""Layer norm and GELU, for vision encoders."""
 
 import math
 

@@ -1,7 +1,7 @@
-"""The native half of the shared-memory collectives: a barrier that checks its peers, and a sum.
+"""Native kernels for shared-memory collectives: a barrier that detects desyncs, and all-reduce.
 
-Ranks meet in rounds, and alternate between two sets of buffers. A rank reaches round r + 2 only
-after all have arrived at r + 1, so by then nobody is still reading round r.
+Ranks synchronize in rounds, and alternate between two sets of buffers. A rank reaches round r + 2 only after all have
+arrived at r + 1, so by then nobody is still reading round r.
 """
 
 from engine_wire.faults.progress import Collective
@@ -10,14 +10,14 @@ from workers.backends.cpu.jit import Floats, Ints, at, kernel
 from workers.backends.cpu.threads import FAULT, fetch_ahead, parallel
 from workers.backends.cpu.waiting import CACHE_LINE_WORDS, advance, atomic_load, wait_until
 
-_ABORTED, _TIMED_OUT, _OUT_OF_STEP = 1, 2, 3
-_PROBLEMS = {
+_ABORTED, _TIMED_OUT, _DESYNC = 1, 2, 3
+_ERRORS = {
     _ABORTED: "a peer failed",
     _TIMED_OUT: "a peer never arrived",
-    _OUT_OF_STEP: "a peer is in another collective, or has another size",
+    _DESYNC: "a peer is in another collective, or has another size",
 }
 _ALL_MAX = int(Collective.ALL_MAX)
-ROUND_FLOATS = 2**16  # of a sum, so that they stay in the second-level cache
+ROUND_FLOATS = 2**16  # per all-reduce round, to stay in L2
 
 # Words of a rank's private state.
 RANK, MAX_SLEEPS, ROUND, _NO_YIELDS_BEFORE = range(4)
@@ -25,18 +25,18 @@ STATE_WORDS = 4
 
 
 def control_shape(tp: int) -> tuple[int, int]:
-    """A cache line for the count of arrivals, and one for each rank's two latest calls."""
+    """Return the barrier's shape: a cache line for the arrival count, and one for each rank's last two calls."""
     return tp + 1, CACHE_LINE_WORDS
 
 
 def check(pool: Ints) -> None:
     if fault := pool[FAULT]:
-        raise ConnectionError(_PROBLEMS[fault])
+        raise ConnectionError(_ERRORS[fault])
 
 
 @kernel
 def meet(control: Ints, state: Ints, abort_flag: Ints, number: int, kind: int, size: int, pool: Ints) -> None:
-    """Finish a round, or set the pool's fault. The caller has written to the buffers numbered state[ROUND] % 2."""
+    """Wait at the barrier, or set the pool's FAULT. The caller has written buffer set state[ROUND] % 2."""
     tp = len(control) - 1
     call = (state[ROUND] % 2) * 3
     own = at(control, 1 + state[RANK], call)
@@ -56,7 +56,7 @@ def meet(control: Ints, state: Ints, abort_flag: Ints, number: int, kind: int, s
     for rank in range(tp):
         peer = at(control, 1 + rank, call)
         if peer[0] != number or peer[1] != kind or peer[2] != size:
-            pool[FAULT] = _OUT_OF_STEP
+            pool[FAULT] = _DESYNC
 
 
 @parallel
@@ -67,12 +67,12 @@ def _all_reduce(
     control: Ints,
     state: Ints,
     abort_flag: Ints,
-    slot_words: Ints,
+    words: Ints,
     buffers: Floats,
     x: Floats,
     kind: int,
 ) -> None:
-    number = progress.enter(slot_words, kind, x.size)
+    number = progress.enter(words, kind, x.size)
     for start in range(0, x.size, ROUND_FLOATS):
         count, side = min(ROUND_FLOATS, x.size - start), state[ROUND] % 2
         chunk, own = at(x, 0, start), at(buffers, side, state[RANK])
@@ -87,12 +87,12 @@ def _all_reduce(
             for i in range(count):
                 chunk[i] = max(total[i], addend[i]) if kind == _ALL_MAX else total[i] + addend[i]
             total = chunk
-    progress.leave(slot_words)
+    progress.leave(words)
 
 
 @kernel
 def all_reduce(
-    pool: Ints, control: Ints, state: Ints, abort_flag: Ints, slot_words: Ints, buffers: Floats, x: Floats, kind: int
+    pool: Ints, control: Ints, state: Ints, abort_flag: Ints, words: Ints, buffers: Floats, x: Floats, kind: int
 ) -> None:
-    """Sum x over the ranks in place, adding in rank order, or take its maximum. buffers: [2, tp, capacity]."""
-    _all_reduce(pool, 1, pool, control, state, abort_flag, slot_words, buffers, x, kind)
+    """Sum (or max) x in place, in rank order. `words` is the progress slot. buffers: [2, tp, capacity]."""
+    _all_reduce(pool, 1, pool, control, state, abort_flag, words, buffers, x, kind)

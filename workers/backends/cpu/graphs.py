@@ -1,8 +1,8 @@
-"""Running a function's kernels again without its Python, as CUDA graphs do on a GPU.
+"""CPU graphs: capture a function's kernel calls and replay them without Python, like CUDA graphs.
 
-While the function runs, the pool notes each job on a tape: its code, its count of tasks and its arguments, which hold
-arrays by address. Replaying is running those jobs in order. So such a function must do all its work in jobs, on its
-inputs and on arrays that last or come from the workspace. Which jobs it runs may depend on shapes, but not on contents.
+During capture the thread pool records each job: its code, task count and arguments, with arrays by address. Replay runs
+those jobs in order. So the function must do all its work in jobs, on its inputs and on persistent or workspace arrays.
+It may branch on shapes, but not on contents.
 """
 
 import ctypes
@@ -27,15 +27,15 @@ from workers.backends.cpu.threads import (
     run_job,
 )
 
-_MAX_KEPT_BYTES = 2**25  # by all of a function's tapes
+_MAX_KEPT_BYTES = 2**25  # for all graphs of a function
 _MAX_WORDS = 2**21  # a layer takes about a thousand
 _LEAD_BYTES = 1024
 
 _Shapes = tuple[tuple[int, ...], ...]
 
 
-class _Place(NamedTuple):
-    """Where an array was. It does not keep the workspace from lending that memory, so all tapes share the same."""
+class _ArrayRef(NamedTuple):
+    """An array's address. It holds no reference, so all graphs can share the same workspace memory."""
 
     address: int
     shape: tuple[int, ...]
@@ -50,7 +50,7 @@ class _Place(NamedTuple):
 class _Graph(NamedTuple):
     words: Ints
     inputs: Sequence[Array]
-    output: _Place
+    output: _ArrayRef
 
     @property
     def num_bytes(self) -> int:
@@ -58,10 +58,10 @@ class _Graph(NamedTuple):
 
 
 class CpuGraphs:
-    """A function, with a tape for each of the shapes that its arguments have had lately.
+    """Wraps a function with an LRU cache of graphs, keyed by the shapes of its arguments.
 
-    All that differs between calls must be in arrays among the arguments, which may be nested in tuples. A call may
-    overwrite those arrays, and any from the workspace. The result is one of these, and contiguous.
+    Everything that varies between calls must be in array arguments, which may be nested in tuples. A call may overwrite
+    those, and any workspace array. The result must be one of these, and contiguous.
     """
 
     def __init__(self, pool: Ints, function: Callable[..., Array]) -> None:
@@ -74,25 +74,25 @@ class CpuGraphs:
         inputs = list(_arrays_in(arguments))
         shapes = tuple(each.shape for each in inputs)
         if (graph := self._graphs.get(shapes)) is None:
-            words, output = self._record(arguments)
+            words, output = self._capture(arguments)
             if words is not None:
-                self._keep(shapes, _Graph(words, inputs, _Place(output.ctypes.data, output.shape, output.dtype)))
+                self._keep(shapes, _Graph(words, inputs, _ArrayRef(output.ctypes.data, output.shape, output.dtype)))
             return output
         self._graphs.move_to_end(shapes)
-        for recorded, new in zip(graph.inputs, inputs, strict=True):
-            recorded[:] = new
+        for captured, new in zip(graph.inputs, inputs, strict=True):
+            captured[:] = new
         replay(self._pool, graph.words)
         exchange.check(self._pool)
         return graph.output.read()
 
     def _keep(self, shapes: _Shapes, graph: _Graph) -> None:
-        if graph.num_bytes <= _MAX_KEPT_BYTES // 4:  # a larger step has little to gain, and would push out the rest
+        if graph.num_bytes <= _MAX_KEPT_BYTES // 4:  # a larger step gains little, and would evict the rest
             self._graphs[shapes] = graph
             self._kept_bytes += graph.num_bytes
         while self._kept_bytes > _MAX_KEPT_BYTES:
             self._kept_bytes -= self._graphs.popitem(last=False)[1].num_bytes
 
-    def _record(self, arguments: tuple[object, ...]) -> tuple[Ints | None, Array]:
+    def _capture(self, arguments: tuple[object, ...]) -> tuple[Ints | None, Array]:
         words = np.empty(_MAX_WORDS, np.int64)
         words[GRAPH_LENGTH], words[GRAPH_CAPACITY] = FIRST_JOB, len(words)
         self._pool[GRAPH] = words.ctypes.data

@@ -1,8 +1,8 @@
-"""Exact products of int8 weights and activations, summed in int32.
+"""Exact W8A8 matmul: int8 weights and activations ("codes"), summed in int32.
 
-Each lane takes STEP products at a time: four with VNNI, and otherwise two, as pairs of 16-bit numbers (AVX2's own
-byte product saturates). VNNI wants one operand unsigned, so weights are stored plus 128. That adds 128 times the sum
-of a token's codes to each of its results, which is taken off at the end.
+Each lane takes STEP products at a time: four with VNNI, otherwise two as 16-bit pairs (AVX2's byte product saturates).
+VNNI needs one unsigned operand, so weights are stored plus 128. That adds 128 times the sum of a token's codes to each
+of its results, which `true_sums` subtracts.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ _VNNI_BITS = 512 if "avx512vnni" in FEATURES else 256 if "avxvnni" in FEATURES e
 STEP = 4 if _VNNI_BITS else 2
 CODES = np.dtype(np.int8 if _VNNI_BITS else np.int16)  # of activations: STEP of them fill 32 bits
 PACKED = np.dtype(f"u{STEP}")  # STEP weights of one output
-SCALE, CODE_SUM = range(2)  # what is noted of each token
+SCALE, CODE_SUM = range(2)  # columns of the per-token stats
 
 _OFFSET = 128
 _ROUNDER = np.float32(1.5 * 2**23)
@@ -43,13 +43,13 @@ def unsigned(weights: Array) -> Array:
 
 
 def _emit_weights(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    """One step of the weights of 16 outputs."""
+    """Load one k-step of weights for 16 outputs."""
     stored = WORDS if _VNNI_BITS else ir.VectorType(ir.IntType(8), LANES * STEP)
     return builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
 
 
 def _emit_step(codegen: CodegenContext, codes: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
-    """`codes` is one word of a token's."""
+    """Add one k-step to the sums. `codes` is 32 bits of one token."""
     builder, codes = codegen.builder, spread(codegen.builder, codes)
 
     def lanes(first: ir.Value, second: ir.Value, chosen: range) -> ir.Value:
@@ -77,24 +77,24 @@ TERMS = [Term(emit_word, _emit_weights, _emit_add)]
 
 @primitive(VECTOR)
 def true_sums(codegen: CodegenContext, sums: ir.Value, code_sum: ir.Value) -> ir.Value:
-    """From the bits that a tile has stored, to floats."""
+    """Convert a tile's int32 sums to floats, less the weights' offset."""
     builder = codegen.builder
     excess = builder.mul(builder.fptosi(code_sum, I32), I32(_OFFSET))
     return builder.sitofp(builder.sub(builder.bitcast(sums, WORDS), spread(builder, excess)), FLOATS)
 
 
 @routine
-def _own_scale(row: Pointer, size: int) -> Any:
+def _dynamic_scale(row: Pointer, size: int) -> Any:
     peak = peak_bits(row, size)
     return np.int32(peak).view(np.float32) / np.float32(INT8_PEAK) if peak < _INFINITY_BITS else np.float32(np.nan)
 
 
 @parallel
-def _quantize(task: int, thread: int, x: Floats, scales: Floats, codes: Array, notes: Floats) -> None:
+def _quantize(task: int, thread: int, x: Floats, scales: Floats, codes: Array, stats: Floats) -> None:
     size = x.shape[1]
     for row in rows_of(task, len(x)):
         source, target = at(x, row), at(codes, row)
-        scale = _own_scale(source, size)
+        scale = _dynamic_scale(source, size)
         if len(scales) and not np.isnan(scale):
             scale = scales[row % len(scales), 0]
         if scale == 0:
@@ -108,19 +108,19 @@ def _quantize(task: int, thread: int, x: Floats, scales: Floats, codes: Array, n
             target[i], total = code, np.int32(total + code)
         for i in range(size, codes.shape[1]):
             target[i] = 0
-        notes[row, SCALE], notes[row, CODE_SUM] = scale, total
+        stats[row, SCALE], stats[row, CODE_SUM] = scale, total
 
 
 @routine
-def quantize(pool: Ints, x: Floats, scales: Floats, codes: Array, notes: Floats) -> None:
-    """With no `scales`, each row takes its own."""
-    _quantize(pool, -(-len(x) // ROWS_IN_A_TASK), x, scales, codes, notes)
+def quantize(pool: Ints, x: Floats, scales: Floats, codes: Array, stats: Floats) -> None:
+    """Quantize x to `codes`. If `scales` is empty, each row gets a dynamic scale."""
+    _quantize(pool, -(-len(x) // ROWS_IN_A_TASK), x, scales, codes, stats)
 
 
 @parallel
 def _row_scales(task: int, thread: int, x: Floats, out: Floats) -> None:
     for row in rows_of(task, len(x)):
-        out[row, 0] = _own_scale(at(x, row), x.shape[1])
+        out[row, 0] = _dynamic_scale(at(x, row), x.shape[1])
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""How CPU kernels are compiled: the target, the disk cache, and primitives written in LLVM IR."""
+"""The Numba JIT setup for CPU kernels: target detection, the disk cache, and primitives in LLVM IR."""
 
 import contextlib
 import functools
@@ -51,7 +51,7 @@ def instruction_set() -> str:
 
 
 def _cache_directory() -> Path | None:
-    """Numba misses an edit to a callee in another file, so the name covers every source."""
+    """Return a directory named by a hash of all sources, since Numba misses edits to a callee in another file."""
     digest = hashlib.sha256(repr((_TARGET, numba.__version__, sys.version)).encode())
     for source in [*sorted(Path(__file__).parent.glob("*.py")), Path(progress.__file__)]:
         digest.update(source.read_bytes())
@@ -68,13 +68,13 @@ CACHE_DIRECTORY = _cache_directory()
 class _Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
     @classmethod
     def get_suitable_cache_subpath(cls, _source: str) -> str:
-        """Numba would keep a folder for each place that the sources are in, and so compile again for each install."""
+        """Share the cache between installs; Numba would keep a folder per source location."""
         return ""
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba would first import all that it can compile, which takes longer than the loading, at each new engine."""
+        """Skip Numba's import of all that it can compile, which takes longer than the load, at every engine start."""
         rtsys.initialize(context)
         return self._load_overload(signature, context)
 
@@ -101,7 +101,7 @@ def routine(function: Function) -> Function:
 
 @dataclass(frozen=True)
 class CodegenContext:
-    """Where a primitive is being emitted, and the Numba types of its arguments."""
+    """The LLVM builder for a primitive, and the Numba types of its arguments."""
 
     context: Any
     builder: ir.IRBuilder
@@ -119,7 +119,7 @@ Emitter = Callable[..., ir.Value | None]
 
 
 def define(key: Callable[..., Any], result_of: Callable[..., Any], emit: Emitter, *pattern: Any) -> None:
-    """Make calls to `key` in a kernel emit IR. `result_of` gives None for types it declines."""
+    """Make calls to `key` in a kernel emit IR. `result_of` returns None for unsupported types."""
 
     def generic(_self: Any, arguments: tuple[Any, ...], _keywords: Any) -> Any:
         plain = [types.unliteral(argument) for argument in arguments]
@@ -136,7 +136,7 @@ def define(key: Callable[..., Any], result_of: Callable[..., Any], emit: Emitter
 
 
 def primitive(result: Any = types.void) -> Callable[[Emitter], Callable[..., Any]]:
-    """Turn `emit(site, *values)` into a function for kernels.
+    """Turn `emit(codegen, *values)` into a function for kernels.
 
     `result` is a Numba type, or a function from the arguments' types to one.
     """
@@ -154,7 +154,7 @@ def primitive(result: Any = types.void) -> Callable[[Emitter], Callable[..., Any
 
 @primitive(lambda array, *_: types.CPointer(array.dtype))
 def at(codegen: CodegenContext, array: ir.Value, *indices: ir.Value) -> ir.Value:
-    """The address of array[indices], unchecked; missing indices are zero."""
+    """Return the address of array[indices], unchecked. Missing indices are zero."""
     kind = codegen.types[0]
     view = codegen.context.make_array(kind)(codegen.context, codegen.builder, array)
     padded = [*indices, *[I64(0)] * (kind.ndim - len(indices))]
@@ -171,10 +171,10 @@ def word_at(codegen: CodegenContext, address: ir.Value) -> ir.Value:
     return codegen.builder.inttoptr(address, I64.as_pointer())
 
 
-def emit_fetch(codegen: CodegenContext, place: ir.Value) -> None:
-    """Start to bring a line into the cache. It is a hint, so any pointer or address will do."""
-    convert = codegen.builder.inttoptr if place.type == I64 else codegen.builder.bitcast
-    codegen.call("llvm.prefetch.p0", ir.VoidType(), convert(place, cgutils.voidptr_t), I32(0), I32(3), I32(1))
+def emit_fetch(codegen: CodegenContext, address: ir.Value) -> None:
+    """Prefetch a cache line. This is only a hint, so any address is safe."""
+    convert = codegen.builder.inttoptr if address.type == I64 else codegen.builder.bitcast
+    codegen.call("llvm.prefetch.p0", ir.VoidType(), convert(address, cgutils.voidptr_t), I32(0), I32(3), I32(1))
 
 
 @primitive()
@@ -185,5 +185,5 @@ def fetch(codegen: CodegenContext, address: ir.Value, num_bytes: ir.Value) -> No
 
 @primitive(lambda pointer, _count: pointer)
 def shift(codegen: CodegenContext, pointer: ir.Value, count: ir.Value) -> ir.Value:
-    """The address `count` elements further on."""
+    """Advance a pointer by `count` elements."""
     return codegen.builder.gep(pointer, [count])

@@ -1,4 +1,4 @@
-"""The Kernels interface over the compiled CPU kernels."""
+"""CpuKernels: the Kernels interface, implemented with the Numba kernels of this package."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -33,15 +33,17 @@ _ENCODER_BLOCK_SIZE = 64
 
 @dataclass(slots=True)
 class Packed:
+    """A weight matrix in the layout of linear.py."""
+
     groups: Array
     num_outputs: int
     num_inputs: int
     scales: Floats | None = None  # of int8 weights, by lane
-    next_bytes: int = 0  # of the matrix that was loaded next, and so is likely to be used next
+    next_bytes: int = 0  # size of the matrix loaded after this one, to prefetch
 
 
-class _Adapted(NamedTuple):
-    """An addend that the linear kernel works out itself, while its sums are in the first-level cache."""
+class _LoraAddend(NamedTuple):
+    """A bias and LoRA update that the linear kernel computes itself, while its sums are in L1."""
 
     bias: Floats | None
     update: linear.Update | None
@@ -53,11 +55,12 @@ class _ImageInputs(NamedTuple):
     exposures: Ints
 
 
-Addend = Floats | _Adapted | None
+_AttentionInputs = tuple[AttentionShape, attention.Inputs]
+Addend = Floats | _LoraAddend | None
 
 
 def operand_types(storage: np.dtype[Any]) -> tuple[np.dtype[Any], np.dtype[Any]]:
-    """What holds one step of depth of a product's right operand, and what its left operand is made of."""
+    """Return the element types of a matmul's right operand (one k-step each) and of its left operand."""
     return (bfloat16.PACKED, bfloat16.CODES) if storage == STORAGE["bfloat16"] else (storage, _FLOAT32)
 
 
@@ -80,8 +83,7 @@ class CpuKernels:
             vector[:] = weight.read()
         return vector
 
-    def load_scales(self, weight: Weight) -> Floats:
-        return self.load_vector(weight)
+    load_scales = load_vector
 
     def load_matrix(self, *weights: Weight) -> Packed:
         return self._pack(weights, sum(weight.shape[0] for weight in weights), gated=False)
@@ -104,12 +106,10 @@ class CpuKernels:
         return self._cache
 
     def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
-        for block_copy in block_copies:
-            self._cache[:, :, block_copy.target] = self._cache[:, :, block_copy.source]
+        for copy in block_copies:
+            self._cache[:, :, copy.target] = self._cache[:, :, copy.source]
 
-    def prepare_attention(
-        self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats
-    ) -> tuple[AttentionShape, attention.Inputs]:
+    def prepare_attention(self, shape: AttentionShape, batch: Batch, cos: Floats, sin: Floats) -> _AttentionInputs:
         return shape, attention.prepare(shape, batch, cos, sin)
 
     def prepare_images(self, shape: AttentionShape, mask: CrossAttentionMask) -> _ImageInputs:
@@ -144,7 +144,7 @@ class CpuKernels:
     def exact_linear(self, x: Floats, matrix: Packed) -> Floats:
         w, out = matrix.groups, self._floats(len(x), matrix.num_outputs)
         if w.dtype == bfloat16.PACKED and x.shape[1] % bfloat16.STEP:
-            x = np.pad(x, [(0, 0), (0, 1)])  # outside any job, but so is the gather of logits: neither is taped
+            x = np.pad(x, [(0, 0), (0, 1)])  # not a job, but logits are computed outside CPU graphs
         linear.linear(self._pool, x, w, matrix.next_bytes, _NO_ROWS, None, out, self._scratch, False)
         return out
 
@@ -152,34 +152,27 @@ class CpuKernels:
         return self._project(x, matrix, addend, scales, True)
 
     def join(self, products: Sequence[Floats], addend: Addend, *, gated: bool) -> Floats:
-        """As a product of no inputs, to which these are added."""
-        bias, update = addend if isinstance(addend, _Adapted) else (addend, None)
+        """Run a matmul with no inputs, whose addend is the concatenated products."""
+        bias, update = addend if isinstance(addend, _LoraAddend) else (addend, None)
         joined, left = self._floats(len(products[0]), sum(each.shape[1] for each in products)), 0
         for product in products:
-            linear.place(self._pool, product, _NO_ROWS if bias is None else bias, joined, left)
+            linear.copy_columns(self._pool, product, _NO_ROWS if bias is None else bias, joined, left)
             left += product.shape[1]
         width = left // 2 if gated else left
         nothing = Packed(np.empty(linear.packed_shape(width, 0, gated=gated), self._packed), width, 0)
-        return self._project(np.empty((len(joined), 0), _FLOAT32), nothing, _Adapted(joined, update), None, gated)
+        return self._project(np.empty((len(joined), 0), _FLOAT32), nothing, _LoraAddend(joined, update), None, gated)
 
     def shrink(self, x: Floats, stack: lora.CpuLoraStack, tiles: Ints) -> Floats:
         low = self._floats(len(x), stack.low_width)
         lora.shrink(self._pool, tiles, x, stack.shape.inputs.start, stack.a, stack.lora_ranks, stack.scales, low)
         return low
 
-    def expand(self, low: Floats, stack: lora.CpuLoraStack, tiles: Ints, bias: Floats | None) -> _Adapted:
-        return _Adapted(bias, (tiles, low, stack.b, stack.lora_ranks, stack.groups))
+    def expand(self, low: Floats, stack: lora.CpuLoraStack, tiles: Ints, bias: Floats | None) -> _LoraAddend:
+        return _LoraAddend(bias, (tiles, low, stack.b, stack.lora_ranks, stack.groups))
 
-    def attention(
-        self,
-        qkv: Floats,
-        cache: Array,
-        inputs: tuple[AttentionShape, attention.Inputs],
-        scales: Floats,
-        window: int = 0,
-    ) -> Floats:
+    def attention(self, qkv: Floats, cache: Array, inputs: _AttentionInputs, scales: Floats, window: int = 0) -> Floats:
         shape, arrays = inputs
-        keys, queries, scratch, out = self._room_to_attend(shape, cache, len(qkv), arrays.tables.shape[1])
+        keys, queries, scratch, out = self._attention_buffers(shape, cache, len(qkv), arrays.tables.shape[1])
         attention.attention(self._pool, qkv, cache, keys, scales, window, queries, scratch, out, *arrays)
         return out
 
@@ -199,7 +192,7 @@ class CpuKernels:
         return values
 
     def keep(self, x: Floats) -> Floats:
-        return x.copy()  # a tape may write anywhere in the workspace
+        return x.copy()  # a graph replay may write anywhere in the workspace
 
     def layer_norm(self, x: Floats, weight: Floats, bias: Floats, eps: float) -> Floats:
         out = self._floats(*x.shape)
@@ -211,7 +204,7 @@ class CpuKernels:
         return x
 
     def encoder_attention(self, qkv: Floats, head_size: int, num_real: int) -> Floats:
-        """As cross-attention to a cache of its own. That has a spare block, since vectors are read past the end."""
+        """Run cross-attention over a temporary cache, with a spare block because vector loads overrun."""
         shape = AttentionShape(range(qkv.shape[1] // (3 * head_size)), head_size, _ENCODER_BLOCK_SIZE)
         table, scales = range(-(-len(qkv) // shape.block_size)), np.ones(2 * shape.num_heads, _FLOAT32)
         size = (1, shape.num_heads, len(table) + 1, 2, shape.block_size * head_size)
@@ -227,10 +220,10 @@ class CpuKernels:
     def _floats(self, *shape: int) -> Floats:
         return self._workspace.empty(shape, _FLOAT32)
 
-    def _room_to_attend(
+    def _attention_buffers(
         self, shape: AttentionShape, cache: Array, num_tokens: int, num_blocks: int
     ) -> tuple[Array, Array, Floats, Floats]:
-        """The cache as a product's operand, each thread's queries and scratch for `num_blocks`, and the output."""
+        """Return the cache as a matmul operand, per-thread queries and scratch, and the output."""
         packed, codes = operand_types(cache.dtype)
         queries_shape, scratch_shape = attention.scratch_shapes(shape, num_blocks)
         queries = self._workspace.empty((len(self._scratch), *queries_shape), codes)
@@ -240,7 +233,7 @@ class CpuKernels:
     def _attend_to_runs(
         self, x: Floats, cache: Array, shape: AttentionShape, inputs: cross.Inputs, scales: Floats
     ) -> Floats:
-        keys, queries, scratch, out = self._room_to_attend(shape, cache, len(x), len(cache) * inputs.tables.shape[1])
+        keys, queries, scratch, out = self._attention_buffers(shape, cache, len(x), len(cache) * inputs.tables.shape[1])
         cross.attend(self._pool, x, cache, keys, scales, queries, scratch, out, *inputs)
         return out
 
@@ -251,13 +244,13 @@ class CpuKernels:
         groups = self._weights.allocate(linear.packed_shape(num_outputs, -(-depth // step), gated=gated), packed)
         scales = self._weights.allocate((len(groups) * linear.GROUP,), _FLOAT32) if is_int8 else None
         if not self._weights.is_filled:
-            places_by_part = linear.places_of([weight.shape[0] for weight in weights], gated=gated)
-            for weight, places in zip(weights, places_by_part, strict=True):
+            lanes_by_part = linear.lanes_of([weight.shape[0] for weight in weights], gated=gated)
+            for weight, lanes in zip(weights, lanes_by_part, strict=True):
                 for start, rows in weight.pieces():
                     stored = linear.in_steps(int8.unsigned(rows) if is_int8 else rows, packed)
-                    linear.pack(stored, places[start : start + len(rows)], groups)
+                    linear.pack(stored, lanes[start : start + len(rows)], groups)
                 if scales is not None and weight.scales:
-                    scales[places] = weight.scales.read()
+                    scales[lanes] = weight.scales.read()
         if self._last_loaded:
             self._last_loaded.next_bytes = groups.nbytes
         self._last_loaded = Packed(groups, num_outputs, depth, scales)
@@ -265,21 +258,12 @@ class CpuKernels:
 
     def _project(self, x: Floats, matrix: Packed, addend: Addend, scales: Floats | None, gated: bool) -> Floats:
         w, out = matrix.groups, self._floats(len(x), matrix.num_outputs)
-        bias, update = addend if isinstance(addend, _Adapted) else (addend, None)
-        common = (
-            self._pool,
-            x,
-            w,
-            matrix.next_bytes,
-            _NO_ROWS if bias is None else bias,
-            update,
-            out,
-            self._scratch,
-            gated,
-        )
+        bias, update = addend if isinstance(addend, _LoraAddend) else (addend, None)
+        bias = _NO_ROWS if bias is None else bias
+        common = (self._pool, x, w, matrix.next_bytes, bias, update, out, self._scratch, gated)
         if matrix.scales is not None:
-            codes, notes = self._workspace.empty((len(x), w.shape[1] * int8.STEP), int8.CODES), self._floats(len(x), 2)
-            linear.int8_linear(*common, matrix.scales, _NO_ROWS if scales is None else scales, codes, notes)
+            codes, stats = self._workspace.empty((len(x), w.shape[1] * int8.STEP), int8.CODES), self._floats(len(x), 2)
+            linear.int8_linear(*common, matrix.scales, _NO_ROWS if scales is None else scales, codes, stats)
         elif w.dtype == bfloat16.PACKED:
             codes = self._workspace.empty((len(x), w.shape[1] * bfloat16.STEP), bfloat16.CODES)
             linear.bfloat16_linear(*common, codes, self._floats(len(x)))

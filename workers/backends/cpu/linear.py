@@ -1,8 +1,7 @@
-"""Linear layers over packed weights.
+"""Linear layers on CPU: packed weights, with bias, LoRA expand and SwiGLU fused in.
 
-A weight [outputs, inputs] is stored as [groups of 64 outputs, steps of depth, 64], so that a product reads it as one
-stream. Outputs are padded with zeros. A gated weight has 32 outputs of the gate, then the same 32 of the up projection,
-in each group.
+A weight [outputs, inputs] is stored as [groups of 64 outputs, k-steps, 64], so that a matmul reads it as one stream.
+Outputs are padded with zeros. In a gated weight, each group has 32 gate outputs, then the matching 32 up outputs.
 """
 
 from typing import Any
@@ -17,10 +16,10 @@ from workers.backends.cpu.vectors import LANES, exp, load, store, store_first
 
 GROUP = TILE_VECTORS * LANES
 _HALF = GROUP // 2
-BLOCK_ROWS = 16 * TILE_ROWS  # their inputs stay in the second-level cache while the weights stream by
+BLOCK_ROWS = 16 * TILE_ROWS  # their inputs stay in L2 while the weights stream by
 _LEAD_STEPS = 16  # for each tile of rows
 
-# What adapters add: the tiles of tokens, their A(x), and from lora.py the Bs, their ranks and their runs of groups.
+# A LoRA update: token tiles, their A(x), and CpuLoraStack's b, lora_ranks and groups.
 Update = tuple[Ints, Floats, Array, Ints, Ints]
 
 
@@ -28,8 +27,8 @@ def packed_shape(outputs: int, steps: int, *, gated: bool) -> tuple[int, int, in
     return -(-outputs // (_HALF if gated else GROUP)), steps, GROUP
 
 
-def places_of(sizes: list[int], *, gated: bool) -> list[Ints]:
-    """For each output of each part, its lane, counted through all groups."""
+def lanes_of(sizes: list[int], *, gated: bool) -> list[Ints]:
+    """Return the lane of each output of each part, counted across all groups."""
     if not gated:
         return np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1]))
     gate = np.arange(sizes[0]) // _HALF * _HALF + np.arange(sizes[0])
@@ -37,20 +36,23 @@ def places_of(sizes: list[int], *, gated: bool) -> list[Ints]:
 
 
 def in_steps(rows: Array, packed: np.dtype[Any]) -> Array:
-    """With as many neighbours in each element as it holds, and zeros to fill the last."""
+    """View rows with one k-step per element, padding the last with zeros."""
     if missing := -rows.shape[1] % (packed.itemsize // rows.itemsize):
         rows = np.concatenate([rows, np.zeros((len(rows), missing), rows.dtype)], 1)
     return np.ascontiguousarray(rows).view(packed)
 
 
-def pack(rows: Array, places: Ints, groups: Array) -> None:
-    groups[places // groups.shape[2], :, places % groups.shape[2]] = rows
+def pack(rows: Array, lanes: Ints, groups: Array) -> None:
+    groups[lanes // groups.shape[2], :, lanes % groups.shape[2]] = rows
 
 
 @routine
 def _sum_group(sums: Floats, x: Array, top: int, rows: int, w: Array, group: int) -> None:
-    """One tile reads the weights as they come, and fetches a little ahead. Several share pieces of depth, each of which
-    fetches the next: few rows soon need that, and many have time for a whole group."""
+    """Multiply rows of x by one group of weights.
+
+    A single tile streams the weights, prefetching a little ahead. Several tiles share chunks of k, each prefetching the
+    next. More rows take longer, so they prefetch further, up to a whole group.
+    """
     depth, lead = w.shape[1], _LEAD_STEPS * -(-rows // TILE_ROWS)
     piece = max(1, depth) if rows <= ROWS_IN_ONE_PASS else lead
     codes_in_a_step = x.shape[1] // max(1, depth)
@@ -68,17 +70,18 @@ def _add(target: Pointer, source: Pointer, count: int) -> None:
 
 @routine
 def _add_update(sums: Floats, top: int, rows: int, group: int, gated: bool, update: Update) -> None:
-    tiles, low, b, ranks, groups = update
+    tiles, low, b, lora_ranks, groups = update
     lanes = _HALF if gated else GROUP
     for tile in range(len(tiles)):
-        slot, first, stop = tiles[tile, 0], max(top, tiles[tile, 1]), min(top + rows, tiles[tile, 1] + tiles[tile, 2])
+        lora_slot, start, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+        first, stop = max(top, start), min(top + rows, start + count)
         for part in range(len(groups) if first < stop else 0):
-            rank, place = ranks[slot, part], group - groups[part, 0]
-            if rank > 0 and place >= 0 and group < groups[part, 1]:
+            lora_rank, index = lora_ranks[lora_slot, part], group - groups[part, 0]
+            if lora_rank > 0 and index >= 0 and group < groups[part, 1]:
                 target = (at(sums, first - top, part * _HALF if gated else 0), GROUP)
                 source = (at(low, first, part * low.shape[1] // len(groups)), low.shape[1])
-                weights = (at(b, slot, part, place * lanes * rank), rank * LANES, LANES)
-                multiply(target, source, weights, (stop - first, rank, lanes // LANES), True, weights[0])
+                weights = (at(b, lora_slot, part, index * lanes * lora_rank), lora_rank * LANES, LANES)
+                multiply(target, source, weights, (stop - first, lora_rank, lanes // LANES), True, weights[0])
 
 
 @parallel
@@ -105,11 +108,11 @@ def _project(
             for lane in range(0, GROUP, LANES):
                 store(at(sums, row, lane), load(at(sums, row, lane)) * mantissas[top + row])
     if int8_parts is not None:
-        notes, w_scales = int8_parts
+        stats, w_scales = int8_parts
         for row in range(rows):
             for lane in range(0, GROUP, LANES):
-                scales = load(at(w_scales, group * GROUP + lane)) * notes[top + row, int8.SCALE]
-                exact = int8.true_sums(load(at(sums, row, lane)), notes[top + row, int8.CODE_SUM])
+                scales = load(at(w_scales, group * GROUP + lane)) * stats[top + row, int8.SCALE]
+                exact = int8.true_sums(load(at(sums, row, lane)), stats[top + row, int8.CODE_SUM])
                 store(at(sums, row, lane), exact * scales)
     if update is not None:
         _add_update(sums, top, rows, group, gated, update)
@@ -128,7 +131,7 @@ def _project(
 
 @routine
 def _begin(pool: Ints, x: Floats, w: Array, next_bytes: int) -> int:
-    """Return the number of tasks. The weights that follow w in memory are used next."""
+    """Mark the weights after w for prefetching, and return the number of tasks."""
     expect_reads(pool, 1, pool, address_of(at(w, len(w))), next_bytes)
     return -(-len(x) // BLOCK_ROWS) * len(w)
 
@@ -145,7 +148,7 @@ def linear(
     scratch: Floats,
     gated: bool,
 ) -> None:
-    """out = x @ w.T + update + any addend, or the gate of that. scratch: [threads, BLOCK_ROWS, GROUP]."""
+    """out = x @ w.T + update + addend, then SwiGLU if `gated`. scratch: [threads, BLOCK_ROWS, GROUP]."""
     _project(pool, _begin(pool, x, w, next_bytes), x, w, addend, update, out, scratch, gated, None, None)
 
 
@@ -163,7 +166,7 @@ def bfloat16_linear(
     codes: Array,
     mantissas: Floats,
 ) -> None:
-    """The last two are room for x once it is rounded."""
+    """Round x into the last two buffers, then do as `linear`."""
     bfloat16.encode(pool, x, codes, mantissas)
     _project(pool, _begin(pool, x, w, next_bytes), codes, w, addend, update, out, scratch, gated, mantissas, None)
 
@@ -182,22 +185,22 @@ def int8_linear(
     w_scales: Floats,
     x_scales: Floats,
     codes: Array,
-    notes: Floats,
+    stats: Floats,
 ) -> None:
-    """The last two are room for x once it is quantized."""
-    int8.quantize(pool, x, x_scales, codes, notes)
+    """Quantize x into the last two buffers, then do as `linear`."""
+    int8.quantize(pool, x, x_scales, codes, stats)
     num_tasks = _begin(pool, x, w, next_bytes)
-    _project(pool, num_tasks, codes, w, addend, update, out, scratch, gated, None, (notes, w_scales))
+    _project(pool, num_tasks, codes, w, addend, update, out, scratch, gated, None, (stats, w_scales))
 
 
 @parallel
-def _place(task: int, thread: int, part: Floats, bias: Floats, whole: Floats, left: int) -> None:
+def _copy_columns(task: int, thread: int, part: Floats, bias: Floats, whole: Floats, left: int) -> None:
     for row in rows_of(task, len(part)):
         for i in range(part.shape[1]):
             whole[row, left + i] = part[row, i] + bias[row % len(bias), left + i] if len(bias) else part[row, i]
 
 
 @kernel
-def place(pool: Ints, part: Floats, bias: Floats, whole: Floats, left: int) -> None:
-    """Copy a part into the columns of the whole from `left` on, and add any bias of those columns."""
-    _place(pool, -(-len(part) // ROWS_IN_A_TASK), part, bias, whole, left)
+def copy_columns(pool: Ints, part: Floats, bias: Floats, whole: Floats, left: int) -> None:
+    """Copy `part` into the columns of `whole` from `left` on, adding any bias."""
+    _copy_columns(pool, -(-len(part) // ROWS_IN_A_TASK), part, bias, whole, left)

@@ -1,4 +1,4 @@
-"""RMS norms: of the residual sum, in one pass over each row, and of attention heads."""
+"""RMSNorm on CPU: fused with the residual add, and per attention head."""
 
 import numpy as np
 
@@ -34,7 +34,7 @@ def _add_norm(task: int, thread: int, x: Floats, residual: Floats, is_first: boo
 
 @kernel
 def add_norm(pool: Ints, x: Floats, residual: Floats, is_first: bool, weight: Floats, eps: float) -> None:
-    """residual += x, or the first time = x. Then x = norm(residual) * weight"""
+    """residual += x (or = x if `is_first`), then x = norm(residual) * weight."""
     _add_norm(pool, -(-len(x) // ROWS_IN_A_TASK), x, residual, is_first, weight, eps)
 
 

@@ -1,4 +1,4 @@
-"""Writing the progress slot from kernels, so that it is written when they run from a tape too."""
+"""Progress slot writes as kernels, so that CPU graphs replay them too."""
 
 import numpy as np
 
@@ -23,9 +23,9 @@ from workers.backends.cpu.waiting import atomic_add, now_ns
 
 
 class CapturedProgressSlot(ProgressSlot):
-    def __init__(self, slot: ProgressSlot, pool: Ints) -> None:
-        super().__init__(slot.words)
-        self._pool, self._array = pool, np.frombuffer(slot.words, np.int64)
+    def __init__(self, progress_slot: ProgressSlot, pool: Ints) -> None:
+        super().__init__(progress_slot.words)
+        self._pool, self._array = pool, np.frombuffer(progress_slot.words, np.int64)
 
     def set_layer(self, layer: int) -> None:
         set_layer(self._pool, self._array, layer)

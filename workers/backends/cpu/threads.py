@@ -1,14 +1,14 @@
-"""A pool of threads that run the tasks of a kernel, without the GIL.
+"""The native thread pool that runs a kernel's tasks, with work stealing and without the GIL.
 
-Numba's own parallel loops start OpenMP, which does not survive a fork. These kernels are serial
-code to Numba, so the fork server can load them once for every rank.
+Numba's parallel loops start OpenMP, which does not survive a fork. These kernels are serial code to Numba, so the fork
+server can load them once for all ranks.
 
-The caller posts a job, a function with a count of tasks, and works on it too. Each thread has a share of the tasks,
-which it takes in order, so that it reads memory in one stream. Then it takes from the ends of the others' shares, so a
-thread that has lost its core holds up at most the task it is in.
+The caller posts a job (a function and a task count) and works on it too. Each thread runs its share of the tasks in
+order, so it reads memory as one stream. It then steals from the ends of other shares, so a descheduled thread delays at
+most one task.
 
-The pool also carries what outlasts one job: the weights to fetch while waiting, the tape being recorded (tapes.py), and
-the fault of a collective, which ends a replay (exchange.py).
+The pool also holds state that outlasts a job: the weights to prefetch while waiting, the graph being captured
+(graphs.py), and a collective's fault, which ends a replay (exchange.py).
 """
 
 import threading
@@ -30,30 +30,29 @@ from workers.backends.cpu.waiting import (
     wait_until,
 )
 
-ROWS_IN_A_TASK = 24  # of operations that treat each token by itself
+ROWS_IN_A_TASK = 24  # for per-token operations
 
-# Words of a pool. _POSTED and _FINISHED are counters, of jobs and of tasks, and never go back.
+# Words of a pool. _POSTED and _FINISHED count jobs and tasks, and never decrease.
 _POSTED, _FUNCTION, _ARGUMENTS, _LAST_TASK, _AHEAD, _AHEAD_BYTES = 0, 2, 3, 4, 5, 6
 _FINISHED = CACHE_LINE_WORDS
 THREADS, _WORK_ADDRESS, GRAPH, FAULT = range(2 * CACHE_LINE_WORDS, 2 * CACHE_LINE_WORDS + 4)
 _UNWATCHED_WORK = 3 * CACHE_LINE_WORDS
-# Then each thread has a cache line. _SHARE holds the first of its unclaimed tasks, and above that their end.
+# Then each thread has a cache line. _SHARE holds its first unclaimed task, and in the high half their end.
 _LINES = 4 * CACHE_LINE_WORDS
 _SHARE, _NO_YIELDS_BEFORE, _FETCHING, _FETCHED = range(4)
 _END = 2**32
 
-_MAX_FETCH_BYTES, _FETCH_STEP_BYTES = 2**19, 1024  # half of a second-level cache
+_MAX_FETCH_BYTES, _FETCH_STEP_BYTES = 2**19, 1024  # half of L2
 _TASK_TYPE = ir.FunctionType(ir.VoidType(), [I64, I64, I64])
 
 
 def start_pool(num_threads: int, work_counter: Ints | None = None) -> Ints:
-    """Start the helpers, which live as long as the process.
+    """Start the threads, which live as long as the process.
 
-    `work_counter` rises with every task, so that one long kernel is seen to make progress. The pool
-    keeps only its address.
+    Every task increments `work_counter`, so that a long kernel shows progress. The pool keeps only its address.
     """
-    room = np.zeros(_LINES + (num_threads + 1) * CACHE_LINE_WORDS, np.int64)
-    pool = room[-room.ctypes.data // 8 % CACHE_LINE_WORDS :]
+    memory = np.zeros(_LINES + (num_threads + 1) * CACHE_LINE_WORDS, np.int64)
+    pool = memory[-memory.ctypes.data // 8 % CACHE_LINE_WORDS :]
     pool[THREADS] = num_threads
     pool[_WORK_ADDRESS] = (pool[_UNWATCHED_WORK:] if work_counter is None else work_counter).ctypes.data
     for thread in range(1, num_threads):
@@ -73,13 +72,13 @@ def _call(codegen: CodegenContext, function: ir.Value, *arguments: ir.Value) -> 
 
 @routine
 def _work(pool: Ints, thread: int) -> None:
-    """A job's words are read only after a claim, which keeps the job from ending under us."""
+    """Claim and run tasks. The job is read only after a claim, which keeps it from ending meanwhile."""
     num_done = 0
-    for turn in range(pool[THREADS]):
-        word = at(pool, _LINES + (thread + turn) % pool[THREADS] * CACHE_LINE_WORDS + _SHARE)
+    for hop in range(pool[THREADS]):
+        word = at(pool, _LINES + (thread + hop) % pool[THREADS] * CACHE_LINE_WORDS + _SHARE)
         share = atomic_load(word)
         while share % _END < share // _END:
-            task, rest = (share // _END - 1, share - _END) if turn else (share % _END, share + 1)
+            task, rest = (share // _END - 1, share - _END) if hop else (share % _END, share + 1)
             if compare_and_swap(word, share, rest):
                 _call(pool[_FUNCTION], task, thread, pool[_ARGUMENTS])
                 word_at(pool[_WORK_ADDRESS])[0] += 1
@@ -91,7 +90,7 @@ def _work(pool: Ints, thread: int) -> None:
 
 @routine
 def fetch_ahead(pool: Ints, thread: int) -> bool:
-    """For a thread with nothing to do: fetch a little of its share of the next weights, or say that it has enough."""
+    """Prefetch a little of an idle thread's share of the next weights. Return False when done."""
     own, share_bytes = at(pool, _LINES + thread * CACHE_LINE_WORDS), pool[_AHEAD_BYTES] // pool[THREADS]
     if own[_FETCHING] != pool[_AHEAD]:
         own[_FETCHING], own[_FETCHED] = pool[_AHEAD], 0
@@ -133,18 +132,18 @@ def run_job(pool: Ints, num_tasks: int, function: int, arguments: int) -> None:
         atomic_store(at(pool, _LINES + thread * CACHE_LINE_WORDS + _SHARE), first + end * _END)
     advance(at(pool, _POSTED), 1, pool[_POSTED] + 1)
     _work(pool, 0)
-    # Helpers still read the arguments, so only the watchdog may end this wait.
+    # Other threads still read the arguments, so only the watchdog may end this wait.
     while not _wait(pool, 0, _FINISHED, pool[_LAST_TASK]):
         pass
 
 
-# A tape is its length and its capacity in words, and then its jobs: each these three words, and its arguments.
+# A graph is its length and capacity in words, then its jobs. A job is three words, then its arguments.
 GRAPH_LENGTH, GRAPH_CAPACITY, FIRST_JOB = range(3)
 JOB_TASKS, JOB_FUNCTION, JOB_LENGTH, JOB_ARGUMENTS = range(4)
 
 
 @routine
-def _note_and_run(pool: Ints, num_tasks: int, function: int, arguments: int, num_bytes: int) -> None:
+def _capture_and_run(pool: Ints, num_tasks: int, function: int, arguments: int, num_bytes: int) -> None:
     if pool[GRAPH]:
         graph, length = word_at(pool[GRAPH]), JOB_ARGUMENTS + -(-num_bytes // 8)
         job = word_at(pool[GRAPH] + 8 * graph[GRAPH_LENGTH])
@@ -183,12 +182,12 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
 
         addresses = [builder.ptrtoint(each, I64) for each in (entry, frame)]
         job = [pool, num_tasks, *addresses, I64(codegen.context.get_abi_sizeof(frame.type.pointee))]
-        _call_routine(codegen, _note_and_run, (codegen.types[0], *[types.int64] * 4), job)
+        _call_routine(codegen, _capture_and_run, (codegen.types[0], *[types.int64] * 4), job)
 
     return run
 
 
 @parallel
 def expect_reads(task: int, thread: int, pool: Ints, address: int, num_bytes: int) -> None:
-    """A job of one task. It names the next weights, which threads fetch whenever they have to wait."""
+    """Set the weights that waiting threads prefetch. This is a job, so that graphs capture it."""
     pool[_AHEAD], pool[_AHEAD_BYTES] = address, num_bytes

@@ -1,11 +1,11 @@
-"""The one matrix product under linear layers and attention.
+"""The register-tiled matmul (GEMM microkernel) under linear layers and attention.
 
-Each output element is a chain of fused multiply-adds over k, in a fixed order. A tile only decides which
-chains advance side by side, so neither its shape nor the number of rows changes a bit. With
-int8 operands the sums are integers, and exact.
+Each output element is a chain of FMAs over k, in a fixed order. A tile only decides which chains advance together, so
+neither its shape nor the number of rows changes a bit. int8 sums are exact. A k-step is the values along k that one
+element of the right operand packs: one float, two bfloat16, or int8.STEP.
 
-The right operand usually comes from main memory. So that reading overlaps with arithmetic however many rows there
-are, a product fetches its successor's operand a little in each step.
+The right operand usually comes from main memory. Each k-step prefetches a little of the next matmul's, so that reads
+overlap with arithmetic for any number of rows.
 """
 
 from collections.abc import Sequence
@@ -29,13 +29,13 @@ from workers.backends.cpu.jit import (
 from workers.backends.cpu.vectors import FLOATS, LANES, Term, emit_element, emit_fma, emit_load, emit_store
 
 TILE_ROWS, TILE_VECTORS = 6, 4
-# By its number of rows, how many vectors a tile has. Its sums and a step of its right operand fit in the registers.
+# Tile width in vectors, by number of rows. The sums and one k-step of the right operand must fit the registers.
 _WIDTHS = dict(enumerate((4, 4, 4, 4, 4, 4) if "avx512f" in FEATURES else (4, 2, 1, 1, 1, 1), 1))
 ROWS_IN_ONE_PASS = max(rows for rows, width in _WIDTHS.items() if width == TILE_VECTORS)
 
 
 def _terms(a: Any, b: Any) -> Sequence[Term]:
-    """What one step of depth adds to a sum, by the types of the operands' elements."""
+    """Return what one k-step adds to a sum, given the operands' element types."""
     if b == bfloat16.PAIR:
         return bfloat16.terms_for(a)
     if a != types.float32:
@@ -44,7 +44,7 @@ def _terms(a: Any, b: Any) -> Sequence[Term]:
 
 
 def _emit_tile(codegen: CodegenContext, rows: int, width: int, start: ir.Value, *operands: ir.Value) -> None:
-    """`rows` rows of `width` vectors from vector `start`, with the sums held in registers."""
+    """Emit a tile of `rows` by `width` vectors from vector `start`, with its sums in registers."""
     builder = codegen.builder
     c, c_row, c_vector, a, a_row, b, b_vector, b_step, table, depth, accumulate, ahead, pace = operands
     is_paged = isinstance(codegen.types[8], types.CPointer)
@@ -59,7 +59,7 @@ def _emit_tile(codegen: CodegenContext, rows: int, width: int, start: ir.Value, 
     a_rows = [builder.gep(a, [times(a_row, row)]) for row in range(rows)]
     b_columns = [column(index) for index in range(width)]
     later_columns = [column(index + TILE_VECTORS) for index in range(width if is_paged else 0)]
-    first_slot = times(start, depth)
+    first_fetch = times(start, depth)
 
     targets, sums = {}, {}
     for row in range(rows):
@@ -77,8 +77,8 @@ def _emit_tile(codegen: CodegenContext, rows: int, width: int, start: ir.Value, 
             if is_paged:
                 emit_fetch(codegen, builder.gep(later_columns[index], [step]))
             else:
-                slot = builder.add(first_slot, builder.add(times(k.index, width), I64(index)))
-                emit_fetch(codegen, builder.add(ahead, times(slot, pace)))
+                fetch_index = builder.add(first_fetch, builder.add(times(k.index, width), I64(index)))
+                emit_fetch(codegen, builder.add(ahead, times(fetch_index, pace)))
         for term in _terms(codegen.types[3].dtype, codegen.types[5].dtype):
             vectors = [term.right(builder, builder.gep(each, [step])) for each in b_columns]
             for row, row_start in enumerate(a_rows):
@@ -92,7 +92,7 @@ def _emit_tile(codegen: CodegenContext, rows: int, width: int, start: ir.Value, 
 
 @primitive()
 def _strip(codegen: CodegenContext, *arguments: ir.Value) -> None:
-    """Up to TILE_ROWS rows across all vectors, in the widest tiles that the registers hold."""
+    """Multiply up to TILE_ROWS rows across all vectors, in the widest tiles that fit the registers."""
     builder = codegen.builder
     *operands, rows, vectors = arguments
     for height, widest in _WIDTHS.items():
@@ -121,11 +121,11 @@ def multiply(
 ) -> None:
     """c[rows, vectors * 16] = a[rows, depth] @ b[depth, vectors * 16], or += with `accumulate`.
 
-    c and a are (address, row stride). b is (address, stride between vectors, stride between steps of depth), in any
-    stored format. `shape` is (rows, depth, vectors). As many bytes as b has are fetched from `next_b`.
+    c and a are (address, row stride). b is (address, vector stride, k-step stride), in any stored format. `shape` is
+    (rows, depth, vectors). As many bytes as b has are prefetched from `next_b`.
 
-    c and a are float32, unless b is packed by bfloat16.py or int8.py. Then a holds their codes, and a step of depth
-    takes several. With int8, c gets the bits of int32 sums.
+    c and a are float32, unless b is packed by bfloat16.py or int8.py. Then a holds their codes, several per k-step.
+    With int8, c gets the bits of int32 sums.
     """
     rows, depth, vectors = shape
     pace, ahead = -(-_vector_bytes(b[0]) // -(-rows // TILE_ROWS)), address_of(next_b)
@@ -146,10 +146,10 @@ def multiply_paged(
     table: Pointer,
     shape: tuple[int, int, int],
 ) -> None:
-    """The same, where b's vectors lie scattered: the nth is table[n] strides from its address.
+    """Like `multiply`, but b's nth vector is table[n] strides from its address.
 
-    c has a stride between vectors too. Each row of it is written from left to right. What is fetched is b's later
-    vectors, so TILE_VECTORS more entries of the table are read.
+    c has a vector stride too, and each row is written left to right. Prefetching b's later vectors reads TILE_VECTORS
+    more entries of the table.
     """
     rows, depth, vectors = shape
     for row in range(0, rows, TILE_ROWS):

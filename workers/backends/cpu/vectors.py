@@ -1,10 +1,9 @@
-"""Vectors of 16 floats as a Numba type.
+"""A SIMD vector of 16 floats as a Numba type, with loads, stores, dtype conversions and exp.
 
-The width is the same on every CPU, and LLVM splits it into the registers that the target has. So
-the order of additions does not depend on the instruction set.
+The width is the same on every CPU, and LLVM splits it into the target's registers. So the order of additions does not
+depend on the instruction set.
 
-NumPy arrays reach kernels as float32, uint16 (holding bfloat16), int16 (holding float16) or uint8
-(holding fp8 e4m3).
+NumPy arrays reach kernels as float32, uint16 (bfloat16), int16 (float16) or uint8 (fp8 e4m3).
 """
 
 import math
@@ -34,11 +33,11 @@ register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, 
 
 
 class Term(NamedTuple):
-    """How a product adds one term to 16 sums."""
+    """The emitters with which a matmul adds one term to 16 sums."""
 
-    left: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]  # from a row and a step of depth, a scalar
-    right: Callable[[ir.IRBuilder, ir.Value], ir.Value]  # from a pointer, a vector
-    add: Callable[[CodegenContext, ir.Value, ir.Value, ir.Value], ir.Value]  # from those two and the sums, new sums
+    left: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]  # (row, k-step) -> scalar
+    right: Callable[[ir.IRBuilder, ir.Value], ir.Value]  # pointer -> vector
+    add: Callable[[CodegenContext, ir.Value, ir.Value, ir.Value], ir.Value]  # (scalar, vector, sums) -> sums
 
 
 def emit_element(builder: ir.IRBuilder, row: ir.Value, index: ir.Value) -> ir.Value:
@@ -54,7 +53,7 @@ def emit_words(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
 
 
 def spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """A vector as it is, or a scalar in every lane; a Python float is rounded to float32."""
+    """Broadcast a scalar to all lanes, rounding a double to float32. A vector passes through."""
     if isinstance(value.type, ir.VectorType):
         return value
     if isinstance(value.type, ir.DoubleType):
@@ -76,9 +75,9 @@ def emit_load(builder: ir.IRBuilder, pointer: ir.Value, element: Any) -> ir.Valu
 
 
 def _emit_from_fp8(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
-    """Moved into a float16 with a clear top bit of the exponent, it reads as a 256th of its value.
+    """Decode fp8: shifted into a float16 whose top exponent bit is clear, it reads as 1/256 of its value.
 
-    That bit holds a copy of the sign. Adding one in the last place flips it only in a NaN, which so stays one.
+    The shift leaves a copy of the sign in that bit. Adding one ulp flips it only in a NaN, which thus stays NaN.
     """
     shorts = ir.VectorType(ir.IntType(16), LANES)
     moved = builder.shl(builder.sext(bits, shorts), shorts([7] * LANES))
@@ -88,7 +87,7 @@ def _emit_from_fp8(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 
 
 def _emit_to_fp8(codegen: CodegenContext, value: ir.Value) -> ir.Value:
-    """It saturates, but what is not finite becomes NaN. Adding a large power of two rounds to whole last places."""
+    """Encode fp8, saturating, but infinity becomes NaN. Adding a large power of two rounds to whole ulps."""
     builder, single = codegen.builder, ir.FloatType()
     size = codegen.call("llvm.fabs.f32", single, value)
     is_finite = builder.fcmp_ordered("<", size, single(math.inf))
@@ -96,8 +95,8 @@ def _emit_to_fp8(codegen: CodegenContext, value: ir.Value) -> ir.Value:
     lowest = I32(127 - 6)  # the exponent of the subnormal numbers
     exponent = codegen.call("llvm.umax.i32", I32, builder.lshr(builder.bitcast(size, I32), I32(23)), lowest)
     rounder = builder.shl(builder.add(exponent, I32(20)), I32(23))
-    places = builder.sub(builder.bitcast(builder.fadd(size, builder.bitcast(rounder, single)), I32), rounder)
-    code = builder.add(builder.shl(builder.sub(exponent, lowest), I32(3)), places)
+    ulps = builder.sub(builder.bitcast(builder.fadd(size, builder.bitcast(rounder, single)), I32), rounder)
+    code = builder.add(builder.shl(builder.sub(exponent, lowest), I32(3)), ulps)
     sign = builder.and_(builder.lshr(builder.bitcast(value, I32), I32(24)), I32(0x80))
     return builder.trunc(builder.select(is_finite, builder.or_(code, sign), I32(0x7F)), ir.IntType(8))
 
@@ -124,13 +123,13 @@ fma = primitive(VECTOR)(emit_fma)
 
 @primitive(VECTOR)
 def load(codegen: CodegenContext, pointer: ir.Value) -> ir.Value:
-    """Sixteen elements, widened to float32."""
+    """Load 16 elements as float32."""
     return emit_load(codegen.builder, pointer, codegen.types[0].dtype)
 
 
 @primitive(VECTOR)
 def load_first(codegen: CodegenContext, pointer: ir.Value, count: ir.Value) -> ir.Value:
-    """At most `count` floats, and then zeros."""
+    """Load at most `count` floats, padded with zeros."""
     builder = codegen.builder
     vector = cgutils.alloca_once_value(builder, FLOATS(None))
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
@@ -149,7 +148,7 @@ def store(codegen: CodegenContext, pointer: ir.Value, vector: ir.Value) -> None:
 
 @primitive()
 def store_first(codegen: CodegenContext, pointer: ir.Value, vector: ir.Value, count: ir.Value) -> None:
-    """At most `count` lanes."""
+    """Store at most `count` lanes."""
     builder = codegen.builder
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
@@ -178,7 +177,7 @@ def splat(codegen: CodegenContext, value: ir.Value) -> ir.Value:
 
 @primitive(VECTOR)
 def between(codegen: CodegenContext, start: ir.Value, stop: ir.Value, vector: ir.Value, filler: ir.Value) -> ir.Value:
-    """The lanes of the vector from `start` up to `stop`, and `filler` in the rest."""
+    """Keep lanes `start` up to `stop`, and put `filler` in the rest."""
     builder = codegen.builder
     offsets = builder.sub(WORDS(list(range(LANES))), spread(builder, builder.trunc(start, I32)))
     kept = builder.icmp_unsigned("<", offsets, spread(builder, builder.trunc(builder.sub(stop, start), I32)))
@@ -187,7 +186,7 @@ def between(codegen: CodegenContext, start: ir.Value, stop: ir.Value, vector: ir
 
 @primitive(VECTOR)
 def at_least(codegen: CodegenContext, vector: ir.Value, floor: ir.Value) -> ir.Value:
-    """The larger in each lane; a NaN in `vector` stays."""
+    """Return the lane-wise maximum. A NaN in `vector` stays."""
     floor = spread(codegen.builder, floor)
     return codegen.builder.select(codegen.builder.fcmp_ordered("<", vector, floor), floor, vector)
 
@@ -200,7 +199,7 @@ def at_most(codegen: CodegenContext, vector: ir.Value, ceiling: ir.Value) -> ir.
 
 @primitive(types.float32)
 def lane_sum(codegen: CodegenContext, vector: ir.Value) -> ir.Value:
-    """The sum of the lanes, folded in halves."""
+    """Sum the lanes, folding in halves."""
     builder = codegen.builder
     for half in (8, 4, 2, 1):
         rotated = WORDS([(lane + half) % LANES for lane in range(LANES)])
@@ -226,7 +225,7 @@ def _as_bits(codegen: CodegenContext, pointer: ir.Value) -> ir.Value:
 
 @routine
 def peak_bits(row: Pointer, size: int) -> np.int32:
-    """Of the largest magnitude. Magnitudes are ordered as their bits are, NaN last, and LLVM vectorises this."""
+    """Return the bits of the largest magnitude. Bits order as magnitudes do, NaN last, and LLVM vectorizes this."""
     bits, peak = _as_bits(row), np.int32(0)
     for i in range(size):
         peak = max(peak, np.int32(bits[i] & 0x7FFFFFFF))
@@ -250,7 +249,7 @@ _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = float(np.float16(math.log(2)))  # so few bits that its product with n is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(6, -1, -1))
-# Within it, results and their products are far from subnormal numbers, which many CPUs handle a hundred times slower.
+# Keeps results and their products far from subnormals, which are a hundred times slower on many CPUs.
 _EXP_RANGE = 60.0
 
 
@@ -261,7 +260,7 @@ def exp(x: Vector) -> Vector:
 
 @routine
 def exp_of_small(x: Vector) -> Vector:
-    """e**x as 2**n * e**r, with |r| <= ln(2) / 2. x must not be above _EXP_RANGE."""
+    """Compute e**x as 2**n * e**r, with |r| <= ln(2) / 2. x must not exceed _EXP_RANGE."""
     x = at_least(x, -_EXP_RANGE)
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER

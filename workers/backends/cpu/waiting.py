@@ -1,8 +1,7 @@
-"""Atomic counters, and waiting for one to reach a value, between threads or processes.
+"""Atomic counters, and spin-yield-futex waits on them, between threads or processes.
 
-A wait spins briefly, then yields, then sleeps on a futex. Yielding is the quickest way to hand a
-core to a peer that shares it, but beside a busy stranger each yield gives away a whole time slice.
-So after one slow yield a waiter goes straight to sleep for a while.
+Yielding is the quickest way to hand a core to a peer that shares it, but next to an unrelated busy process each yield
+loses a whole time slice. So after one slow yield, a waiter skips yielding for a while.
 """
 
 from llvmlite import ir
@@ -25,7 +24,7 @@ SLEEP_NS = 100_000_000
 _SPINS = 32
 _YIELD_FOR_NS = 1_000_000
 _SLOW_YIELD_NS = 1_000_000
-_SHUN_YIELDS_NS = 20_000_000
+_YIELD_BACKOFF_NS = 20_000_000
 
 _SYS_FUTEX = 98 if MACHINE == "aarch64" else 202
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
@@ -76,24 +75,21 @@ def now_ns(codegen: CodegenContext) -> ir.Value:
 
 @primitive()
 def _futex(codegen: CodegenContext, word: ir.Value, operation: ir.Value, value: ir.Value) -> None:
-    """The kernel compares the word's low half, which comes first on both machines."""
+    """Call futex(2). Linux compares the word's low half, which comes first on both architectures."""
     timeout = cgutils.alloca_once_value(codegen.builder, _TIMESPEC([0, SLEEP_NS]))
     codegen.call("syscall", I64, I64(_SYS_FUTEX), word, operation, value, timeout, fixed=1)
 
 
 @routine
 def advance(counter: Pointer, amount: int, awaited: int) -> None:
-    """Add to a counter, and wake its sleepers if that makes it `awaited`.
-
-    A counter is two words: its value, and how many sleep on it.
-    """
+    """Add to a counter, and wake its sleepers if it reaches `awaited`. A counter's second word counts them."""
     if atomic_add(counter, amount) + amount == awaited and atomic_load(shift(counter, 1)) > 0:
         _futex(counter, _FUTEX_WAKE, 2**31 - 1)
 
 
 @routine
 def sleep_until(counter: Pointer, awaited: int) -> bool:
-    """Sleep for at most SLEEP_NS, and say whether the counter has reached `awaited`."""
+    """Sleep for at most SLEEP_NS, and return whether the counter has reached `awaited`."""
     atomic_add(shift(counter, 1), 1)
     value = atomic_load(counter)
     if value < awaited:
@@ -104,7 +100,7 @@ def sleep_until(counter: Pointer, awaited: int) -> bool:
 
 @routine
 def wait_until(counter: Pointer, awaited: int, no_yields_before_ns: Pointer) -> bool:
-    """Like sleep_until, but quick when the wait is short. The last argument is the waiter's own."""
+    """Like `sleep_until`, but spin and yield first. The last argument is private to the waiter."""
     for _ in range(_SPINS):
         if atomic_load(counter) >= awaited:
             return True
@@ -114,7 +110,7 @@ def wait_until(counter: Pointer, awaited: int, no_yields_before_ns: Pointer) -> 
         _yield_core()
         before, now = now, now_ns()
         if now - before > _SLOW_YIELD_NS:
-            no_yields_before_ns[0] = now + _SHUN_YIELDS_NS
+            no_yields_before_ns[0] = now + _YIELD_BACKOFF_NS
         if atomic_load(counter) >= awaited:
             return True
     return sleep_until(counter, awaited)

@@ -1,4 +1,4 @@
-"""Memory for the results of kernels: aligned, likely to be in the cache, and never unmapped, which tapes rely on."""
+"""A caching allocator for kernel outputs. Buffers are aligned, and never unmapped, which CPU graphs rely on."""
 
 import errno
 import math
@@ -19,7 +19,7 @@ class Workspace:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by size, a power of two
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Its memory is given out again once the array and all views of it are gone."""
+        """Allocate an array. Its memory is reused, likely still in cache, once it and all its views are gone."""
         size = max(mmap.PAGESIZE, 1 << (math.prod(shape) * dtype.itemsize - 1).bit_length())
         buffer = free.pop() if (free := self._free[size]) else _map(size)
         array: Array = np.ndarray(shape, dtype, buffer)
