@@ -1,1 +1,1 @@
-"""The rank processes: each holds a shard of the model, and nothing that the engine cannot send again."""
+"""The worker processes (ranks). Each holds a model shard, and no state that the engine cannot send again."""

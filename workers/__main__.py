@@ -1,4 +1,4 @@
-"""The fork server. Its standard input is its socket to the engine."""
+"""Entry point of the fork server. Its standard input is a socket to the engine."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""A process that has done the imports and compiled the kernels, from which ranks fork in milliseconds."""
+"""The fork server: does the imports and compiles the kernels once, then forks ranks in milliseconds."""
 
 import os
 import socket
@@ -57,12 +57,12 @@ def serve(launch: RankLaunch, engine: socket.socket) -> None:
 
 
 def _fork_orphan() -> int:
-    """Like os.fork, but through a process that exits at once, so that the engine adopts the child."""
+    """Double-fork, so that the engine adopts the child. Returns as os.fork does."""
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as incoming, open(writer, "wb", buffering=0) as outgoing:
-        if go_between := os.fork():
+        if intermediate := os.fork():
             outgoing.close()
-            os.waitpid(go_between, 0)
+            os.waitpid(intermediate, 0)
             return int(incoming.read(32))
         if pid := os.fork():
             outgoing.write(b"%d" % pid)
@@ -71,7 +71,7 @@ def _fork_orphan() -> int:
 
 
 def _await_adoption(progress_slot: ProgressSlot) -> None:
-    """If the fork server dies before it reports our pid, the engine cannot end us. Then we must touch nothing."""
+    """Wait until the engine knows our pid, or exit. Until then it cannot kill us, so we must touch nothing."""
     for _ in range(round(_ADOPTION_TIMEOUT_S / _POLL_S)):
         if progress_slot.owner == os.getpid():
             return

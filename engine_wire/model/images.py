@@ -1,8 +1,8 @@
-"""Images, and the part of a model that reads them. There are two ways:
+"""Image inputs and the vision encoder's spec. Models take images in one of two ways:
 
 - Inline (Idefics3). Each tile is encoded by itself, and its vectors replace the embeddings of a run of tokens.
-- By cross-attention (Mllama). A picture's tiles are encoded together, and some layers attend to the result. Those
-  keys and values take whole blocks at the start of the sequence's table, as if they were tokens before position 0.
+- By cross-attention (Mllama). An image's tiles are encoded together, and some layers attend to the result. Those
+  keys and values take whole blocks at the start of the block table, like tokens before position 0.
 """
 
 from typing import Literal
@@ -11,11 +11,11 @@ from msgspec import Struct
 
 
 class Image(Struct, frozen=True, array_like=True, gc=False):
-    """What one run of the encoder takes."""
+    """The input of one run of the encoder."""
 
-    position: int  # in the prompt, of the first token that stands for it
-    num_slots: int  # that it takes in the KV cache
-    cost: int  # against a step's budget of tokens
+    position: int  # of its first placeholder token in the prompt
+    num_slots: int  # in the KV cache
+    cost: int  # against a step's token budget
     digest: bytes
     pixels: bytes  # [tiles, height, width, RGB]
     num_tiles: int = 1
@@ -27,7 +27,7 @@ class Image(Struct, frozen=True, array_like=True, gc=False):
 
 class VisionSpec(Struct, frozen=True, kw_only=True):
     family: Literal["idefics3", "mllama"]
-    token_id: int  # that stands for an image in a prompt
+    token_id: int  # the image placeholder
     tile_size: int  # in pixels
     patch_size: int
     hidden_size: int
@@ -45,8 +45,8 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
 
     # Mllama
     cross_layers: tuple[int, ...] = ()  # of the decoder
-    max_tiles: int = 1  # a picture with fewer is padded
-    num_gated_layers: int = 0  # the last of the encoder's
+    max_tiles: int = 1  # an image with fewer is padded
+    num_gated_layers: int = 0  # at the end of the encoder
     tapped_layers: tuple[int, ...] = ()  # their outputs are projected along with the last layer's
 
     @property
@@ -55,12 +55,12 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def side(self) -> int:
-        """Of a tile, in patches."""
+        """A tile's side, in patches."""
         return self.tile_size // self.patch_size
 
     @property
     def vectors_per_tile(self) -> int:
-        """In the encoder. Mllama has a class vector before the patches."""
+        """A tile's length in the encoder. Mllama has a class vector before the patches."""
         return self.side**2 + (self.family == "mllama")
 
     @property
@@ -69,6 +69,6 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def grids(self) -> list[tuple[int, int]]:
-        """The rows and columns that tiles may form, in the order of the model's embeddings for them."""
+        """The possible (rows, columns) of tiles, in the order of the model's embeddings for them."""
         most = self.max_tiles
         return [(rows, columns) for rows in range(1, most + 1) for columns in range(1, most // rows + 1)]

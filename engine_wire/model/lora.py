@@ -1,8 +1,8 @@
-"""LoRA adapters as they pass between the processes.
+"""The format in which LoRA adapters pass from the client to the ranks.
 
-The client checks an adapter and appends it to one nameless file, which the ranks inherit. So all ranks see the
-same adapter, whatever becomes of its folder, and none of them can find it broken. An adapter is known by its offset
-in that file, which is never used again. There it has the length of an index, in 8 bytes, then the index.
+The client validates an adapter and appends it to an unlinked file that the ranks inherit. So all ranks see the same
+valid adapter, whatever happens to its folder. An adapter is identified by its offset in the file, which is never
+reused. It is stored as the index's length (8 bytes), the index, then the factors.
 """
 
 import os
@@ -16,14 +16,14 @@ LENGTH_BYTES = 8
 
 
 class AdapterRef(Struct, frozen=True, array_like=True, weakref=True):
-    """In the client there is one such object for each adapter, and the adapter is stored while that lives."""
+    """An adapter's handle. The client has one per adapter, and keeps the adapter stored while it lives."""
 
     offset: int
     digest: bytes  # of its contents
 
 
 class Factors(Struct, frozen=True, array_like=True):
-    """One module's A [rank, inputs] and then its B [outputs, rank], in the model's dtype."""
+    """One module's A [lora_rank, inputs] and then its B [outputs, lora_rank], in the model's dtype."""
 
     lora_rank: int
     scale: float
@@ -34,7 +34,7 @@ AdapterIndex = dict[str, Factors]  # by the module's full name
 
 
 def stored_bytes(fd: int, offset: int, spec: ModelSpec) -> int:
-    """The length of the adapter at that offset."""
+    """Return the size of the adapter at `offset`."""
     index_bytes = int.from_bytes(os.pread(fd, LENGTH_BYTES, offset), "little")
     index = msgspec.msgpack.decode(os.pread(fd, index_bytes, offset + LENGTH_BYTES), type=AdapterIndex)
     shapes, item_bytes = spec.linear_modules(), ITEM_BYTES[spec.dtype]

@@ -1,7 +1,7 @@
-"""Which part of a model each rank holds.
+"""Tensor-parallel sharding: which part of a model each rank holds, and its size in memory.
 
-Query heads, MLP columns and the vocabulary are split into runs that differ by at most one, as are the heads and MLP
-columns of an image encoder. A rank holds every KV head that its query heads read, so one on a boundary is held twice.
+Query heads, MLP columns and the vocabulary (and a vision encoder's heads and MLP columns) are split into ranges whose
+sizes differ by at most one. A rank holds every KV head that its query heads read, so some are replicated.
 """
 
 from dataclasses import dataclass
@@ -27,13 +27,13 @@ class Shard:
 
     @property
     def embeddings(self) -> range:
-        """The last rank also has those that follow the vocabulary."""
+        """This rank's embedding rows. The last rank also has the extra ones after the vocabulary."""
         is_last = self.vocab.stop == self.spec.vocab_size
         return range(self.vocab.start, self.vocab.stop + is_last * self.spec.num_extra_embeddings)
 
     @property
     def kv_head_of(self) -> list[int]:
-        """For each of this rank's query heads, which of its KV heads it reads."""
+        """The local KV head of each of this rank's query heads."""
         group = self.spec.num_heads // self.spec.num_kv_heads
         return [head // group - self.heads.start // group for head in self.heads]
 
@@ -43,7 +43,7 @@ class Shard:
         return range(start, start + self.kv_head_of[-1] + 1)
 
     def projections(self) -> dict[str, tuple[range, range]]:
-        """This rank's outputs and inputs of each linear module of a layer."""
+        """Return this rank's (outputs, inputs) of each linear module of a layer."""
         size, hidden = self.spec.head_size, range(self.spec.hidden_size)
         queries, keys = (range(heads.start * size, heads.stop * size) for heads in (self.heads, self.kv_heads))
         return {
@@ -58,7 +58,7 @@ class Shard:
         return self.weight_bytes(1)
 
     def weight_bytes(self, float_bytes: int) -> int:
-        """Biases and scales are too small to count."""
+        """Return the size of this rank's weights, ignoring biases and scales."""
         spec, head = self.spec, len(self.vocab) * self.spec.hidden_size
         sizes = {"embedding": head, HEAD: 0 if spec.tied_embeddings else head}
         sizes["encoder"] = self._num_encoder_weights()
@@ -68,7 +68,7 @@ class Shard:
         return sum(size * (1 if name in spec.int8 else float_bytes) for name, size in sizes.items())
 
     def adapter_bytes(self, config: EngineConfig) -> int:
-        """The most that its slots for adapters take."""
+        """Return an upper bound on the size of this rank's LoRA slots."""
         widths = sum(len(outputs) + len(inputs) for outputs, inputs in self.projections().values())
         slot_bytes = self.spec.num_layers * widths * config.max_lora_rank * ITEM_BYTES[self.spec.dtype]
         return config.max_loras * slot_bytes if config.enable_lora else 0
@@ -79,13 +79,13 @@ class Shard:
         return 2 * spec.num_cache_planes * len(self.kv_heads) * spec.head_size * ITEM_BYTES[spec.cache_dtype]
 
     def _num_encoder_weights(self) -> int:
-        """What comes before and after its layers is on every rank."""
+        """Count this rank's encoder weights. Embeddings and the projector are replicated."""
         if (vision := self.spec.vision) is None:
             return 0
         in_layer = 4 * len(self.encoder_heads) * vision.head_size + 2 * len(self.encoder_mlp)
-        patches_and_places = 3 * vision.patch_size**2 + len(vision.grids) * vision.vectors_per_image
+        embeddings = 3 * vision.patch_size**2 + len(vision.grids) * vision.vectors_per_image
         projector = self.spec.hidden_size * (vision.merged_side**2 + len(vision.tapped_layers))
-        return vision.hidden_size * (vision.num_layers * in_layer + patches_and_places + projector)
+        return vision.hidden_size * (vision.num_layers * in_layer + embeddings + projector)
 
 
 def shards_of(spec: ModelSpec, tp: int) -> list[Shard]:

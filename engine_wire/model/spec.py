@@ -1,4 +1,4 @@
-"""A typed description of a model. The client reads the checkpoint's config; others get this."""
+"""ModelSpec: a model's architecture and quantization. The client builds it from config.json for all processes."""
 
 from typing import Literal
 
@@ -20,20 +20,20 @@ class Rope(Struct, frozen=True):
     kind: Literal["default", "linear", "llama3", "yarn"]
     theta: float
     factor: float = 1.0
-    # A frequency that makes fewer turns than the first in the original context is divided by the factor, and one
-    # that makes more than the second is kept.
+    # A frequency with under `few_turns` rotations in the original context is divided by the factor. One with over
+    # `many_turns` is kept.
     few_turns: float = 1.0
     many_turns: float = 4.0
     original_context_len: int = 8192
-    rounds_ramp: bool = True  # YaRN's, to whole dimensions
+    rounds_ramp: bool = True  # round YaRN's ramp to whole dimensions
     amplitude: float = 1.0
 
 
 class Int8(Struct, frozen=True, array_like=True):
-    """How a linear module computes in int8."""
+    """A linear module's W8A8 quantization scheme."""
 
-    weight_scales: Literal["channel", "tensor", "computed"]  # the last, at load from float weights
-    is_static: bool = False  # the checkpoint has a scale for its input; otherwise each token gets its own
+    weight_scales: Literal["channel", "tensor", "computed"]  # "computed": at load, from float weights
+    is_static: bool = False  # the checkpoint has an input scale; otherwise dynamic per token
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
@@ -53,15 +53,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     prefix: str = "model"  # of the decoder's tensors in the checkpoint
     head_name: str = HEAD
     embedding_name: str = EMBEDDING  # a tied one may be stored as the head
-    num_extra_embeddings: int = 0  # tokens after the vocabulary, which may be read but have no logit
+    num_extra_embeddings: int = 0  # input-only tokens after the vocabulary, with no logit
     biased: tuple[str, ...] = ()  # the linear modules of a layer that have a bias
     has_qk_norm: bool = False
-    windows: tuple[int, ...] = ()  # by layer, if any has one: how many positions a token sees, its own included
+    windows: tuple[int, ...] = ()  # sliding window by layer, if any has one; counts the token itself
     int8: dict[str, Int8] = {}  # by the module's full name
     has_fp8_cache: bool = False
-    cache_scales: Literal["none", "tensor", "head"] = "none"  # that the checkpoint has for such a cache
+    cache_scales: Literal["none", "tensor", "head"] = "none"  # the checkpoint's fp8 cache scales
     eos_token_ids: tuple[int, ...] = ()
-    tokenizer_fd: int = -1  # see held_tokenizer.py
+    tokenizer_fd: int = -1  # see engine_wire/text/shared_tokenizer.py
     vision: VisionSpec | None = None
 
     @property
@@ -70,12 +70,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def cross_layers(self) -> tuple[int, ...]:
-        """Those that attend to images, and not to tokens."""
+        """The indices of the cross-attention layers."""
         return self.vision.cross_layers if self.vision else ()
 
     @property
     def num_cache_planes(self) -> int:
-        """A block has a plane for each layer of self-attention. One that holds an image deals them to the others."""
+        """A KV block has one plane per self-attention layer. An image's blocks share them among the cross layers."""
         return max(self.num_layers - len(self.cross_layers), len(self.cross_layers))
 
     @property
@@ -83,7 +83,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return self.num_cache_planes // len(self.cross_layers)
 
     def blocks_per_image(self, block_size: int) -> int:
-        """For cross-attention. Vectors fill a layer's first plane in all these blocks, then its second, and so on."""
+        """Return the KV blocks of a cross-attention image. It fills a layer's planes one after another."""
         if self.vision is None or not self.cross_layers:
             return 0
         return -(-self.vision.vectors_per_image // (self.planes_per_cross_layer * block_size))
@@ -92,12 +92,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return f"{self.prefix}.layers.{index}"
 
     def module_name(self, index: int, name: str) -> str:
-        """In the checkpoint, of a module of that layer."""
+        """Return the checkpoint's name for a module of layer `index`."""
         own = name.replace("self_attn", "cross_attn") if index in self.cross_layers else name
         return f"{self.layer_name(index)}.{own}"
 
     def projection_shapes(self) -> dict[str, tuple[int, int]]:
-        """(outputs, inputs) of each linear module of a layer."""
+        """Return (outputs, inputs) of each linear module of a layer."""
         hidden, q_size, kv_size = self.hidden_size, self.num_heads * self.head_size, self.num_kv_heads * self.head_size
         return {
             **dict(zip(QKV, [(q_size, hidden), (kv_size, hidden), (kv_size, hidden)], strict=True)),
@@ -107,6 +107,6 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         }
 
     def linear_modules(self) -> dict[str, tuple[int, int]]:
-        """The same for all layers, by full name."""
+        """Return the projection shapes of all layers, by full name."""
         shapes = self.projection_shapes()
         return {self.module_name(index, name): shapes[name] for index in range(self.num_layers) for name in shapes}

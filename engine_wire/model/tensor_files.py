@@ -1,4 +1,4 @@
-"""The index of a safetensors file.
+"""Parses and validates the header of a safetensors file.
 
 The safetensors package would copy each tensor that it reads, and does not say which one a short file has lost.
 """
@@ -25,7 +25,7 @@ class TensorFileError(Exception):
 class StoredTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    start: int  # its bytes in the file
+    start: int  # byte offsets in the file
     stop: int
 
 
@@ -36,7 +36,7 @@ class _Entry(Struct):
 
 
 def read_index(file: BinaryIO) -> dict[str, StoredTensor]:
-    """In the order of the file, which is checked to hold each tensor whole."""
+    """Return the tensors in file order, checking that the file holds each one whole."""
     file_bytes = os.fstat(file.fileno()).st_size
     header_bytes = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
     if 8 + header_bytes > min(file_bytes, _MAX_HEADER_BYTES):

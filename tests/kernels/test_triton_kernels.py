@@ -192,7 +192,7 @@ def test_attention_over_long_contexts(group, head_size):
 
 
 @pytest.mark.parametrize("is_fp8", [False, True])
-def test_moves_keep_their_order_within_the_cache_and_through_swap_space(is_fp8):
+def test_block_copies_keep_their_order_within_the_cache_and_through_swap_space(is_fp8):
     """Blocks are larger than one program's part. Ids from 6 up are swap space."""
     shape = AttentionShape(range(3), 150, 5, is_fp8)
     block_copies = [BlockCopy(*each) for each in [(0, 1), (1, 2), (3, 1), (1, 7), (4, 1), (7, 4), (4, 5)]]

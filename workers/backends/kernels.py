@@ -1,7 +1,7 @@
-"""The fused operations that model code is written against.
+"""The Kernels interface: the fused operations that model code calls and each backend implements.
 
-A back end chooses its own tensor type and its own layout of weights and cache. Model code only
-passes them on. Activations are [tokens, features].
+A backend chooses its tensor type and its layout of weights and KV cache, which are opaque to model code. Activations
+are [tokens, features].
 """
 
 import bisect
@@ -33,10 +33,10 @@ LORA_TILE_TOKENS = 16
 
 @dataclass(frozen=True)
 class AttentionShape:
-    kv_head_of: Sequence[int]  # for each query head; never decreasing
+    kv_head_of: Sequence[int]  # by query head; non-decreasing
     head_size: int
     block_size: int
-    is_fp8: bool = False  # the cache; otherwise it has the model's dtype
+    is_fp8: bool = False  # else the cache has the model's dtype
 
     @classmethod
     def of(cls, shard: Shard, block_size: int) -> "AttentionShape":
@@ -52,23 +52,23 @@ class AttentionShape:
 
     @functools.cached_property
     def first_heads(self) -> list[int]:
-        """The query heads from first_heads[k] up to first_heads[k + 1] read KV head k."""
+        """Query heads first_heads[k] up to first_heads[k + 1] read KV head k."""
         return [bisect.bisect_left(self.kv_head_of, head) for head in range(self.num_kv_heads + 1)]
 
     @functools.cached_property
     def group(self) -> int:
-        """The most query heads that read one KV head."""
+        """The largest number of query heads per KV head."""
         return max(map(self.kv_head_of.count, range(self.num_kv_heads)))
 
 
 @dataclass(frozen=True)
 class LoraShape:
-    """The adapters of one linear layer, whose parts each have an A and a B."""
+    """The shape of one fused linear layer's LoRA slots. Each part (such as q, k or v) has an A and a B."""
 
     num_slots: int
     max_rank: int
     inputs: range  # the features that each A reads
-    first_output: int  # from here on the Bs write, side by side
+    first_output: int  # the Bs write side by side from this column
     part_sizes: tuple[int, ...]
     width: int  # of the whole result
     gated: bool = False  # its parts are a gate and an up projection
@@ -79,18 +79,18 @@ class LoraShape:
 
 
 class LoraStack(Protocol):
-    def fill(self, slot: int, part: int, a: NDArray[Any], b: NDArray[Any], scale: float) -> None:
-        """a is [rank, inputs] and b is [outputs, rank]. The rank may be 0."""
+    def fill(self, lora_slot: int, part: int, a: NDArray[Any], b: NDArray[Any], scale: float) -> None:
+        """Load one part of an adapter. a is [lora_rank, inputs], b is [outputs, lora_rank]; lora_rank may be 0."""
 
 
 class Kernels(Protocol):
     def load_vector(self, weight: Weight) -> Tensor: ...
 
     def load_scales(self, weight: Weight) -> Tensor:
-        """A vector that stays float32."""
+        """Load a vector that stays float32."""
 
     def load_matrix(self, *weights: Weight) -> Matrix:
-        """Weights of [outputs, inputs], joined along their outputs. All are float, or all int8."""
+        """Load [outputs, inputs] weights, concatenated along outputs. All are float, or all int8."""
 
     def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
 
@@ -99,88 +99,89 @@ class Kernels(Protocol):
     def allocate_cache(
         self, shape: AttentionShape, num_planes: int, num_blocks: int, num_swap_blocks: int = 0
     ) -> Tensor:
-        """[planes, ...]. One plane is the cache of `attention`, and a slice of them that of `cross_attention`.
+        """Allocate the KV cache, [planes, ...]. `attention` takes one plane, and `cross_attention` a slice.
 
-        Swap space is on the host, and takes memory only as it is used. Its ids start at `num_blocks`.
+        Swap space is on the host, and takes memory only as it is used. Its block ids start at `num_blocks`.
         """
 
     def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
-        """In order, each a block of every plane, in the cache that was allocated last."""
+        """Copy blocks in order, in every plane of the most recently allocated cache."""
 
     def embed(self, table: Matrix, indices: Tensor) -> Tensor:
-        """Rows of the table, and zeros for indices outside it."""
+        """Look up rows of the table, with zeros for indices outside it."""
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """Return the RMS norm of x + residual, and that sum. It may reuse the memory of either."""
+        """Return the RMSNorm of x + residual, and that sum. Either input may be overwritten."""
 
     def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        """In place, the RMS norm of each of the first heads of x. weights is [heads, head_size]."""
+        """Apply RMSNorm in place to each leading head of x. weights is [heads, head_size]."""
 
     def row_scales(self, x: Tensor) -> Tensor:
-        """[tokens, 1] in float32: the scales with which the rows just fit in int8."""
+        """Return dynamic per-token int8 scales, [tokens, 1] in float32."""
 
     def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None, scales: Tensor | None = None) -> Tensor:
-        """x @ matrix.T + addend. For an int8 matrix x is quantized, with `scales` or else with its `row_scales`.
-        For a bfloat16 matrix a float32 x is rounded to bfloat16, in units that make the peak of each row exact.
+        """Return x @ matrix.T + addend. A row that is not finite gives NaN.
 
-        addend and scales have a row for each token, or one for all. A row that is not finite gives NaN.
+        For an int8 matrix, x is quantized with `scales`, or else its `row_scales`. For a bfloat16 matrix, a float32 x
+        is rounded to bfloat16, scaled so that each row's peak is exact. addend and scales have one row, or one per
+        token.
         """
 
     def exact_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """With a float matrix, and without rounding x. It is for logits, whose errors no later layer averages out."""
+        """Multiply by a float matrix without rounding x: for logits, whose errors no later layer averages out."""
 
     def gated_linear(
         self, x: Tensor, matrix: Matrix, addend: Tensor | None = None, scales: Tensor | None = None
     ) -> Tensor:
-        """silu(gate) * up, where the two are the halves of what `linear` would give."""
+        """Return silu(gate) * up, where gate and up are the halves of `linear`'s result."""
 
     def join(self, products: Sequence[Tensor], addend: Tensor | None, *, gated: bool) -> Tensor:
-        """From the products of its parts, what one of the two above gives for a whole matrix."""
+        """Combine per-part results into what `linear` or `gated_linear` gives for the fused matrix."""
 
     def shrink(self, x: Tensor, stack: Any, tiles: Tensor) -> Tensor:
-        """scale * A(x) of each part, in float32. Each row of `tiles` is a slot, a first token and a count."""
+        """Return LoRA's scale * A(x) for each part, in float32. A tile is (lora_slot, first token, count)."""
 
     def expand(self, low: Tensor, stack: Any, tiles: Tensor, bias: Tensor | None) -> Tensor:
-        """B(low) + bias, in a form that serves only as an addend."""
+        """Return LoRA's B(low) + bias, in a form that is only usable as an addend."""
 
     def attention(
         self, qkv: Tensor, cache: LayerCache, inputs: AttentionInputs, scales: Tensor, window: int = 0
     ) -> Tensor:
-        """Rotate queries and keys, store keys and values, then attend causally to what the cache holds.
+        """Apply RoPE, store keys and values, then attend causally over the paged cache.
 
-        The cache holds keys and values divided by `scales`: one for each head of the keys, then of the values.
-        With a `window`, a token sees only that many positions, its own included. Queries are rounded as in `linear`.
+        The cache holds keys and values divided by `scales`: one per key head, then one per value head. With a sliding
+        `window`, a token sees only that many positions, its own included. Queries are rounded as in `linear`.
         """
 
     def store_image(
         self, kv: Tensor, cache: LayerCache, shape: AttentionShape, block_ids: Sequence[int], scales: Tensor
     ) -> None:
-        """Fill these blocks with keys and values, in one plane after another."""
+        """Store an image's keys and values in these blocks, plane by plane."""
 
     def cross_attention(self, queries: Tensor, cache: LayerCache, inputs: ImageInputs, scales: Tensor) -> Tensor:
-        """Attend to stored images, with no rotation. The result is undefined for a token that sees none."""
+        """Attend to stored images, without RoPE. The result is undefined for a token that sees none."""
 
     def gate(self, x: Tensor, gain: Tensor, inputs: ImageInputs, least: Exposure) -> None:
-        """In place, x * gain for the tokens with at least this exposure, and zero for the others."""
+        """Multiply x by gain in place for tokens with at least this exposure, and zero the others."""
 
-    # The rest is for image encoders.
+    # The rest is for vision encoders.
 
     def from_host(self, values: HostFloats) -> Tensor: ...
 
     def keep(self, x: Tensor) -> Tensor:
-        """The same values, in memory that no later step reuses."""
+        """Return x in memory that no later step reuses."""
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
     def gelu(self, x: Tensor, with_tanh: bool) -> Tensor:
-        """It may reuse the memory of x."""
+        """Apply GELU; x may be overwritten."""
 
     def encoder_attention(self, qkv: Tensor, head_size: int, num_real: int) -> Tensor:
-        """The first `num_real` vectors attend to all, and the others only to those."""
+        """Attend bidirectionally. The first `num_real` vectors see all, and the padding sees only those."""
 
 
 class HostKernels(Kernels, Protocol):
-    """Those whose inputs come from NumPy, and whose logits go back to it."""
+    """Kernels that take their inputs from NumPy, and return logits to it."""
 
     def finish_loading(self) -> int | None:
         """Return the device memory left for the cache, or None if the cache lives on the host."""
@@ -188,7 +189,7 @@ class HostKernels(Kernels, Protocol):
     def prepare_attention(
         self, shape: AttentionShape, batch: Batch, cos: HostFloats, sin: HostFloats
     ) -> AttentionInputs:
-        """Once for each step. cos and sin are [tokens, head_size / 2]."""
+        """Build the attention metadata, once per step. cos and sin are [tokens, head_size / 2]."""
 
     def prepare_images(self, shape: AttentionShape, mask: CrossAttentionMask) -> ImageInputs: ...
 

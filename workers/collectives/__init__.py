@@ -1,4 +1,4 @@
-"""Collectives between ranks. Each is numbered, and shows in the rank's progress slot while it lasts."""
+"""Collectives (all-reduce, all-gather) and their Transport interface. Each call shows in the progress slot."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -8,7 +8,7 @@ from workers.backends.kernels import Tensor
 
 
 class Transport(Protocol):
-    """It writes the slot. On CPU a sum adds in rank order, so that it does not depend on the tensor's size."""
+    """Runs collectives and logs them in the progress slot. CPU sums add in rank order, for batch invariance."""
 
     def reduce(self, x: Tensor, kind: Collective) -> None: ...
 
@@ -17,7 +17,7 @@ class Transport(Protocol):
 
 class Collectives:
     def __init__(self, transport: Transport | None) -> None:
-        """A rank that is alone has no transport."""
+        """`transport` is None at tp 1."""
         self._transport = transport
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -27,14 +27,14 @@ class Collectives:
         return x
 
     def all_max(self, x: Tensor) -> Tensor:
-        """The same, for the largest of each element."""
+        """Take the element-wise maximum over the ranks, in place."""
         if self._transport:
             self._transport.reduce(x, Collective.ALL_MAX)
         return x
 
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> Tensor:
-        """Join the ranks' tensors side by side. Rank r holds columns[r] of the result.
+        """Concatenate the ranks' tensors by columns. Rank r holds columns[r] of the result.
 
-        That may be shared with the other ranks, so it is only to be read, and only until the next collective.
+        The result may be shared with other ranks: it is read-only, and valid only until the next collective.
         """
         return self._transport.all_gather(x, columns) if self._transport else x

@@ -14,22 +14,22 @@ from engine_wire.messages.launch import RankLaunch
 from workers.backends.kernels import Tensor
 
 _VARIABLES = {
-    # NCCL serves no status port.
+    # Do not open NCCL's status port.
     "NCCL_RAS_ENABLE": "0",
     # Connect at the start, so that the profiling run sees NCCL's buffers and no step waits for them.
     "NCCL_RUNTIME_CONNECT": "0",
-    # The engine decides who is to blame and ends the ranks. One that torch aborted would look like the culprit.
+    # The engine diagnoses faults and kills ranks. A rank that torch aborted would look like the culprit.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    # A host that waited for each collective could not capture it.
+    # A blocking wait would prevent CUDA graph capture.
     "TORCH_NCCL_BLOCKING_WAIT": "0",
 }
 
 
 def _open_store(launch: RankLaunch, timeout: timedelta) -> Store:
-    """Left to open its own port, a TCP store would listen on every interface."""
+    """Open the rendezvous store on our own listener; a TCPStore's would bind every interface."""
     if not (rendezvous := launch.rendezvous):
         return FileStore(f"/proc/self/fd/{launch.files.exchange}", launch.config.tp)
     fd = rendezvous.listener_fd if rendezvous.listener_fd >= 0 else None
@@ -42,9 +42,7 @@ class DistributedTransport:
     ) -> None:
         tp, interface = launch.config.tp, launch.rendezvous.interface if launch.rendezvous else "lo"
         os.environ.update(_VARIABLES, GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
-        if (
-            launch.config.ranks_per_gpu > 1
-        ):  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
+        if launch.config.ranks_per_gpu > 1:  # NCCL rejects two ranks on a GPU, unless they seem to be on two hosts
             os.environ.update(NCCL_HOSTID=f"lockstep-rank{rank}", NCCL_NET="Socket")
         timeout = timedelta(seconds=timeout_s)
         store = _open_store(launch, timeout)
@@ -64,7 +62,7 @@ class DistributedTransport:
             distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
         elif self._backend == "nccl":
             distributed.all_reduce(tensor)
-        else:  # beyond two ranks, the order of gloo's own sum depends on an element's place in the tensor
+        else:  # beyond two ranks, the order of gloo's own sum depends on an element's index in the tensor
             first, second, *others = self._gather(tensor)
             torch.add(first, second, out=tensor)
             for part in others:

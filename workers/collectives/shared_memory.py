@@ -1,4 +1,4 @@
-"""Collectives between CPU ranks on one host."""
+"""Shared-memory collectives between CPU ranks on one host."""
 
 import math
 import mmap
@@ -13,7 +13,7 @@ from workers.backends.cpu.jit import Ints
 from workers.backends.cpu.waiting import SLEEP_NS
 from workers.backends.kernels import HostFloats, Tensor
 
-_ROWS_IN_A_ROUND = 32  # of a gather. Only the pages that are used take memory.
+_ROWS_IN_A_ROUND = 32  # of an all-gather; only touched pages take memory
 _ALL_GATHER = int(Collective.ALL_GATHER)
 
 
@@ -30,7 +30,7 @@ class SharedMemoryTransport:
         abort_flag: memoryview,
         timeout_s: float,
     ) -> None:
-        """`fd` is an empty memory file that all ranks hold. A gather has at most `max_columns`."""
+        """Map `fd`, an empty memfd that all ranks hold. An all-gather has at most `max_columns`."""
         control_shape = exchange.control_shape(tp)
         buffers_shape = (2, tp, max(exchange.ROUND_FLOATS, -(-_ROWS_IN_A_ROUND * max_columns // tp)))
         control_bytes = 8 * math.prod(control_shape)
@@ -40,24 +40,14 @@ class SharedMemoryTransport:
         self._rank = rank
         self._pool = pool
         self._progress_slot = progress_slot
-        self._slot_words = np.frombuffer(progress_slot.words, np.int64)
-        self._control = np.ndarray(control_shape, np.int64, memory)
+        self._progress_words = np.frombuffer(progress_slot.words, np.int64)
         self._buffers = np.ndarray(buffers_shape, np.float32, memory, control_bytes)
-        self._abort_flag = np.frombuffer(abort_flag, np.int64)
         self._state = np.zeros(exchange.STATE_WORDS, np.int64)
         self._state[exchange.RANK], self._state[exchange.MAX_SLEEPS] = rank, timeout_s * 1e9 / SLEEP_NS
+        self._barrier = np.ndarray(control_shape, np.int64, memory), self._state, np.frombuffer(abort_flag, np.int64)
 
     def reduce(self, x: Tensor, kind: Collective) -> None:
-        exchange.all_reduce(
-            self._pool,
-            self._control,
-            self._state,
-            self._abort_flag,
-            self._slot_words,
-            self._buffers,
-            np.asarray(x),
-            int(kind),
-        )
+        exchange.all_reduce(self._pool, *self._barrier, self._progress_words, self._buffers, np.asarray(x), int(kind))
         exchange.check(self._pool)
 
     def all_gather(self, x: Tensor, columns: Sequence[range]) -> HostFloats:
@@ -69,7 +59,7 @@ class SharedMemoryTransport:
             side = self._buffers[self._state[exchange.ROUND] % 2].reshape(-1)
             shared: HostFloats = side[: len(rows) * width].reshape(-1, width)
             shared[:, own.start : own.stop] = rows
-            exchange.meet(self._control, self._state, self._abort_flag, number, _ALL_GATHER, size, self._pool)
+            exchange.meet(*self._barrier, number, _ALL_GATHER, size, self._pool)
             exchange.check(self._pool)
             return shared
 

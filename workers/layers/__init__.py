@@ -1,4 +1,4 @@
-"""Tensor-parallel layers, shared by all model families."""
+"""Tensor-parallel layers. This file defines what they share: RankContext, StepContext and Module."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from workers.collectives import Collectives
 
 @dataclass(frozen=True)
 class RankContext:
-    """What a layer is built from."""
+    """A rank's config, shard, kernels and collectives, from which layers are built."""
 
     config: EngineConfig
     rank: int
@@ -27,16 +27,16 @@ class RankContext:
         return self.shards[self.rank]
 
     def owns_row(self, row_index: int) -> bool:
-        """All ranks get all the logits, and the rows are dealt out to them for sampling."""
+        """Return whether this rank samples the row. All ranks get all logits, and share the rows round-robin."""
         return row_index % len(self.shards) == self.rank
 
 
 class StepContext(NamedTuple):
-    """What all layers are told of a step."""
+    """The per-step metadata that every layer receives."""
 
     attention: AttentionInputs
     adapter_tiles: Tensor | None  # None if no row has an adapter
-    images: ImageInputs | None = None  # None if no row attends to any
+    images: ImageInputs | None = None  # None if no row attends to images
 
 
 class Module(NamedTuple):

@@ -1,4 +1,4 @@
-"""Self-attention, split by heads."""
+"""The self-attention layer, sharded by heads: column-parallel QKV, row-parallel output."""
 
 import numpy as np
 

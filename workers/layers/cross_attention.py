@@ -1,4 +1,4 @@
-"""A decoder layer that attends to images instead of tokens. It adds nothing to a sequence without any."""
+"""Mllama's cross-attention decoder layer, which attends to images. It adds nothing to a text-only sequence."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ class CrossAttentionLayer:
         self._mlp_gain = load_gain(context, checkpoint, f"{name}.cross_attn_mlp_gate")
 
     def store(self, vectors: Tensor, cache: LayerCache, shape: AttentionShape, block_ids: Sequence[int]) -> None:
-        """Those of one image, from the encoder."""
+        """Project one image's encoder output to keys and values, and store them in the KV cache."""
         keys_and_values = self._keys_and_values.forward(vectors, _NO_STEP)
         self._key_norm.forward(keys_and_values)
         self._kernels.store_image(keys_and_values, cache, shape, block_ids, self._cache_scales)

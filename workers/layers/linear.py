@@ -1,4 +1,4 @@
-"""Linear modules that read the same input, run as one product: with their bias, in int8, and under adapters."""
+"""Column- and row-parallel linear layers, with bias, int8 and LoRA."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from workers.weights.checkpoint import Checkpoint, Weight
 
 
 class Linear:
-    """If its inputs are split over the ranks, the caller sums the results."""
+    """Modules that share an input (such as QKV), fused into one matmul. If row-parallel, the caller all-reduces."""
 
     def __init__(
         self, context: RankContext, checkpoint: Checkpoint, layer: int, names: Sequence[str], *, gated: bool = False
@@ -24,11 +24,9 @@ class Linear:
         scales = [load_input_scale(context, checkpoint, module) for module in modules]
         are_int8 = {module.name in spec.int8 for module in modules}
         if len(are_int8) == len({None if scale is None else scale.item() for scale in scales}) == 1:
-            self._products = [Product(context, checkpoint, modules, scales[0], gated=gated)]
-        else:  # each wants its input in another form
-            self._products = [
-                Product(context, checkpoint, [m], scale) for m, scale in zip(modules, scales, strict=True)
-            ]
+            self._matmuls = [Matmul(context, checkpoint, modules, scales[0], gated=gated)]
+        else:  # their inputs are quantized differently
+            self._matmuls = [Matmul(context, checkpoint, [m], s) for m, s in zip(modules, scales, strict=True)]
 
         self._bias = load_bias(context, checkpoint, modules) if names[0] in spec.biased else None
         self.low_rank = LowRank(context, modules, gated=gated) if context.config.enable_lora else None
@@ -37,13 +35,13 @@ class Linear:
         addend = self._bias
         if self.low_rank and step.adapter_tiles is not None:
             addend = self.low_rank.forward(x, step.adapter_tiles, addend)
-        if len(self._products) == 1:
-            return self._products[0].forward(x, addend)
-        return self._kernels.join([product.forward(x) for product in self._products], addend, gated=self._gated)
+        if len(self._matmuls) == 1:
+            return self._matmuls[0].forward(x, addend)
+        return self._kernels.join([matmul.forward(x) for matmul in self._matmuls], addend, gated=self._gated)
 
 
-class Product:
-    """The weights of modules that are all float, or all int8 with one way to quantize their input."""
+class Matmul:
+    """The fused weights of modules that are all float, or all int8 with the same input quantization."""
 
     def __init__(
         self,
@@ -75,7 +73,7 @@ class Product:
 
 
 def load_bias(context: RankContext, checkpoint: Checkpoint, modules: Sequence[Module]) -> Tensor | None:
-    """[1, outputs]. A sum over the ranks must hold it once, so only the first of them has it."""
+    """Load a [1, outputs] bias. Only the first rank of a row-parallel layer has it, so it is added once."""
     if modules[0].inputs.start:
         return None
     biases = [checkpoint.weight(f"{each.name}.bias", each.shape[:1], each.outputs) for each in modules]
@@ -83,13 +81,13 @@ def load_bias(context: RankContext, checkpoint: Checkpoint, modules: Sequence[Mo
 
 
 def load_gain(context: RankContext, checkpoint: Checkpoint, name: str) -> Tensor:
-    """[1] in float32: the tanh of a learned gate."""
+    """Load the tanh of a learned gate, [1] in float32."""
     gate = checkpoint.weight(name, (1,))
     return context.kernels.load_scales(Weight.computed((1,), lambda: np.tanh(gate.read().astype(np.float32))))
 
 
 def load_input_scale(context: RankContext, checkpoint: Checkpoint, module: Module) -> Tensor | None:
-    """[1, 1], if the checkpoint fixes it."""
+    """Load the static input scale, [1, 1], if the checkpoint has one."""
     scheme = context.shard.spec.int8.get(module.name)
     if scheme is None or not scheme.is_static:
         return None

@@ -1,7 +1,7 @@
-"""What LoRA adapters add to a linear layer: scale * B(A(x)), each token with its own adapter or none.
+"""LoRA for a linear layer: adds scale * B(A(x)), where each token has its own adapter or none.
 
-One of the two matrices is split as the layer's weight is, which needs no further collective. Fully sharded, the
-other is split too, and the ranks sum A(x) before they apply B.
+One of the two matrices is sharded like the layer's weight, which needs no extra collective. With --fully-sharded-loras
+the other is sharded too, and the ranks all-reduce A(x) before they apply B.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class LowRank:
     def __init__(self, context: RankContext, modules: Sequence[Module], *, gated: bool) -> None:
         config, first = context.config, modules[0]
         self._kernels, self._collectives = context.kernels, context.collectives
-        self._sums_first = config.fully_sharded_loras
+        self._fully_sharded = config.fully_sharded_loras
         self._modules = modules
         if config.fully_sharded_loras and first.has_split_inputs:
             self._modules = [first._replace(outputs=split(len(first.outputs), config.tp)[context.rank])]
@@ -34,14 +34,14 @@ class LowRank:
         )
         self._stack = self._kernels.allocate_lora(shape)
 
-    def load(self, slot: int, adapter: StoredAdapter) -> None:
+    def load(self, lora_slot: int, adapter: StoredAdapter) -> None:
         for part, (name, shape, outputs, inputs) in enumerate(self._modules):
             a, b, scale = adapter.factors(name, shape)
-            self._stack.fill(slot, part, a[:, inputs.start : inputs.stop], b[outputs.start : outputs.stop], scale)
+            self._stack.fill(lora_slot, part, a[:, inputs.start : inputs.stop], b[outputs.start : outputs.stop], scale)
 
     def forward(self, x: Tensor, tiles: Tensor, bias: Tensor | None) -> Tensor:
-        """The addend of the layer's product."""
+        """Return the addend for the layer's matmul."""
         low = self._kernels.shrink(x, self._stack, tiles)
-        if self._sums_first:
+        if self._fully_sharded:
             low = self._collectives.all_reduce(low)
         return self._kernels.expand(low, self._stack, tiles, bias)

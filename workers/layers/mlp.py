@@ -1,4 +1,4 @@
-"""The gated MLP, split by its inner columns."""
+"""The SwiGLU MLP: column-parallel gate and up, row-parallel down."""
 
 from engine_wire.model.spec import GATE_UP, MLP_OUT
 from workers.backends.kernels import Tensor

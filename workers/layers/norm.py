@@ -1,4 +1,4 @@
-"""RMS norms: after the residual sum, repeated on every rank, and on each head of the queries and keys."""
+"""RMSNorm layers: fused with the residual add (replicated on every rank), and per head for QK norm."""
 
 from workers.backends.kernels import Tensor
 from workers.layers import RankContext
@@ -17,7 +17,7 @@ class AddNorm:
 
 class HeadNorm:
     def __init__(self, context: RankContext, checkpoint: Checkpoint, name: str, kinds: str = "qk") -> None:
-        """For rows that begin with the queries, the keys, or both."""
+        """`kinds` says what the input rows begin with: queries, keys, or both."""
         shard, spec = context.shard, context.shard.spec
         self._kernels, self._eps = context.kernels, spec.norm_eps
         heads = [kind for kind in kinds for _ in (shard.heads if kind == "q" else shard.kv_heads)]

@@ -1,4 +1,4 @@
-"""The angles of the rotary position embedding."""
+"""The cos and sin of rotary position embeddings (RoPE), with linear, llama3 and YaRN scaling."""
 
 import math
 
@@ -30,7 +30,7 @@ class Rotary:
 
 
 def _yarn_ramp(rope: Rope, head_size: int) -> tuple[float, float]:
-    """Where among the frequencies the scaling begins, and where it is complete."""
+    """Return the frequency indices at which the scaling begins and is complete."""
     start, stop = (
         head_size / 2 * math.log(rope.original_context_len / (2 * math.pi * turns), rope.theta)
         for turns in (rope.many_turns, rope.few_turns)

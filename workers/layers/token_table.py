@@ -1,10 +1,10 @@
-"""The embedding and the output head: a vector for each token, split by vocabulary."""
+"""The vocabulary-parallel embedding and LM head."""
 
 from collections.abc import Callable
 
 from workers.backends.kernels import Matrix, Tensor
 from workers.layers import Module, RankContext
-from workers.layers.linear import Product, load_input_scale
+from workers.layers.linear import Matmul, load_input_scale
 from workers.weights.checkpoint import Checkpoint
 
 
@@ -17,10 +17,8 @@ class Embedding:
     def __init__(self, context: RankContext, checkpoint: Checkpoint) -> None:
         self._kernels, self._collectives = context.kernels, context.collectives
         spec, own = context.shard.spec, context.shard.embeddings
-        self._first_token_id = own.start
-        self.table = _load_table(
-            context, checkpoint, spec.embedding_name, spec.vocab_size + spec.num_extra_embeddings, own
-        )
+        self._first_token_id, num_rows = own.start, spec.vocab_size + spec.num_extra_embeddings
+        self.table = _load_table(context, checkpoint, spec.embedding_name, num_rows, own)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._collectives.all_reduce(self._kernels.embed(self.table, token_ids - self._first_token_id))
@@ -32,16 +30,13 @@ class Head:
         self._collectives = context.collectives
         self._parts = [shard.vocab for shard in context.shards]
         self._project: Callable[[Tensor], Tensor]
-        if name in spec.int8 and not spec.tied_embeddings:
+        tied = spec.tied_embeddings
+        if name in spec.int8 and not tied:
             module = Module(name, (spec.vocab_size, spec.hidden_size), own, range(spec.hidden_size))
             input_scale = load_input_scale(context, checkpoint, module)
-            self._project = Product(context, checkpoint, [module], input_scale).forward
+            self._project = Matmul(context, checkpoint, [module], input_scale).forward
         else:
-            table = (
-                embedding.table
-                if spec.tied_embeddings
-                else _load_table(context, checkpoint, name, spec.vocab_size, own)
-            )
+            table = embedding.table if tied else _load_table(context, checkpoint, name, spec.vocab_size, own)
             self._project = lambda x: context.kernels.exact_linear(x, table)
 
     def logits(self, x: Tensor) -> Tensor:

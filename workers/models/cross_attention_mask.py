@@ -1,7 +1,7 @@
-"""Which images the tokens of a step attend to, in a model with cross-attention.
+"""The cross-attention mask: which images each token of a step attends to.
 
-A token sees the last image before it, and any that stand right next to that one, but not their padding tiles. As in
-transformers, a token before the first image sees all of them, padding included, and skips only the layers' MLPs.
+A token sees the last image before it and any adjacent to that one, but not their padding tiles. As in transformers, a
+token before the first image sees all images, padding included, and skips only the layers' MLPs.
 """
 
 import enum
@@ -17,13 +17,15 @@ from engine_wire.model.spec import ModelSpec
 
 
 class Exposure(enum.IntEnum):
+    """Where a token stands relative to its sequence's images, which decides how its layers are gated."""
+
     NO_IMAGES = 0
     BEFORE_IMAGES = 1
     AFTER_AN_IMAGE = 2
 
 
 class ImageShape(NamedTuple):
-    """Where a layer keeps an image: `blocks` of its first plane, then the same blocks of the next, and so on."""
+    """An image's KV layout in one layer: `blocks` blocks of the first plane, the same of the next, and so on."""
 
     planes: int
     blocks: int
@@ -34,12 +36,12 @@ class ImageShape(NamedTuple):
 
 
 class View(NamedTuple):
-    """Tokens of one row that see the same."""
+    """Consecutive tokens of one row that attend to the same vectors."""
 
     row: int
-    first_token: int  # its place in the step
+    first_token: int  # index in the step
     num_tokens: int
-    fills: tuple[int, ...]  # for each of the row's images, how many of its vectors, from the first on
+    fills: tuple[int, ...]  # by image of the row: how many of its leading vectors are visible
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class CrossAttentionMask:
 
 
 def _tiles_seen(row: Row, num_passed: int, max_tiles: int) -> list[int]:
-    """Of each image, by a token that follows `num_passed` of them."""
+    """Return how many tiles of each image are visible to a token that follows `num_passed` images."""
     if not num_passed:
         return [max_tiles] * len(row.attended)
     last_position = row.attended[num_passed - 1][0]

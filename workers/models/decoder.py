@@ -1,4 +1,4 @@
-"""The decoder that all model families share. The spec says what each of them adds: biases, norms or windows."""
+"""The transformer decoder for all model families. ModelSpec selects biases, QK norm and sliding windows."""
 
 from collections.abc import Sequence
 
@@ -45,13 +45,13 @@ class Decoder:
         checkpoint.close()
 
     def low_ranks(self) -> list[LowRank]:
-        """Wherever adapters can act."""
+        """Return every layer's LoRA modules."""
         layers = [each for each in self.layers if isinstance(each, DecoderLayer)]
         linears = [(each.attention.qkv, each.attention.out, each.mlp.gate_up, each.mlp.down) for each in layers]
         return [linear.low_rank for four in linears for linear in four if linear.low_rank]
 
     def caches_in(self, planes: Tensor) -> list[LayerCache]:
-        """By layer: a plane of the cache, or for cross-attention a run of them."""
+        """Return each layer's KV cache: one plane, or a slice of planes for cross-attention."""
         spec, unused, caches = self._spec, iter(planes), []
         for index in range(spec.num_layers):
             if index in spec.cross_layers:
@@ -62,10 +62,10 @@ class Decoder:
         return caches
 
     def forward(self, x: Tensor, caches: Sequence[LayerCache], step: StepContext) -> Tensor:
-        """From embeddings to the last hidden states, both [tokens, hidden].
+        """Map embeddings to the last hidden states, both [tokens, hidden].
 
-        This is replayed from CUDA graphs and CPU tapes, which repeat only kernels, collectives and writes to the slot.
-        So layers do no other work on tensors, and never branch on their contents.
+        CUDA and CPU graphs replay only kernels, collectives and progress slot writes. So layers must do no other work
+        on tensors, and never branch on their contents.
         """
         residual = None
         for index, layer in enumerate(self.layers):

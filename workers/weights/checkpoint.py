@@ -1,4 +1,4 @@
-"""Reading one rank's slices of a safetensors checkpoint, a few rows at a time."""
+"""The weight loader: reads one rank's slices of a safetensors checkpoint, a few rows at a time."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ class CheckpointError(Exception):
 
 @dataclass(frozen=True)
 class Weight:
-    """Part of a tensor. It is read on demand, since a rank may find it already packed, and may come as a view."""
+    """A lazily read tensor slice: a restarted rank may find it already packed. Reads may return views."""
 
     shape: tuple[int, ...]
     read_rows: Callable[[slice], NDArray[Any]]
@@ -42,18 +42,18 @@ class Weight:
 
     @classmethod
     def computed(cls, shape: tuple[int, ...], compute: Callable[[], NDArray[Any]]) -> "Weight":
-        """A small one, from others."""
+        """Return a small weight that is computed on first read."""
         once = functools.cache(compute)
         return cls(shape, lambda rows: once()[rows])
 
     @classmethod
     def joined(cls, parts: Sequence["Weight"]) -> "Weight":
-        """Small ones, along their rows."""
+        """Concatenate small weights along their rows."""
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         return cls.computed(shape, lambda: np.concatenate([part.read() for part in parts]))
 
     def pieces(self, max_items: int = _PIECE_ITEMS) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Runs of rows, each with the number of its first."""
+        """Yield (first row, rows) in chunks."""
         num_rows = max(1, max_items // max(1, math.prod(self.shape[1:])))
         for start in range(0, self.shape[0], num_rows):
             yield start, self.read_rows(slice(start, start + num_rows))
@@ -71,11 +71,11 @@ class Checkpoint:
         self._last_read: mmap.mmap | None = None
 
     def weight(self, name: str, shape: tuple[int, ...], *parts: range) -> Weight:
-        """The tensor must have `shape`; `parts` select along its first dimensions."""
+        """Return a slice of a tensor, which must have `shape`. `parts` select along its first dimensions."""
         return self._slice(name, shape, parts, self.dtype)
 
     def scales(self, name: str, count: int | None, part: range) -> Weight:
-        """The float32 scale of each index in `part`, from a tensor of `count` scales, or else of one for all."""
+        """Return a float32 scale per index in `part`, from `count` stored scales, or one for all if None."""
 
         def read_rows(rows: slice) -> NDArray[np.float32]:
             stored = self._view(name, FLOAT_DTYPES)
@@ -121,7 +121,7 @@ class Checkpoint:
         tensor, contents = self._tensors[name]
         if tensor.dtype not in dtypes:
             raise CheckpointError(f"{name} is stored as {tensor.dtype}, but config.json implies {' or '.join(dtypes)}")
-        # Mapped pages would count as this process's memory. A view that is still in use gets them back.
+        # Mapped pages would count as this process's memory. A view still in use faults them back in.
         if self._last_read:
             self._last_read.madvise(mmap.MADV_DONTNEED)
         self._last_read = contents
@@ -139,7 +139,7 @@ def _map_file(path: str) -> dict[str, tuple[StoredTensor, mmap.mmap]]:
 
 
 def _quantized(whole_rows: Weight, inputs: range) -> Weight:
-    """A row's scale comes from all of it, so that it does not depend on how the row is split."""
+    """Quantize per channel. A scale comes from the whole row, so it does not depend on the sharding."""
 
     def scales_of(values: NDArray[np.float32]) -> NDArray[np.float32]:
         scales: NDArray[np.float32] = np.maximum(values.max(1), -values.min(1)) / np.float32(INT8_PEAK)

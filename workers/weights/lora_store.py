@@ -1,4 +1,4 @@
-"""Reading an adapter from the file in which the client has put it."""
+"""Reads a LoRA adapter from the shared file that the client wrote (engine_wire/model/lora.py)."""
 
 import mmap
 import os
@@ -23,7 +23,7 @@ class StoredAdapter:
         self._index = msgspec.msgpack.decode(self._contents[LENGTH_BYTES : self._data_start], type=AdapterIndex)
 
     def factors(self, module: str, shape: tuple[int, int]) -> tuple[NDArray[Any], NDArray[Any], float]:
-        """A, B and their scale. A module that the adapter leaves alone has the rank 0."""
+        """Return A, B and their scale. A module that the adapter does not target has LoRA rank 0."""
         entry, (outputs, inputs) = self._index.get(module, _UNADAPTED), shape
         start = self._data_start + entry.start
         a: NDArray[Any] = np.ndarray((entry.lora_rank, inputs), self._dtype, self._contents, start)

@@ -1,6 +1,7 @@
-"""The KV cache as torch tensors, with swap space on the host."""
+"""The paged KV cache as torch tensors, with swap space on the host."""
 
 import torch
+from torch import Tensor
 
 from engine_wire.messages.rank_messages import BlockCopy
 from workers.backends.kernels import AttentionShape
@@ -15,20 +16,20 @@ class BlockStore:
     ) -> None:
         size = (num_planes, 2, num_blocks, shape.block_size, shape.num_kv_heads, shape.head_size)
         cache = torch.empty(size, dtype=torch.uint8 if shape.is_fp8 else dtype, device=device)
-        self.slots = cache.flatten(2, 3)  # [planes, 2, slots, KV heads, head_size]
-        self.halves = cache.view(2 * num_planes, num_blocks, -1)  # of planes: keys, or values
+        self.slots = cache.flatten(2, 3)  # [planes, 2, KV slots, KV heads, head_size]
+        self.halves = cache.view(2 * num_planes, num_blocks, -1)  # each plane's keys, then its values
         self._blocks = cache.movedim(2, 0)
         self._blocks_per_slab = max(1, _SLAB_BYTES // self._blocks[0].nbytes)
-        self._slabs: dict[int, torch.Tensor] = {}
+        self._slabs: dict[int, Tensor] = {}
 
-    def is_within_cache(self, block_copy: BlockCopy) -> bool:
-        return max(block_copy.source, block_copy.target) < len(self._blocks)
+    def is_within_cache(self, copy: BlockCopy) -> bool:
+        return max(copy.source, copy.target) < len(self._blocks)
 
-    def block_copy(self, block_copy: BlockCopy) -> None:
-        """On a GPU it is queued on the stream. The host never reads swap space, so it need not wait."""
-        self._block(block_copy.target).copy_(self._block(block_copy.source), non_blocking=True)
+    def copy_block(self, copy: BlockCopy) -> None:
+        """Queue the copy on the stream, on a GPU. The host never reads swap space, so it need not wait."""
+        self._block(copy.target).copy_(self._block(copy.source), non_blocking=True)
 
-    def _block(self, block_id: int) -> torch.Tensor:
+    def _block(self, block_id: int) -> Tensor:
         blocks = self._blocks
         if block_id < len(blocks):
             return blocks[block_id]
@@ -39,8 +40,8 @@ class BlockStore:
         return self._slabs[slab][index]
 
 
-def image_places(table: torch.Tensor, block_size: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The plane and the slot of each of the first vectors of an image that has these blocks."""
+def image_kv_slots(table: Tensor, block_size: int, count: int) -> tuple[Tensor, Tensor]:
+    """Return the plane and KV slot of the first `count` vectors of an image with this block table."""
     vectors = torch.arange(count, device=table.device)
     blocks = vectors // block_size
     return blocks // len(table), table[blocks % len(table)] * block_size + vectors % block_size

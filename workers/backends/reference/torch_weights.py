@@ -1,4 +1,4 @@
-"""Weights and adapters as torch tensors, for the reference and the Triton kernels."""
+"""Weights and LoRA adapters as torch tensors, for the reference and Triton kernels."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from workers.backends.kernels import LoraShape
 from workers.weights.checkpoint import Weight
 
 
 class Int8Matrix(NamedTuple):
-    values: torch.Tensor  # [outputs, inputs]
-    scales: torch.Tensor  # [outputs], float32
+    values: Tensor  # [outputs, inputs]
+    scales: Tensor  # [outputs], float32
 
 
 class TorchLoraStack:
-    """What lies beyond an adapter's rank is stale, and never read."""
+    """One linear layer's LoRA slots. Entries beyond an adapter's LoRA rank are stale, and never read."""
 
     def __init__(self, shape: LoraShape, dtype: torch.dtype, device: torch.device) -> None:
         slots, parts = shape.num_slots, len(shape.part_sizes)
@@ -28,40 +29,40 @@ class TorchLoraStack:
         self.scales = torch.zeros((slots + 1, parts), dtype=torch.float32, device=device)
         self.edges = torch.tensor(shape.edges, dtype=torch.int32, device=device)
 
-    def fill(self, slot: int, part: int, a: NDArray[Any], b: NDArray[Any], scale: float) -> None:
+    def fill(self, lora_slot: int, part: int, a: NDArray[Any], b: NDArray[Any], scale: float) -> None:
         lora_rank, first = len(a), sum(self.shape.part_sizes[:part])
-        self.lora_ranks[slot, part], self.scales[slot, part] = lora_rank, scale
+        self.lora_ranks[lora_slot, part], self.scales[lora_slot, part] = lora_rank, scale
         if lora_rank:
-            self.a[slot, part, :lora_rank].copy_(as_tensor(a))
-            self.b[slot, first : first + len(b), :lora_rank].copy_(as_tensor(b))
+            self.a[lora_slot, part, :lora_rank].copy_(as_tensor(a))
+            self.b[lora_slot, first : first + len(b), :lora_rank].copy_(as_tensor(b))
 
 
 class TorchLoader:
-    """The half of the Kernels interface that loads."""
+    """The loading half of the Kernels interface."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, fill: Callable[[torch.Tensor, Weight], None]) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, fill: Callable[[Tensor, Weight], None]) -> None:
         self._dtype = dtype
         self._device = device
         self._fill = fill
 
-    def load_vector(self, weight: Weight) -> torch.Tensor:
+    def load_vector(self, weight: Weight) -> Tensor:
         return self._load([weight], self._dtype)
 
-    def load_scales(self, weight: Weight) -> torch.Tensor:
+    def load_scales(self, weight: Weight) -> Tensor:
         return self._load([weight], torch.float32)
 
-    def load_matrix(self, *weights: Weight) -> torch.Tensor | Int8Matrix:
+    def load_matrix(self, *weights: Weight) -> Tensor | Int8Matrix:
         if scales := [weight.scales for weight in weights if weight.scales]:
             return Int8Matrix(self._load(weights, torch.int8), self._load(scales, torch.float32))
         return self._load(weights, self._dtype)
 
-    def load_gated_matrix(self, gate: Weight, up: Weight) -> torch.Tensor | Int8Matrix:
+    def load_gated_matrix(self, gate: Weight, up: Weight) -> Tensor | Int8Matrix:
         return self.load_matrix(gate, up)
 
     def allocate_lora(self, shape: LoraShape) -> TorchLoraStack:
         return TorchLoraStack(shape, self._dtype, self._device)
 
-    def _load(self, weights: Sequence[Weight], dtype: torch.dtype) -> torch.Tensor:
+    def _load(self, weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
         lengths = [weight.shape[0] for weight in weights]
         joined = torch.empty((sum(lengths), *weights[0].shape[1:]), dtype=dtype, device=self._device)
         for target, weight in zip(joined.split_with_sizes(lengths), weights, strict=True):
@@ -69,7 +70,7 @@ class TorchLoader:
         return joined
 
 
-def as_tensor(values: NDArray[Any]) -> torch.Tensor:
-    """A copy. torch does not take NumPy's bfloat16."""
+def as_tensor(values: NDArray[Any]) -> Tensor:
+    """Copy an array through its bits, since torch rejects NumPy's bfloat16."""
     bits = torch.from_numpy(np.array(values, order="C").view(f"i{values.itemsize}"))
     return bits.view(getattr(torch, values.dtype.name))

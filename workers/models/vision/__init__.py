@@ -1,4 +1,7 @@
-"""Image encoding for a step, before the decoder runs. engine_wire/model/images.py describes the two designs."""
+"""Runs the vision encoder on a step's images, and builds the MultimodalBatch for the decoder.
+
+engine_wire/model/images.py describes the two designs, inline and cross-attention.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -22,10 +25,10 @@ Faults = Sequence[PlannedFault]
 
 
 class MultimodalBatch(NamedTuple):
-    """What is left for the decoder."""
+    """The decoder's inputs, once a step's images are encoded."""
 
-    rows: Sequence[Row]  # those with tokens, and with only the blocks of tokens
-    inserts: Sequence[tuple[slice, Tensor]] = ()  # tokens of the step, and what replaces their embeddings
+    rows: Sequence[Row]  # rows with tokens, without their images' blocks
+    inserts: Sequence[tuple[slice, Tensor]] = ()  # token ranges, and vectors that replace their embeddings
     mask: CrossAttentionMask | None = None
 
     def insert_into(self, embeddings: Tensor) -> Tensor:
@@ -36,16 +39,16 @@ class MultimodalBatch(NamedTuple):
 
 class Vision(Protocol):
     def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
-        """It must see every plan. `faults` are this rank's."""
+        """Encode the rows' images. Call this for every plan. `faults` are those injected into this rank."""
 
     def warm_up(self, caches: Sequence[LayerCache]) -> None:
-        """Encode an image, and store anything of it in block 0."""
+        """Encode a blank image, storing any keys and values in block 0."""
 
 
 def load_vision(context: RankContext, model: Decoder) -> Vision:
     if (vision := context.shard.spec.vision) is None:
         return _NoImages()
-    return _AttendedImages(context, vision, model) if vision.cross_layers else _InlineImages(context, vision)
+    return _CrossAttentionImages(context, vision, model) if vision.cross_layers else _InlineImages(context, vision)
 
 
 class _NoImages:
@@ -56,7 +59,7 @@ class _NoImages:
         pass
 
 
-class _Encoding:
+class _EncoderRunner:
     def __init__(self, context: RankContext, vision: VisionSpec) -> None:
         spec = context.shard.spec
         checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.progress_slot.count_work)
@@ -68,7 +71,7 @@ class _Encoding:
         return Image(0, 0, 0, b"", bytes(3 * self._vision.tile_size**2))
 
     def run(self, image: Image, faults: Faults = (), row_index: int = 0) -> Tensor:
-        """[vectors, the decoder's hidden size]. A fault that this row sets off strikes here first."""
+        """Return [vectors, decoder hidden size]. An injected fault that this row triggers fires here first."""
         context, own = self._context, [replace(each, rows=(0,)) for each in faults if row_index in each.rows]
         with injected(own, self._encoder.layers, [self._vision.vectors_per_image], context.collectives):
             vectors = self._encoder.encode(image)
@@ -78,32 +81,32 @@ class _Encoding:
 
 class _InlineImages:
     def __init__(self, context: RankContext, vision: VisionSpec) -> None:
-        self._kernels, self._encoding = context.kernels, _Encoding(context, vision)
-        self._held: dict[tuple[str, int], dict[int, Tensor]] = {}  # by sequence and position, from the last plan
+        self._kernels, self._runner = context.kernels, _EncoderRunner(context, vision)
+        self._cached: dict[tuple[str, int], dict[int, Tensor]] = {}  # by sequence and position, from the last plan
 
     def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
-        before, self._held = self._held, {}
+        before, self._cached = self._cached, {}
         inserts, end_in_step = [], 0
         for index, row in enumerate(rows):
             end_in_step += len(row.token_ids)
             sequence, shift = (row.request_id, row.choice), end_in_step - row.end
             encoded = before.get(sequence, {})
             for image in row.images:
-                encoded[image.position] = self._kernels.keep(self._encoding.run(image, faults, index))
+                encoded[image.position] = self._kernels.keep(self._runner.run(image, faults, index))
             for position, vectors in encoded.items():
                 start, end = max(position, row.start), min(position + len(vectors), row.end)
                 if start < end:
                     inserts.append((slice(shift + start, shift + end), vectors[start - position : end - position]))
-                    self._held.setdefault(sequence, {})[position] = vectors
+                    self._cached.setdefault(sequence, {})[position] = vectors
         return MultimodalBatch(rows, inserts)
 
     def warm_up(self, caches: Sequence[LayerCache]) -> None:
-        self._encoding.run(self._encoding.blank())
+        self._runner.run(self._runner.blank())
 
 
-class _AttendedImages:
+class _CrossAttentionImages:
     def __init__(self, context: RankContext, vision: VisionSpec, model: Decoder) -> None:
-        self._vision, self._encoding = vision, _Encoding(context, vision)
+        self._vision, self._runner = vision, _EncoderRunner(context, vision)
         self._attention = AttentionShape.of(context.shard, context.config.block_size)
         self._shape = ImageShape.of(context.shard.spec, context.config.block_size)
         self._layers = {i: layer for i, layer in enumerate(model.layers) if isinstance(layer, CrossAttentionLayer)}
@@ -113,7 +116,7 @@ class _AttendedImages:
         for index, row in enumerate(rows):
             for image in row.images:
                 first = len(row.attended) * num_blocks + row.start // self._attention.block_size
-                self._store(self._encoding.run(image, faults, index), caches, row.block_ids[first : first + num_blocks])
+                self._store(self._runner.run(image, faults, index), caches, row.block_ids[first : first + num_blocks])
         rows = [row for row in rows if row.token_ids]
         if not any(row.attended for row in rows):
             return MultimodalBatch(rows)
@@ -123,7 +126,7 @@ class _AttendedImages:
         )
 
     def warm_up(self, caches: Sequence[LayerCache]) -> None:
-        self._store(self._encoding.run(self._encoding.blank()), caches, [0] * self._shape.blocks)
+        self._store(self._runner.run(self._runner.blank()), caches, [0] * self._shape.blocks)
 
     def _store(self, vectors: Tensor, caches: Sequence[LayerCache], block_ids: Sequence[int]) -> None:
         for index, layer in self._layers.items():

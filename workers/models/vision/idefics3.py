@@ -1,4 +1,4 @@
-"""Idefics3's encoder: SigLIP on one tile, whose patches are then merged in squares and projected."""
+"""Idefics3's vision encoder: SigLIP on one tile, then a pixel shuffle (merging squares of patches) and projection."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from workers.layers import RankContext
 from workers.models.vision.layers import EncoderLayer, LayerNorm, LayerStyle, load_patch_matrix, patches_of
 from workers.weights.checkpoint import Checkpoint, Weight
 
-_PREFIX = "model.vision_model"
+_PREFIX, _PROJECTOR = "model.vision_model", "model.connector.modality_projection.proj"
 _STYLE = LayerStyle("layer_norm1", "out_proj", "layer_norm2", has_attention_bias=True)
 
 
@@ -16,30 +16,28 @@ class Idefics3Encoder:
     def __init__(self, context: RankContext, vision: VisionSpec, checkpoint: Checkpoint) -> None:
         kernels, size, merged = context.kernels, vision.hidden_size, vision.merged_side
         self._kernels, self._progress_slot, self._vision = kernels, context.progress_slot, vision
-        # Attention ignores order, so the patches of each square are neighbours from the start.
+        # Attention ignores order, so the pixel shuffle is applied to the input patches.
         squares = np.arange(vision.side**2).reshape(-1, merged, vision.side // merged, merged)
         self._order = squares.transpose(0, 2, 1, 3).ravel()
 
         patches = f"{_PREFIX}.embeddings.patch_embedding"
-        places = checkpoint.weight(f"{_PREFIX}.embeddings.position_embedding.weight", (len(self._order), size))
+        pos_embed = checkpoint.weight(f"{_PREFIX}.embeddings.position_embedding.weight", (len(self._order), size))
         self._patch_matrix = load_patch_matrix(context, vision, checkpoint, patches)
         self._patch_bias = kernels.load_vector(checkpoint.weight(f"{patches}.bias", (size,)))[None]
-        self._places = kernels.load_vector(Weight.computed(places.shape, lambda: places.read()[self._order]))
+        self._pos_embed = kernels.load_vector(Weight.computed(pos_embed.shape, lambda: pos_embed.read()[self._order]))
         self.layers = [
             EncoderLayer(context, vision, checkpoint, f"{_PREFIX}.encoder.layers.{index}", _STYLE)
             for index in range(vision.num_layers)
         ]
         self._norm = LayerNorm(context, checkpoint, f"{_PREFIX}.post_layernorm", size, vision.norm_eps)
         shape = (context.shard.spec.hidden_size, size * merged**2)
-        self._projector = kernels.load_matrix(
-            checkpoint.weight("model.connector.modality_projection.proj.weight", shape)
-        )
+        self._projector = kernels.load_matrix(checkpoint.weight(f"{_PROJECTOR}.weight", shape))
 
     def encode(self, image: Image) -> Tensor:
         kernels = self._kernels
         patches = patches_of(image, self._vision).reshape(len(self._order), -1)[self._order]
         x = kernels.linear(kernels.from_host(patches), self._patch_matrix, self._patch_bias)
-        x += self._places
+        x += self._pos_embed
         for index, layer in enumerate(self.layers):
             self._progress_slot.set_layer(~index)
             layer.forward(x, len(x))

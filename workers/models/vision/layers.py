@@ -1,6 +1,6 @@
-"""The vision transformer that both encoders are made of, split over the ranks as the decoder is.
+"""Tensor-parallel vision transformer (ViT) layers, shared by both encoders.
 
-It is never replayed from a tape or a graph, so it may use the arithmetic that NumPy and torch have in common.
+They are never captured in a graph, so they may use any arithmetic that NumPy and torch have in common.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ import numpy as np
 from engine_wire.model.images import Image, VisionSpec
 from workers.backends.kernels import HostFloats, Matrix, Tensor
 from workers.layers import Module, RankContext
-from workers.layers.linear import Product, load_bias, load_gain
+from workers.layers.linear import Matmul, load_bias, load_gain
 from workers.weights.checkpoint import Checkpoint, Weight
 
 
 def patches_of(image: Image, vision: VisionSpec) -> HostFloats:
-    """[tiles, rows, columns, features], with each patch in the order of a convolution's weights."""
+    """Return normalized patches, [tiles, rows, columns, features], with features in a convolution's order."""
     side, size = vision.side, vision.patch_size
     tiles = np.frombuffer(image.pixels, np.uint8).reshape(-1, vision.tile_size, vision.tile_size, 3)
     by_patch = tiles[:, : side * size, : side * size].reshape(-1, side, size, side, size, 3).transpose(0, 1, 3, 5, 2, 4)
@@ -46,15 +46,15 @@ class LayerNorm:
 
 class Dense:
     def __init__(self, context: RankContext, checkpoint: Checkpoint, modules: Sequence[Module], has_bias: bool) -> None:
-        self._product = Product(context, checkpoint, modules, None)
+        self._matmul = Matmul(context, checkpoint, modules, None)
         self._bias = load_bias(context, checkpoint, modules) if has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._product.forward(x, self._bias)
+        return self._matmul.forward(x, self._bias)
 
 
 class LayerStyle(NamedTuple):
-    """How one family's layers differ from the other's."""
+    """The module names and options in which the encoder families differ."""
 
     attention_norm: str
     attention_out: str
@@ -86,7 +86,7 @@ class EncoderLayer:
         )
 
     def forward(self, x: Tensor, num_real: int) -> None:
-        """In place. The vectors after the first `num_real` are padding."""
+        """Update x in place. The vectors after the first `num_real` are padding."""
         kernels, vision = self._kernels, self._vision
         attended = kernels.encoder_attention(
             self._qkv.forward(self._attention_norm.forward(x)), vision.head_size, num_real

@@ -1,8 +1,8 @@
-"""Mllama's encoder: all tiles of a picture attend to each other, in plain layers and then in gated ones.
+"""Mllama's vision encoder: all tiles of an image attend to each other, in plain and then gated layers.
 
-The model was trained with padding that is only half masked, so it has to be computed: blank tiles up to the most that
-a picture can have, and zero vectors that round each tile up to a multiple of eight. Real vectors attend to padding,
-and padding does not attend to padding. Here the zero vectors follow all tiles, so the real ones come first.
+The model was trained with padding that is only half masked, so the padding must be computed: blank tiles up to
+max_tiles, and zero vectors that round each tile up to a multiple of eight. Real vectors attend to padding, but padding
+does not attend to padding. Here the zero vectors follow all tiles, so the real ones come first.
 """
 
 import functools
@@ -27,8 +27,8 @@ class MllamaEncoder:
         self._kernels, self._progress_slot, self._vision = kernels, context.progress_slot, vision
         self._patch_matrix = load_patch_matrix(context, vision, checkpoint, f"{_PREFIX}.patch_embedding")
         grids = [_Embeddings(vision, checkpoint, grid) for grid in range(len(vision.grids))]
-        self._places = [kernels.load_vector(each.before_layers()) for each in grids]
-        self._tile_places = [kernels.load_vector(each.between_layers()) for each in grids]
+        self._pos_embed = [kernels.load_vector(each.before_layers()) for each in grids]
+        self._tile_embed = [kernels.load_vector(each.between_layers()) for each in grids]
         self._first_norm, self._middle_norm = (
             LayerNorm(context, checkpoint, f"{_PREFIX}.layernorm_{when}", size, _OUTER_NORM_EPS)
             for when in ("pre", "post")
@@ -50,7 +50,7 @@ class MllamaEncoder:
         kernels, vision = self._kernels, self._vision
         num_kept, num_real = vision.vectors_per_image, image.num_tiles * vision.vectors_per_tile
         x = kernels.linear(kernels.from_host(self._padded_patches(image)), self._patch_matrix)
-        x[:num_kept] += self._places[image.grid]
+        x[:num_kept] += self._pos_embed[image.grid]
         x = self._first_norm.forward(x)
         x[num_kept:] = 0
         projected = self._bias
@@ -60,7 +60,7 @@ class MllamaEncoder:
                 x = self._middle_norm.forward(x)
                 for part in (x[:num_kept], x[num_kept:]):
                     by_tile = part.reshape(vision.max_tiles, -1, vision.hidden_size)
-                    by_tile += self._tile_places[image.grid][:, None]
+                    by_tile += self._tile_embed[image.grid][:, None]
             layer.forward(x, num_real)
             for source, matrix in self._projectors:
                 if source == index:
@@ -68,7 +68,7 @@ class MllamaEncoder:
         return projected
 
     def _padded_patches(self, image: Image) -> HostFloats:
-        """Zeros stand for the class vector of each tile too."""
+        """Return the patches, with zeros for the padding and for each tile's class vector."""
         vision, real = self._vision, patches_of(image, self._vision)
         per_tile, depth = vision.vectors_per_tile, real.shape[-1]
         padded = np.zeros((vision.max_tiles * (per_tile + -per_tile % 8), depth), np.float32)
@@ -77,7 +77,7 @@ class MllamaEncoder:
 
 
 class _Embeddings:
-    """All that is added to the vectors of one grid of tiles, summed as the weights load."""
+    """The class, position and tile embeddings of one tile grid, summed at load time."""
 
     def __init__(self, vision: VisionSpec, checkpoint: Checkpoint, grid: int) -> None:
         self._vision, self._checkpoint = vision, checkpoint
@@ -115,14 +115,13 @@ class _Embeddings:
 
 
 def _load_projectors(context: RankContext, vision: VisionSpec, checkpoint: Checkpoint) -> list[tuple[int, Matrix]]:
-    """The projector reads the last layer, and then the tapped ones interleaved. This gives each layer its columns."""
+    """Split the projector by source layer. Its inputs are the last layer, then the tapped layers interleaved."""
     size, num_taps = vision.hidden_size, len(vision.tapped_layers)
     whole = checkpoint.weight(f"{_PROJECTOR}.weight", (context.shard.spec.hidden_size, size * (1 + num_taps)))
 
     def load(columns: slice) -> Matrix:
-        return context.kernels.load_matrix(
-            Weight((whole.shape[0], size), lambda rows: whole.read_rows(rows)[:, columns])
-        )
+        part = Weight((whole.shape[0], size), lambda rows: whole.read_rows(rows)[:, columns])
+        return context.kernels.load_matrix(part)
 
     taps = [(layer, load(slice(size + tap, None, num_taps))) for tap, layer in enumerate(vision.tapped_layers)]
     return [*taps, (vision.num_layers - 1, load(slice(size)))]

@@ -1,6 +1,6 @@
-"""The GPU kernels, in Triton. Float matrix products are cuBLAS, through torch.
+"""The GPU kernels, in Triton. Float matmuls use cuBLAS, through torch.
 
-Triton compiles a kernel anew when an integer argument becomes 1 or a multiple of 16, or a pointer changes
-its alignment. So what varies from step to step is in a tensor, in the grid, or marked as not to be
-specialised. One warm-up then compiles all that a rank will ever run.
+Triton recompiles a kernel when an integer argument becomes 1 or a multiple of 16, or a pointer's alignment changes. So
+whatever varies between steps is in a tensor, in the grid, or marked do_not_specialize. One warm-up then compiles all
+that a rank will ever run.
 """

@@ -1,7 +1,6 @@
-"""Attention over the paged cache, to tokens or to images, with a running softmax.
+"""Paged attention and cross-attention in Triton, with an online softmax as in FlashAttention.
 
-tiling.py says how the work is divided. The query heads that share a KV head are rows of one product, so each
-key is read once for all of them.
+tiling.py divides the work. Query heads that share a KV head are rows of one matmul, so each key is read only once.
 """
 
 import math
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from workers.backends.cuda.kernels import fp8
 from workers.backends.cuda.kernels.tiling import SPAN_WORDS, Blocking, Tiling
@@ -17,53 +17,48 @@ from workers.models.cross_attention_mask import ImageShape
 
 _SPAN_WORDS = tl.constexpr(SPAN_WORDS)
 _PIECES_PER_ROUND = 32
-# Finite, so that a run of keys that all lie outside the window gives weights of zero, and not NaN.
+# Finite, so that keys wholly outside the window get weights of zero, not NaN.
 _LOWEST_PEAK = tl.constexpr(-1e30)
 
 
 class Division(NamedTuple):
-    """On the device. The integers are int32."""
+    """A step's attention work, as int32 tensors on the device."""
 
     tiling: Tiling
-    first_heads: torch.Tensor
-    block_ids: torch.Tensor  # row after row
-    tiles: torch.Tensor  # [tiles, Span]
-    pieces: torch.Tensor  # [pieces, Span]; padding has no keys
-    piece_edges: torch.Tensor  # [rows + 1]: where each row's pieces begin
-    last_tokens: torch.Tensor  # [rows]
+    first_heads: Tensor
+    block_ids: Tensor  # all rows' block tables
+    tiles: Tensor  # [tiles, Span]
+    pieces: Tensor  # [pieces, Span]; padding has no keys
+    piece_edges: Tensor  # [rows + 1]: where each row's pieces begin
+    last_tokens: Tensor  # [rows]
 
 
 class AttentionInputs(NamedTuple):
     division: Division
-    cos: torch.Tensor  # [tokens, head_size / 2]
-    sin: torch.Tensor
-    slots: torch.Tensor  # [tokens]: each one's place in the cache, or -1 for padding
+    cos: Tensor  # [tokens, head_size / 2]
+    sin: Tensor
+    slots: Tensor  # [tokens]: KV slots, or -1 for padding
 
 
 class ImageInputs(NamedTuple):
     division: Division
     shape: ImageShape
-    fills: torch.Tensor  # view after view
-    exposures: torch.Tensor  # [tokens]
+    fills: Tensor  # View.fills of all views
+    exposures: Tensor  # [tokens]
 
 
 def attend(
-    qkv: torch.Tensor,
-    cache: torch.Tensor,
-    inputs: Division,
-    scales: torch.Tensor,
-    window: int = 0,
-    images: ImageInputs | None = None,
-) -> torch.Tensor:
-    """The rows of `qkv` begin with the queries, ready to use. Padding's output is undefined.
+    qkv: Tensor, cache: Tensor, inputs: Division, scales: Tensor, window: int = 0, images: ImageInputs | None = None
+) -> Tensor:
+    """Attend with the rotated queries that begin each row of `qkv`. The output for padding is undefined.
 
-    `cache` is [2, slots, KV heads, head_size]. With `images`, the layer's further planes follow it in memory.
+    `cache` is [2, KV slots, KV heads, head_size]. With `images`, the layer's other planes follow it in memory.
     """
     tiling, shape = inputs.tiling, inputs.tiling.shape
     keys, values = cache
     out = qkv.new_empty((len(qkv), shape.num_heads * shape.head_size))
 
-    def launch(spans: torch.Tensor, blocking: Blocking, target: torch.Tensor, log_totals: torch.Tensor | None) -> None:
+    def launch(spans: Tensor, blocking: Blocking, target: Tensor, log_totals: Tensor | None) -> None:
         _attend[len(spans), shape.num_kv_heads](
             qkv,
             keys,
@@ -132,7 +127,7 @@ def _attend(
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """`out` has a row for each token. With `log_totals` it has one for each span, for `_merge` to weigh."""
+    """Attend one span for one KV head. `out` has a row per token, or with `log_totals` per span, for `_merge`."""
     span, kv_head = spans + tl.program_id(0) * _SPAN_WORDS, tl.program_id(1)
     first_token, num_tokens, first_position = tl.load(span), tl.load(span + 1), tl.load(span + 2)
     table, key_start, key_stop = block_ids + tl.load(span + 3), tl.load(span + 4), tl.load(span + 5)
@@ -147,52 +142,52 @@ def _attend(
     lanes, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
     offsets, heads = lanes // GROUP, first_head + lanes % GROUP
     tokens = (first_token + offsets).to(tl.int64)
-    asking = (offsets < num_tokens) & (heads < stop_head)
-    inside = asking[:, None] & (dims < HEAD_SIZE)
+    is_query = (offsets < num_tokens) & (heads < stop_head)
+    inside = is_query[:, None] & (dims < HEAD_SIZE)
     queries = tl.load(qkv + (tokens * QUERY_STRIDE + heads * HEAD_SIZE)[:, None] + dims, inside, other=0.0)
 
     peak = tl.full([QUERIES], _LOWEST_PEAK, tl.float32)  # scores are in powers of two
     total = tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, DIMS], tl.float32)
+    acc = tl.zeros([QUERIES, DIMS], tl.float32)
     for start in range(key_start, key_stop, KEYS):
         positions = start + tl.arange(0, KEYS)
-        # What lies past the end may be NaN, which a weight of zero would not cancel. It is never read.
-        held, blocks = positions < key_stop, positions // BLOCK_SIZE
+        # Slots past the end are never read: they may hold NaN, which a zero weight would not cancel.
+        valid, blocks = positions < key_stop, positions // BLOCK_SIZE
         if fills is None:
-            slots = tl.load(table + blocks, held, other=0).to(tl.int64) * BLOCK_SIZE
+            slots = tl.load(table + blocks, valid, other=0).to(tl.int64) * BLOCK_SIZE
         else:
             images, planes = blocks // (PLANES * IMAGE_BLOCKS), blocks // IMAGE_BLOCKS % PLANES
-            counts = tl.load(fills + first_position + images, held, other=0)
-            held = positions % (PLANES * IMAGE_BLOCKS * BLOCK_SIZE) < counts
-            slots = tl.load(table + images * IMAGE_BLOCKS + blocks % IMAGE_BLOCKS, held, other=0).to(tl.int64)
+            counts = tl.load(fills + first_position + images, valid, other=0)
+            valid = positions % (PLANES * IMAGE_BLOCKS * BLOCK_SIZE) < counts
+            slots = tl.load(table + images * IMAGE_BLOCKS + blocks % IMAGE_BLOCKS, valid, other=0).to(tl.int64)
             slots = slots * BLOCK_SIZE + planes * plane_slots
         at = ((slots + positions % BLOCK_SIZE) * NUM_KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dims
-        readable = held[:, None] & (dims < HEAD_SIZE)
-        some_keys, some_values = tl.load(keys + at, readable, other=0), tl.load(values + at, readable, other=0)
+        readable = valid[:, None] & (dims < HEAD_SIZE)
+        k, v = tl.load(keys + at, readable, other=0), tl.load(values + at, readable, other=0)
         if IS_FP8:
-            some_keys, some_values = fp8.decode(some_keys, queries.dtype), fp8.decode(some_values, queries.dtype)
+            k, v = fp8.decode(k, queries.dtype), fp8.decode(v, queries.dtype)
 
-        scores = tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * score_scale
-        visible = held[None, :]
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * score_scale
+        visible = valid[None, :]
         if fills is None:
             visible &= positions[None, :] <= (first_position + offsets)[:, None]
         if WINDOW:
             visible &= positions[None, :] > (first_position + offsets - WINDOW)[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(some_values.dtype), some_values, mixed * fade[:, None], input_precision="ieee")
+        weights, rescale = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * rescale + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
         peak = new_peak
 
     if IS_FP8:
-        mixed *= tl.load(scales + NUM_KV_HEADS + kv_head)
+        acc *= tl.load(scales + NUM_KV_HEADS + kv_head)
     if log_totals is None:
         out_rows = tokens * NUM_HEADS + heads
     else:
         out_rows = tl.program_id(0).to(tl.int64) * NUM_HEADS + heads
-        tl.store(log_totals + out_rows, peak + tl.log2(total), asking)
-    tl.store(out + out_rows[:, None] * HEAD_SIZE + dims, mixed / tl.where(total == 0, 1.0, total)[:, None], inside)
+        tl.store(log_totals + out_rows, peak + tl.log2(total), is_query)
+    tl.store(out + out_rows[:, None] * HEAD_SIZE + dims, acc / tl.where(total == 0, 1.0, total)[:, None], inside)
 
 
 @triton.jit
@@ -207,7 +202,7 @@ def _merge(
     PIECES: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """The mean of a row's pieces, each weighted by its share of the softmax."""
+    """Average a row's pieces, each weighted by its share of the softmax."""
     row, head = tl.program_id(0), tl.program_id(1)
     first, stop = tl.load(piece_edges + row), tl.load(piece_edges + row + 1)
     token = tl.load(last_tokens + row).to(tl.int64)
@@ -216,7 +211,7 @@ def _merge(
 
     dims = tl.arange(0, DIMS)
     peak, total = tl.full([], _LOWEST_PEAK, tl.float32), tl.full([], 0, tl.float32)
-    mixed = tl.zeros([DIMS], tl.float32)
+    acc = tl.zeros([DIMS], tl.float32)
     for start in range(first, stop, PIECES):
         pieces = start + tl.arange(0, PIECES)
         at = pieces.to(tl.int64) * NUM_HEADS + head
@@ -224,8 +219,8 @@ def _merge(
         inside = (pieces < stop)[:, None] & (dims < HEAD_SIZE)[None, :]
         some_parts = tl.load(parts + at[:, None] * HEAD_SIZE + dims[None, :], inside, other=0.0)
         new_peak = tl.maximum(peak, tl.max(logs))
-        weights, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights)
-        mixed = mixed * fade + tl.sum(weights[:, None] * some_parts, 0)
+        weights, rescale = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        total = total * rescale + tl.sum(weights)
+        acc = acc * rescale + tl.sum(weights[:, None] * some_parts, 0)
         peak = new_peak
-    tl.store(out + (token * NUM_HEADS + head) * HEAD_SIZE + dims, mixed / total, dims < HEAD_SIZE)
+    tl.store(out + (token * NUM_HEADS + head) * HEAD_SIZE + dims, acc / total, dims < HEAD_SIZE)

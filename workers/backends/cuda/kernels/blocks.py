@@ -1,4 +1,4 @@
-"""Copies of blocks within the cache, as many as a step has in one launch."""
+"""KV block copies within the GPU cache, all of a step's in one launch."""
 
 from collections.abc import Sequence
 
@@ -11,19 +11,13 @@ from engine_wire.messages.rank_messages import BlockCopy
 _WIDTH = 2048
 
 
-def copy_blocks(planes: torch.Tensor, block_copies: Sequence[BlockCopy]) -> None:
-    """`planes` is [planes, blocks, size]. A move may read what an earlier one wrote."""
+def copy_blocks(planes: torch.Tensor, copies: Sequence[BlockCopy]) -> None:
+    """Copy in order, so a copy may read what an earlier one wrote. `planes` is [planes, blocks, size]."""
     num_planes, _, size = planes.shape
-    # torch lends this pinned memory to no one else until the stream has read it.
-    pairs = torch.tensor(
-        [(block_copy.source, block_copy.target) for block_copy in block_copies],
-        dtype=torch.int64,
-        pin_memory=planes.is_cuda,
-    )
+    # torch does not reuse this pinned memory until the stream has read it.
+    pairs = torch.tensor([(copy.source, copy.target) for copy in copies], dtype=torch.int64, pin_memory=planes.is_cuda)
     pairs = pairs.to(planes.device, non_blocking=True)
-    _copy_blocks[(triton.cdiv(size, _WIDTH), num_planes)](
-        planes, pairs, len(block_copies), planes.stride(0), size, _WIDTH
-    )
+    _copy_blocks[(triton.cdiv(size, _WIDTH), num_planes)](planes, pairs, len(copies), planes.stride(0), size, _WIDTH)
 
 
 @triton.jit(do_not_specialize=["num_copies"])
@@ -35,7 +29,7 @@ def _copy_blocks(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A program has the same part of every block, so the moves keep their order."""
+    """Each program handles the same part of every block, so the copies stay ordered."""
     offsets = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     part = planes + tl.program_id(1).to(tl.int64) * plane_size + offsets
     for index in range(num_copies):

@@ -1,4 +1,4 @@
-"""fp8 e4m3 as plain bytes, since Triton has no such type for Ampere. cpu/vectors.py explains both conversions."""
+"""fp8 e4m3 conversion on plain bytes, since Triton has no such type on Ampere. cpu/vectors.py explains both ways."""
 
 import triton
 import triton.language as tl
@@ -15,8 +15,8 @@ def encode(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     size = tl.minimum(tl.abs(values), _MAX)
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, _LOWEST_EXPONENT)
     rounder = (exponent + 20) << 23
-    places = (size + rounder.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - rounder
-    code = ((exponent - _LOWEST_EXPONENT) << 3) + places | (values.to(tl.int32, bitcast=True) >> 24) & 0x80
+    ulps = (size + rounder.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - rounder
+    code = ((exponent - _LOWEST_EXPONENT) << 3) + ulps | (values.to(tl.int32, bitcast=True) >> 24) & 0x80
     return tl.where(tl.abs(values) < float("inf"), code, 0x7F).to(tl.uint8)
 
 

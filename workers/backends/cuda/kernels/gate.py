@@ -1,21 +1,21 @@
-"""The gate of the MLP, and that of a cross-attention layer."""
+"""Gating in Triton: the MLP's SwiGLU, and the gates of cross-attention layers."""
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 _WIDTH = 1024
 
 
-def silu_gate(gate_up: torch.Tensor) -> torch.Tensor:
-    """silu(gate) * up, from the two side by side."""
+def silu_gate(gate_up: Tensor) -> Tensor:
+    """Return silu(gate) * up, from the two side by side."""
     size = gate_up.shape[1] // 2
     out = gate_up.new_empty((len(gate_up), size))
     _silu_gate[len(out), triton.cdiv(size, _WIDTH)](gate_up, out, size, _WIDTH)
     return out
 
 
-def gate_by_exposure(x: torch.Tensor, gain: torch.Tensor, exposures: torch.Tensor, least: int) -> None:
+def gate_by_exposure(x: Tensor, gain: Tensor, exposures: Tensor, least: int) -> None:
     _gate_by_exposure[len(x), triton.cdiv(x.shape[1], _WIDTH)](x, gain, exposures, least, x.shape[1], _WIDTH)
 
 

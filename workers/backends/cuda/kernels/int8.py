@@ -1,27 +1,26 @@
-"""W8A8: quantize each token, then multiply on the int8 tensor cores, with both scales applied at the end."""
+"""W8A8 in Triton: quantize each token, multiply on the int8 tensor cores, then apply both scales."""
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from workers.backends.reference.torch_weights import Int8Matrix
 from workers.weights.checkpoint import INT8_PEAK, ZERO_ROW_SCALE
 
 _PEAK, _ZERO_ROW_SCALE, _ROUNDER = map(tl.constexpr, (INT8_PEAK, ZERO_ROW_SCALE, 1.5 * 2**23))
 _WIDTH = 2048
-# Tokens, outputs and inputs at a time. With few tokens, narrow blocks spread the weights over all processors.
+# Block sizes: tokens, outputs, inputs. With few tokens, narrow blocks spread the weights over all SMs.
 _FEW_TOKENS, _MANY_TOKENS = (16, 32, 256), (64, 128, 128)
 
 
-def row_scales(x: torch.Tensor) -> torch.Tensor:
+def row_scales(x: Tensor) -> Tensor:
     scales = x.new_empty((len(x), 1), dtype=torch.float32)
     _quantize[(len(x),)](x, None, None, scales, 0, x.shape[1], _WIDTH)
     return scales
 
 
-def linear(
-    x: torch.Tensor, matrix: Int8Matrix, addend: torch.Tensor | None, given: torch.Tensor | None
-) -> torch.Tensor:
+def linear(x: Tensor, matrix: Int8Matrix, addend: Tensor | None, given: Tensor | None) -> Tensor:
     (num_tokens, depth), width = x.shape, len(matrix.values)
     codes, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(num_tokens, dtype=torch.float32)
     _quantize[(num_tokens,)](x, given, codes, scales, _row_stride(given), depth, _WIDTH)
@@ -32,8 +31,8 @@ def linear(
     return out
 
 
-def _row_stride(rows: torch.Tensor | None) -> int:
-    """Zero if one row serves all tokens."""
+def _row_stride(rows: Tensor | None) -> int:
+    """Return 0 if one row is broadcast to all tokens."""
     return 0 if rows is None or len(rows) == 1 else rows.shape[1]
 
 
@@ -47,7 +46,7 @@ def _quantize(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A row that is not finite gets NaN for its scale. Magnitudes are compared as bits, where NaN is the largest."""
+    """Quantize a row. One that is not finite gets a NaN scale: magnitudes are compared as bits, NaN largest."""
     token = tl.program_id(0).to(tl.int64)
     peaks = tl.zeros([WIDTH], tl.int32)
     for start in range(0, SIZE, WIDTH):
@@ -93,9 +92,8 @@ def _multiply(
         left = tl.load(codes + tokens * DEPTH + inputs[None, :], is_token & (inputs < DEPTH)[None, :], other=0)
         right = tl.load(weights + outputs * DEPTH + inputs[:, None], is_output & (inputs < DEPTH)[:, None], other=0)
         sums = tl.dot(left, right, sums, out_dtype=tl.int32)
-    result = sums.to(tl.float32) * (
-        tl.load(code_scales + tokens, is_token) * tl.load(weight_scales + outputs, is_output)
-    )
+    result = sums.to(tl.float32)
+    result *= tl.load(code_scales + tokens, is_token) * tl.load(weight_scales + outputs, is_output)
     if addend is not None:
         result += tl.load(addend + tokens * addend_stride + outputs, is_token & is_output).to(tl.float32)
     tl.store(out + tokens * WIDTH + outputs, result, is_token & is_output)

@@ -1,18 +1,19 @@
-"""The two products of LoRA, for tiles of tokens that each have one adapter. A tile of no tokens is padding."""
+"""LoRA shrink and expand in Triton, over tiles of tokens that share an adapter. An empty tile is padding."""
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from workers.backends.kernels import LORA_TILE_TOKENS
 from workers.backends.reference.torch_weights import TorchLoraStack
 
 _TOKENS, _RANKS = tl.constexpr(LORA_TILE_TOKENS), tl.constexpr(16)
 _INPUTS, _OUTPUTS = tl.constexpr(128), tl.constexpr(128)
-_SPLIT_INPUTS = tl.constexpr(512)  # A has so few rows that only its inputs can be shared out
+_SPLIT_INPUTS = tl.constexpr(512)  # split-K, since A has too few rows to parallelize over
 
 
-def shrink(x: torch.Tensor, stack: TorchLoraStack, tiles: torch.Tensor) -> torch.Tensor:
+def shrink(x: Tensor, stack: TorchLoraStack, tiles: Tensor) -> Tensor:
     _, num_parts, max_rank, depth = stack.a.shape
     num_splits = max(1, triton.cdiv(depth, _SPLIT_INPUTS.value))
     partial = x.new_empty((len(x), num_splits, num_parts * max_rank), dtype=torch.float32)
@@ -22,7 +23,7 @@ def shrink(x: torch.Tensor, stack: TorchLoraStack, tiles: torch.Tensor) -> torch
     return partial.sum(1)
 
 
-def expand(low: torch.Tensor, stack: TorchLoraStack, tiles: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def expand(low: Tensor, stack: TorchLoraStack, tiles: Tensor, bias: Tensor | None) -> Tensor:
     shape = stack.shape
     out = stack.b.new_empty((len(low), shape.width))
     sizes = shape.width, shape.first_output, stack.b.shape[1], len(shape.part_sizes), shape.max_rank
@@ -99,9 +100,8 @@ def _expand(
         for first_row in range(0, lora_rank, _RANKS):
             rows = first_row + tl.arange(0, _RANKS)
             inside = rows < lora_rank
-            left = tl.load(
-                low + (tokens * PARTS + part) * MAX_RANK + rows[None, :], is_token & inside[None, :], other=0.0
-            )
+            source = low + (tokens * PARTS + part) * MAX_RANK + rows[None, :]
+            left = tl.load(source, is_token & inside[None, :], other=0.0)
             right = tl.load(own + rows[:, None], (start <= outputs) & (outputs < stop) & inside[:, None], other=0.0)
             sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
     if bias is not None:

@@ -1,20 +1,19 @@
-"""RMS norms: with the residual sum in one pass, and of attention heads."""
+"""RMSNorm in Triton: fused with the residual add, and per attention head."""
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
-def add_norm(
-    x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, eps: float
-) -> tuple[torch.Tensor, torch.Tensor]:
+def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     out, size = torch.empty_like(x), len(weight)
     width = triton.next_power_of_2(size)
     _add_norm[(len(x),)](x, residual, weight, out, eps, size, width, num_warps=min(max(width // 512, 1), 16))
     return out, x if residual is None else residual
 
 
-def norm_heads(x: torch.Tensor, weights: torch.Tensor, eps: float) -> None:
+def norm_heads(x: Tensor, weights: Tensor, eps: float) -> None:
     num_heads, size = weights.shape
     _norm_head[len(x), num_heads](x, weights, eps, x.shape[1], size, triton.next_power_of_2(size), num_warps=1)
 

@@ -1,8 +1,8 @@
-"""The rotary embedding and the write to the KV cache, in one pass."""
+"""RoPE fused with the KV cache write, in Triton."""
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from workers.backends.cuda.kernels import fp8
 from workers.backends.kernels import AttentionShape
@@ -11,27 +11,13 @@ _HEADS_PER_PROGRAM = 8
 
 
 def rotate_and_store(
-    shape: AttentionShape,
-    qkv: torch.Tensor,
-    cache: torch.Tensor,
-    scales: torch.Tensor,
-    slots: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
+    shape: AttentionShape, qkv: Tensor, cache: Tensor, scales: Tensor, slots: Tensor, cos: Tensor, sin: Tensor
 ) -> None:
-    """Rotate the queries in place, and put each token's rotated keys and values in its slot, unless that is -1.
-
-    An image has no queries.
-    """
+    """Rotate queries (an image has none) in place. Store rotated keys and values in each KV slot that is not -1."""
     half, all_heads = shape.head_size // 2, qkv.shape[1] // shape.head_size
     grid = len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)
-    sizes = (
-        all_heads - 2 * shape.num_kv_heads,
-        shape.num_kv_heads,
-        half,
-        triton.next_power_of_2(half),
-        _HEADS_PER_PROGRAM,
-    )
+    num_heads = all_heads - 2 * shape.num_kv_heads
+    sizes = num_heads, shape.num_kv_heads, half, triton.next_power_of_2(half), _HEADS_PER_PROGRAM
     _rotate_and_store[grid](qkv, *cache, scales, slots, cos, sin, *sizes, num_warps=2)
 
 
@@ -60,14 +46,14 @@ def _rotate_and_store(
     source = qkv + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads) * 2 * HALF + dims
     low = tl.load(source, inside).to(tl.float32)
     high = tl.load(source + HALF, inside).to(tl.float32)
-    turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
+    rotated_low, rotated_high = low * cos - high * sin, high * cos + low * sin
     tl.debug_barrier()  # where a tile is small, several threads read the element that one will overwrite
 
     is_query, is_value = heads < NUM_HEADS, heads >= NUM_HEADS + NUM_KV_HEADS
     stored = inside & ~is_query & (slot >= 0)
     at = (slot * NUM_KV_HEADS + (heads - NUM_HEADS) % NUM_KV_HEADS) * 2 * HALF + dims
-    _store_halves(source, turned_low, turned_high, inside & is_query, HALF)
-    low, high = tl.where(is_value, low, turned_low), tl.where(is_value, high, turned_high)
+    _store_halves(source, rotated_low, rotated_high, inside & is_query, HALF)
+    low, high = tl.where(is_value, low, rotated_low), tl.where(is_value, high, rotated_high)
     if keys.dtype.element_ty == tl.uint8:
         scale = tl.load(scales + heads - NUM_HEADS, ~is_query & (heads < NUM_HEADS + 2 * NUM_KV_HEADS), other=1.0)
         low, high = fp8.encode(low, scale), fp8.encode(high, scale)

@@ -1,9 +1,8 @@
-"""How a step's attention is divided among the GPU's processors.
+"""How a step's attention is divided among the GPU's SMs: query tiles for prefill, split-KV pieces for decode.
 
-A span is some tokens of one row and a run of that row's keys, and one program attends to a span for one KV
-head. A row of several tokens is cut by its tokens, into tiles. A row of one token is cut by its keys, into
-pieces, whose results are merged afterwards. All of a step's pieces have about the same length, so one long
-context among short ones is spread over the whole GPU.
+A span is some tokens of one row and a range of its keys; one program attends a span for one KV head. A row of several
+tokens is split by tokens, into tiles. A row of one token is split by keys, into pieces, which are merged afterwards. A
+step's pieces have about equal lengths, so one long context among short ones still fills the GPU.
 """
 
 from collections.abc import Iterable
@@ -19,9 +18,9 @@ _MIN_DOT_SIZE = 16
 
 
 class Span(NamedTuple):
-    """The kernel reads these fields in this order."""
+    """One program's work. The kernel reads these fields in this order."""
 
-    first_token: int  # its place in the step
+    first_token: int  # index in the step
     num_tokens: int
     first_position: int  # in cross-attention, where its view's fills begin
     table_start: int  # where the row's block ids begin, among those of the step
@@ -34,7 +33,7 @@ SPAN_WORDS, NO_SPAN = len(Span._fields), Span(0, 0, 0, 0, 0, 0)
 
 @dataclass(frozen=True)
 class Blocking:
-    """What one program holds at a time. It has to fit the 99 KiB of shared memory of an RTX 3090."""
+    """A program's block sizes, which must fit the 99 KiB of shared memory of an RTX 3090."""
 
     queries: int  # tokens times heads
     keys: int
@@ -44,7 +43,7 @@ class Blocking:
 
 class Tiling:
     def __init__(self, shape: AttentionShape, item_bytes: int, num_processors: int, window: int = 0) -> None:
-        """No layer sees further back than `window`, if that is set."""
+        """Set `window` only if no layer sees further back."""
         self.shape = shape
         self._window = window
         self.dims = max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.head_size))
@@ -63,18 +62,18 @@ class Tiling:
         return num_rows + num_tokens // self.tile_tokens
 
     def max_pieces(self, num_rows: int) -> int:
-        """It does not depend on the rows' lengths, so one graph serves them all."""
+        """Return a bound that ignores the rows' lengths, so that one CUDA graph serves them all."""
         return num_rows + self._spare_pieces
 
     def piece_length(self, ends: Iterable[int]) -> int:
-        """For rows of one token that end at these positions."""
+        """Return the keys per piece, for one-token rows that end at these positions."""
         return self.length_for(sum(end - self._first_key(end) for end in ends))
 
     def length_for(self, total_keys: int) -> int:
         return self.piece.keys * -(-total_keys // (self._spare_pieces * self.piece.keys))
 
     def tiles_of(self, first_token: int, start: int, end: int, table_start: int) -> list[Span]:
-        """Those with the most keys come first, so that the short ones fill the gaps at the end."""
+        """Split a row into tiles, longest first, so that the short ones fill the gaps at the end."""
         tiles = []
         for position in reversed(range(start, end, self.tile_tokens)):
             stop = min(position + self.tile_tokens, end)

@@ -1,4 +1,4 @@
-"""Weights to the GPU. A rank that replaces another spends most of its start here."""
+"""Weight upload to the GPU, which is most of a replacement rank's startup time."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +12,7 @@ _MAX_THREADS = 8
 
 
 class Uploader:
-    """Several threads copy from the mapped checkpoint into pinned memory, which the GPU reads at the bus's speed."""
+    """Copies the mapped checkpoint into pinned memory on several threads, for the GPU to read at bus speed."""
 
     def __init__(self, device: torch.device, num_threads: int) -> None:
         self._buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
