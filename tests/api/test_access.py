@@ -61,7 +61,7 @@ def cached_tokens(server, prompt, fields=None, **settings):
 
 
 def status_with(options, address="127.0.0.1", **headers):
-    """Of GET /live, from an app with these options that takes itself to be bound to `address`. No socket is opened."""
+    """Return the status of GET /live from an app that believes it is bound to `address`. No socket is opened."""
     sent = []
 
     async def send(message):

@@ -24,7 +24,7 @@ def engine(tiny):
 
 
 def searched(model, prompt, params, eos=EOS, **settings):
-    """The tokens and the score of each result."""
+    """Return the tokens and the scores that transformers' beam search finds."""
     found = oracle(model).generate(
         torch.tensor([prompt]),
         do_sample=False,

@@ -86,7 +86,7 @@ def test_a_lost_grammar_checker_is_replaced(server):
 
 
 def message_of(client, **request):
-    """The openai package must put the same together from the stream."""
+    """Return the content, tool calls and finish reason, which must be the same when streamed."""
     request = {
         "model": REAL_MODEL,
         "messages": QUESTION,

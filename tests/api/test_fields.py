@@ -12,7 +12,7 @@ START, END, APPLE, COMMA = 1, 2, 11977, 28
 
 
 def choice_of(server, **body):
-    """It must be the same streamed."""
+    """Return the text, finish reason and stop reason, which must be the same when streamed."""
     [whole] = server.post(COMPLETIONS, **body)["choices"]
     parts = [event["choices"][0] for event in server.events(COMPLETIONS, **body)]
     assert whole == parts[-1] | {"text": "".join(part["text"] for part in parts)}

@@ -1,3 +1,5 @@
+"""The Python API: Engine and AsyncEngine."""
+
 import asyncio
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -73,11 +75,11 @@ def test_numpy_values_and_subclasses_count_as_plain_ones(engine):
 
 
 def test_threads_share_an_engine(engine):
-    def story(seed):
+    def complete(seed):
         return engine.generate("Once", SamplingParams(seed=seed, max_tokens=6, logprobs=1))[0].outputs
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(story, range(8))) == [story(seed) for seed in range(8)]
+        assert list(pool.map(complete, range(8))) == [complete(seed) for seed in range(8)]
 
 
 def test_abort_ends_a_stream_and_frees_its_blocks(engine):

@@ -19,7 +19,7 @@ def reference():
 
 @pytest.fixture
 def float32_server():
-    """For the order of tokens, since bfloat16 swaps those that are nearly tied."""
+    """A server for checking token ranks, since bfloat16 swaps tokens that are nearly tied."""
     with Server(REAL_MODEL, "--tp", 4, "--dtype", "float32", "--max-model-len", 256) as server:
         yield server.ready()
 

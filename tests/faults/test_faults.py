@@ -1,4 +1,4 @@
-"""Each verdict and each recovery, with real processes. Streams go on with the same tokens."""
+"""Each diagnosis and each recovery, with real processes. Streams continue with the same tokens."""
 
 import json
 import os

@@ -57,8 +57,8 @@ def test_two_old_requests_turn_out_to_be_poison(server):
         server.inject(kind="raise", rank=0, token=POISON)
         for story in old:
             story.join(60)
-    guilty = [incident["id"] for incident in incidents if incident["kind"] == "bad_request"]
-    assert sorted(guilty) == sorted(story.errors[0]["incident"] for story in old)
+    poisoned = [incident["id"] for incident in incidents if incident["kind"] == "bad_request"]
+    assert sorted(poisoned) == sorted(story.errors[0]["incident"] for story in old)
     assert all(story.is_done for story in old)
 
 

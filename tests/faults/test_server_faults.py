@@ -22,8 +22,8 @@ TEMPLATE = "{% for each in messages %}{{ each.content }}</s>{% endfor %}"
 
 
 @pytest.fixture(scope="module")
-def chatty(tiny, tmp_path_factory):
-    return edited_copy(tiny, tmp_path_factory.mktemp("chatty"), "tokenizer_config.json", chat_template=TEMPLATE)
+def chat_model(tiny, tmp_path_factory):
+    return edited_copy(tiny, tmp_path_factory.mktemp("chat_model"), "tokenizer_config.json", chat_template=TEMPLATE)
 
 
 def chat(server, text):
@@ -37,8 +37,8 @@ def incident_of(kind="bad_request"):
 @pytest.mark.parametrize(
     ("fault", "code"), [("crash", "rank_dead"), *slow(("nan", "rank_error"), ("engine_raise", "engine_dead"))]
 )
-def test_a_fault_in_a_token_of_the_chat_template_is_the_servers(chatty, fault, code):
-    with Server(chatty, "--enable-fault-injection") as server:
+def test_a_fault_in_a_token_of_the_chat_template_is_the_servers(chat_model, fault, code):
+    with Server(chat_model, "--enable-fault-injection") as server:
         server.ready().inject(kind=fault, token=END_OF_TURN)
         status, answer = chat(server, "a b")
         assert (status, answer["error"]["code"], server.finish(20)) == (503, code, 1)
@@ -55,8 +55,8 @@ def test_a_fault_in_the_templates_default_system_prompt_is_the_servers(tiny):
 
 
 @pytest.mark.slow
-def test_a_fault_that_spares_short_contexts_is_the_servers(chatty):
-    with Server(chatty, env=sabotaged("context:raise_error")) as server:
+def test_a_fault_that_spares_short_contexts_is_the_servers(chat_model):
+    with Server(chat_model, env=sabotaged("context:raise_error")) as server:
         assert chat(server.ready(), "a")[0] == 200
         status, answer = chat(server, "c" * 50)
         assert (status, answer["error"]["code"], server.finish(20)) == (503, "rank_error", 1)
@@ -64,7 +64,7 @@ def test_a_fault_that_spares_short_contexts_is_the_servers(chatty):
 
 
 @pytest.mark.parametrize("fault", ["crash", *slow("engine_raise")])
-def test_convictions_are_lifted_when_a_control_fails(tiny, fault):
+def test_the_quarantine_is_lifted_when_a_canary_fails(tiny, fault):
     with Engine(tiny, enable_fault_injection=True) as engine:
         engine.inject_fault("nan", token=POISON)
         with pytest.raises(RequestFailedError, match="keeps failing"):
@@ -74,7 +74,7 @@ def test_convictions_are_lifted_when_a_control_fails(tiny, fault):
             engine.generate([POISON])
 
         if fault == "crash":
-            for _ in range(3):  # the step twice, and then the control
+            for _ in range(3):  # the step twice, and then the canary step
                 engine.inject_fault(fault)
             stream = engine.stream("a")
         else:
@@ -96,7 +96,7 @@ def test_requests_that_all_fail_cause_a_reload_and_are_then_tried_again(tiny):
         assert any("weights reloaded" in event["text"] for event in timeline)
         server.request("DELETE", "/faults")
         statuses = [server.request("POST", COMPLETIONS, {"prompt": [n, POISON]})[0] for n in (2, 0, 1, 2)]
-        assert statuses == [500, 200, 200, 200], "the last conviction holds until the fault is seen to be gone"
+        assert statuses == [500, 200, 200, 200], "the last request stays quarantined until the fault is seen to be gone"
 
 
 @pytest.mark.slow
@@ -112,12 +112,12 @@ def test_poison_requests_do_not_end_a_server_whose_checkpoint_is_gone(tiny, tmp_
 
 
 def test_the_quarantine_keeps_tenants_and_salts_apart():
-    quarantine, guilty = Quarantine(), {"digest": b"same", "tenant": b"one"}
-    quarantine.add(Request("a", (1,), SamplingParams(), **guilty), incident_of())
-    quarantine.check(Request("b", (1,), SamplingParams(), **guilty | {"tenant": b"other"}))
-    quarantine.check(Request("c", (1,), SamplingParams(cache_salt="salt"), **guilty))
+    quarantine, poison = Quarantine(), {"digest": b"same", "tenant": b"one"}
+    quarantine.add(Request("a", (1,), SamplingParams(), **poison), incident_of())
+    quarantine.check(Request("b", (1,), SamplingParams(), **poison | {"tenant": b"other"}))
+    quarantine.check(Request("c", (1,), SamplingParams(cache_salt="salt"), **poison))
     with pytest.raises(RequestFailedError):
-        quarantine.check(Request("d", (1,), SamplingParams(), **guilty))
+        quarantine.check(Request("d", (1,), SamplingParams(), **poison))
 
 
 @pytest.mark.parametrize("is_search", [False, True])

@@ -85,7 +85,7 @@ def test_the_least_recently_used_adapter_leaves_memory_and_comes_back_the_same(e
     assert answer(engine, "b") == first
 
 
-def test_a_busy_adapter_keeps_no_other_from_its_turn_and_the_base_model_never_waits(engine):
+def test_a_busy_adapter_keeps_no_other_from_its_slot_and_the_base_model_never_waits(engine):
     holder = engine.stream([3], params("a", max_tokens=60_000))
     next(holder)
     waiter, latecomer = engine.stream([3], params("b")), engine.stream([3], params("a", max_tokens=60_000))

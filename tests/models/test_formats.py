@@ -52,7 +52,7 @@ def test_the_reference_kernels_run_all_formats_at_once(everything):
 def test_the_triton_kernels_run_all_formats_at_once_in_padded_graphs(tmp_path):
     """Three rows decode in a graph for four with adapters, and the last of them in one without.
 
-    The interpreter is too slow for many prompts, so the scales are static, under which tips are rare.
+    The interpreter is too slow for many prompts, so the scales are static, under which roundings rarely flip.
     """
     case = dataclasses.replace(EVERYTHING, quantized=EVERYTHING.quantized | {"groups": [w8a8(static=True)]})
     built = Built.of(case, tmp_path)

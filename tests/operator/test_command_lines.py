@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 
 
 def start(folder, command_line):
-    """A free port overrides theirs."""
+    """Start a server from a bug report's command line, but on a free port."""
     return Server(folder / "model", *command_line.format(folder).split(), "--port", 0)
 
 

@@ -49,7 +49,7 @@ def probe_statuses(server):
 
 
 def start_command(line, server):
-    """One of a unit's, with a systemctl that only says what it was asked."""
+    """Start a unit's command, with a fake systemctl that echoes its arguments."""
     *shell, script = shlex.split(line.replace("$$", "$").replace(":8000/", f":{server.port}/"))
     env = os.environ | {"MAINPID": str(server.process.pid), "no_proxy": "", "http_proxy": "unusable://"}
     script = f'systemctl() {{ echo "$@"; }}; {script}'

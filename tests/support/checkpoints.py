@@ -42,15 +42,15 @@ LLAMA3 = {
 def write_checkpoint(folder, dtype=torch.float32, family="Llama", max_shard_size="1GB", **settings):
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**ODD | settings)
-    model = stirred(getattr(transformers, f"{family}ForCausalLM")(config))
+    model = randomized(getattr(transformers, f"{family}ForCausalLM")(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     sentencepiece_style_tokenizer().save_pretrained(folder)
     return folder
 
 
 @torch.no_grad()
-def stirred(model):
-    """Nothing is left at the zero or one that would hide its absence."""
+def randomized(model):
+    """Randomize norms, gates and biases, whose initial zero or one would hide that the server ignores them."""
     for name, weight in model.named_parameters():
         if "norm" in name or (name.endswith(("gate", "gate_attn", "gate_ffn")) and weight.numel() == 1):
             weight.uniform_(0.5, 1.5)
@@ -67,14 +67,14 @@ def edited_copy(source, folder, file="config.json", without=(), **settings):
 
 
 def edit_tensors(folder, edit, file="model.safetensors"):
-    """`edit(name, tensor)` gives the new tensor, or None to drop it."""
+    """Rewrite a checkpoint in place. `edit(name, tensor)` returns the new tensor, or None to drop it."""
     edited = {name: edit(name, each) for name, each in safetensors.torch.load((folder / file).read_bytes()).items()}
     safetensors.torch.save_file({name: each for name, each in edited.items() if each is not None}, folder / file)
     return folder
 
 
 def tokenizer_and_spec(model):
-    """As a client sets them up, so the spec gives llguidance this tokenizer."""
+    """Set both up as the client does, so that the spec gives llguidance this tokenizer."""
     files = ModelFiles(str(model))
     spec = replace(describe_model(files, EngineConfig()), tokenizer_fd=create_tokenizer_file())
     tokenizer = Tokenizer(files.folder, spec)

@@ -9,7 +9,7 @@ from tests.support.parity import largest_error, oracle, sampled
 
 
 def check_scores_and_samplers(engine, model):
-    """A prompt that takes two steps, and two chains: a GPU runs the first, and leaves the second to the host."""
+    """Check a two-step prompt under two sampler chains: a GPU runs the first and leaves the second to the host."""
     params = SamplingParams(
         max_tokens=3, prompt_logprobs=0, no_repeat_ngram_size=1, guided_regex="[abc]+", min_tokens=3
     )

@@ -39,7 +39,7 @@ class Case:
 
     @property
     def lengths(self):
-        """Of the prompts. A token's own scale puts its largest feature on a tie, so few long ones escape a tip."""
+        """Return prompt lengths. A dynamic scale puts a token's largest value on a rounding tie, so those are short."""
         groups = [] if self.quantized is None else self.quantized.get("groups", [w8a8()])
         is_dynamic = any(group["input_activations"].get("dynamic") for group in groups)
         return [*([1] * 48 if is_dynamic else [*range(6, 18)] * 2), 12, 25, 37, 90]
@@ -130,13 +130,13 @@ class Built:
         return cls(served, oracle, {None: None} | adapters, case.options | {"lora_modules": modules})
 
     def requests(self, lengths, max_tokens=3):
-        """Prompts and params, with the adapters in turn."""
+        """Return prompts and params that cycle through the adapters."""
         names = list(self.adapters) * len(lengths)
         params = [msgspec.structs.replace(sampled(n, max_tokens), adapter=names[n]) for n in range(len(lengths))]
         return [tiny_prompt(length, seed) for seed, length in enumerate(lengths)], params
 
     def errors_by_adapter(self, params, results):
-        """Each sorted."""
+        """Return a sorted list of errors for each adapter."""
         errors = {name: [] for name in self.adapters}
         for own, result in zip(params, results, strict=True):
             errors[own.adapter].append(largest_error(self.oracle, result, self.adapters[own.adapter]))
@@ -144,8 +144,10 @@ class Built:
 
 
 def assert_matches(case, errors_by_adapter):
-    """Where values are rounded to 8 bits, a difference in a float's last place now and then tips one of them over.
-    That moves the rest of its sequence about as much as quantization does. A wrong formula would move every one."""
+    """Check the errors, allowing outliers in 8-bit formats, where a float's last bit sometimes flips a rounding.
+
+    That moves the rest of its sequence about as much as quantization does. A wrong formula would move every one.
+    """
     for errors in errors_by_adapter:
         assert errors[-1 if case.quantized is None else len(errors) // 6] < case.tolerance, errors
         assert errors[-1] < 0.6, errors

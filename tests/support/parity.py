@@ -1,4 +1,4 @@
-"""Prompts to sample from, and the error of an answer against transformers."""
+"""Prompts to sample from, and the error of an output against transformers."""
 
 import functools
 import random
@@ -38,7 +38,7 @@ def largest_error(model, result, adapter=None):
 
 
 def error_against(logprobs, result):
-    """The largest, over the sampled token and the 20 likeliest at each position of the answer."""
+    """Return the largest logprob error, over the sampled token and the top 20 at each output position."""
     errors = []
     for entry, row in zip(result.outputs[0].logprobs, logprobs[len(result.prompt_token_ids) - 1 : -1], strict=True):
         best = row.sort(descending=True).values[:20].tolist()

@@ -80,7 +80,7 @@ class Launched:
         return wait_for(find, 120)
 
     def finish(self, seconds=120):
-        """The exit code, once nothing is left running."""
+        """Wait until nothing is left running, and return the exit code."""
         code = self.process.wait(seconds)
         wait_for(lambda: not self.processes(), 10)
         return code
@@ -137,7 +137,7 @@ class Server(Launched):
         return reply
 
     def events(self, path, **body):
-        """Those of a stream that ends as it should."""
+        """Return the server-sent events of a stream, which must end with [DONE]."""
         with contextlib.closing(self.send("POST", path, body | {"stream": True})) as connection:
             *events, last = (line[6:].strip() for line in connection.getresponse() if line.startswith(b"data: "))
         assert last == b"[DONE]"
@@ -156,14 +156,14 @@ class Server(Launched):
         return self.status()["ranks"][rank]["pid"]
 
     def incidents(self):
-        """All but reports of stragglers, which a noisy machine may earn."""
+        """Return all incidents except stragglers, which a busy machine can cause."""
         return [incident for incident in self.get("/incidents")[1] if incident["kind"] != "straggler"]
 
     def inject(self, **fault):
         assert self.request("POST", "/faults", fault) == (200, {"armed": True})
 
     def exchange(self, method, path, body=None, *, source="127.0.0.1", **headers):
-        """From an address on loopback, with headers of one's own."""
+        """Send a request with custom headers from a chosen loopback address."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60, source_address=(source, 0))
         with contextlib.closing(connection):
             named = {name.replace("_", "-"): value for name, value in headers.items()}
@@ -185,7 +185,7 @@ class Server(Launched):
         wait_for(is_idle, 10)
 
     def endless_stream(self):
-        """A stream that is under way, and has minutes to go."""
+        """Return a stream that has started and has minutes to go."""
         stream = self.client().completions.create(
             model=self.model, prompt=[5, 6], max_tokens=60_000, stream=True, extra_body={"ignore_eos": True}
         )
@@ -194,5 +194,5 @@ class Server(Launched):
 
 
 def sabotaged(how):
-    """Environment variables for tests/support/sabotage."""
+    """Return the environment variables for tests/support/sabotage."""
     return {"PYTHONPATH": str(ROOT / "tests/support/sabotage"), "SABOTAGE": how}

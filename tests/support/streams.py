@@ -64,7 +64,7 @@ def _tokens(event):
 
 @contextlib.contextmanager
 def unharmed_streams(server, count=3, beside=0):
-    """Do harm inside the block. Afterwards the list that it gives holds the new incidents, whole."""
+    """Check that a fault caused inside the block changes no stream. The yielded list then holds the new incidents."""
     seen, incidents = len(server.incidents()), []
     stories = [story.goes_on() for story in [Story(server, seed, **KINDS[seed % 3]) for seed in range(count)]]
     yield incidents

@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support.checkpoints import ODD, sentencepiece_style_tokenizer, stirred
+from tests.support.checkpoints import ODD, sentencepiece_style_tokenizer, randomized
 
 FAMILIES = ["idefics3", "mllama"]
 PLACEHOLDERS = {"idefics3": "<image>", "mllama": "<|image|>"}
@@ -25,14 +25,14 @@ def write_vision_checkpoint(folder, family, dtype=torch.float32, encoder=None, *
     tokenizer = sentencepiece_style_tokenizer()
     tokenizer.backend_tokenizer.post_processor = None  # prompts have their own <s>
     model, processor = {"idefics3": _idefics3, "mllama": _mllama}[family](tokenizer, encoder or {}, text)
-    stirred(model).to(dtype).save_pretrained(folder)
+    randomized(model).to(dtype).save_pretrained(folder)
     processor.chat_template = _TEMPLATE.replace("PLACEHOLDER", PLACEHOLDERS[family])
     processor.save_pretrained(folder)
     return folder
 
 
 def _idefics3(tokenizer, encoder, text):
-    """A tile is four tokens, and a picture up to three tiles a side."""
+    """Build a model whose tiles take four tokens, with up to three tiles along an edge."""
     places = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
     frames = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
     tokenizer.add_tokens([*frames, *places], special_tokens=True)
@@ -52,7 +52,7 @@ def _idefics3(tokenizer, encoder, text):
 
 
 def _mllama(tokenizer, encoder, text):
-    """As in the real one, the image token is the first id that has no logit. A tile is ten vectors."""
+    """Build a model whose tiles are ten vectors. As in the real one, the image token is the first id with no logit."""
     tokenizer.add_tokens([*(f"<|reserved_{n}|>" for n in range(7)), "<|image|>"], special_tokens=True)
     layers = {"num_hidden_layers": 3, "num_global_layers": 2, "intermediate_layers_indices": [0, 2]}
     encoder = _ENCODER | layers | {"attention_heads": 3, "image_size": 12} | encoder
@@ -71,7 +71,7 @@ def _mllama(tokenizer, encoder, text):
 
 
 def picture(width, height, seed=0):
-    """Smooth enough to keep its character when it is scaled down."""
+    """Return a random image that is smooth enough to survive downscaling."""
     colours = np.random.default_rng([seed, width, height]).integers(0, 256, (5, 5, 3), np.uint8)
     return Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)
 
@@ -87,6 +87,6 @@ def data_url(image):
 
 
 def asking(text, *urls, **fields):
-    """Messages in OpenAI's form."""
+    """Return OpenAI chat messages that ask about these images."""
     parts = [{"type": "image_url", "image_url": {"url": url} | fields} for url in urls]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]

@@ -46,7 +46,7 @@ def oracle(model):
 
 @torch.no_grad()
 def logprobs_of(model, prompt, result, **processing):
-    """At each position of the prompt and the answer."""
+    """Return transformers' logprobs at each position of the prompt and the output."""
     network, processor = oracle(str(model))
     answer, images = result.outputs[0].token_ids, prompt["multi_modal_data"]["image"]
     inputs = processor(text=[prompt["prompt"]], images=[images] if images else None, return_tensors="pt", **processing)

@@ -29,7 +29,7 @@ def halves(left=RED, right=BLUE, mode="RGB"):
 
 
 def turned(kind):
-    """As a camera that was held upright stores it."""
+    """Return a file with EXIF rotation, as from a camera held upright."""
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     return saved(halves().transpose(Image.Transpose.ROTATE_90), kind, exif=exif, quality=100)
