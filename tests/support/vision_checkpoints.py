@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support.checkpoints import ODD, sentencepiece_style_tokenizer, randomized
+from tests.support.checkpoints import ODD, randomized, sentencepiece_style_tokenizer
 
 FAMILIES = ["idefics3", "mllama"]
 PLACEHOLDERS = {"idefics3": "<image>", "mllama": "<|image|>"}
