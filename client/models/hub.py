@@ -1,6 +1,6 @@
-"""Fetching a model's or an adapter's files from the Hugging Face Hub, through its cache.
+"""Downloads model files from the Hugging Face Hub, through its cache.
 
-huggingface_hub is imported only when it is needed, since a model in a folder can start without it.
+huggingface_hub is imported lazily, since a model in a local folder can start without it.
 """
 
 import contextlib
@@ -33,31 +33,32 @@ def fetch_files(model: str, patterns: Sequence[str], snapshot: Path | None) -> P
     """
     import huggingface_hub
 
-    lacking = _lacking(model, patterns, snapshot) if snapshot else None
-    if snapshot and lacking == []:
+    missing = _missing(model, patterns, snapshot) if snapshot else None
+    if snapshot and missing == []:
         return snapshot
     log.info("Looking for %s on the Hugging Face Hub", model)
     revision = snapshot.name if snapshot else None
     if snapshot and (reason := _why_unreachable(model, snapshot.name)):
-        if lacking := lacking or _unknown_settings(model, snapshot):
-            raise _incomplete(model, snapshot, lacking, reason)
+        if missing := missing or _unknown_settings(model, snapshot):
+            raise _incomplete(model, snapshot, missing, reason)
         return snapshot
     try:
         folder = Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:
         if snapshot:
-            raise _incomplete(model, snapshot, lacking or ["some files"], first_line(error)) from None
+            raise _incomplete(model, snapshot, missing or ["some files"], first_line(error)) from None
         raise StartupError(
             f"--model {model!r} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the "
             f"name and the network, and set HF_TOKEN if the model is gated. ({first_line(error)})"
         ) from None
     # With no list of the repository, the Hub was out of reach, and this is whatever the cache had.
-    if _lacking(model, patterns, folder) is None and (unknown := _unknown_settings(model, folder)):
+    if _missing(model, patterns, folder) is None and (unknown := _unknown_settings(model, folder)):
         raise _incomplete(model, folder, unknown, "it does not answer")
     return folder
 
 
 def fetch_file(model: str, name: str, snapshot: Path) -> None:
+    """Download a weight file on this thread. With snapshot_download's pool, Ctrl-C and exit would wait for it."""
     import huggingface_hub
 
     log.info("Downloading %s of %s", name, model)
@@ -68,7 +69,7 @@ def fetch_file(model: str, name: str, snapshot: Path) -> None:
 
 
 def hang_up_on_hub() -> None:
-    """Idle connections would end in CLOSE_WAIT. They are the whole process's, so only a server may close them."""
+    """Close idle connections, which would end in CLOSE_WAIT. They are process-wide, so only a server may do it."""
     if hub := sys.modules.get("huggingface_hub"):
         hub.close_session()
 
@@ -77,7 +78,7 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
-def _lacking(model: str, patterns: Sequence[str], snapshot: Path) -> list[str] | None:
+def _missing(model: str, patterns: Sequence[str], snapshot: Path) -> list[str] | None:
     """Return the matching files that the snapshot lacks, or None if the cache has no list of the repository."""
     from huggingface_hub import errors, get_cached_repo_tree
 
@@ -90,7 +91,7 @@ def _lacking(model: str, patterns: Sequence[str], snapshot: Path) -> list[str] |
 
 
 def _why_unreachable(model: str, revision: str) -> str | None:
-    """snapshot_download has no timeout, and behind a firewall that drops packets it would hold up a cached model."""
+    """Probe the Hub with a timeout. snapshot_download has none, so dropped packets would stall a cached model."""
     from huggingface_hub import model_info
 
     try:
@@ -101,9 +102,9 @@ def _why_unreachable(model: str, revision: str) -> str | None:
 
 
 def _unknown_settings(model: str, snapshot: Path) -> list[str]:
-    """Return the files that are neither cached nor known not to exist, of those that a model would load without.
+    """Return the optional files that are neither cached nor known not to exist.
 
-    It would then have no chat template, or the wrong end tokens.
+    The model would load without them, but with no chat template or the wrong end-of-sequence tokens.
     """
     from huggingface_hub import try_to_load_from_cache
 

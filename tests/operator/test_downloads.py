@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.servers import Launched, wait_for
 
 COMMIT = "1" * 40
+SERVE, GENERATE = ["serve", "--port", 0], ["generate", "a", "--max-tokens", 1]
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def hub(files):
-    """Its URL, and an event. It holds back the last byte of the weights until that is set."""
+    """Yield a mock Hub's URL and an event. The last byte of the weights is held back until the event is set."""
     may_finish = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -59,16 +61,33 @@ def hub(files):
         server.shutdown()
 
 
-@pytest.mark.parametrize("command", [["serve", "--port", 0], ["generate", "a", "--max-tokens", 1]], ids=lambda c: c[0])
-def test_a_download_shows_its_progress_in_log_lines_and_prints_nothing_else(hub, tmp_path, command):
-    url, may_finish = hub
-    env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
+def downloading(command, url, cache):
+    env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
     env |= {"HF_HUB_DOWNLOAD_TIMEOUT": "120", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
     flags = ["--model", "some/model", "--chat-template", "{{ messages[0].content }}", "--log-format", "json"]
-    with Launched("-m", "launcher", *command, *flags, env=env) as run:
+    return Launched("-m", "launcher", *command, *flags, env=env)
+
+
+@pytest.mark.parametrize("command", [SERVE, GENERATE], ids=lambda c: c[0])
+def test_a_download_shows_its_progress_in_log_lines_and_prints_nothing_else(hub, tmp_path, command):
+    url, may_finish = hub
+    with downloading(command, url, tmp_path) as run:
         wait_for(lambda: re.search(r"Downloaded [1-9]\d MB of this file so far", run.log), 60)
         may_finish.set()
         wait_for(lambda: "Ready for epoch 0" in run.log, 240)
         messages = [json.loads(line)["message"] for line in run.log.splitlines()]
     assert "Downloading model.safetensors of some/model" in messages
     assert sum("Set a token." in message for message in messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "number", "exit_code"),
+    [(SERVE, signal.SIGTERM, 0), (GENERATE, signal.SIGINT, 130)],
+    ids=["term", "int"],
+)
+def test_a_signal_stops_the_launcher_in_the_middle_of_a_download(hub, tmp_path, command, number, exit_code):
+    with downloading(command, hub[0], tmp_path) as run:
+        wait_for(lambda: "Downloading model.safetensors" in run.log, 60)
+        wait_for(lambda: any(path.stat().st_size for path in tmp_path.glob("*/blobs/*.incomplete")))
+        run.process.send_signal(number)
+        assert run.finish(15) == exit_code
