@@ -1,4 +1,4 @@
-"""What computes in int8, and whether the KV cache is fp8: from the options and a compressed-tensors config."""
+"""Resolves which modules are int8 and whether the KV cache is fp8, from options and a compressed-tensors config."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -29,7 +29,7 @@ class _Arguments(Struct):
         return self.strategy or {None: "tensor", -1: "channel"}.get(self.group_size, "group")
 
     def __str__(self) -> str:
-        """Schemes are compared by this name, so that a refusal names just what was compared."""
+        """Name the scheme. Schemes are compared by this name, so an error shows exactly what was compared."""
         words = "dynamic" if self.dynamic else "static", "symmetric" if self.symmetric else "asymmetric"
         return f"{' '.join(words)} {self.type}{self.num_bits} per {self.granularity}"
 
@@ -63,12 +63,12 @@ _CACHE_SCALES: dict[str, Literal["tensor", "head"]] = {
 
 
 def with_quantization(spec: ModelSpec, settings: Mapping[str, Any], config: EngineConfig) -> ModelSpec:
-    """It raises ValueError for what is not supported."""
+    """Return the spec with its quantization. Raise ValueError for a scheme that is not supported."""
     declared = settings.get("quantization_config") or settings.get("compression_config")
     if declared and spec.vision:
         raise ValueError("quantized vision models are not supported; --quantization int8 works on a float one")
     if declared:
-        spec = _with_checkpoints_own(spec, declared)
+        spec = _from_checkpoint(spec, declared)
     elif config.quantization == "compressed-tensors":
         raise ValueError("it has no quantization_config, which --quantization compressed-tensors needs")
     if config.quantization == "int8" and not spec.int8:
@@ -76,9 +76,9 @@ def with_quantization(spec: ModelSpec, settings: Mapping[str, Any], config: Engi
     return replace(spec, has_fp8_cache=spec.has_fp8_cache or config.kv_cache_dtype != "auto")
 
 
-def _with_checkpoints_own(spec: ModelSpec, declared: Any) -> ModelSpec:
+def _from_checkpoint(spec: ModelSpec, declared: Any) -> ModelSpec:
     method = declared.get("quant_method") if isinstance(declared, dict) else None
-    if method not in ("compressed-tensors", "compressed_tensors", "sparseml"):
+    if method not in ("compressed-tensors", "compressed_tensors"):
         raise ValueError(f"its quantization_config has the quant_method {method!r}, and not 'compressed-tensors'")
     checkpoint = msgspec.convert(declared, _CompressedTensors)
     if (checkpoint.transform_config or {}).get("config_groups"):
@@ -126,7 +126,7 @@ def _scheme_of(name: str, group: _Group | list[str], default_format: str | None)
 
 
 def _best_match(module: str, kind: str, targets: Iterable[str]) -> str:
-    """Its exact name comes before a pattern, and a pattern before its class. It is empty if none matches."""
+    """Return the target that matches a module, or "": its exact name, else a pattern, else its class."""
     try:
         patterns = sorted(each for each in targets if each.startswith("re:") and re.match(each[3:], module))
     except re.error as error:

@@ -1,4 +1,4 @@
-"""Reading configs, tokenizers and weights, and refusing by name what cannot be served."""
+"""Reading configs, tokenizers and weights, and rejecting by name what cannot be served."""
 
 import copy
 import json
@@ -102,6 +102,7 @@ def scheme(part=None, **changes):
         ({"auto_map": {"AutoModel": "x.Y"}, "architectures": ["Y"]}, "Qwen3ForCausalLM"),
         (family("Mistral") | {"layer_types": ["full_attention"] * 3}, "layer_types"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"quantization_config": W8A8 | {"quant_method": "sparseml"}}, "sparseml"),
         (scheme("weights", num_bits=4, strategy="group", group_size=128), "int4 per group"),
         (scheme("weights", type="float"), "float8"),
         (scheme("weights", symmetric=False), "asymmetric"),
