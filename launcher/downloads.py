@@ -1,4 +1,4 @@
-"""Logging the progress of a model's download, in place of huggingface_hub's progress bars."""
+"""Logs the progress of a model download, in place of huggingface_hub's progress bars."""
 
 import contextlib
 import glob
@@ -25,7 +25,7 @@ def log_downloads(model: str, is_over: Callable[[], bool]) -> None:
 
 
 def _watch(blobs: Path, is_over: Callable[[], bool]) -> None:
-    """Only files that grow are logged, since a download that was killed leaves its partial file behind."""
+    """Log only the files that grow, since a killed download leaves its partial file behind."""
     sizes = _partial_sizes(blobs)
     while not is_over():
         time.sleep(_PERIOD_S)

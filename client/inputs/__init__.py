@@ -1,1 +1,10 @@
-"""Request validation: prompts, chats, images and grammars are checked and tokenized before the engine sees them."""
+"""Request validation and tokenization. `RequestBuilder.build` (request_builder.py) runs these stages in order:
+
+1. token_rules.py, grammar/: validate the sampling parameters, and compile any structured output constraint.
+2. images/: fetch, decode and tile the images.
+3. chat/: validate the messages, and apply the chat template.
+4. tokenizer.py (chat/encoder.py for a chat): tokenize. Each image placeholder then expands to its tokens.
+5. capacity.py: check that the prompt, after any truncation, fits the context and the KV cache.
+
+The HTTP server runs the slow parts of 1 and 2 ahead of `build`, which reuses their results.
+"""

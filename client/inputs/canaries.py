@@ -1,7 +1,7 @@
-"""Writing the controls: chats like a user's, which run after a fault to show whether the server itself works.
+"""Builds the canary requests: ordinary chats that run after a fault to show whether the server itself works.
 
-There are several, which share only the template's own text. If the model fails on one ordinary token, the control
-that holds it fails too, and the next one passes, so such a token cannot pass for a broken server.
+They share only the template's text. If the model fails on one ordinary token, only the canary with that token
+fails, so the token cannot be mistaken for a broken server.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _TENANT = b"control"
 
 
 def build_canaries(builder: RequestBuilder, defaults: GenerationDefaults, block_size: int) -> tuple[Request, ...]:
-    """They sample with the model's own settings, as most requests do."""
+    """Build one request for each text, with the model's default sampling parameters, as most requests use."""
     length = min(max_canary_len(block_size), builder.max_model_len)
     num_decodes = min(NUM_DECODE_STEPS, length // 2)
     params = defaults.fill(SamplingParams(max_tokens=num_decodes, min_tokens=0, ignore_eos=True, seed=0, logprobs=1))
@@ -35,7 +35,7 @@ def build_canaries(builder: RequestBuilder, defaults: GenerationDefaults, block_
 
 
 def _prompt(builder: RequestBuilder, text: str, length: int) -> tuple[int, ...]:
-    """Return `length` tokens at most: the start and the end of a long chat, where the template's own tokens are."""
+    """Return at most `length` tokens: the start and the end of a long chat, where the template's tokens are."""
     content = text * (1 + length // 8)  # no text has fewer tokens
     head = length - length // 4  # room for the template's default system prompt
     for prompt in (Chat([{"role": "user", "content": content}]), content):

@@ -1,4 +1,4 @@
-"""Whether a request could finish if it had the engine to itself."""
+"""Admission check: whether a request fits the context and the KV cache if it has the engine to itself."""
 
 import bisect
 from dataclasses import dataclass
@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from engine_wire.errors import ContextLengthError, InvalidRequestError
 from engine_wire.options.sampling_params import SamplingParams
 
-MAX_ANSWER_ENTRIES = 2**21  # tokens and their alternatives, in an answer with several choices
-MAX_TABLE_ENTRIES = 2**21  # the engine handles each when a request forks, and others wait meanwhile
+MAX_ANSWER_ENTRIES = 2**21  # tokens and their alternatives, in a response with several choices
+MAX_TABLE_ENTRIES = 2**21  # block table entries; other requests wait while a fork copies them
 
 
 @dataclass
 class Capacity:
     max_model_len: int
     max_num_seqs: int
-    num_blocks: int  # it changes when a new engine, or another number of ranks, sizes the cache anew
+    num_blocks: int  # changes when a new engine, or a new tp, resizes the KV cache
     block_size: int
 
     def grant(self, prompt_len: int, params: SamplingParams, prompt_field: str = "prompt", image_slots: int = 0) -> int:
-        """Return its max_tokens, which if unset is all that fits, or raise an error with the numbers.
+        """Return the request's max_tokens (if unset, all that fits), or raise an error with the numbers.
 
-        `image_slots` are those that cross-attention takes in the cache. They are no part of the context.
+        `image_slots` are the KV slots that cross-attention needs. They do not count toward the context.
         """
         room = self.max_model_len - prompt_len
         wanted = max(1, params.min_tokens or 0) if params.max_tokens is None else params.max_tokens
@@ -67,7 +67,7 @@ class Capacity:
         return most if params.max_tokens is None else params.max_tokens
 
     def _blocks(self, prompt_len: int, max_tokens: int, params: SamplingParams) -> int:
-        """Choices share only the prompt. Beams may share all but their last blocks, so for them it is the least."""
+        """Count the KV blocks needed. Choices share only the prompt; for beams, which share more, it is a minimum."""
         length = prompt_len + max_tokens - 1  # the last token is never computed
         shared = ((length if params.use_beam_search else prompt_len) - 1) // self.block_size
         return shared + params.width * (-(-length // self.block_size) - shared)

@@ -1,4 +1,4 @@
-"""Decodes JSON that a caller wrote, and names the field of a number that no float can hold."""
+"""Decodes a caller's JSON, and names the field if a number overflows a float."""
 
 import json
 import math
@@ -12,13 +12,13 @@ _MAX_NAME_CHARS = 100
 
 
 def decode_json(text: bytes | bytearray | str, kind: Any = Any, *, field: str | None = None) -> Any:
-    """Decode a request's body, or the JSON that one `field` holds as text. Bad syntax raises msgspec's errors."""
+    """Decode a request body, or the JSON text in one `field`. Bad syntax raises msgspec's errors."""
     try:
         return msgspec.json.decode(text, type=kind)
     except msgspec.ValidationError as error:
         if "out of range" not in str(error):
             raise
-    try:  # msgspec's own path has no keys. Python's float gives infinity, which can then be looked for.
+    try:  # msgspec's error omits the keys. Python's float gives infinity, which we can search for.
         path = _path_of_infinity(json.loads(text, parse_int=float)) or []
     except ValueError as error:
         raise msgspec.DecodeError(str(error)) from None
@@ -29,7 +29,7 @@ def decode_json(text: bytes | bytearray | str, kind: Any = Any, *, field: str | 
 
 
 def _path_of_infinity(value: Any) -> list[str | int] | None:
-    """The keys and indexes that lead to the first infinite number in a value, if it has one."""
+    """Return the keys and indexes that lead to the first infinite number, if there is one."""
     if not isinstance(value, dict | list):
         return [] if isinstance(value, float) and math.isinf(value) else None
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -1,5 +1,6 @@
-"""From what a caller gives to a request that is safe for the engine and the ranks."""
+"""Validates and tokenizes prompts into engine requests. Nothing unvalidated gets past this module."""
 
+import contextlib
 import functools
 import hashlib
 import operator
@@ -21,11 +22,11 @@ from ..models.generation_config import GenerationDefaults
 from .capacity import Capacity
 from .chat import Chat, ChatTemplate
 from .images import ImageReader
-from .prompt_types import Input, MultimodalPrompt, Prompt
+from .prompt_types import Input, MultimodalPrompt
 from .token_rules import TokenRulesBuilder, check_token_ids
 from .tokenizer import Tokenizer
 
-MAX_UNFITTED_CHARS = 2**22  # of a text that need not fit the context: one that is truncated, or only counted
+MAX_UNFITTED_CHARS = 2**22  # for a text that may exceed the context, because it is truncated or only counted
 
 
 class RequestBuilder:
@@ -49,39 +50,37 @@ class RequestBuilder:
         self._images = images
 
     def build(self, prompts: Sequence[Input], params: SamplingParams) -> list[Request]:
+        """Return one request for each prompt, or raise InvalidRequestError."""
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}", "params")
         params = self._defaults.fill(params.checked())
         rules = self.rules.rules_for(params)
         adapter = None if params.adapter is None else self._adapters.use(params.adapter)
         essential = replace(params, priority=0, deadline_s=None, cache_salt=None, adapter=None)
-        settings = msgspec.msgpack.encode((essential, rules, adapter and adapter.digest))
-        settings_digest, requests = hashlib.blake2b(settings).digest(), []
-        for given in map(self.load_images, prompts):
-            token_ids, images = self._fitted(given, params)
-            image_slots = sum(each.num_slots for each in images) if self._images and self._images.are_attended else 0
+        key = hashlib.blake2b(msgspec.msgpack.encode((essential, rules, adapter and adapter.digest))).digest()
+        must_fit, requests = params.truncate_prompt_tokens is None, []
+        for prompt in prompts:
+            given = self.load_images(prompt)
+            token_ids = self._tokenize(given, params.add_special_tokens, must_fit)
+            self._check_tokens(token_ids, given.field)
+            token_ids, images = self._truncate(token_ids, given, params)
+            slots = sum(each.num_slots for each in images) if self._images and self._images.has_cross_attention else 0
+            max_tokens = self._max_tokens(len(token_ids), params, given.field, slots)
+
             contents = msgspec.msgpack.encode((token_ids, [image.digest for image in images]))
-            digest = hashlib.blake2b(contents, digest_size=16, key=settings_digest).digest()
+            digest = hashlib.blake2b(contents, digest_size=16, key=key).digest()
             seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
-            own = replace(
-                params, seed=seed, max_tokens=self._max_tokens(len(token_ids), params, given.field, image_slots)
-            )
-            requests.append(
-                Request(
-                    uuid.uuid4().hex,
-                    tuple(token_ids),
-                    own,
-                    digest,
-                    rules=rules,
-                    adapter=adapter,
-                    images=images,
-                    num_image_slots=image_slots,
-                )
-            )
+            own_params = replace(params, seed=seed, max_tokens=max_tokens)
+            request = Request(uuid.uuid4().hex, tuple(token_ids), own_params, digest)
+            requests.append(replace(request, rules=rules, adapter=adapter, images=images, num_image_slots=slots))
         return requests
 
+    def tokenize(self, prompt: Input, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:
+        """Run only the stages that produce token ids. With `must_fit`, reject an overlong text before tokenizing."""
+        return self._tokenize(self.load_images(prompt), add_special_tokens, must_fit)
+
     def load_images(self, prompt: Input) -> MultimodalPrompt:
-        """It may wait for other hosts, and for a turn to decode. Doing so again costs nothing."""
+        """Fetch and decode the prompt's images, which may block. A prompt that is already loaded is returned as is."""
         if not isinstance(given := prompt, MultimodalPrompt):
             given = MultimodalPrompt(given, self.template.images_in(given) if isinstance(given, Chat) else ())
         if not given.sources:
@@ -90,26 +89,20 @@ class RequestBuilder:
             raise InvalidRequestError(f"{given.field} has an image; this model reads only text", given.field)
         return MultimodalPrompt(given.prompt, pictures=self._images.load(given.sources, given.field))
 
-    def tokenize(self, prompt: Input, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:
-        """A text that `must_fit` is refused unread if it has too many characters for the context."""
-        given = self.load_images(prompt)
-        token_ids = self._tokenize_text(given.prompt, given.field, add_special_tokens, must_fit)
-        return self._images.expand(token_ids, given.pictures, given.field) if self._images else token_ids
-
-    def _tokenize_text(
-        self, prompt: Prompt | Chat, field: str, add_special_tokens: bool | None, must_fit: bool
-    ) -> list[int]:
-        if not isinstance(prompt, str | Chat):
-            return self._checked_ids(prompt)
+    def _tokenize(self, given: MultimodalPrompt, add_special_tokens: bool | None, must_fit: bool) -> list[int]:
+        prompt, field = given.prompt, given.field
         check_length = functools.partial(self._check_length, field=field, must_fit=must_fit)
-        if isinstance(prompt, str):
+        if isinstance(prompt, Chat):  # the template writes any special tokens itself
+            text = self.template.render(prompt, check_length)
+            _check_unicode(text, field)
+            token_ids = self.template.encoder.encode(text, add_special_tokens=bool(add_special_tokens))
+        elif isinstance(prompt, str):
             check_length(len(prompt))
             _check_unicode(prompt, field)
-            return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
-        text = self.template.render(prompt, check_length)
-        _check_unicode(text, field)
-        # A template writes any special tokens itself.
-        return self.template.encoder.encode(text, add_special_tokens=bool(add_special_tokens))
+            token_ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
+        else:
+            token_ids = _as_token_ids(prompt)
+        return self._images.expand(token_ids, given.pictures, field) if self._images else token_ids
 
     def _check_length(self, num_chars: int, *, field: str, must_fit: bool) -> None:
         max_token_bytes = self.tokenizer.max_token_bytes
@@ -121,17 +114,20 @@ class RequestBuilder:
             )
             raise ContextLengthError.of(-(-num_chars // max_token_bytes), self.max_model_len, details, field)
 
-    def _fitted(self, given: MultimodalPrompt, params: SamplingParams) -> tuple[list[int], tuple[Image, ...]]:
-        field, num_kept = given.field, params.truncate_prompt_tokens
-        token_ids = self.tokenize(given, params.add_special_tokens, must_fit=num_kept is None)
+    def _check_tokens(self, token_ids: list[int], field: str) -> None:
         if not token_ids:
             raise InvalidRequestError(f"{field} is empty: it must have at least one token", field)
-        ordinary = set(token_ids) - {self._images.token_id} if self._images else token_ids
-        check_token_ids(ordinary, len(self.tokenizer.token_bytes), field)
+        text_ids = set(token_ids) - {self._images.token_id} if self._images else token_ids
+        check_token_ids(text_ids, len(self.tokenizer.token_bytes), field)
+
+    def _truncate(
+        self, token_ids: list[int], given: MultimodalPrompt, params: SamplingParams
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        """Apply truncate_prompt_tokens. Return the remaining tokens, and the images with their positions."""
+        kept, num_kept = token_ids, params.truncate_prompt_tokens
         num_wanted = 1 if params.max_tokens is None else params.max_tokens
         if num_kept == -1:
             num_kept = max(1, self.max_model_len - num_wanted)
-        kept = token_ids
         if num_kept:
             kept = token_ids[:num_kept] if params.truncation_side == "right" else token_ids[-num_kept:]
         if (images := self._images.place(kept, given.pictures) if self._images else ()) is None:
@@ -147,13 +143,12 @@ class RequestBuilder:
             return min(granted, max(self._defaults.max_tokens, params.min_tokens or 0))
         return granted
 
-    def _checked_ids(self, prompt: Sequence[int]) -> list[int]:
-        try:
-            if not isinstance(prompt, bytes | Mapping) and bool not in map(type, items := list(prompt)):
-                return list(map(operator.index, items))
-        except TypeError:
-            pass
-        raise InvalidRequestError(f"prompt must be text or a list of token ids, not {reprlib.repr(prompt)}", "prompt")
+
+def _as_token_ids(prompt: Sequence[int]) -> list[int]:
+    with contextlib.suppress(TypeError):
+        if not isinstance(prompt, bytes | Mapping) and bool not in map(type, items := list(prompt)):
+            return list(map(operator.index, items))
+    raise InvalidRequestError(f"prompt must be text or a list of token ids, not {reprlib.repr(prompt)}", "prompt")
 
 
 def _check_unicode(text: str, field: str) -> None:

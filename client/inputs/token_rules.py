@@ -1,4 +1,4 @@
-"""The sampling fields that speak of tokens: ids are checked against the vocabulary, and text is turned into ids."""
+"""Validates the token ids in sampling parameters, and turns bad words, DRY breakers and grammars into TokenRules."""
 
 import bisect
 import functools
@@ -19,8 +19,8 @@ _ID_FIELDS = ("logit_bias", "custom_token_bans", "allowed_token_ids", "stop_toke
 
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, field: str) -> None:
-    if (stray := next((each for each in token_ids if not 0 <= each < vocab_size), None)) is not None:
-        message = f"{field} holds the token id {reprlib.repr(stray)}, outside 0 to {vocab_size - 1}"
+    if (bad_id := next((each for each in token_ids if not 0 <= each < vocab_size), None)) is not None:
+        message = f"{field} holds the token id {reprlib.repr(bad_id)}, outside 0 to {vocab_size - 1}"
         raise InvalidRequestError(message, field)
 
 
@@ -42,7 +42,7 @@ class TokenRulesBuilder:
         return TokenRules(self.grammar_for(params), self._breaker_ids(params), self._banned_sequences(params))
 
     def grammar_for(self, params: SamplingParams) -> str | None:
-        """It may wait for another process, but not if the same constraint was asked for lately."""
+        """Compile the structured output constraint, if any. Blocks on the checker process unless it is cached."""
         if (field := params.guide_field) is None:
             return None
         if not self._tokenizer.vocabulary.eos_token_ids:
@@ -51,7 +51,7 @@ class TokenRulesBuilder:
 
     @functools.cached_property
     def _all_tokens(self) -> tuple[bytes, list[int]]:
-        """In one string, parted by a byte that no UTF-8 has, and where each begins."""
+        """Return all tokens joined by a byte that UTF-8 never uses, and the offset of each."""
         pieces = self._tokenizer.token_bytes
         return b"\xff".join(pieces), [0, *itertools.accumulate(len(piece) + 1 for piece in pieces)]
 
@@ -62,13 +62,13 @@ class TokenRulesBuilder:
         return tuple(set().union(*map(self._ids_of_breaker, filter(None, breakers))))
 
     def _find_breaker(self, breaker: str) -> list[int]:
-        """The tokens that hold it. If it takes several tokens, its last stands for it."""
+        """Return the tokens that contain the breaker, or its last token if it spans several."""
         text, starts = self._all_tokens
         found = [bisect.bisect(starts, each.start()) - 1 for each in re.finditer(re.escape(breaker.encode()), text)]
         return found or self._tokenizer.encode(f"a{breaker}", add_special_tokens=False)[-1:]
 
     def _banned_sequences(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
-        """A phrase has other tokens after a space, and with some tokenizers at the start of a line."""
+        """Tokenize each bad word alone, after a space and after a newline, since the ids may differ."""
         line = self._tokenizer.encode("\n", add_special_tokens=False) if params.bad_words else []
         found = set()
         for phrase in filter(None, params.bad_words or ()):

@@ -1,4 +1,4 @@
-"""Text to token ids, and each token's bytes."""
+"""The tokenizer: text to token ids, and the bytes of each token."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ class Tokenizer:
 
         added = self._backend.get_added_tokens_decoder()
         self.prompt_token_bytes = self._read_token_bytes(spec.vocab_size + spec.num_extra_embeddings, added)
-        self.token_bytes = self.prompt_token_bytes[: spec.vocab_size]  # of those that can be drawn
+        self.token_bytes = self.prompt_token_bytes[: spec.vocab_size]  # only the tokens that can be sampled
         self.max_token_bytes = max(map(len, self.prompt_token_bytes))
         special = {i: each for i, each in enumerate(self.token_bytes) if i in added and added[i].special}
         ordinary = tuple(b"" if i in special else each for i, each in enumerate(self.token_bytes))
@@ -45,10 +45,10 @@ class Tokenizer:
         }
 
     def serialized(self) -> bytes:
-        """Return it for llguidance: in the format of tokenizer.json, with every token that other files have added.
+        """Return the tokenizer for llguidance, as a tokenizer.json that includes the tokens added by other files.
 
-        llguidance tokenizes the text that a grammar forces, and fails if that comes out changed. So of the
-        normalizers, only the one that spells a space is kept.
+        llguidance tokenizes the text that a grammar forces, and fails if normalization changes it. So the only
+        normalizer kept is the one that replaces spaces.
         """
         parts: dict[str, Any] = msgspec.json.decode(self._backend.to_str(), type=dict[str, msgspec.Raw])
         kept = [step for step in _steps(msgspec.json.decode(parts["normalizer"])) if step.get("pattern") == _SPACE]
@@ -62,7 +62,7 @@ class Tokenizer:
         return str(self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0])
 
     def _read_token_bytes(self, vocab_size: int, added: Mapping[int, Any]) -> tuple[bytes, ...]:
-        """A model may have more rows than its tokenizer has tokens; those rows have no bytes."""
+        """Return each token's bytes. Embedding rows beyond the tokenizer's vocabulary have none."""
         is_byte_level = "ByteLevel" in repr(self._backend.decoder)
         byte_of = _byte_level_alphabet()
         # Decoders treat the first token of a text differently, so each is decoded after another.
@@ -89,7 +89,7 @@ def _steps(normalizer: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
-    """Printable Latin-1 bytes stand for themselves, and the others for U+0100 onwards."""
+    """Map byte-level BPE characters to bytes: printable Latin-1 is itself, and the rest start at U+0100."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = sorted(set(range(256)) - set(printable))
     return {chr(byte): bytes([byte]) for byte in printable} | {

@@ -1,4 +1,4 @@
-"""Loading transformers' tokenizer from a model's folder, whatever editor last saved its files."""
+"""Loads the transformers tokenizer from a model folder, tolerating byte-order marks."""
 
 import codecs
 import contextlib
@@ -24,16 +24,16 @@ _TEXT_FILES = (
 
 
 def load_pretrained(folder: Path) -> Any:
-    """transformers would take a byte-order mark for text, so a folder with one is loaded through a clean copy."""
+    """Load the tokenizer. transformers reads a byte-order mark as text, so such files are loaded from a clean copy."""
     from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, it does not import torch
 
     paths = [path for pattern in _TEXT_FILES for path in folder.glob(pattern)]
     try:
         with contextlib.ExitStack() as stack:
             source = folder
-            if any(map(_has_mark, paths)):
+            if any(map(_has_bom, paths)):
                 source = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                _copy_without_marks(folder, paths, source)
+                _copy_without_bom(folder, paths, source)
             return PreTrainedTokenizerFast.from_pretrained(source)
     except Exception as error:
         for path in paths:
@@ -41,12 +41,12 @@ def load_pretrained(folder: Path) -> Any:
         raise StartupError(f"Cannot load the tokenizer in {folder}: {type(error).__name__}: {error}") from None
 
 
-def _has_mark(path: Path) -> bool:
+def _has_bom(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
-def _copy_without_marks(folder: Path, paths: list[Path], target: Path) -> None:
+def _copy_without_bom(folder: Path, paths: list[Path], target: Path) -> None:
     for path in paths:
         (copy := target / path.relative_to(folder)).parent.mkdir(exist_ok=True)
         copy.write_text(path.read_text("utf-8-sig"), "utf-8")
@@ -55,7 +55,7 @@ def _copy_without_marks(folder: Path, paths: list[Path], target: Path) -> None:
 
 
 def _check_readable(path: Path) -> None:
-    """transformers' errors do not say which file they are about."""
+    """Raise an error that names the file if it is unreadable. transformers' errors do not name it."""
     try:
         text = path.read_text("utf-8-sig")
         if path.suffix == ".json":

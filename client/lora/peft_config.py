@@ -1,6 +1,6 @@
-"""adapter_config.json: which modules an adapter changes, with which rank and scale.
+"""Parses PEFT's adapter_config.json: the target modules, with their LoRA ranks and scales.
 
-An option that we do not know is refused if it is set, so that a new kind of adapter never runs as a plain one.
+An unknown option is rejected if it is set, so that a new kind of adapter never runs as plain LoRA.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import msgspec
 import regex
 from msgspec import Meta, Struct
 
-# They bear on training or bookkeeping alone, or on another option that is itself refused.
+# These affect only training, bookkeeping, or another option that is itself rejected.
 _HARMLESS = {
     *("auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config", "inference_mode"),
     *("lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config"),
@@ -27,7 +27,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base weights
 }
-_TRAINERS_NOTES = ("unsloth_", "_")
+_METADATA_PREFIXES = ("unsloth_", "_")
 _MATCH_TIMEOUT_S, _TOTAL_TIMEOUT_S = 0.1, 30.0
 _MAX_REPEATS = 1000
 
@@ -47,16 +47,16 @@ class PeftConfig(Struct, kw_only=True):
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "PeftConfig":
-        """It raises ValueError for what is not supported."""
+        """Parse the settings. Raise ValueError for any that is not supported."""
         given = {name: value for name, value in settings.items() if value is not None}
         for name in sorted(given.keys() - _HARMLESS - set(cls.__struct_fields__)):
             is_neutral = given[name] in _FIXED[name] if name in _FIXED else not given[name]
-            if not is_neutral and not name.startswith(_TRAINERS_NOTES):
+            if not is_neutral and not name.startswith(_METADATA_PREFIXES):
                 raise ValueError(f"it sets {name[:64]} to {reprlib.repr(given[name])}, which is not supported")
         return msgspec.convert(given, cls)
 
     def ranks_and_scales(self, modules: Iterable[str]) -> dict[str, tuple[int, float]]:
-        """Of those that it targets."""
+        """Return the LoRA rank and scale of each targeted module."""
         deadline = time.monotonic() + _TOTAL_TIMEOUT_S
         is_target, is_excluded = _selector(self.target_modules, deadline), _selector(self.exclude_modules, deadline)
         rank_of = _by_pattern(self.rank_pattern, self.r, deadline)
@@ -69,7 +69,7 @@ class PeftConfig(Struct, kw_only=True):
         return found
 
     def _is_in_chosen_layer(self, module: str) -> bool:
-        """The choice narrows only targets that are given by the end of their name."""
+        """Apply layers_to_transform, which narrows only the targets given as a name suffix."""
         layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
         if not layers or isinstance(self.target_modules, str) or module in self.target_modules:
             return True
@@ -91,7 +91,7 @@ def _by_pattern(values: Mapping[str, float], default: float, deadline: float) ->
 
 
 def _matcher(pattern: str, deadline: float) -> Callable[[str], bool]:
-    """With `re`, a pattern that backtracks for ever would keep the GIL from every other request."""
+    """Compile a pattern with a timeout. With `re`, endless backtracking would hold the GIL and stall every request."""
     problem = f"the pattern {reprlib.repr(pattern)}"
     if math.prod(int(count) + 1 for count in re.findall(r"\{\s*(\d+)", pattern)) > _MAX_REPEATS:
         raise ValueError(f"{problem} repeats too often")
@@ -102,7 +102,7 @@ def _matcher(pattern: str, deadline: float) -> Callable[[str], bool]:
 
     def matches(module: str) -> bool:
         with contextlib.suppress(TimeoutError):
-            if time.monotonic() < deadline:  # to let go of the GIL for each of many matches would be far slower
+            if time.monotonic() < deadline:  # releasing the GIL for each of many matches would be far slower
                 return compiled.fullmatch(module, timeout=_MATCH_TIMEOUT_S, concurrent=False) is not None
         raise ValueError(f"{problem} takes too long to match")
 

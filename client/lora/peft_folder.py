@@ -1,4 +1,4 @@
-"""A PEFT adapter's files, checked against the model."""
+"""Reads a PEFT adapter's files, and validates its tensors against the model."""
 
 import contextlib
 import os
@@ -24,9 +24,9 @@ _TOKEN_TABLES = (EMBEDDING, HEAD)
 
 
 class PeftAdapter:
-    """It raises ValueError for an adapter that cannot be served."""
+    """A validated adapter file. Raises ValueError if it cannot be served."""
 
-    def __init__(self, config: PeftConfig, file: BinaryIO, spec: ModelSpec, max_rank: int) -> None:
+    def __init__(self, config: PeftConfig, file: BinaryIO, spec: ModelSpec, max_lora_rank: int) -> None:
         self.index: AdapterIndex = {}
         self.num_bytes = 0
         self._file = file
@@ -40,8 +40,8 @@ class PeftAdapter:
         for module, (lora_rank, scale) in targets.items():
             if module in _TOKEN_TABLES:
                 raise ValueError(f"its target_modules include {module}, which is not supported")
-            if lora_rank > max_rank:
-                raise ValueError(f"it has the rank {lora_rank} in {module}, and --max-lora-rank is {max_rank}")
+            if lora_rank > max_lora_rank:
+                raise ValueError(f"it has the rank {lora_rank} in {module}, and --max-lora-rank is {max_lora_rank}")
             if not abs(scale) < _MAX_SCALE:
                 raise ValueError(f"its lora_alpha gives {module} the scale {scale}")
             outputs, inputs = shapes[module]
@@ -53,7 +53,7 @@ class PeftAdapter:
             raise ValueError(f"it holds {min(stored)[:200]}, which is no LoRA weight of a module that it targets here")
 
     def contents(self) -> Iterator[bytes]:
-        """Each A and B, in the order of the index."""
+        """Yield each A and B matrix in the model's dtype, in the order of the index."""
         for name, tensor in self._tensors.items():
             data = os.pread(self._file.fileno(), tensor.stop - tensor.start, tensor.start)
             if len(data) < tensor.stop - tensor.start:
@@ -77,13 +77,13 @@ class PeftAdapter:
 
 
 @contextlib.contextmanager
-def open_adapter(path: str, spec: ModelSpec, max_rank: int) -> Iterator[PeftAdapter]:
+def open_adapter(path: str, spec: ModelSpec, max_lora_rank: int) -> Iterator[PeftAdapter]:
     folder = find_adapter(path, [_CONFIG, _WEIGHTS])
     config = PeftConfig.parse(_read_settings(folder))
     if not (folder / _WEIGHTS).is_file():
         raise ValueError(f"it has no {_WEIGHTS}. Lockstep reads weights only from safetensors files")
     with open(folder / _WEIGHTS, "rb") as file:
-        yield PeftAdapter(config, file, spec, max_rank)
+        yield PeftAdapter(config, file, spec, max_lora_rank)
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:

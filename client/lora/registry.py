@@ -1,4 +1,4 @@
-"""The LoRA adapters of an engine, by name."""
+"""The registry of loaded LoRA adapters, by name."""
 
 import reprlib
 import threading
@@ -33,7 +33,7 @@ class _Module(msgspec.Struct):
 
 
 def named_paths(config: EngineConfig) -> dict[str, str]:
-    """--lora-modules. This checks all the LoRA options that can be checked without a file."""
+    """Parse --lora-modules, and validate the LoRA options that need no file."""
     if config.lora_modules and not config.enable_lora:
         raise StartupError("--lora-modules needs --enable-lora.")
     if config.enable_lora and config.num_cpu_loras < config.max_loras:
@@ -53,7 +53,7 @@ def named_paths(config: EngineConfig) -> dict[str, str]:
 
 
 class Adapters:
-    """Any thread may call it."""
+    """Loads, unloads and looks up adapters. Thread-safe."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.by_name: dict[str, Adapter] = {}  # replaced, never changed, so that readers need no lock
@@ -66,7 +66,7 @@ class Adapters:
         return self._store.fd if self._store else -1
 
     def load(self, name: str, path: str, spec: ModelSpec, *, replace: bool = False) -> None:
-        """Requests that run with an adapter that is replaced or unloaded go on with it."""
+        """Validate and store an adapter. Running requests keep theirs if it is replaced or unloaded."""
         from .peft_folder import open_adapter  # it imports NumPy, which would delay every start
 
         if self._store is None:

@@ -1,7 +1,7 @@
-"""The file of checked adapters that the ranks read, and which of them stay in memory.
+"""The file of validated LoRA adapters that the ranks read, with an LRU of those kept in memory.
 
-It is on disk, so that any number can be loaded. The ranks read it through the page cache, and so a request first
-brings its adapter into memory here, in its own thread, where that stalls nobody else.
+The file is on disk, so any number can be loaded. Ranks read it through the page cache, so a request first pages
+its adapter in here, on its own thread, where that stalls no other request.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from engine_wire.system.resources import cache_folder
 
 
 class AdapterStore:
-    """Any thread may call it."""
+    """Stores adapters by their offset in the file. Thread-safe."""
 
     def __init__(self, max_cached: int) -> None:
         self.fd = _nameless_file()
@@ -40,7 +40,7 @@ class AdapterStore:
         return offset in self._cached
 
     def add(self, index: AdapterIndex, num_bytes: int, contents: Iterable[bytes]) -> AdapterRef:
-        """It is stored whole or not at all."""
+        """Store an adapter, completely or not at all."""
         head, digest = msgspec.msgpack.encode(index), hashlib.sha256()
         size = -(-(LENGTH_BYTES + len(head) + num_bytes) // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         with self._lock:
@@ -62,7 +62,7 @@ class AdapterStore:
         return ref
 
     def use(self, offset: int) -> None:
-        """Bring it into memory, in place of the one that has gone unused the longest."""
+        """Page an adapter in, evicting the least recently used one if the cache is full."""
         with self._lock:
             was_cached, size = offset in self._cached, self._sizes.get(offset, 0)
             self._cached[offset] = size
@@ -75,19 +75,19 @@ class AdapterStore:
                 mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ, offset=offset).close()
 
     def sweep(self, defer: Callable[[Callable[[], None]], None]) -> None:
-        """Discard the adapters to which nothing refers any more. That may wait for the disk, so it is deferred."""
+        """Discard the adapters that nothing refers to any more. That may block on the disk, so it is deferred."""
         while not self._released.empty():
             defer(functools.partial(self._discard, self._released.get()))
 
     def clear(self) -> None:
-        """Once the ranks have ended."""
+        """Empty the file. Call it only after the ranks have exited."""
         with self._lock:
             self._sizes.clear()
             self._cached.clear()
             os.ftruncate(self.fd, 0)
 
     def _discard(self, offset: int) -> None:
-        """Give its space back, where the file system can."""
+        """Free an adapter's disk space, if the file system can punch holes."""
         with self._lock:
             self._cached.pop(offset, None)
             if not (size := self._sizes.pop(offset, None)):
@@ -97,7 +97,7 @@ class AdapterStore:
 
 
 def _nameless_file() -> int:
-    """The temporary folder is often in memory, so it is the second choice."""
+    """Create an unlinked file in the cache folder. The temporary folder, often in memory, is the fallback."""
     folder = cache_folder()
     with contextlib.suppress(OSError):
         os.makedirs(folder, exist_ok=True)

@@ -1,7 +1,7 @@
-"""From config.json, as transformers 4 or 5 wrote it, to a ModelSpec.
+"""Parses a config.json of transformers 4 or 5 into a ModelSpec.
 
 transformers' own config classes import torch, which would add seconds to every start. A setting that
-would change the model's output is either implemented or refused by name.
+would change the model's output is either implemented or rejected by name.
 """
 
 from typing import Any
@@ -29,10 +29,9 @@ def describe_model(files: ModelFiles, config: EngineConfig) -> ModelSpec:
     settings = files.read_settings("config.json")
     try:
         spec = with_quantization(msgspec.convert(settings, _family_of(settings)).spec(), settings, config)
-        of_text = settings.get("text_config", {}) if spec.vision else {}
-        eos = msgspec.convert(
-            of_text | settings | files.read_settings("generation_config.json"), _EndTokens
-        ).eos_token_id
+        text_config = settings.get("text_config", {}) if spec.vision else {}
+        merged = text_config | settings | files.read_settings("generation_config.json")
+        eos = msgspec.convert(merged, _EndTokens).eos_token_id
     except (msgspec.ValidationError, ValueError, OverflowError) as error:
         raise StartupError(f"Cannot serve {config.model}, as its config stands: {error}.") from None
     spec = replace(

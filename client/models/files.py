@@ -1,5 +1,6 @@
-"""Finding the files of a model or an adapter, in a folder or on the Hugging Face Hub."""
+"""Locates the files of a model or an adapter, in a folder or on the Hugging Face Hub."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,7 +33,7 @@ class _Index(msgspec.Struct):
 
 
 class ModelFiles:
-    """The small files come first, so that a model that we cannot serve is refused before its weights download."""
+    """A model's files. The small ones come first, so that an unsupported model is rejected before weights download."""
 
     def __init__(self, model: str) -> None:
         self._model = model
@@ -56,28 +57,24 @@ class ModelFiles:
             raise StartupError(f"Cannot read {name} of {self._model}: {error}") from None
 
     def read_settings(self, name: str) -> dict[str, Any]:
-        """An optional JSON object."""
+        """Read a JSON object, or return {} if the file does not exist."""
         return self.read_json(name, dict[str, Any]) if (self.folder / name).exists() else {}
 
     def weight_files(self) -> tuple[str, ...]:
         if (self.folder / _WEIGHTS).exists() or not (self.folder / _INDEX).exists():
             return (str(self.folder / _WEIGHTS),)
-        return tuple(
-            str(self.folder / name) for name in sorted(set(self.read_json(_INDEX, _Index).weight_map.values()))
-        )
+        names = set(self.read_json(_INDEX, _Index).weight_map.values())
+        return tuple(str(self.folder / name) for name in sorted(names))
 
     def fetch_weights(self) -> None:
-        for path in self._missing_weights():
+        for path in itertools.filterfalse(os.path.exists, self.weight_files()):
             name = os.path.relpath(path, self.folder)
             if self._is_local:
                 raise StartupError(f"{self._model} has no {name}. Lockstep reads weights only from safetensors files.")
             fetch_file(self._model, name, self.folder)
 
-    def _missing_weights(self) -> list[str]:
-        return [path for path in self.weight_files() if not os.path.exists(path)]
-
     def _find_on_hub(self) -> Path:
-        """If weights are cached, their revision is completed. Otherwise the latest is fetched."""
+        """Return the snapshot folder: the cached revision, completed, if it has weights, or else the latest."""
         cached = cached_snapshot(self._model)
         has_weights = cached and any(cached.glob("*.safetensors"))
         folder = fetch_files(self._model, _SMALL_FILES, cached if has_weights else None)
@@ -85,7 +82,7 @@ class ModelFiles:
 
 
 def find_adapter(path: str, names: list[str]) -> Path:
-    """A folder, or a Hub id whose files of these names are fetched. It raises ValueError if it is neither."""
+    """Return a local folder, or download the files `names` of a Hub id. Raise ValueError if it is neither."""
     if local := _folder_at(path):
         return local
     if _is_path(path):
@@ -104,5 +101,5 @@ def _folder_at(name: str) -> Path | None:
 
 
 def _is_path(name: str) -> bool:
-    """And so no Hub id."""
+    """Return whether the name is a path, and so not a Hub id."""
     return Path(os.path.expanduser(name)).exists() or name.startswith(("/", ".", "~"))

@@ -1,4 +1,4 @@
-"""The model's own sampling settings, from generation_config.json, for the fields that a request leaves unset."""
+"""Default sampling parameters from generation_config.json, for the fields that a request leaves unset."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -33,7 +33,7 @@ _NOT_APPLIED: dict[str, Any] = {
 
 class GenerationDefaults:
     def __init__(self, generation_config: dict[str, Any], vocab_size: int) -> None:
-        """A value that is wrong or not supported is left out with a warning: the model can be served without it."""
+        """Skip an invalid or unsupported value with a warning, since the model can be served without it."""
         given = generation_config | ({"temperature": 0} if generation_config.get("do_sample") is False else {})
         self._values: dict[str, Any] = {}
         for name, field in _FIELD_OF.items():
@@ -50,7 +50,7 @@ class GenerationDefaults:
         self.max_tokens: int | None = self._values.pop("max_tokens", None)
 
     def fill(self, params: SamplingParams) -> SamplingParams:
-        """A beam search takes none, since it follows the raw model."""
+        """Fill the unset fields, except for beam search, which uses the raw logprobs."""
         if params.use_beam_search:
             return params
         return replace(params, **{name: value for name, value in self._values.items() if getattr(params, name) is None})
@@ -66,7 +66,7 @@ class GenerationDefaults:
 
 
 def _as_field(name: str, value: Any) -> Any:
-    """Two settings list sequences of tokens, and our fields take single tokens."""
+    """Convert the two settings that list token sequences, since our fields take single tokens."""
     if name == "bad_words_ids":
         return [token_id for token_id, _ in _single_tokens(name, value)]
     if name == "sequence_bias":

@@ -1,4 +1,4 @@
-"""Whether the embedding and the head are really tied. As in transformers, the tensors have the last word."""
+"""Checks whether the embedding and the LM head are really tied. As in transformers, tensors override the config."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ _PIECE_BYTES = 2**22
 
 
 def with_stored_head(spec: ModelSpec) -> ModelSpec:
-    """A damaged file is left for the ranks to report."""
+    """Correct the spec from the stored tensors. A damaged file is left for the ranks to report."""
     if not spec.tied_embeddings:
         return spec
     with contextlib.suppress(OSError, TensorFileError), contextlib.ExitStack() as opened:

@@ -1,4 +1,4 @@
-"""From the outputs of one request to the deltas of its choices."""
+"""Turns one request's engine outputs into deltas for each choice, and picks the best of `best_of`."""
 
 import math
 import statistics
@@ -23,7 +23,7 @@ class ChoiceReader:
         self._prompt = request.prompt_token_ids
         self._begun: set[int] = set()
         self._detokenizers = [Detokenizer(tokenizer, request, first_index + choice) for choice in range(params.n)]
-        # With more choices than are wanted, nothing can be passed on until all have ended.
+        # With best_of > n, outputs are buffered until all choices have finished.
         self._held: list[list[Output]] = [[] for _ in range(self.num_unfinished) if self.num_unfinished > params.n]
 
     def push(self, output: Output) -> Iterator[Delta]:

@@ -1,4 +1,4 @@
-"""From one choice's tokens to text that never has to be taken back."""
+"""Incremental detokenizer for one choice. It holds back partial characters and possible stop strings."""
 
 import codecs
 
@@ -62,6 +62,5 @@ def token_logprob(tokenizer: Tokenizer, token_id: int, result: Sample | PromptLo
     assert result.logprob is not None
     table = tokenizer.prompt_token_bytes
     top = tuple(TokenLogprob(each, table[each], logprob) for each, logprob in result.top_logprobs)
-    return TokenLogprob(
-        token_id, table[token_id], result.logprob, top, result.rank if isinstance(result, PromptLogprob) else None
-    )
+    token_rank = result.rank if isinstance(result, PromptLogprob) else None
+    return TokenLogprob(token_id, table[token_id], result.logprob, top, token_rank)

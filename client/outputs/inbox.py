@@ -1,4 +1,4 @@
-"""Filling an event loop's queues from other threads, with one wake-up for all that arrives together."""
+"""Feeds asyncio queues from other threads, with one event loop wake-up for all that arrives together."""
 
 import asyncio
 import contextlib
@@ -10,33 +10,33 @@ Value = TypeVar("Value")
 
 
 class Inbox:
-    """Each wake-up is a system call and a fight for the GIL, and a step has a token for every stream."""
+    """Batches wake-ups: each costs a system call and a GIL handover, and a step has a token for every stream."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._letters: deque[tuple[asyncio.Queue[Any], Any]] = deque()
-        self._is_due = False
+        self._pending: deque[tuple[asyncio.Queue[Any], Any]] = deque()
+        self._is_scheduled = False
 
     def post(self, queue: asyncio.Queue[Value], value: Value) -> None:
-        """The queue must have no limit. Once the loop has closed, nobody is reading, and the value is dropped."""
+        """Put a value on an unbounded queue. Once the loop has closed, nobody is reading, and the value is dropped."""
         if self._loop.is_closed():
             return
-        self._letters.append((queue, value))
-        if not self._is_due:
-            self._is_due = True
+        self._pending.append((queue, value))
+        if not self._is_scheduled:
+            self._is_scheduled = True
             with contextlib.suppress(RuntimeError):  # it has closed just now
                 self._loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._is_due = False  # first, so that a letter is either counted below or rings again
-        for _ in range(len(self._letters)):
-            queue, value = self._letters.popleft()
+        self._is_scheduled = False  # first, so that a new value is either counted below or schedules another call
+        for _ in range(len(self._pending)):
+            queue, value = self._pending.popleft()
             queue.put_nowait(value)
 
 
 class Inboxes:
     def __init__(self) -> None:
-        # An inbox keeps its loop alive, so the loop's id cannot pass to another while it is here.
+        # An inbox keeps its loop alive, so the loop's id cannot be reused while it is a key here.
         self._by_loop: weakref.WeakValueDictionary[int, Inbox] = weakref.WeakValueDictionary()
 
     def of_running_loop(self) -> Inbox:

@@ -1,4 +1,4 @@
-"""What callers get back."""
+"""The result types of the Python API: RequestOutput, CompletionOutput, Delta and TokenLogprob."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,26 +9,26 @@ from engine_wire.messages.client_messages import FinishReason
 
 
 class TokenLogprob(Struct, frozen=True, gc=False):
-    """An answer may hold millions, and the garbage collector would stop every thread to walk through them."""
+    """A token's logprob. A response may hold millions, so the garbage collector must not track them."""
 
     token_id: int
     token_bytes: bytes
     logprob: float
     top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this position, best first
-    rank: int | None = None  # of a prompt's token: 1 if it was the likeliest
+    rank: int | None = None  # for a prompt token: 1 if it was the likeliest
 
     @property
     def token(self) -> str:
-        """Part of a character shows as an escape, such as \\xe2."""
+        """The token as text. A partial character shows as an escape, such as \\xe2."""
         return self.token_bytes.decode(errors="backslashreplace")
 
 
 @dataclass(frozen=True)
 class Delta:
-    """One more token. Its text is empty while a character or a stop string may be unfinished."""
+    """One streamed token. Its text is empty while a character or a stop string may be unfinished."""
 
     request_id: str
-    index: int  # of the choice; in a call with several prompts, counted on through them
+    index: int  # the choice; with several prompts, numbered across all of them
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
@@ -53,7 +53,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     seed: int | None
     outputs: list[CompletionOutput]
-    num_cached_tokens: int = 0  # of the prompt, which the prefix cache held
+    num_cached_tokens: int = 0  # prompt tokens found in the prefix cache
     prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, which nothing predicts
 
 

@@ -1,4 +1,4 @@
-"""The deltas of one call, for a thread or for a task to read."""
+"""Sync and async iterators over the deltas of one API call. Dropping one aborts its unfinished requests."""
 
 import asyncio
 import functools
@@ -13,16 +13,16 @@ from ..supervisor.journal import Event, Sink
 from .choices import ChoiceReader
 from .results import Delta, RequestOutput, join
 
-_DELTAS_IN_A_TURN = 32
+_DELTAS_PER_YIELD = 32
 
 
 class _Call:
-    """Reads need no deadline of their own: the connection ends every request, one way or another."""
+    """The requests of one call. Reads need no timeout, since the connection ends every request, even after a fault."""
 
     def __init__(self, session: Session, requests: Sequence[Request], sink: Sink) -> None:
         self.requests = requests
         self._session = session
-        self._unfinished: set[str] = set()
+        self._unfinished: set[str] = set()  # __del__ reads it, even if this fails
         self._ready: Iterator[Delta] = iter(())
         self._readers: dict[str, ChoiceReader] = {}
         self.num_choices = 0
@@ -42,7 +42,7 @@ class _Call:
         return sum(reader.num_cached_tokens or 0 for reader in self._readers.values())
 
     def gather(self, deltas: Iterable[Delta]) -> list[RequestOutput]:
-        """The results, from all the deltas."""
+        """Join all the deltas into one result for each request."""
         parts: list[list[Delta]] = [[] for _ in range(self.num_choices)]
         for delta in deltas:
             parts[delta.index].append(delta)
@@ -56,7 +56,7 @@ class _Call:
         return results
 
     def abort(self) -> None:
-        """Each unfinished request ends with the finish reason "abort"."""
+        """End each unfinished request with the finish reason "abort"."""
         for request_id in list(self._unfinished):
             self._session.abort(request_id)
 
@@ -75,8 +75,6 @@ class _Call:
 
 
 class Stream(_Call, Iterator[Delta]):
-    """Dropping it aborts what is unfinished."""
-
     def __init__(self, session: Session, requests: Sequence[Request]) -> None:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         super().__init__(session, requests, self._events.put)
@@ -100,12 +98,12 @@ class AsyncStream(_Call, AsyncIterator[Delta]):
 
     async def __anext__(self) -> Delta:
         self._num_read += 1
-        if self._num_read % _DELTAS_IN_A_TURN == 0:  # a search ends with all its tokens at once
+        if self._num_read % _DELTAS_PER_YIELD == 0:  # a beam search delivers all its tokens at once
             await asyncio.sleep(0)
         while (delta := next(self._ready, None)) is None:
             if not self._unfinished:
                 raise StopAsyncIteration
             self._take(event := await self._events.get())
-            if not isinstance(event, LockstepError) and event.prompt_scores:  # each is work, and gives no delta
+            if not isinstance(event, LockstepError) and event.prompt_scores:  # these take time but yield no delta
                 await asyncio.sleep(0)
         return delta

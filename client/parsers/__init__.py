@@ -1,1 +1,1 @@
-"""Parsers of generated text."""
+"""Parsers that extract structure, such as tool calls, from generated text."""

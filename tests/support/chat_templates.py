@@ -13,7 +13,7 @@ MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>
 # Prints any role, and knows no tools, as SmolLM2's.
 CHATML = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
 _HERMES_CALLS = "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}"
-# Skips unknown roles and strips old thoughts, as Qwen3's.
+# Skips unknown roles and strips old reasoning, as Qwen3's.
 THINKER = (
     "{% if tools %}<|start|>system\n{{ tools | tojson }}<|end|>{% endif %}"
     "{% for m in messages %}{% if m.role in ['system', 'user'] %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>"
@@ -23,7 +23,7 @@ THINKER = (
     "{% elif m.role == 'tool' %}<|start|>user\n<tool_response>{{ m.content }}</tool_response><|end|>"
     "{% endif %}{% endfor %}{% if enable_thinking is false %}<think></think>{% endif %}"
 )
-# Refuses a system message that is not the first, as Qwen3.5's.
+# Rejects a system message that is not the first, as Qwen3.5's.
 ONE_SYSTEM = (
     "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('System comes first') }}{% endfor %}" + THINKER
 )
@@ -54,7 +54,7 @@ NEMO = (
     "{{ raise_exception('Bad id') }}{% endif %}{{ c.function | tojson }}#{{ c.id }}{% endfor %}]"
     "{% else %}{{ m.content }}{{ '#' + m.tool_call_id if m.role == 'tool' }}<|end|>{% endif %}{% endfor %}"
 )
-# Refuses parallel calls, drops the text beside one, and quotes results, as Llama 3's.
+# Rejects parallel calls, drops the text beside one, and quotes results, as Llama 3's.
 LLAMA = (
     "{{ tools | tojson(indent=1) if tools }}{% for m in messages %}<|start|>{{ m.role }} {% if m.tool_calls %}"
     "{% if m.tool_calls[1:] %}{{ raise_exception('One at a time') }}{% endif %}{% set f = m.tool_calls[0].function %}"

@@ -26,13 +26,13 @@ class Example:
 
     @property
     def words(self):
-        """Of a command, up to any pipe or redirection."""
+        """The command's words, up to any pipe or redirection."""
         words = shlex.split(self.text, comments=True)
         return words[: next((n for n, word in enumerate(words) if word in ("|", ">", "&")), None)]
 
     @property
     def launcher_arguments(self):
-        """With the command first. It is None if this runs another program."""
+        """The launcher's arguments, subcommand first, or None if this runs another program."""
         if not (program := _LAUNCHER.match(self.text)):
             return None
         words = self.words[len(program[0].split()) :]
@@ -40,7 +40,7 @@ class Example:
 
     @property
     def promises(self):
-        """What its comments say that it prints."""
+        """The output that the example's comments promise."""
         return re.findall(r'# prints "(.*)"', self.text)
 
 

@@ -24,7 +24,7 @@ JOINED = "<|start|>{% for m in messages %}{{ m.content | trim }}{% endfor %}<|en
 
 
 def everywhere(model, text, other):
-    """The added tokens of a prompt that has these texts in every place for data."""
+    """Return the added tokens of a prompt that has these texts in every place for data."""
     calling = said("assistant", None, tool_calls=[call(text, json.dumps({text: [other]}), text)])
     messages = [said("user", text, name=text), calling, said("tool", other, tool_call_id=text)]
     tools = [tool(text, description=other, parameters={"properties": {text: {"enum": [other]}}}, **{text: other})]

@@ -1,4 +1,4 @@
-"""An answer with calls may be cut off at any byte, and its markup never becomes content."""
+"""A response with tool calls may be truncated at any byte, and its markup never becomes content."""
 
 import json
 from types import SimpleNamespace
@@ -20,8 +20,8 @@ EOS, NEWLINE = 0, 1
 TOKENIZER = SimpleNamespace(vocabulary=SimpleNamespace(eos_token_ids={EOS}), token_bytes=[b"</s>", b"\n"])
 
 
-def answer(form, text, reason, stop_reason=None, start="", last=None):
-    """The content, the calls and the finish reason, which must be the same streamed."""
+def respond(form, text, reason, stop_reason=None, start="", last=None):
+    """Return the content, the calls and the finish reason, and check that streaming gives the same."""
     tool_use = ToolUse([], form, frozenset(name for name, _ in CALLS), True, start)
     chat = Chat([last or {"role": "user"}], continue_final_message=bool(last), answer_start=start)
     order = ApiRequest(Common(), [chat], SamplingParams(), tool_use)
@@ -46,7 +46,7 @@ def answer(form, text, reason, stop_reason=None, start="", last=None):
 
 
 def outputs(form, choice):
-    """What the prompt ends with, the words before the calls, and the model's whole output."""
+    """Return the end of the prompt, the text before the calls, and the model's whole output."""
     if choice == "auto":
         words = "Let me see." if form.needs_marker else ""
         return "", words, words + form.write(CALLS)
@@ -66,7 +66,7 @@ def test_no_cut_leaks_markup_or_claims_a_finished_call(name, choice, reason):
     for end in range(len(data) + (reason != "stop")):
         kept = data[:end].decode(errors="ignore" if reason == "stop" else "replace")
         stop = text[len(kept) :][:3] if reason == "stop" else None
-        content, calls, found_reason = answer(form, kept, reason, stop, start)
+        content, calls, found_reason = respond(form, kept, reason, stop, start)
         assert content == words[:end], kept
         for (found_name, arguments), (call_name, _), whole in zip(calls, CALLS, ARGUMENTS, strict=False):
             assert (found_name, whole.startswith(arguments.rstrip("\ufffd"))) == (call_name, True)
@@ -80,7 +80,7 @@ def test_text_that_resembles_a_marker_stays_if_the_model_ended_there(name):
     form = FORMATS[name]
     for text in (f"So a \n{form.marker[:length]}" for length in range(len(form.marker))):
         for stop_reason in (None, EOS, NEWLINE, "\n\n"):
-            assert answer(form, text, "stop", stop_reason) == (text, [], "stop")
+            assert respond(form, text, "stop", stop_reason) == (text, [], "stop")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_text_that_resembles_a_marker_stays_if_the_model_ended_there(name):
     ],
 )
 def test_text_that_can_be_no_call_survives_a_cut(form, text):
-    assert answer(form, text, "length") == (text, [], "length")
+    assert respond(form, text, "length") == (text, [], "length")
 
 
 @pytest.mark.parametrize("name", ["hermes", "mistral", "bare"])
@@ -106,4 +106,4 @@ def test_a_call_that_the_final_message_began_comes_back_whole(name):
     text = FORMATS[name].write(CALLS[:1])
     for cut in (len(FORMATS[name].marker), text.index("Zürich")):
         last = {"role": "Assistant", "content": f"Let me see. {text[:cut]}"}
-        assert answer(FORMATS[name], text[cut:], "stop", last=last) == ("", [("météo", ARGUMENTS[0])], "tool_calls")
+        assert respond(FORMATS[name], text[cut:], "stop", last=last) == ("", [("météo", ARGUMENTS[0])], "tool_calls")

@@ -1,4 +1,4 @@
-"""Letters to an event loop arrive once and in order, whichever threads post them."""
+"""Values posted to an event loop arrive once and in order, whichever threads post them."""
 
 import asyncio
 import threading
@@ -7,7 +7,7 @@ import weakref
 from client.outputs.inbox import Inboxes
 
 
-def test_letters_that_arrive_together_wake_the_loop_once(monkeypatch):
+def test_values_that_arrive_together_wake_the_loop_once(monkeypatch):
     async def main():
         loop, inboxes, queue, wakes = asyncio.get_running_loop(), Inboxes(), asyncio.Queue(), []
         wake = loop.call_soon_threadsafe
@@ -20,7 +20,7 @@ def test_letters_that_arrive_together_wake_the_loop_once(monkeypatch):
     asyncio.run(main())
 
 
-def test_no_letter_is_left_behind_by_threads_that_race():
+def test_no_value_is_left_behind_by_threads_that_race():
     async def main():
         inbox, queues = Inboxes().of_running_loop(), [asyncio.Queue() for _ in range(3)]
 
@@ -36,12 +36,12 @@ def test_no_letter_is_left_behind_by_threads_that_race():
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
-def test_a_letter_to_a_closed_loop_is_not_kept():
+def test_a_value_to_a_closed_loop_is_not_kept():
     async def main():
         return Inboxes().of_running_loop(), asyncio.Queue()
 
-    (inbox, queue), letter = asyncio.run(main()), set()
-    inbox.post(queue, letter)
-    kept = weakref.ref(letter)
-    del letter
+    (inbox, queue), value = asyncio.run(main()), set()
+    inbox.post(queue, value)
+    kept = weakref.ref(value)
+    del value
     assert kept() is None

@@ -1,4 +1,4 @@
-"""Schemas as pydantic, zod and MCP servers write them: what is enforced, what is let go, and what strict refuses."""
+"""Schemas as pydantic, zod and MCP servers write them: what is enforced, what is dropped, and what strict rejects."""
 
 import contextlib
 import decimal
@@ -27,11 +27,11 @@ class Checker:
         self.link, self._tokenizer = GrammarLink(spec), load_tokenizer(spec)
 
     def schema(self, schema, *, is_strict=False):
-        """A function that tells whether the grammar allows a text."""
+        """Return a function that tells whether the grammar allows a text."""
         return self._matcher(self.link.compile("guided_json", json.dumps(schema), is_strict=is_strict))
 
     def tools(self, **schemas):
-        """A function that tells whether the grammar allows a call."""
+        """Return a function that tells whether the grammar allows a call."""
         start, guide = CallGrammar(HERMES, schemas, {}, is_parallel=False).required()
         allows = self._matcher(self.link.compile("guided_grammar", guide))
         return lambda name, arguments: allows(HERMES.write([(name, arguments)]).removeprefix(start))

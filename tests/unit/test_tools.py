@@ -1,4 +1,4 @@
-"""Each format of tool calls: reading it back however it is cut, and holding a model to it."""
+"""Each tool call format: parsing it however it is chunked, and constraining a model to it."""
 
 import contextlib
 import json
@@ -118,7 +118,7 @@ def model(request, tiny, tmp_path_factory):
 
 
 def random_text(model, grammar, seed, start=""):
-    """What a model that draws at random would write, after `start`."""
+    """Return what a model that samples at random would write after `start`."""
     (tokenizer, compiled), rng = model, random.Random(seed)
     matcher, output = GrammarMatcher(compiled(grammar), EOS), tokenizer.encode(start, add_special_tokens=False)
     while (token_id := rng.choice(matcher.allowed_after(np.array(output, np.intp)))) != 2:

@@ -1,4 +1,4 @@
-"""Chat prompts: from messages, through the model's chat template, to token ids."""
+"""Chat prompts: messages go through the model's chat template to token ids. Start at template.py."""
 
 from .messages import Chat, Conversation
 from .template import ChatTemplate

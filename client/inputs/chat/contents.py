@@ -1,4 +1,4 @@
-"""The content of a message: text, or a list of parts."""
+"""Parses the content of a message: a string, or a list of text, image and reasoning parts."""
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -8,21 +8,21 @@ from engine_wire.errors import InvalidRequestError
 
 from ..images.sources import PART_TYPES
 
-# Given an image's part and its place in the request, it returns the text that stands for it.
+# Takes an image part and its path in the request, and returns its placeholder.
 OnImage = Callable[[Mapping[str, Any], str], str]
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_THOUGHT_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "reasoning_content")
+_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "reasoning_content")
 
 
 def text_of(content: Any, where: str = "content", on_image: OnImage | None = None) -> str:
-    """The content less its thoughts, with a line for each text part. Without `on_image`, an image is refused."""
+    """Return the text parts, one per line, without reasoning. Without `on_image`, an image is rejected."""
     if content is None or isinstance(content, str):
         return content or ""
     pieces, follows_text = [], False
     for index, part in enumerate(_listed(content)):
         match part:
-            case {"type": str(kind)} if kind in _THOUGHT_TYPES:
+            case {"type": str(kind)} if kind in _REASONING_TYPES:
                 continue
             case (
                 {"type": "text" | "input_text" | "output_text", "text": str(text)}
@@ -44,18 +44,18 @@ def text_of(content: Any, where: str = "content", on_image: OnImage | None = Non
     return "".join(pieces)
 
 
-def thoughts_of(content: Any) -> str:
-    """The text of the content's thinking parts. A redacted or encrypted one has none."""
+def reasoning_of(content: Any) -> str:
+    """Return the text of the reasoning parts. A redacted or encrypted part has none."""
     texts = []
     for part in _listed(content):
-        if isinstance(part, Mapping) and part.get("type") in _THOUGHT_TYPES:
+        if isinstance(part, Mapping) and part.get("type") in _REASONING_TYPES:
             thought = next(filter(None, map(part.get, (part["type"], "text", "content", "summary"))), ())
             texts += [each.get("text") if isinstance(each, Mapping) else each for each in _listed(thought)]
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
 def parts_of(text: str, placeholder: str) -> list[dict[str, str]]:
-    """The parts that a vision model's template takes, from a text with placeholders for images."""
+    """Split a text at its image placeholders into the parts that a vision model's template takes."""
     parts = []
     for index, piece in enumerate(text.split(placeholder) if placeholder else [text]):
         if index:

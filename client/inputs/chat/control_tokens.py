@@ -1,7 +1,7 @@
-"""Telling the control tokens that a chat template writes from those that a message only spells out.
+"""Escapes control tokens in messages, so that only the chat template can write them.
 
-Before rendering, a mark goes after each character of a caller's text that could start a control token. Every control
-token that is whole in the rendered prompt is then the template's own, however it joins, trims or quotes that text.
+Before rendering, a mark is inserted after each character of the caller's text that could start a control token. Any
+control token that is intact in the prompt then comes from the template, however it joins, trims or quotes that text.
 """
 
 import itertools
@@ -14,12 +14,12 @@ from engine_wire.errors import InvalidRequestError
 
 from ...parsers.tools.formats import HERMES, LLAMA3, MISTRAL
 from ...parsers.tools.prompting import Message
-from .messages import SYSTEM_ROLES, THOUGHT_KEYS, TemplateInput
+from .messages import SYSTEM_ROLES, REASONING_KEYS, TemplateInput
 
 # Digits pass through tojson and every other filter. Only the first is a 9, so the mark cannot overlap itself.
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))
 MAX_MARKS = 2**20
-MAX_VALUES = 2**18  # each is visited in Python, here and whenever the template is run
+MAX_VALUES = 2**18  # each is visited in Python, here and at each render
 
 _MARKUP = re.compile(r"\s*(<.*\w.*>|\[.*\w.*\])\s*")
 # Gemma's tokenizer adds these as ordinary words.
@@ -27,15 +27,15 @@ _HTML = re.compile(
     r"</?([abiu]|h[1-6]|t[dhr]|t(able|body|foot|head)|[ou]l|li|em|su[bp]|div|img|span|code|html|body|strong|iframe"
     r"|footer|caption|blockquote)>"
 )
-_THOUGHT_TAG = re.compile("think|thought|channel", re.IGNORECASE)
-_ANSWER_MARKUP = {"<think>", "</think>", *HERMES.markers, *LLAMA3.markers, *MISTRAL.markers}
+_REASONING_TAG = re.compile("think|thought|channel", re.IGNORECASE)
+_OUTPUT_MARKUP = {"<think>", "</think>", *HERMES.markers, *LLAMA3.markers, *MISTRAL.markers}
 _BRACKETS = {"<": ">", "[": "]"}
 # Templates and rewrites look these up, so they are never marked.
 _PROTOCOL_WORDS = {"type", "function", "name", "id", "arguments", "description", "parameters", "properties", "text"}
 
 
 class ControlTokens:
-    """A tokenizer's special tokens, and those of its other added tokens that are markup."""
+    """A tokenizer's special tokens, plus its added tokens that look like markup."""
 
     def __init__(self, added: Mapping[int, Any], placeholder: str = "") -> None:
         self.ids: dict[str, int] = {
@@ -47,30 +47,30 @@ class ControlTokens:
         self.pattern = re.compile(f"{_any_of(self.ids)}(?!{MARK})")
 
     def are_spelled_in(self, prompt: str) -> bool:
-        """Whether a caller's text in this marked prompt would make a control token without its marks."""
+        """Return whether removing the marks would turn some of the caller's text into a control token."""
         return MARK in prompt and self.pattern.findall(prompt) != self.pattern.findall(unmarked(prompt))
 
 
 class Escaper:
-    """Marks a conversation. The text of system and assistant messages keeps the markup that an answer may hold."""
+    """Marks a conversation. System and assistant messages keep the markup that a model may output, such as <think>."""
 
     def __init__(self, tokens: ControlTokens, plain_prompt: str) -> None:
-        """`plain_prompt` is one with only plain turns, and so shows the tokens that delimit them."""
+        """`plain_prompt` is a rendered chat with only plain turns, which shows the tokens that delimit turns."""
         delimiters = tokens.special.union(tokens.pattern.findall(plain_prompt))
-        self._turn_tokens = {each for each in delimiters - _ANSWER_MARKUP if not _THOUGHT_TAG.search(each)}
+        self._turn_tokens = {each for each in delimiters - _OUTPUT_MARKUP if not _REASONING_TAG.search(each)}
         self._tokens = tokens
         self._longest = max(map(len, tokens.ids), default=0)
         starts = [re.escape(bracket) for bracket in _BRACKETS if any(each[0] == bracket for each in tokens.ids)]
         starts += [f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in tokens.ids if each[0] not in _BRACKETS]
         start = "|".join(starts) or "(?!)"
         self._in_data = re.compile(start)
-        self._in_answers = re.compile(f"(?!{_any_of({*_ANSWER_MARKUP, *tokens.ids} - self._turn_tokens)})(?:{start})")
+        self._in_output = re.compile(f"(?!{_any_of({*_OUTPUT_MARKUP, *tokens.ids} - self._turn_tokens)})(?:{start})")
 
     def turn_tokens_in(self, prompt: str) -> list[str]:
         return [each for each in self._tokens.pattern.findall(prompt) if each in self._turn_tokens]
 
     def escape(self, given: TemplateInput, variables: Mapping[str, Any]) -> tuple[TemplateInput, dict[str, Any]]:
-        """Mark the conversation and the template's variables, but for those that set a token, such as bos_token."""
+        """Mark the conversation and the template variables, except those that set a token, such as bos_token."""
         num_left, num_values = MAX_MARKS, itertools.count(1)
 
         def text(value: str, starts: re.Pattern[str]) -> str:
@@ -91,11 +91,11 @@ class Escaper:
             return list(map(data, value)) if isinstance(value, list | tuple) else value
 
         def turn(fields: Message) -> Message:
-            is_answer = fields["role"] in (*SYSTEM_ROLES, "assistant")
+            may_hold_markup = fields["role"] in (*SYSTEM_ROLES, "assistant")
             marked = {}
             for key, value in fields.items():
-                if isinstance(value, str) and key in ("role", "content", *THOUGHT_KEYS):
-                    marked[key] = text(value, self._in_answers if is_answer else self._in_data)
+                if isinstance(value, str) and key in ("role", "content", *REASONING_KEYS):
+                    marked[key] = text(value, self._in_output if may_hold_markup else self._in_data)
                 else:
                     marked[text(str(key), self._in_data)] = data(value)
             return marked
@@ -107,7 +107,7 @@ class Escaper:
             raise InvalidRequestError("The chat's data is nested too deeply", "messages") from None
 
     def _with_start_marked(self, text: str) -> str:
-        """A template may supply the brackets itself, as Qwen3-Coder's does around each key of a schema."""
+        """Mark the first character, in case the template adds the brackets, as Qwen3-Coder's does to schema keys."""
         start = text.strip()[: self._longest]
         candidates = (f"{opener}{slash}{start}{closer}" for opener, closer in _BRACKETS.items() for slash in ("", "/"))
         if start and start not in _PROTOCOL_WORDS and any(map(self._tokens.pattern.match, candidates)):
@@ -124,7 +124,7 @@ def _is_markup(text: str) -> bool:
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of the texts. It is a trie, since a tokenizer may have thousands that start alike."""
+    """Return a regex for the longest of the texts, as a trie, since thousands of tokens may share a prefix."""
     branches = []
     for first, group in itertools.groupby(sorted(texts, reverse=True), lambda each: each[:1]):
         branches.append(first and re.escape(first) + _any_of(each[1:] for each in group))

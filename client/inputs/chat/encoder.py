@@ -1,4 +1,4 @@
-"""Tokenizing a chat prompt, so that only the template's own control tokens get their ids."""
+"""Tokenizes a rendered chat, so that only the control tokens that the template wrote get their ids."""
 
 import secrets
 from typing import Any
@@ -10,16 +10,16 @@ from .control_tokens import MARK, ControlTokens, unmarked
 
 
 class PromptEncoder:
-    """A prompt in which a caller spelled a control token goes through a second tokenizer.
+    """Uses a second tokenizer for a prompt in which the caller's text contains a control token.
 
-    That one shares the model, the normalizer and the pre-tokenizer, but knows control tokens only by secret aliases.
-    The prompt is still encoded in one piece, so spaces around tokens come out as they would in the first.
+    That tokenizer shares the model, normalizer and pre-tokenizer, but knows control tokens only by secret aliases.
+    The prompt is still encoded in one piece, so spaces around tokens come out the same.
     """
 
     def __init__(self, wrapper: Any, tokens: ControlTokens) -> None:
         self._backend = backend = wrapper.backend_tokenizer
         self._tokens = tokens
-        self._control_ids = set(tokens.ids.values()) - {wrapper.unk_token_id}  # plain text may rightly give that one
+        self._control_ids = set(tokens.ids.values()) - {wrapper.unk_token_id}  # plain text may produce unk
         self._aliased = tokenizers.Tokenizer(backend.model)
         for step in ("normalizer", "pre_tokenizer", "post_processor"):
             if (value := getattr(backend, step)) is not None:
@@ -31,7 +31,7 @@ class PromptEncoder:
         self._real_ids = {self._aliased.token_to_id(token.content): token_id for token_id, token in added.items()}
 
     def encode(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
-        """`prompt` comes from ChatTemplate.render."""
+        """Tokenize the result of ChatTemplate.render."""
         if MARK not in prompt:
             encoding = encoding_of(self._backend, prompt, add_special_tokens)
             if self._has_only_written_tokens(prompt, encoding):
@@ -48,16 +48,16 @@ class PromptEncoder:
         return token_ids
 
     def _by_character(self, token_id: int) -> list[int]:
-        """The model's own vocabulary may have a control token too, and make it from plain text."""
+        """Split a control token into characters. The base vocabulary may produce one from plain text."""
         model = self._backend.model
         return [piece.id for character in model.id_to_token(token_id) for piece in model.tokenize(character)]
 
     def _has_only_written_tokens(self, prompt: str, encoding: Any) -> bool:
-        """A normalizer can make a control token from other text, such as capitals or full-width brackets."""
+        """Check that the normalizer made no control token from other text, such as capitals or full-width brackets."""
         written = (self._tokens.ids[each] for each in self._tokens.pattern.findall(prompt))
         pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
         found = (each for each, is_post_processed in pairs if each in self._control_ids and not is_post_processed)
-        return all(each in written for each in found)  # each search goes on where the last one ended
+        return all(each in written for each in found)  # each search resumes where the last one ended
 
     def _renamed(self, token: Any) -> Any:
         if (alias := self._aliases.get(token.content)) is None:

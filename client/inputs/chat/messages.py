@@ -1,4 +1,4 @@
-"""A chat request, checked and brought into the one shape that the rest of this package works on."""
+"""Validates the messages, tools and documents of a chat request, and normalizes them into a TemplateInput."""
 
 import difflib
 import inspect
@@ -13,7 +13,7 @@ from engine_wire.errors import InvalidRequestError
 
 from ...parsers.tools import prompting
 from ...parsers.tools.prompting import Message
-from .contents import OnImage, text_of, thoughts_of
+from .contents import OnImage, text_of, reasoning_of
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -22,8 +22,8 @@ MAX_EXTRA_BYTES, MAX_EXTRA_VALUES, MAX_REPEATED_BYTES = 2**22, 2**16, 2**26
 
 SYSTEM_ROLES = ("system", "developer")
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
-THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in which one they read
-_PAYLOAD_KEYS = ("content", "refusal", "tool_calls", "function_call", *THOUGHT_KEYS)
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in which one they read
+_PAYLOAD_KEYS = ("content", "refusal", "tool_calls", "function_call", *REASONING_KEYS)
 _KNOWN_KEYS = {
     *("role", "name", "tool_call_id", *_PAYLOAD_KEYS),
     *("id", "type", "status", "annotations", "cache_control", "reasoning_details", "provider_specific_fields"),
@@ -38,13 +38,13 @@ class Chat:
     add_generation_prompt: bool | None = None  # by default, unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
-    answer_start: str = ""  # written for the model, after all that the template writes
-    may_name_files: bool = False  # as images
+    answer_start: str = ""  # appended to the rendered prompt, to start the model's response
+    may_name_files: bool = False  # whether an image may be a file path
 
 
 @dataclass(frozen=True)
 class TemplateInput:
-    """What a prompt has to show. Each message has a role, and text as its content."""
+    """Everything that the prompt must contain. Each message has a role, and a string as its content."""
 
     messages: list[Message]
     tools: list[Message] | None = None
@@ -81,7 +81,7 @@ def read_messages(messages: Conversation, on_image: OnImage | None) -> list[Mess
 
 
 def check_repeats(given: TemplateInput, values: Mapping[str, Any]) -> None:
-    """A template may repeat these values for each user turn, as Mistral's do with tools."""
+    """Limit the size of values that a template may repeat for each user turn, as Mistral's do with tools."""
     num_turns = sum(message["role"] == "user" for message in given.messages)
     for name, value in values.items():
         num_bytes = num_turns * len(_as_json(value, name))
@@ -89,7 +89,7 @@ def check_repeats(given: TemplateInput, values: Mapping[str, Any]) -> None:
 
 
 def _check_size(value: Any, name: str) -> None:
-    """Templates multiply what they are given: Llama's indents every value."""
+    """Limit a value's size, since templates amplify their input: Llama's indents every value."""
     text = _as_json(value, name)
     _check_count(len(text), "bytes", MAX_EXTRA_BYTES, name)
     _check_count(sum(map(text.count, b",[{")), "commas and opening brackets", MAX_EXTRA_VALUES, name)
@@ -108,7 +108,7 @@ def _as_json(value: Any, name: str) -> bytes:
 
 
 def _read_message(message: Mapping[str, Any], where: str, on_image: OnImage | None) -> Message:
-    # Templates ask whether a key is there, and clients send back the nulls that they were given.
+    # Templates test whether a key exists, and clients echo back the nulls of earlier responses.
     given = {name: value for name, value in message.items() if value is not None}
     role = given["role"].strip().lower()
     given["role"] = "tool" if role == "function" else role if role in ROLES else given["role"]
@@ -122,16 +122,16 @@ def _read_message(message: Mapping[str, Any], where: str, on_image: OnImage | No
         given["tool_calls"] = calls
 
     content = given.get("content")
-    if thoughts := thoughts_of(content):
+    if thoughts := reasoning_of(content):
         if role != "assistant":
             raise InvalidRequestError(f"{where} has a thinking part, which only the assistant may have", "messages")
-        given = dict.fromkeys(THOUGHT_KEYS, thoughts) | given
+        given = dict.fromkeys(REASONING_KEYS, thoughts) | given
     texts = text_of(content, f"{where}.content", on_image), text_of(given.pop("refusal", None), f"{where}.refusal")
     return given | {"content": "\n".join(filter(None, texts))}
 
 
 def _check_keys(message: Message, where: str) -> None:
-    """Refuse a message whose text or calls are under a key that no template reads."""
+    """Reject a message whose text or tool calls are under a key that no template reads."""
     unknown = [str(name) for name, value in message.items() if name not in _KNOWN_KEYS and prompting.is_data(value)]
     may_be_empty = "content" in message and message["role"] != "user"
     if "images" in unknown:
@@ -148,7 +148,7 @@ def _check_keys(message: Message, where: str) -> None:
 
 
 def _objects(given: Any, name: str) -> list[Message]:
-    """The tools or the documents. As in transformers, a Python function stands for its schema."""
+    """Validate the tools or the documents. As in transformers, a Python function becomes its schema."""
     objects = []
     for each in given if isinstance(given, list | tuple) else [None] if given else []:
         if inspect.isroutine(each):

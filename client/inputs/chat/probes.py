@@ -1,4 +1,4 @@
-"""What a chat template does with roles, tools and calls, learned at start-up by rendering sample conversations."""
+"""Detects at start-up how a chat template handles roles, tools and tool calls, by rendering sample chats."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -31,8 +31,8 @@ _RESULT: Message = {"role": "tool", "content": "sample result", "tool_call_id": 
 @dataclass(frozen=True)
 class Traits:
     call_format: CallFormat | None
-    rewrites: Set[Rewrite]  # that every conversation gets; without them the template would show it, but wrongly
-    call_text_is_thought: bool  # the template shows the text that comes with a call only until the assistant answers
+    rewrites: Set[Rewrite]  # always applied; without them the template drops nothing, but renders wrongly
+    call_text_is_reasoning: bool  # the template drops the text beside a call once the assistant replies
     plain_prompt: str
 
 
@@ -47,25 +47,24 @@ def probe(renderer: Renderer, tool_call_parser: str) -> Traits:
         Rewrite.TOOLS_AS_TEXT: instructions is None,
     }
     explained = [_USER, _CALLING | {"content": "sample plan"}, _RESULT]
-    shows_plan = [
-        "sample plan" in _as_given(renderer, each, tools) for each in (explained, [*explained, _ANSWER, _USER])
-    ]
+    samples = explained, [*explained, _ANSWER, _USER]
+    shows_plan = ["sample plan" in _as_given(renderer, each, tools) for each in samples]
     return Traits(
         choose_format(tool_call_parser, call, instructions),
         {rewrite for rewrite, holds in conditions.items() if holds},
-        call_text_is_thought=call is not None and shows_plan == [True, False],
+        call_text_is_reasoning=call is not None and shows_plan == [True, False],
         plain_prompt=_prompt(renderer, [_SYSTEM, _USER, _ANSWER, _USER]) or "",
     )
 
 
 def _knows_developer(renderer: Renderer) -> bool:
-    """A template that prints whatever role it is given does not know this one."""
+    """Return whether the template has a developer role, rather than printing any role that it is given."""
     real, made_up = (_as_given(renderer, [_SYSTEM | {"role": role}, _USER]).lower() for role in ("developer", "xyzzy"))
     return _SYSTEM["content"] in real and real != made_up.replace("xyzzy", "developer")
 
 
 def _prompt(renderer: Renderer, messages: list[Message], tools: list[Message] | None = None) -> str | None:
-    """The prompt, or None unless the template can show all of the sample, with tools and calls in its own way."""
+    """Render a sample, or return None unless the template shows all of it with its native tool support."""
     sample = TemplateInput(messages, tools)
     try:
         rewrites = renderer.fit(Trace(sample), _OPTIONS, HERMES, set(), _NATIVE)

@@ -1,4 +1,4 @@
-"""Running a chat template, and finding the rewrites under which it shows all of a conversation."""
+"""Renders a chat template, and finds the rewrites with which it drops nothing from a conversation."""
 
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
@@ -22,9 +22,8 @@ class Renderer:
     def __init__(self, wrapper: Any, placeholder: str) -> None:
         self._wrapper = wrapper
         self._placeholder = placeholder
-        self._needs_parts = not self._shows(_SAMPLE, _SAMPLE) and self._shows(
-            _SAMPLE, [{"type": "text", "text": _SAMPLE}]
-        )
+        parts = [{"type": "text", "text": _SAMPLE}]
+        self._needs_parts = not self._shows(_SAMPLE, _SAMPLE) and self._shows(_SAMPLE, parts)
         self._takes_images = bool(placeholder) and self._shows(placeholder, [{"type": "image"}])
 
     def render(self, given: TemplateInput, options: Options) -> str:
@@ -34,15 +33,15 @@ class Renderer:
                 messages, tools=given.tools, documents=given.documents or None, tokenize=False, **options
             )
         except Exception as error:
-            raise _refusal(error) from None
+            raise _rejection(error) from None
         return text
 
     def fit(
         self, trace: Trace, options: Options, form: CallFormat, always: Set[Rewrite], allowed: Iterable[Rewrite]
     ) -> Set[Rewrite]:
-        """Return the rewrites that the traced conversation needs, or raise the error that none of them cures.
+        """Return the rewrites that the traced conversation needs, or raise the error that none of them fixes.
 
-        Rewrites are added until the prompt is whole. Then those that it can do without are taken back, the last first.
+        Rewrites are added until the prompt is complete. Then the unnecessary ones are removed, the last first.
         """
         tried: list[tuple[TemplateInput, InvalidRequestError | None]] = []
 
@@ -50,7 +49,7 @@ class Renderer:
             try:
                 candidate = rewritten(trace.tagged, rewrites, form)
             except (TypeError, ValueError, RecursionError) as error:  # a value that JSON cannot hold
-                return _refusal(error)
+                return _rejection(error)
             for earlier, outcome in tried:  # most rewrites leave most conversations as they are
                 if earlier == candidate:
                     return outcome
@@ -77,7 +76,7 @@ class Renderer:
         return None
 
     def _in_parts(self, message: Message) -> Message:
-        """Content stays text where it can, since a template may take parts only in some roles."""
+        """Convert content to parts only where needed, since a template may accept parts only in some roles."""
         placeholder = self._placeholder if self._takes_images else ""
         if self._needs_parts or (placeholder and placeholder in message["content"]):
             return message | {"content": parts_of(message["content"], placeholder)}
@@ -90,6 +89,6 @@ class Renderer:
             return False
 
 
-def _refusal(error: Exception) -> InvalidRequestError:
+def _rejection(error: Exception) -> InvalidRequestError:
     reason = without_tags(unmarked(str(error)[:1000]))[:200]
     return InvalidRequestError(f"The chat template refused the messages: {reason}", "messages")

@@ -1,4 +1,4 @@
-"""Rewrites of a conversation, for a chat template that refuses it or drops part of it. None of them loses text."""
+"""Rewrites a conversation for a chat template that rejects it or drops part of it. No rewrite loses text."""
 
 import enum
 import itertools
@@ -12,7 +12,7 @@ from .messages import SYSTEM_ROLES, TemplateInput
 
 
 class Rewrite(enum.Enum):
-    """In the order in which they are tried: the later ones stray further from what the model was trained on."""
+    """The rewrites, in the order tried. Later ones are further from what the model was trained on."""
 
     DEVELOPER_AS_SYSTEM = enum.auto()
     TOOL_DEFAULTS = enum.auto()
@@ -44,7 +44,7 @@ def rewritten(given: TemplateInput, rewrites: Set[Rewrite], form: CallFormat) ->
         tools = tools or []
     if Rewrite.CALLS_AS_TEXT in rewrites:
         messages = prompting.with_calls_as_text(messages, form)
-    for name, rewrite in _OF_MESSAGES.items():
+    for name, rewrite in _MESSAGE_REWRITES.items():
         if name in rewrites:
             messages = rewrite(messages)
     return TemplateInput(messages, tools, documents)
@@ -74,7 +74,7 @@ def _with_system_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _with_alternating_turns(messages: list[Message]) -> list[Message]:
-    """Make user and assistant take turns, the user first. As in Mistral's templates, calls and results do not count."""
+    """Make user and assistant alternate, the user first. As in Mistral's templates, calls and results do not count."""
     turns: list[list[Message]] = []  # the messages of each are joined
     last_role, last = "", -1  # of the latest turn that counts
     for message in messages:
@@ -98,7 +98,7 @@ def _joined(messages: list[Message]) -> Message:
     return messages[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in messages)))}
 
 
-_OF_MESSAGES = {
+_MESSAGE_REWRITES = {
     Rewrite.LINKED_RESULTS: prompting.with_linked_results,
     Rewrite.ARGUMENTS_AS_TEXT: prompting.with_arguments_as_text,
     Rewrite.TEXT_BEFORE_CALLS: prompting.with_text_before_calls,

@@ -1,4 +1,4 @@
-"""From a chat request to the text of its prompt, with nothing left out and no control token of the caller's."""
+"""Applies the chat template: validates a chat, escapes its control tokens, and renders it with nothing dropped."""
 
 import contextlib
 import inspect
@@ -25,10 +25,10 @@ _IMAGE = secrets.token_hex()  # stands for an image until the text around it has
 
 
 class ChatTemplate:
-    """It does not change once it is made, so threads may share it."""
+    """A model's chat template. It is immutable, so threads may share it."""
 
     def __init__(self, wrapper: Any, template: str | None, tool_call_parser: str, placeholder: str = "") -> None:
-        """`wrapper` is transformers' tokenizer. A `template` replaces its own. A `placeholder` stands for an image."""
+        """`wrapper` is the transformers tokenizer, `template` overrides its own, and `placeholder` marks an image."""
         if template is not None:
             wrapper.chat_template = template
             _check_syntax(wrapper)
@@ -54,9 +54,9 @@ class ChatTemplate:
         return sources
 
     def render(self, chat: Chat, check_length: Callable[[int], None] = lambda _: None) -> str:
-        """Return the prompt for `encoder`. It holds marks only if the caller's text spells a control token.
+        """Return the prompt for `encoder`. It has marks only if the caller's text contains a control token.
 
-        `check_length` may refuse a number of characters. It gets a lower bound before any costly work, then the total.
+        `check_length` may reject a character count. It gets a lower bound before any costly work, then the total.
         """
         if not self._exists:
             message = "This model has no chat template. Send a prompt instead of messages, or use --chat-template."
@@ -68,7 +68,7 @@ class ChatTemplate:
 
         escaped, options = self._escaper.escape(given, plain_options)
         escaped = self._with_placeholders(escaped)
-        trace = Trace(escaped, call_text_is_thought=self._traits.call_text_is_thought)
+        trace = Trace(escaped, call_text_is_reasoning=self._traits.call_text_is_reasoning)
         rewrites = self._renderer.fit(trace, options, form, self._traits.rewrites, Rewrite)
         fitted = rewritten(escaped, rewrites, form)
         check_repeats(fitted, {"tools": fitted.tools})  # rewrites may have added user turns
@@ -111,5 +111,5 @@ def _check_syntax(wrapper: Any) -> None:
         wrapper.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
     except jinja2.TemplateSyntaxError as error:
         raise StartupError(f"--chat-template has an error in line {error.lineno}: {error.message}") from None
-    except Exception:  # it may want other messages than these
+    except Exception:  # the template may only reject this sample
         return

@@ -1,4 +1,4 @@
-"""Finding what a chat template drops: each piece of a conversation gets a tag, which the prompt must then hold."""
+"""Detects what a chat template drops: each piece of a conversation gets a tag, which must appear in the prompt."""
 
 import re
 import secrets
@@ -14,16 +14,15 @@ _TAG = re.compile(_PREFIX + r"(\d{6})")
 
 
 class Trace:
-    """`tagged` is a copy of the conversation. Its tags come last in each text, so stripping a thought spares them."""
+    """A tagged copy of a conversation. Tags come last in each text, so they survive if reasoning is stripped."""
 
-    def __init__(self, given: TemplateInput, *, call_text_is_thought: bool = False) -> None:
-        """With `call_text_is_thought`, the text that comes with a call may go once the assistant has answered."""
+    def __init__(self, given: TemplateInput, *, call_text_is_reasoning: bool = False) -> None:
+        """With `call_text_is_reasoning`, the text beside a tool call may be dropped once the assistant has replied."""
         self._pieces: list[tuple[str, str]] = []  # by tag: the request's field, and the piece's name in an error
         self._tagged_ids: dict[str, str] = {}
-        answers = (
-            n for n, each in enumerate(given.messages) if each["role"] == "assistant" and "tool_calls" not in each
-        )
-        self._thoughts_end = max(answers, default=0) if call_text_is_thought else 0
+        numbered = enumerate(given.messages)
+        replies = (n for n, each in numbered if each["role"] == "assistant" and "tool_calls" not in each)
+        self._reasoning_end = max(replies, default=0) if call_text_is_reasoning else 0
         self.tagged = TemplateInput(
             [self._message(*each) for each in enumerate(given.messages)],
             given.tools and [self._named(tool, "tools", f"tools[{n}]") for n, tool in enumerate(given.tools)],
@@ -48,7 +47,7 @@ class Trace:
         if "tool_calls" in message:
             calls = enumerate(message["tool_calls"])
             tagged["tool_calls"] = [self._call(call, f"{where}.tool_calls[{n}]") for n, call in calls]
-            if index < self._thoughts_end:
+            if index < self._reasoning_end:
                 return tagged
         if message["content"].strip() or role == "tool":  # an empty result still says that the call has ended
             tagged["content"] += self._tag("messages", f"{where}, which has the role {role[:40]!r},")
@@ -69,7 +68,7 @@ class Trace:
         return with_fields(tool, name=f"{function_of(tool).get('name')}{self._tag(field, where)}")
 
     def _document(self, index: int, document: Message) -> Message:
-        """A template may skip a document's title or id, but not its text, which is taken to be its longest value."""
+        """Tag a document's text, or else its longest value. A template may skip its title or id."""
         texts = {key: value for key, value in document.items() if isinstance(value, str)}
         key = "text" if "text" in texts else max(texts, key=lambda each: len(texts[each]), default="text")
         return document | {key: texts.get(key, "") + self._tag("documents", f"documents[{index}]")}

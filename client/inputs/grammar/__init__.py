@@ -1,1 +1,1 @@
-"""Structured output: constraints are compiled to llguidance grammars, and tried in a separate process."""
+"""Structured output: constraints are compiled to llguidance grammars, and validated in a separate process."""

@@ -1,7 +1,7 @@
-"""A process that turns a constraint into a grammar, and tries it out before any rank has to.
+"""The grammar checker: a process that compiles each constraint before any rank has to.
 
-Compiling runs native code on a caller's input: a long enough chain of rules overflows its stack. So each try is
-made in a child of its own, with limits on time and memory. Questions and answers are lines of JSON on stdin.
+Compiling runs native code on a caller's input, and a long chain of rules overflows its stack. So each attempt runs
+in a forked child with time and memory limits. Queries and results are JSON lines on the socket at stdin.
 """
 
 import contextlib
@@ -46,9 +46,9 @@ def main() -> None:
             link.flush()
 
 
-def answer(tokenizer: LLTokenizer, question: bytes) -> CompileResult:
-    """The verdict on a field, its value and whether it is strict. Only children look into the value."""
-    field, guide, is_strict = msgspec.json.decode(question)
+def answer(tokenizer: LLTokenizer, query: bytes) -> CompileResult:
+    """Compile one query: a field, its value and whether it is strict. Only forked children parse the value."""
+    field, guide, is_strict = msgspec.json.decode(query)
     if field != "guided_json" and not (field == "guided_grammar" and guide.startswith("{")):
         return _in_child(lambda: _try_guide(tokenizer, field, guide), MAX_COMPILE_S)
     search = functools.partial(_try_schemas, field, guide, is_strict, time.monotonic() + MAX_SEARCH_S)
@@ -61,7 +61,7 @@ def answer(tokenizer: LLTokenizer, question: bytes) -> CompileResult:
         return _in_child(lambda: CompileResult(problem=trial(grammar)), MAX_COMPILE_S).problem
 
     result = _in_child(lambda: search(trial), MAX_COMPILE_S)
-    if result.has_crashed:  # a fork for each trial is slow, but then only the keyword that does it is lost
+    if result.has_crashed:  # a fork per trial is slow, but drops only the keyword that crashes
         return _in_child(lambda: search(isolated_trial), MAX_SEARCH_S)
     return result
 
@@ -127,7 +127,7 @@ def _try_guide(tokenizer: LLTokenizer, field: str, guide: Any) -> CompileResult:
 
 
 def _started(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """A matcher that has done all that a rank does before the first token."""
+    """Return a matcher that has done all that a rank does before the first token."""
     matcher = new_matcher(tokenizer, grammar)
     matcher.compute_bitmask()
     return matcher

@@ -1,4 +1,4 @@
-"""The client's side of the grammar checker, which starts with the first constraint and again whenever it is lost."""
+"""The client's link to the grammar checker, which is started at the first constraint and restarted if it dies."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from ...background import start_thread
 MAX_COMPILE_S = 1.0  # of CPU time. A rank compiles again, inside a step.
 MAX_SEARCH_S = 4.0  # for finding the keywords of a request's schemas that cannot be enforced
 
-_ANSWER_TIMEOUT_S = 15.0
+_REPLY_TIMEOUT_S = 15.0
 _QUEUE_TIMEOUT_S = 10.0
 _CLOSE_TIMEOUT_S = 2.0
 _NUM_CACHED = 32
@@ -30,7 +30,7 @@ class CompileResult(msgspec.Struct, frozen=True):
     grammar: str | None = None
     problem: str = ""
     param: str | None = None  # the field at fault, if it is not the constraint's own
-    has_crashed: bool = False  # the child died, or met its limit on time
+    has_crashed: bool = False  # the child died, or timed out
 
 
 class RuleSchema(msgspec.Struct, frozen=True):
@@ -40,28 +40,28 @@ class RuleSchema(msgspec.Struct, frozen=True):
 
 
 class SchemaGrammar(msgspec.Struct, frozen=True):
-    """Rules in Lark, and by name the rules that the checker makes from JSON schemas."""
+    """Lark rules, plus named rules that the checker generates from JSON schemas."""
 
     rules: list[str]
     schemas: dict[str, RuleSchema]
 
     def as_guide(self) -> str:
-        """A value for guided_grammar. It is JSON, and no grammar in Lark or GBNF starts with a brace."""
+        """Encode it as a value for guided_grammar. This is JSON, and no Lark or GBNF grammar starts with a brace."""
         return msgspec.json.encode(self).decode()
 
 
 class GrammarLink:
-    """Any thread may call it. One thread of its own asks the questions, since a child dies with its parent thread."""
+    """Thread-safe. One dedicated thread talks to the checker, since a child dies with the thread that spawned it."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
-        self._questions: queue.SimpleQueue[tuple[bytes, Future[CompileResult]] | None] = queue.SimpleQueue()
+        self._queries: queue.SimpleQueue[tuple[bytes, Future[CompileResult]] | None] = queue.SimpleQueue()
         self._is_closed = False
         self._compile_in_child = functools.lru_cache(_NUM_CACHED)(self._ask)
         self._ended = start_thread(self._serve)
 
     def compile(self, field: str, guide: Any, *, is_strict: bool = False) -> str:
-        """The grammar for the value of a guided_ field. `is_strict` is for guided_json."""
+        """Return the grammar for the value of a guided_* field. `is_strict` applies to guided_json."""
         result = self._compile_in_child(msgspec.json.encode((field, guide, is_strict)) + b"\n")
         if result.grammar is None:
             param = result.param or field
@@ -70,40 +70,40 @@ class GrammarLink:
 
     def close(self) -> None:
         self._is_closed = True
-        self._questions.put(None)
+        self._queries.put(None)
         with contextlib.suppress(TimeoutError):
             self._ended.result(_CLOSE_TIMEOUT_S)
 
-    def _ask(self, question: bytes) -> CompileResult:
-        answer: Future[CompileResult] = Future()
-        self._questions.put((question, answer))
-        either: list[Future[Any]] = [answer, self._ended]
-        if not wait(either, _QUEUE_TIMEOUT_S, FIRST_COMPLETED).done and answer.cancel():
+    def _ask(self, query: bytes) -> CompileResult:
+        reply: Future[CompileResult] = Future()
+        self._queries.put((query, reply))
+        either: list[Future[Any]] = [reply, self._ended]
+        if not wait(either, _QUEUE_TIMEOUT_S, FIRST_COMPLETED).done and reply.cancel():
             raise QueueFullError(f"Other constraints kept this one waiting for {_QUEUE_TIMEOUT_S:g} s. Try again soon.")
         wait(either, return_when=FIRST_COMPLETED)
-        if not answer.done():
+        if not reply.done():
             raise UnavailableError("The engine is closed.")
-        return answer.result()
+        return reply.result()
 
     def _serve(self) -> None:
         with contextlib.ExitStack() as stack:
             link = None
-            while not self._is_closed and (work := self._questions.get()):
-                question, answer = work
-                if not answer.set_running_or_notify_cancel():
+            while not self._is_closed and (work := self._queries.get()):
+                query, reply = work
+                if not reply.set_running_or_notify_cancel():
                     continue
                 for is_last_try in (False, True):
                     try:
                         link = link or stack.enter_context(self._checker())
-                        link.write(question)
+                        link.write(query)
                         link.flush()
-                        answer.set_result(msgspec.json.decode(link.readline(), type=CompileResult))
+                        reply.set_result(msgspec.json.decode(link.readline(), type=CompileResult))
                         break
                     except (OSError, msgspec.DecodeError) as error:
                         stack.close()
                         link = None
                         if is_last_try:
-                            answer.set_exception(UnavailableError(f"The grammar checker does not answer: {error}"))
+                            reply.set_exception(UnavailableError(f"The grammar checker does not answer: {error}"))
 
     @contextlib.contextmanager
     def _checker(self) -> Iterator[BufferedRWPair]:
@@ -113,7 +113,7 @@ class GrammarLink:
                 process = spawn(
                     "client.inputs.grammar.checker", self._spec, stdin=theirs.fileno(), fds=[self._spec.tokenizer_fd]
                 )
-            ours.settimeout(_ANSWER_TIMEOUT_S)
+            ours.settimeout(_REPLY_TIMEOUT_S)
             link = ours.makefile("rwb")
             try:
                 yield link

@@ -1,7 +1,7 @@
-"""Compiles JSON schemas into a grammar, leaving off the keywords that cannot be enforced unless a schema is strict.
+"""Compiles JSON schemas to a grammar. Unless a schema is strict, keywords that cannot be enforced are dropped.
 
-It runs in the grammar checker. Some keywords fail only in llguidance, and some only beside others, so the culprits
-are found by trial: halves of the keywords are added for as long as the schema compiles.
+This runs in the grammar checker. Some keywords fail only in llguidance, and some only in combination, so they are
+found by bisection: halves of the keywords are added for as long as the schema compiles.
 """
 
 import functools
@@ -28,16 +28,16 @@ class _Rule:
     def __init__(self, name: str, given: RuleSchema) -> None:
         self.name, self.given, self.tree = name, given, SchemaTree(given.schema, is_strict=given.is_strict)
         if given.tool is not None:
-            self._hold_to_object()
+            self._require_object()
         for gap in self.tree.gaps:
             if gap.is_mistake and (given.is_strict or given.tool is None):
-                raise self.refusal(f"has an invalid {gap}")
+                raise self.rejection(f"has an invalid {gap}")
             if given.is_strict:
                 raise self.unenforceable(gap)
         self.text = self.write()
 
     def write(self, kept: set[Keyword] | None = None) -> str:
-        """Of a caller's x-guidance only whitespace_flexible counts: with the rest, the output need not be JSON."""
+        """Return the rule's text. Only whitespace_flexible is kept of x-guidance; the rest could allow non-JSON."""
         options: Any = self.given.schema.get("x-guidance")
         is_flexible = isinstance(options, dict) and options.get("whitespace_flexible") is True
         options = ({} if is_flexible else _ONE_LINE) | {"coerce_one_of": not self.given.is_strict}
@@ -46,25 +46,25 @@ class _Rule:
     def keep_only_type(self) -> None:
         self.text = self.write({(self.tree.root, "type")})
 
-    def refusal(self, problem: str) -> InvalidRequestError:
+    def rejection(self, problem: str) -> InvalidRequestError:
         if self.given.tool is None:
             return InvalidRequestError(f"the schema {problem}")
         return InvalidRequestError(f"the tool {self.given.tool!r} {problem}", "tools")
 
     def unenforceable(self, what: object) -> InvalidRequestError:
-        return self.refusal(f"is strict, and {what} cannot be enforced. Remove that, or turn strict off.")
+        return self.rejection(f"is strict, and {what} cannot be enforced. Remove that, or turn strict off.")
 
-    def _hold_to_object(self) -> None:
+    def _require_object(self) -> None:
         root = self.tree.root
         if (types := types_of(root)) and "object" not in types:
-            raise self.refusal(f"has parameters of type {' or '.join(sorted(types))}, and they must be an object")
+            raise self.rejection(f"has parameters of type {' or '.join(sorted(types))}, and they must be an object")
         root.source, root.keywords["type"] = root.source | {"type": "object"}, "object"
 
 
 def compile_schemas(grammar: SchemaGrammar, problem_with: Callable[[str], str], deadline: float) -> str:
-    """A grammar that compiles. `problem_with` tries one, and gives the reason if it fails.
+    """Return a grammar that compiles. `problem_with` compiles one, and returns the error, if any.
 
-    At the deadline the search ends, and a loose schema keeps the keywords that have been found to compile.
+    At the deadline the search ends, and a non-strict schema keeps the keywords known to compile.
     """
     problem_with = functools.cache(problem_with)
     rules = [_Rule(name, given) for name, given in grammar.schemas.items()]
@@ -95,7 +95,7 @@ def compile_schemas(grammar: SchemaGrammar, problem_with: Callable[[str], str], 
 
 
 def _loosen(rule: _Rule, problem: str, compiles: Callable[[str], bool], deadline: float) -> None:
-    """Leave off what keeps the rule from compiling, or refuse it."""
+    """Drop the keywords that keep the rule from compiling, or reject it."""
     kept = {(rule.tree.root, "type")}
 
     def rejects(batch: list[Keyword], *, is_known_to_fail: bool = False) -> Iterator[Keyword]:
@@ -114,7 +114,7 @@ def _loosen(rule: _Rule, problem: str, compiles: Callable[[str], bool], deadline
     # llguidance also fails on a definition that nothing satisfies, though the schema may not need it.
     is_empty = _UNSATISFIABLE.match(problem) and "while processing" not in problem
     if is_empty and (rule.given.is_strict or rule.given.tool is None):
-        raise rule.refusal(f"allows no value: with {next(culprits, 'all its keywords')}, no text satisfies it")
+        raise rule.rejection(f"allows no value: with {next(culprits, 'all its keywords')}, no text satisfies it")
     for culprit in culprits:
         if rule.given.is_strict and time.monotonic() < deadline:
             raise rule.unenforceable(culprit)

@@ -1,4 +1,4 @@
-"""Rewrites of JSON Schema keywords that llguidance lacks into ones that it has."""
+"""Rewrites the JSON Schema keywords that llguidance lacks into ones that it supports."""
 
 import itertools
 import re
@@ -52,7 +52,7 @@ def rewrite(node: Node) -> Iterator[str]:
 
 
 def rewrite_disjoint_one_of(node: Node) -> None:
-    """llguidance takes options that it can tell apart, but does not look behind references, where pydantic has them."""
+    """Turn a disjoint oneOf into anyOf. llguidance's own check does not follow the $refs that pydantic writes."""
     keywords = node.keywords
     pairs = itertools.combinations(keywords.get("oneOf", ()), 2)
     if "oneOf" in keywords and "anyOf" not in keywords and all(itertools.starmap(_are_disjoint, pairs)):
@@ -63,7 +63,7 @@ def rewrite_disjoint_one_of(node: Node) -> None:
 def merge_closed_parts(node: Node) -> None:
     """Let each closed object in an allOf have the others' properties, as zod's intersections mean it.
 
-    To the letter, such a schema allows only the properties that all of its parts list.
+    Read literally, such a schema allows only the properties that all of its parts list.
     """
     parts = node.keywords.get("allOf", [])
     closed = {n: target for n, each in enumerate(parts) if _is_closed(target := _target(each)) and target is not node}
@@ -80,7 +80,7 @@ def _is_closed(schema: Subschema) -> TypeGuard[Node]:
 
 
 def types_of(schema: Subschema, depth: int = _MAX_DEPTH) -> set[str]:
-    """The types that a value might have. An integer counts as a number."""
+    """Return the types that a value might have. An integer counts as a number."""
     types = set(TYPES) - {"integer"} if schema else set()
     if isinstance(schema, bool) or not depth:
         return types
@@ -143,7 +143,7 @@ def _rewrite_unevaluated_properties(node: Node) -> bool:
 
 
 def _rewrite_property_names(node: Node) -> bool:
-    """A list of names becomes `properties`, and a pattern `patternProperties`."""
+    """Turn a list of names into `properties`, and a pattern into `patternProperties`."""
     keywords, names = node.keywords, _target(node.keywords.pop("propertyNames"))
     rules = {"enum": []} if names is False else {} if names is True else dict(names.keywords)
     if rules.get("type") == "string":
@@ -170,7 +170,7 @@ def _rewrite_property_names(node: Node) -> bool:
 
 
 def _pattern_of_names(rules: dict[str, Any]) -> tuple[str, bool] | None:
-    """A pattern that every name must match, and whether it says all that the rules do."""
+    """Return a pattern that every name must match, and whether it is equivalent to the rules."""
     if "pattern" in rules:
         return rules["pattern"], len(rules) == 1
     if pattern := _FORMAT_PATTERNS.get(rules.get("format", "")):
@@ -181,7 +181,7 @@ def _pattern_of_names(rules: dict[str, Any]) -> tuple[str, bool] | None:
 
 
 def _rewrite_pattern(node: Node) -> bool:
-    """Without its look-arounds and word boundaries, a pattern still matches all that it did."""
+    """Remove look-arounds and word boundaries. The pattern still matches all that it did."""
     pattern, kept, depth = node.keywords["pattern"], [], 0
     for token in _REGEX_TOKEN.findall(pattern):
         if depth or token.startswith("(?"):
@@ -203,7 +203,7 @@ def _rewrite_format(node: Node) -> bool:
 
 
 def _are_disjoint(first: Subschema, second: Subschema, depth: int = 2) -> bool:
-    """Whether it is plain that no value follows both: by type, by constants, or by a required property."""
+    """Return whether types, constants or a required property prove that no value satisfies both."""
     shared = types_of(first) & types_of(second)
     first, second = _target(first), _target(second)
     if not shared or isinstance(first, bool) or isinstance(second, bool):
@@ -218,7 +218,7 @@ def _are_disjoint(first: Subschema, second: Subschema, depth: int = 2) -> bool:
 
 
 def _values_of(node: Node) -> list[Any] | None:
-    """The values that a constant, an enum or a union of those lists."""
+    """Return the values listed by a const, an enum or a union of those."""
     if node.keywords.keys() != {"anyOf"}:
         return _listed_values(node)
     options = [_listed_values(_target(each)) for each in node.keywords["anyOf"]]
@@ -231,7 +231,7 @@ def _listed_values(schema: Subschema) -> list[Any] | None:
 
 
 def _target(schema: Subschema) -> Subschema:
-    """The subschema that a bare reference stands for."""
+    """Resolve a subschema that is only a $ref."""
     for _ in range(_MAX_DEPTH):
         if isinstance(schema, Node) and schema.keywords.keys() == {"$ref"}:
             schema = schema.keywords["$ref"]

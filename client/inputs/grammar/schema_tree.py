@@ -1,4 +1,4 @@
-"""A JSON schema as a graph of the keywords that llguidance implements. It can be written with any of them left off.
+"""Parses a JSON schema into a graph of keywords that llguidance supports, any of which can be dropped.
 
 References are resolved and annotations are removed. A keyword that llguidance lacks is rewritten with others where
 that means the same, and is otherwise listed as a gap.
@@ -45,7 +45,7 @@ _SHAPES: dict[str, tuple[type, ...]] = {
 _HOLD_SUBSCHEMAS = {"allOf", "anyOf", "oneOf", "prefixItems", "items"}.union(
     name for name, shape in _SHAPES.items() if shape == _SUBSCHEMA
 )
-# Each of these covers what the other leaves over, so without the other it would cover too much.
+# Each key applies to what its value does not match, so alone it would apply to too much.
 _DEPENDS_ON = {"additionalProperties": "properties", "items": "prefixItems"}
 _COUNTS = ("minProperties", "maxProperties")
 _MAX_PLACE_CHARS = 100
@@ -86,16 +86,16 @@ class SchemaTree:
             (rewrite_disjoint_one_of if is_strict else merge_closed_parts)(node)
 
     def gap(self, keyword: Keyword) -> Gap:
-        """The keyword as the caller wrote it."""
+        """Describe a dropped keyword as the caller wrote it."""
         node, name = keyword
         name = node.rewritten_from.get(name, name)
         return Gap(node.place, name, node.source.get(name))
 
     def keywords(self) -> list[Keyword]:
-        """All keywords, those that matter most first: the outer before the inner.
+        """Return all keywords, the most important first: outer before inner.
 
-        llguidance cannot merge a recursive reference with keywords beside it, nor count optional properties. Those
-        keywords and those counts come last, so that they are the ones to go.
+        llguidance cannot merge a recursive reference with sibling keywords, nor count optional properties. Those
+        come last, so that they are the ones dropped.
         """
 
         def is_beside_combiner(keyword: Keyword) -> bool:
@@ -111,7 +111,7 @@ class SchemaTree:
         return sorted(found, key=lambda each: (each[1] in _COUNTS, is_beside_combiner(each)))
 
     def write(self, kept: Container[Keyword] | None = None) -> dict[str, Any]:
-        """The schema with only these keywords, or all. Leaving one off never forbids a value that was allowed."""
+        """Return the schema with only these keywords, or all. Dropping one never forbids a value that was allowed."""
         targets: list[Node] = []
         numbers: dict[Node, int] = {}
 
@@ -165,7 +165,7 @@ class SchemaTree:
             node.keywords["$ref"] = self._node(found.contents, reference, found.resolver, is_entered=True)
 
     def _node(self, schema: Any, place: str, resolver: Any, *, is_entered: bool = False) -> Subschema:
-        """The node for a subschema. Its keywords are read later, so that a long chain of references needs no stack."""
+        """Return a subschema's node. Its keywords are read later, so that a long chain of $refs needs no recursion."""
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
@@ -188,7 +188,7 @@ def root_types(schema: dict[str, Any]) -> set[str]:
 
 
 def _kept_keywords(node: Node, kept: Container[Keyword]) -> dict[str, Any]:
-    """A node that a rewrite has made has no source, and stays whole."""
+    """Filter a node's keywords. A node made by a rewrite has no source, and keeps them all."""
     keywords = {name: value for name, value in node.keywords.items() if not node.source or (node, name) in kept}
     for name, needed in _DEPENDS_ON.items():
         if needed in node.keywords and needed not in keywords:

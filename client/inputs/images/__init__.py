@@ -1,4 +1,4 @@
-"""From the images of a prompt to tiles for the encoder, each with its place among the tokens."""
+"""Multimodal input: loads a prompt's images, tiles them for the encoder, and places them among its tokens."""
 
 import contextlib
 import threading
@@ -19,7 +19,7 @@ from .settings import MllamaSettings, read_settings
 from .sources import Source
 from .tilers import Idefics3Tiler, MllamaTiler, Picture
 
-_DECODED_AT_ONCE = 2  # one may take a gigabyte
+_MAX_CONCURRENT_DECODES = 2  # one may take a gigabyte
 
 
 class ImageReader:
@@ -29,11 +29,11 @@ class ImageReader:
         self.placeholder: str = tokenizer.wrapper.convert_ids_to_tokens(self.token_id) or ""
         if tokenizer.encode(self.placeholder, add_special_tokens=False) != [self.token_id]:
             raise StartupError(f"The tokenizer of {config.model} lacks the image token, {self.token_id}.")
-        self.are_attended = bool(spec.cross_layers)
+        self.has_cross_attention = bool(spec.cross_layers)
         self._config = config
         self._tokenizer = tokenizer
         self._fetcher = Fetcher(config.allowed_media_domains or ())
-        self._turns = threading.Semaphore(_DECODED_AT_ONCE)
+        self._decoding = threading.Semaphore(_MAX_CONCURRENT_DECODES)
         self._tiler: Idefics3Tiler | MllamaTiler
         if isinstance(settings := read_settings(files, config, spec.vision), MllamaSettings):
             num_slots = spec.blocks_per_image(config.block_size) * config.block_size
@@ -42,55 +42,55 @@ class ImageReader:
             self._tiler = Idefics3Tiler(settings, spec.vision, self.placeholder)
 
     def load(self, sources: Sequence[Source], field: str) -> list[Picture]:
-        """It blocks. A slow host holds up nobody else, since all is fetched before the wait for a turn."""
+        """Fetch, decode and tile the images. Fetching happens outside the semaphore, so a slow host blocks nobody."""
         if len(sources) > self._config.max_images:
             message = f"{field} has {len(sources)} images, over the limit of {self._config.max_images}"
             raise InvalidRequestError(f"{message} (--limit-mm-per-prompt)", field)
         files, pictures = [], []
         for source in sources:
-            with _blaming(source, field):
+            with _as_request_error(source, field):
                 files.append(source.read(self._fetcher))
-        with self._turns if sources else contextlib.nullcontext():
+        with self._decoding if sources else contextlib.nullcontext():
             for source, file in zip(sources, files, strict=True):
-                with _blaming(source, field):
+                with _as_request_error(source, field):
                     whole = decode(file, self._config.max_image_pixels)
                 pictures.append(self._tiler.cut(whole, is_one_tile=source.is_low_detail))
         return pictures
 
     def expand(self, token_ids: list[int], pictures: Sequence[Picture], field: str) -> list[int]:
-        """Give each picture its tokens. A prompt may also have them already, as that of an earlier result does."""
-        places = self._places(token_ids)
-        if len(places) != len(pictures):
+        """Replace each placeholder with its image's tokens, unless the prompt has them already, as a result's does."""
+        positions = self._positions(token_ids)
+        if len(positions) != len(pictures):
             if self.place(token_ids, pictures) is not None:
                 return token_ids
             raise InvalidRequestError(
-                f"The prompt has {len(places)} of the image placeholder {self.placeholder}, and {len(pictures)} "
+                f"The prompt has {len(positions)} of the image placeholder {self.placeholder}, and {len(pictures)} "
                 f"image{'' if len(pictures) == 1 else 's'}. There must be one for each.",
                 field,
             )
         expanded = list(token_ids)
-        for place, picture in zip(places[::-1], pictures[::-1], strict=True):
-            expanded[place : place + 1] = self._tokenizer.encode(picture.stand_in, add_special_tokens=False)
+        for position, picture in zip(positions[::-1], pictures[::-1], strict=True):
+            expanded[position : position + 1] = self._tokenizer.encode(picture.stand_in, add_special_tokens=False)
         return expanded
 
     def place(self, token_ids: list[int], pictures: Sequence[Picture]) -> tuple[Image, ...] | None:
-        """The images with their positions, or None unless the prompt has exactly one whole run of tokens for each."""
-        images, places = [image for picture in pictures for image in picture.images], self._places(token_ids)
+        """Return the images with their positions, or None unless each has exactly one complete run of tokens."""
+        images, positions = [image for picture in pictures for image in picture.images], self._positions(token_ids)
         length = self._tiler.tokens_per_image
-        if len(places) != length * len(images):
+        if len(positions) != length * len(images):
             return None
-        starts = places[::length]
-        if places != [start + offset for start in starts for offset in range(length)]:
+        starts = positions[::length]
+        if positions != [start + offset for start in starts for offset in range(length)]:
             return None
         return tuple(replace(image, position=start) for image, start in zip(images, starts, strict=True))
 
-    def _places(self, token_ids: list[int]) -> list[int]:
+    def _positions(self, token_ids: list[int]) -> list[int]:
         has_any = self.token_id in token_ids
-        return [place for place, token_id in enumerate(token_ids) if token_id == self.token_id] if has_any else []
+        return [index for index, each in enumerate(token_ids) if each == self.token_id] if has_any else []
 
 
 @contextlib.contextmanager
-def _blaming(source: Source, field: str) -> Iterator[None]:
+def _as_request_error(source: Source, field: str) -> Iterator[None]:
     try:
         yield
     except ImageError as error:

@@ -1,4 +1,4 @@
-"""From a file's bytes to the picture that a viewer would show: upright, in RGB, on white."""
+"""Decodes an image file as a viewer would show it: upright, in RGB, on a white background."""
 
 import io
 
@@ -7,23 +7,7 @@ from PIL import Image as Pillow
 from PIL import ImageOps, UnidentifiedImageError
 
 # Pillow decodes these itself, with no outside program. TGA has no signature, so it is tried last.
-FORMATS = (
-    "PNG",
-    "JPEG",
-    "WEBP",
-    "GIF",
-    "AVIF",
-    "BMP",
-    "DIB",
-    "TIFF",
-    "JPEG2000",
-    "ICO",
-    "PPM",
-    "PSD",
-    "QOI",
-    "PCX",
-    "TGA",
-)
+FORMATS = "PNG JPEG WEBP GIF AVIF BMP DIB TIFF JPEG2000 ICO PPM PSD QOI PCX TGA".split()  # noqa: SIM905
 MAX_EDGE = 2**16 - 1  # scaling keeps weights for every pixel of an edge
 _MAX_SCANNED_PIXELS = 2**34  # each scan of a progressive JPEG may visit every pixel, and takes only a few bytes
 _START_OF_SCAN = b"\xff\xda"
@@ -33,11 +17,11 @@ _SLOW_DECODERS = ("bmp_rle", "ppm", "ppm_plain", "qoi")
 
 
 class ImageError(Exception):
-    """Its text continues a sentence that begins with the image's place in the request."""
+    """A rejected image. The message continues the sentence "The image at PATH …"."""
 
 
 def decode(source: bytes | Pillow.Image, max_pixels: int) -> Pillow.Image:
-    """An animation gives its first frame, and a document its first page. A caller's own image is left as it is."""
+    """Decode an image, or its first frame or page. A caller's PIL image is not modified."""
     try:
         picture = _open(source) if isinstance(source, bytes) else source
         _check_size(picture, max_pixels)
@@ -100,10 +84,10 @@ def _as_rgb(picture: Pillow.Image) -> Pillow.Image:
 
 
 def _as_bytes(picture: Pillow.Image) -> Pillow.Image:
-    """Scale greys of 16 bits, 32 bits or floats, which a conversion would clip.
+    """Scale 16-bit, 32-bit or float greyscale to 8 bits. Pillow's conversion would clip it.
 
-    Only 16 bits have a fixed white. For the others it is the first usual one that no pixel exceeds, and values that
-    fit none are stretched from the least to the greatest.
+    Only 16 bits have a fixed white level. The others use the first common level that no pixel exceeds, or else
+    are stretched from their minimum to their maximum.
     """
     greys = np.array(picture, np.float32)
     is_finite = np.isfinite(greys)

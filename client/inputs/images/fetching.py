@@ -1,4 +1,4 @@
-"""Fetching an image by URL, from the hosts that the operator lists and no others. No proxy is used."""
+"""Fetches image URLs, only from --allowed-media-domains and never through a proxy."""
 
 import contextlib
 import http.client
@@ -13,7 +13,7 @@ from engine_wire.errors import StartupError
 from .decoding import ImageError
 
 MAX_FILE_BYTES = 32 * 2**20
-TIMEOUT_S = 10.0  # for all of one image, redirects included
+TIMEOUT_S = 10.0  # per image, redirects included
 MAX_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
 _SCHEMES = {"http": (http.client.HTTPConnection, 80), "https": (http.client.HTTPSConnection, 443)}
@@ -32,9 +32,9 @@ class Fetcher:
         deadline = time.monotonic() + TIMEOUT_S
         try:
             for _ in range(MAX_REDIRECTS + 1):
-                with self._get(url, deadline) as reply:
-                    if reply.status not in _REDIRECTS or not (location := reply.getheader("location")):
-                        return _read(reply)
+                with self._get(url, deadline) as response:
+                    if response.status not in _REDIRECTS or not (location := response.getheader("location")):
+                        return _read(response)
                 url = urllib.parse.urljoin(url, location)
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = f"it took over {TIMEOUT_S:g} s" if time.monotonic() >= deadline else str(error)[:100]
@@ -43,7 +43,7 @@ class Fetcher:
 
     @contextlib.contextmanager
     def _get(self, url: str, deadline: float) -> Iterator[http.client.HTTPResponse]:
-        """The URL is parsed once, so the host that is checked is the one that is dialled."""
+        """Send one GET. The URL is parsed once, so the host that is checked is the one connected to."""
         parts = urllib.parse.urlsplit(url)
         if parts.scheme not in _SCHEMES or not (host := parts.hostname):
             raise ImageError(f"leads to {url[:100]!a}, which is no http or https URL")
@@ -58,8 +58,8 @@ class Fetcher:
             connection.connect()
             with _cut_off_at(deadline, connection.sock):
                 connection.request("GET", target, headers=_HEADERS)
-                with connection.getresponse() as reply:
-                    yield reply
+                with connection.getresponse() as response:
+                    yield response
 
 
 def _host_and_port(entry: str) -> tuple[str, int | None]:
@@ -74,7 +74,7 @@ def _host_and_port(entry: str) -> tuple[str, int | None]:
 
 @contextlib.contextmanager
 def _cut_off_at(deadline: float, connection: socket.socket) -> Iterator[None]:
-    """A socket's timeout is for each read, so a host that sends a byte at a time would never meet it."""
+    """Shut the socket down at the deadline. Its own timeout is per read, which a trickling host never reaches."""
 
     def cut() -> None:
         with contextlib.suppress(OSError):
@@ -91,9 +91,9 @@ def _cut_off_at(deadline: float, connection: socket.socket) -> Iterator[None]:
         raise TimeoutError
 
 
-def _read(reply: http.client.HTTPResponse) -> bytes:
-    if reply.status != http.HTTPStatus.OK:
-        raise ImageError(f"cannot be fetched: the host answered {reply.status}")
-    if (reply.length or 0) > MAX_FILE_BYTES or len(data := reply.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+def _read(response: http.client.HTTPResponse) -> bytes:
+    if response.status != http.HTTPStatus.OK:
+        raise ImageError(f"cannot be fetched: the host answered {response.status}")
+    if (response.length or 0) > MAX_FILE_BYTES or len(data := response.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
         raise ImageError(f"is larger than the limit of {MAX_FILE_BYTES} bytes")
     return data

@@ -1,4 +1,4 @@
-"""The settings of a model's image processor, under --mm-processor-kwargs."""
+"""The image processor's settings, with the overrides of --mm-processor-kwargs."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,7 +15,7 @@ from ...models.files import ModelFiles
 
 _Edge = Annotated[int, Meta(ge=1, le=2**16)]
 _Resampling = Literal[0, 1, 2, 3, 4, 5]  # Pillow's numbers
-_Spread = Annotated[float, Meta(gt=0)]
+_Std = Annotated[float, Meta(gt=0)]
 _BY_CHANNEL = Meta(min_length=3, max_length=3)
 
 
@@ -33,15 +33,15 @@ class _Settings(Struct, kw_only=True):
     rescale_factor: float = 1 / 255
     do_normalize: bool = True
     image_mean: float | Annotated[tuple[float, ...], _BY_CHANNEL] = 0.5
-    image_std: _Spread | Annotated[tuple[_Spread, ...], _BY_CHANNEL] = 0.5
+    image_std: _Std | Annotated[tuple[_Std, ...], _BY_CHANNEL] = 0.5
 
     def with_pixel_scales(self, vision: VisionSpec) -> VisionSpec:
         given = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
-        means, spreads = (each if isinstance(each, tuple) else (each,) * 3 for each in given)
+        means, stds = (each if isinstance(each, tuple) else (each,) * 3 for each in given)
         return replace(
             vision,
-            pixel_scales=tuple((self.rescale_factor if self.do_rescale else 1) / spread for spread in spreads),
-            pixel_shifts=tuple(-mean / spread for mean, spread in zip(means, spreads, strict=True)),
+            pixel_scales=tuple((self.rescale_factor if self.do_rescale else 1) / std for std in stds),
+            pixel_shifts=tuple(-mean / std for mean, std in zip(means, stds, strict=True)),
         )
 
 
@@ -52,7 +52,7 @@ class Idefics3Settings(_Settings, kw_only=True):
     max_image_size: _LongestEdge = _LongestEdge(364)
     resample: _Resampling = 1
 
-    def objection(self, vision: VisionSpec) -> str | None:
+    def mismatch(self, vision: VisionSpec) -> str | None:
         if (edge := self.max_image_size.longest_edge) != vision.tile_size:
             return f"max_image_size is {edge}, and the encoder takes tiles of {vision.tile_size} pixels"
         return None
@@ -63,7 +63,7 @@ class MllamaSettings(_Settings, kw_only=True):
     max_image_tiles: Annotated[int, Meta(ge=1)] = 4
     resample: _Resampling = 2
 
-    def objection(self, vision: VisionSpec) -> str | None:
+    def mismatch(self, vision: VisionSpec) -> str | None:
         if self.size != _Size(vision.tile_size, vision.tile_size):
             return f"size is {msgspec.to_builtins(self.size)}, and the encoder takes tiles of {vision.tile_size} pixels"
         if self.max_image_tiles > vision.max_tiles:
@@ -72,7 +72,7 @@ class MllamaSettings(_Settings, kw_only=True):
 
 
 def read_settings(files: ModelFiles, config: EngineConfig, vision: VisionSpec) -> Idefics3Settings | MllamaSettings:
-    """transformers 4 wrote a file for them, and 5 puts them in the processor's."""
+    """Read the settings from processor_config.json (transformers 5) or preprocessor_config.json (4)."""
     stored: Any = files.read_settings("processor_config.json").get("image_processor")
     if not isinstance(stored := stored or files.read_settings("preprocessor_config.json"), dict) or not stored:
         raise StartupError(
@@ -89,6 +89,6 @@ def read_settings(files: ModelFiles, config: EngineConfig, vision: VisionSpec) -
     except InvalidRequestError as error:
         raise StartupError(f"{source} is not valid: {error}.") from None
     assert isinstance(settings, Idefics3Settings | MllamaSettings)
-    if objection := settings.objection(vision):
-        raise StartupError(f"{source} does not suit the model: {objection}.")
+    if mismatch := settings.mismatch(vision):
+        raise StartupError(f"{source} does not suit the model: {mismatch}.")
     return settings

@@ -1,4 +1,4 @@
-"""The ways in which a caller may give an image."""
+"""Image sources: a data URL, an http(s) URL, bytes, a PIL image or a file path."""
 
 import binascii
 import os
@@ -16,7 +16,7 @@ from engine_wire.errors import InvalidRequestError
 from .decoding import ImageError
 from .fetching import Fetcher
 
-# OpenAI's types of part, transformers' and vLLM's, each with the keys that may hold the image.
+# The image part types of OpenAI, transformers and vLLM, each with the keys that may hold the image.
 PART_TYPES = {
     "image_url": ("image_url",),
     "input_image": ("image_url",),
@@ -31,7 +31,7 @@ _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 @dataclass(frozen=True)
 class Source:
     value: Any
-    where: str  # in the request
+    where: str  # its path in the request
     may_be_file: bool  # never for a caller over HTTP
     is_low_detail: bool = False
 
@@ -57,19 +57,15 @@ class Source:
         if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value)
         if self.may_be_file and isinstance(value, str | os.PathLike):
-            return _from_file(
-                urllib.parse.unquote(urllib.parse.urlsplit(str(value)).path) if scheme == "file" else value
-            )
-        kinds = (
-            "a PIL image, a path, a file's bytes or a URL"
-            if self.may_be_file
-            else "a data URL (data:image/png;base64,…)"
-        )
+            path = urllib.parse.unquote(urllib.parse.urlsplit(str(value)).path) if scheme == "file" else value
+            return _from_file(path)
+        local_kinds = "a PIL image, a path, a file's bytes or a URL"
+        kinds = local_kinds if self.may_be_file else "a data URL (data:image/png;base64,…)"
         raise ImageError(f"must be {kinds}, not {reprlib.repr(value)}")
 
 
 def _from_data_url(url: str) -> bytes:
-    """Its media type is often wrong, so only the contents count. Lines may be wrapped, and padding left out."""
+    """Decode base64 data, which may be wrapped or unpadded. The media type is often wrong, so it is ignored."""
     header, _, text = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise ImageError("is a data URL that does not have ;base64, before its data")

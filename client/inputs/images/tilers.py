@@ -1,6 +1,6 @@
-"""From a picture to the tiles that an encoder takes, pixel for pixel as transformers' processors cut them.
+"""Resizes and tiles images for the encoder, matching transformers' image processors pixel for pixel.
 
-Their classes import torch, which takes seconds, and widen every pixel to a float in this process.
+Those import torch, which takes seconds, and would convert every pixel to a float in this process.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ class Picture(NamedTuple):
 
 
 class Idefics3Tiler:
-    """A grid of tiles, if the picture is split, and then all of it squeezed into one."""
+    """Produces a grid of tiles, if splitting is on, followed by the whole image resized to one tile."""
 
     def __init__(self, settings: Idefics3Settings, vision: VisionSpec, placeholder: str) -> None:
         self.tokens_per_image = (vision.side // vision.merged_side) ** 2
@@ -42,9 +42,8 @@ class Idefics3Tiler:
             if rows * columns > 1:
                 tiles = _tiles_of(picture, rows, columns, size)
                 for row in range(1, rows + 1):
-                    text += (
-                        "".join(f"{_IDEFICS3_FRAME}<row_{row}_col_{n + 1}>{self._run}" for n in range(columns)) + "\n"
-                    )
+                    text += "".join(f"{_IDEFICS3_FRAME}<row_{row}_col_{n + 1}>{self._run}" for n in range(columns))
+                    text += "\n"
                 text += "\n"
         tiles.append(picture.resize((size, size), settings.resample).tobytes())
         images = [_image(tile, self.tokens_per_image, self._vision) for tile in tiles]
@@ -52,7 +51,7 @@ class Idefics3Tiler:
 
 
 class MllamaTiler:
-    """The picture keeps its proportions, in the corner of a black grid of tiles."""
+    """Fits the image, with its aspect ratio kept, into the corner of a black grid of tiles."""
 
     tokens_per_image = 1
 
@@ -65,7 +64,7 @@ class MllamaTiler:
         vision, size, (width, height) = self._vision, self._vision.tile_size, picture.size
 
         def misfit(grid: tuple[int, int]) -> tuple[float, ...]:
-            """Best is the least enlargement, or else the least reduction, and then the fewest tiles."""
+            """Rank a grid: the least upscaling, or else the least downscaling, and then the fewest tiles."""
             scale = min(grid[0] * size / height, grid[1] * size / width)
             return scale < 1, scale if scale >= 1 else -scale, math.prod(grid)
 
@@ -88,13 +87,13 @@ def _image(pixels: bytes, num_slots: int, vision: VisionSpec, num_tiles: int = 1
 
 
 def _tiles_of(picture: Pillow.Image, rows: int, columns: int, size: int) -> list[bytes]:
-    """What lies outside the picture is black."""
+    """Cut the image into tiles, padded with black."""
     corners = [(column * size, row * size) for row in range(rows) for column in range(columns)]
     return [picture.crop((left, top, left + size, top + size)).tobytes() for left, top in corners]
 
 
 def _with_longest_edge(size: tuple[int, int], edge: int) -> tuple[int, int]:
-    """The shorter edge is made even, unless the result has to shrink again."""
+    """Scale a size to this longest edge. The shorter edge is made even, unless the result must shrink again."""
     size = _in_proportion(size, edge)
     shorter = max(min(size) + min(size) % 2, 1)
     size = (edge, shorter) if size[0] >= size[1] else (shorter, edge)
@@ -104,7 +103,7 @@ def _with_longest_edge(size: tuple[int, int], edge: int) -> tuple[int, int]:
 
 
 def _whole_tiles(size: tuple[int, int], tile_size: int) -> tuple[int, int]:
-    """Columns and rows: the longer edge is rounded up to whole tiles first."""
+    """Return the numbers of columns and rows. The longer edge is rounded up to whole tiles first."""
     width, height = _in_proportion(size, -(-max(size) // tile_size) * tile_size)
     return max(1, -(-width // tile_size)), max(1, -(-height // tile_size))
 

@@ -1,4 +1,4 @@
-"""The model families. Each file says what its config.json means for the one decoder that they share."""
+"""The supported architectures. Each file maps a family's config.json to the one decoder that they share."""
 
 from .decoder import DecoderConfig
 from .idefics3 import Idefics3

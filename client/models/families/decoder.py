@@ -1,4 +1,4 @@
-"""The settings that all families have. A family's defaults are those of its class in transformers."""
+"""The config.json fields that all families share. A family's defaults are those of its class in transformers."""
 
 from typing import Annotated, Literal
 
@@ -33,7 +33,7 @@ class DecoderConfig(RopeConfig, kw_only=True):
         return False
 
     def spec(self) -> ModelSpec:
-        """It raises ValueError for what is not supported."""
+        """Build the ModelSpec. Raise ValueError for a setting that is not supported."""
         rope, context_len = self.rope_and_context_len()
         dtype = self.dtype or self.torch_dtype
         return ModelSpec(

@@ -1,4 +1,4 @@
-"""Llama 3.2 Vision: a Llama with further layers, which attend to images."""
+"""Llama 3.2 Vision: a Llama with extra layers that cross-attend to images."""
 
 from typing import Annotated, Literal
 

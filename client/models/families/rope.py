@@ -1,4 +1,4 @@
-"""The rotary embedding's settings. transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters."""
+"""RoPE settings. transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -59,13 +59,12 @@ class RopeConfig(Struct, kw_only=True):
             case "linear":
                 return Rope("linear", theta, factor), max(length, int(length * factor))
             case "llama3":
-                turns = settings.low_freq_factor, settings.high_freq_factor
-                return Rope("llama3", theta, factor, *turns, original_len), length
+                band = settings.low_freq_factor, settings.high_freq_factor
+                return Rope("llama3", theta, factor, *band, original_len), length
             case "yarn":
-                factor, turns = settings.factor or length / original_len, (settings.beta_slow, settings.beta_fast)
-                rope = Rope(
-                    "yarn", theta, factor, *turns, original_len, settings.truncate, settings.yarn_amplitude(factor)
-                )
+                factor, band = settings.factor or length / original_len, (settings.beta_slow, settings.beta_fast)
+                amplitude = settings.yarn_amplitude(factor)
+                rope = Rope("yarn", theta, factor, *band, original_len, settings.truncate, amplitude)
                 return rope, max(length, int(original_len * factor))
             case other:
                 raise ValueError(f"the rope type {other!r} is not among default, linear, llama3 and yarn")

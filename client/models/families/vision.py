@@ -1,4 +1,4 @@
-"""The settings that both families of vision models have. A family's defaults are those of its class in transformers."""
+"""The config.json fields that vision families share. A family's defaults are those of its class in transformers."""
 
 from abc import abstractmethod
 from typing import Annotated, Literal
@@ -32,7 +32,7 @@ class VisionModelConfig(Struct, kw_only=True):
 
     @abstractmethod
     def spec(self) -> ModelSpec:
-        """It raises ValueError for what is not supported."""
+        """Build the ModelSpec. Raise ValueError for a setting that is not supported."""
 
     def _decoder_spec(self, text: DecoderConfig) -> ModelSpec:
         return replace(text, dtype=self.dtype or self.torch_dtype or text.dtype).spec()

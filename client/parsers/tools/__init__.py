@@ -1,1 +1,1 @@
-"""Tool calls: how models write them, and how they are asked for, constrained and read back."""
+"""Tool calling: the formats, and how calls are prompted, constrained and parsed."""

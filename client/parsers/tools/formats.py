@@ -1,4 +1,4 @@
-"""How each family of models writes its calls."""
+"""The tool call formats of each model family, for --tool-call-parser."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls are `begin`, then for each its `head`, a space if any, its arguments and `tail`, and then `end`."""
+    """A tool call syntax: `begin`, then each call's `head`, `space`, arguments and `tail`, then `end`."""
 
-    marker: str  # it announces calls
+    marker: str  # starts the tool calls
     begin: str
     between: str
     end: str
@@ -18,16 +18,16 @@ class CallFormat:
     space: str = " "
     tail: str = "}"
     closer: str | None = None
-    after_name: tuple[str, ...] = ()  # what may follow a bare name: last the marker of its arguments, else of an id
+    after_name: tuple[str, ...] = ()  # the markers that may follow a bare name: of an id, and of the arguments
 
     @property
     def needs_marker(self) -> bool:
-        """Otherwise an answer that starts like a call is one."""
+        """Whether calls must follow the marker. Otherwise a response that starts like a call is one."""
         return self.marker in self.begin
 
     @property
     def markers(self) -> list[str]:
-        """A tokenizer may have a token for each."""
+        """The format's tags. A tokenizer may have a token for each."""
         return [each for each in (self.marker, self.closer, *self.after_name) if each]
 
     def unfinished_call(self, text: str) -> str:
@@ -36,7 +36,7 @@ class CallFormat:
         return marker + rest if marker and not (self.closer and self.closer in rest) else ""
 
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
-        """From names and arguments."""
+        """Format (name, arguments) pairs as tool calls."""
         texts = (
             f"{self.head % name}{self.space}{json.dumps(each, ensure_ascii=False)}{self.tail}" for name, each in calls
         )
@@ -66,10 +66,10 @@ _CALL_PATTERNS = {
 
 
 def choose_format(parser: str, call: str | None, instructions: str | None) -> CallFormat | None:
-    """The format named by --tool-call-parser, or else the chat template's. None if that one is not known.
+    """Return the format named by --tool-call-parser, or else the chat template's, or None if that is unknown.
 
     `call` is a prompt in which the template wrote a call of SAMPLE_NAME, and `instructions` one in which it listed
-    tools. Each is None if the template does not do that.
+    tools. Each is None if the template cannot do that.
     """
     written = next((form for form, pattern in _CALL_PATTERNS.items() if re.search(pattern, call or "")), None)
     if parser == "mistral" and written and written.marker == MISTRAL.marker:

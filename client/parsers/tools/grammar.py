@@ -1,4 +1,4 @@
-"""Grammars, in llguidance's Lark, that hold a model's calls to the tools' schemas."""
+"""Lark grammars for llguidance that constrain tool calls to the tools' schemas."""
 
 import json
 import re
@@ -24,24 +24,24 @@ class CallGrammar:
     def __init__(
         self, form: CallFormat, schemas: Mapping[str, RuleSchema], control_ids: Mapping[str, int], *, is_parallel: bool
     ) -> None:
-        """`control_ids` has the tokens that a grammar can only name by id, less those that end a sequence."""
+        """`control_ids` has the tokens that a grammar can name only by id, except end-of-sequence tokens."""
         self._form = form
         self._schemas = schemas
         self._control_ids = control_ids
         self._more = f"({self._literal(form.between)} call)*" if is_parallel else ""
 
     def named(self) -> tuple[str, str]:
-        """One call of the only tool. Return the text that the prompt should end with, and the grammar of the rest."""
+        """Force one call of the only tool. Return the text to append to the prompt, and the grammar of the rest."""
         form, [name] = self._form, self._schemas
         rest = f"{self._literal(form.space)} arguments_0 {self._literal(form.tail + form.end)}"
         return form.begin + form.head % name, self._with_calls(f"start: {rest}")
 
     def required(self) -> tuple[str, str]:
-        """At least one call, likewise."""
+        """Force at least one call. Return the same pair as `named`."""
         return self._form.begin, self._with_calls("start: calls")
 
     def optional(self, answer: RuleSchema | None) -> str:
-        """Calls, or else an answer that follows this schema, or any text."""
+        """Allow calls, or else a response: JSON that follows `answer`, or any text if that is None."""
         form = self._form
         marker, after_marker = self._literal(form.marker), self._literal(form.begin.removeprefix(form.marker))
         opening = f"{marker} {after_marker}" if form.needs_marker else f"({marker})?"
@@ -70,7 +70,7 @@ class CallGrammar:
 
 
 def _as_arguments(schema: Schema) -> Schema:
-    """A function cannot take arguments that it does not list, so unless the schema says otherwise there are none."""
+    """Forbid additional properties unless the schema allows them: a function takes only the arguments it lists."""
     listed, required = schema.get("properties"), schema.get("required") or []
     is_complete = isinstance(listed, dict) and isinstance(required, list) and all(str(n) in listed for n in required)
     closed = {"additionalProperties": False} if is_complete and _MAY_ADD_PROPERTIES.isdisjoint(schema) else {}

@@ -1,4 +1,4 @@
-"""Tools and earlier calls, in the shapes that chat templates take. For one that knows none, they become text."""
+"""Converts tools and earlier tool calls to the shapes that chat templates take, or to plain text."""
 
 import collections
 import contextlib
@@ -16,11 +16,11 @@ from .formats import CallFormat
 
 Message = dict[str, Any]
 
-ID_LENGTH = 9  # Mistral's templates refuse any id but nine letters and digits
+ID_LENGTH = 9  # Mistral's templates reject any id but nine letters and digits
 
 
 def plain_calls(calls: Any, where: str) -> list[Message]:
-    """OpenAI's protocol has arguments as JSON text, and most templates expect an object."""
+    """Validate tool calls and parse their arguments: OpenAI sends JSON text, and most templates expect an object."""
     plain = []
     call: Any
     for call in calls if isinstance(calls, list | tuple) else [None]:
@@ -40,7 +40,7 @@ def plain_calls(calls: Any, where: str) -> list[Message]:
 
 
 def is_data(value: Any) -> bool:
-    """Whether a value may hold something for the model to read. Numbers and switches are a client's bookkeeping."""
+    """Return whether a value may be content for the model. Numbers and booleans are a client's bookkeeping."""
     return bool(value) and not isinstance(value, int | float)
 
 
@@ -53,19 +53,19 @@ def _check_no_stray_arguments(call: Message, where: str) -> None:
 
 
 def function_of(tool: Message) -> Mapping[str, Any]:
-    """A tool's name, description and parameters. transformers also takes them without the key `function`."""
+    """Return a tool's name, description and parameters. transformers also takes them without the key `function`."""
     inner = tool.get("function")
     return inner if isinstance(inner, Mapping) else tool
 
 
 def with_fields(tool: Message, **fields: Any) -> Message:
-    """A tool or a call, with these fields of its function replaced."""
+    """Return a tool or a call with these fields of its function replaced."""
     function = function_of(tool)
     return tool | (fields if function is tool else {"function": {**function, **fields}})
 
 
 def with_defaults(tool: Message) -> Message:
-    """A tool with the fields that are optional in OpenAI's protocol, and that some templates need."""
+    """Fill in the tool fields that are optional in OpenAI's API but that some templates need."""
     function = function_of(tool)
     parameters = {"type": "object", "properties": {}} | dict(function.get("parameters") or {})
     return with_fields(tool, description=function.get("description") or "", parameters=parameters)
@@ -142,7 +142,7 @@ def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def with_calls_as_text(messages: list[Message], form: CallFormat) -> list[Message]:
-    """Results that follow each other become one user turn, since a template may insist that roles alternate."""
+    """Write calls and results as text. Consecutive results become one user turn, since roles may have to alternate."""
     plain = []
     for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
         written = [_with_calls_written(each, form) if "tool_calls" in each else each for each in run]

@@ -1,8 +1,8 @@
-"""From a model's text to content and calls, as it arrives. The result does not depend on how the text is cut.
+"""Streaming tool call parser: splits generated text into content and calls, however the text is chunked.
 
-A call is passed on as soon as its name is known and its arguments have begun. Until then it is held, and if it
-turns out to be no call it becomes content, so no text is lost. If the output is cut off while text is held that may
-yet become a call, that text is dropped: it is markup, not content.
+A call is emitted as soon as its name is known and its arguments have begun. Until then it is buffered, and if it
+turns out not to be a call it becomes content, so no text is lost. If the output is truncated while the buffer may
+still become a call, the buffer is dropped: it is markup, not content.
 """
 
 import json
@@ -16,7 +16,7 @@ from .formats import CallFormat
 from .prompting import ID_LENGTH
 
 Result = TypeVar("Result")
-Reading = Generator[None, str, Result]  # it is sent one marker or one character at a time
+Reading = Generator[None, str, Result]  # is sent one unit at a time: a marker or a character
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _NAME_CHARACTER = re.compile(r"[\w.:/\ufffd-]")  # U+FFFD is a character that a cut has split
@@ -26,7 +26,7 @@ _THINK, _END_THINK = "<think>", "</think>"
 
 @dataclass
 class CallPart:
-    """More of one call. Only its first part has an id and a name."""
+    """A streamed piece of one tool call. Only the first piece has an id and a name."""
 
     index: int
     id: str | None = None
@@ -41,7 +41,7 @@ class Parts:
 
 
 class _Nesting:
-    """How deep in braces a JSON text is, after its first."""
+    """Tracks the brace depth of a JSON text, starting after its first brace."""
 
     def __init__(self) -> None:
         self.depth = 1
@@ -56,8 +56,8 @@ class _Nesting:
             self.depth += (unit == "{") - (unit == "}")
 
 
-def _agree(first: str, second: str) -> bool:
-    """Whether one text is the start of the other."""
+def _is_either_prefix(first: str, second: str) -> bool:
+    """Return whether one text is a prefix of the other."""
     return first.startswith(second) or second.startswith(first)
 
 
@@ -70,16 +70,16 @@ class CallReader:
         self._is_parallel = is_parallel
         self._markers = [*form.markers, _THINK, _END_THINK]
         self._units = re.compile("|".join([*map(re.escape, self._markers), "."]), re.DOTALL)
-        self._again = ""  # a unit that was read and put back
-        self._unread = ""  # it may be the start of a marker
-        self._held = ""  # it is content, unless a call comes of it
-        self._follows_call = self._is_in_thought = False
+        self._put_back = ""
+        self._unread = ""  # may be the start of a marker
+        self._held = ""  # content, unless it turns out to be a call
+        self._follows_call = self._is_in_reasoning = False
         self._parts = Parts()
         self._reading = self._read()
         next(self._reading)
 
     def push(self, text: str, *, is_last: bool = False, cut_before: str | None = None) -> Parts:
-        """Read more text. If the model did not end it, `cut_before` is as much as is known of what would come next."""
+        """Parse more text. If the output was truncated, `cut_before` is what is known of the text that would follow."""
         text = self._unread + text
         end = self._start_of_possible_marker(text)
         self._unread = text[end:]
@@ -97,19 +97,20 @@ class CallReader:
             self._reading.send(unit)
 
     def _is_in_markup(self, following: str) -> bool:
-        """Whether the text that has not been passed on is part of a call, or may be."""
-        if self.is_in_arguments or self._is_in_thought:
+        """Return whether the buffered text is, or may be, part of a call."""
+        if self.is_in_arguments or self._is_in_reasoning:
             return False
         markers = self._form.markers if self._follows_call else [self._form.marker]
-        if self._unread and any(_agree(self._unread + following, marker) for marker in markers):
+        if self._unread and any(_is_either_prefix(self._unread + following, marker) for marker in markers):
             return True
         if not self._held.strip():
             return False
         if self._follows_call or self._form.marker in self._held:
             return True
-        # A call with no marker, or an answer in JSON. The cut may have split a character.
+        # A call with no marker, or a JSON response. The cut may have split a character.
         start = "".join((self._held + following).split()).lstrip("[").rstrip("\ufffd")
-        return any(_agree(start, head) for head in (*_OTHER_HEADS, *(f'{{"name":"{name}"' for name in self._names)))
+        heads = (*_OTHER_HEADS, *(f'{{"name":"{name}"' for name in self._names))
+        return any(_is_either_prefix(start, head) for head in heads)
 
     def _start_of_possible_marker(self, text: str) -> int:
         starts = (len(text) - n for each in self._markers for n in range(1, len(each)) if text.endswith(each[:n]))
@@ -126,29 +127,29 @@ class CallReader:
             if unit == form.marker:
                 may_call = True
             elif unit == _THINK:
-                yield from self._pass_thoughts()
+                yield from self._pass_reasoning()
             elif not (unit.isspace() or (may_call and unit == "[" and not self._follows_call)):
                 may_call = self._follows_call = may_call and (yield from self._read_call(unit))
                 self._release()
 
-    def _pass_thoughts(self) -> Reading[None]:
-        """A call that the model only thinks about is none."""
-        self._follows_call, self._is_in_thought, unit = False, True, _THINK
+    def _pass_reasoning(self) -> Reading[None]:
+        """Emit reasoning as content. A call inside <think> does not count."""
+        self._follows_call, self._is_in_reasoning, unit = False, True, _THINK
         while unit != _END_THINK:
             self._release()
             unit = yield from self._hold_next()
-        self._is_in_thought = False
+        self._is_in_reasoning = False
         self._release()
 
     def _read_call(self, first: str) -> Reading[bool]:
-        """Return whether it was one."""
+        """Parse a call, and return whether it was one."""
         if first == "{":
             return (yield from self._read_object())
         if not self._form.after_name:
             return False
         id_marker, arguments_marker = self._form.after_name
         name, unit = yield from self._read_word(first)
-        if unit == id_marker:  # the call gets one of ours
+        if unit == id_marker:  # skip the model's id; we generate our own
             _, unit = yield from self._read_word((yield from self._hold_next()))
         if not name or unit != arguments_marker:
             return False
@@ -159,7 +160,7 @@ class CallReader:
         return unit == "{"
 
     def _read_word(self, unit: str) -> Reading[tuple[str, str]]:
-        """Return it, and what follows it."""
+        """Return a name or an id, and the unit after it."""
         word = ""
         while _NAME_CHARACTER.fullmatch(unit):
             word, unit = word + unit, (yield from self._hold_next())
@@ -180,7 +181,7 @@ class CallReader:
         return self._take_whole(self._held[start:])
 
     def _take_whole(self, text: str) -> bool:
-        """For a call whose name is not first, or whose arguments are text or missing."""
+        """Parse a complete call whose name is not first, or whose arguments are a string or missing."""
         try:
             call = json.loads(text)
         except (ValueError, RecursionError):
@@ -194,7 +195,7 @@ class CallReader:
         return True
 
     def _pass_arguments(self, name: str) -> Reading[None]:
-        """After their first brace."""
+        """Stream the arguments, whose first brace has been read."""
         self._open(name, "{")
         nesting, self.is_in_arguments = _Nesting(), True
         while nesting.depth and (unit := (yield from self._next_within(nesting))):
@@ -204,22 +205,22 @@ class CallReader:
         self.is_in_arguments = False
 
     def _skip_object(self) -> Reading[None]:
-        """What is left of a call after its arguments. Models often forget the last brace."""
+        """Skip the rest of a call after its arguments. Models often forget the last brace."""
         while (unit := (yield from self._next())).isspace():
             pass
-        self._again, nesting = unit, _Nesting()
+        self._put_back, nesting = unit, _Nesting()
         while unit in (",", "}") and nesting.depth and (yield from self._next_within(nesting)):
             pass
 
     def _next(self) -> Reading[str]:
-        unit, self._again = self._again, ""
+        unit, self._put_back = self._put_back, ""
         return unit or (yield)
 
     def _next_within(self, nesting: _Nesting) -> Reading[str | None]:
-        """None at a marker outside a string, which ends JSON that the model has left open."""
+        """Return the next unit, or None at a marker outside a string, which ends JSON that the model left open."""
         unit = yield from self._next()
         if unit in self._markers and not nesting.in_string:
-            self._again = unit
+            self._put_back = unit
             return None
         nesting.read(unit)
         return unit
@@ -230,7 +231,7 @@ class CallReader:
         return unit
 
     def _is_tool(self, name: str) -> bool:
-        """Without a marker, only the name tells a call from an answer in JSON."""
+        """Return whether to accept this name. Without a marker, only the name tells a call from a JSON response."""
         return self._form.needs_marker or name in self._names
 
     def _open(self, name: str, arguments: str) -> None:
