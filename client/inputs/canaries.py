@@ -24,7 +24,7 @@ _TENANT = b"control"
 
 
 def build_canaries(builder: RequestBuilder, defaults: GenerationDefaults, block_size: int) -> tuple[Request, ...]:
-    """Build one request for each text, with the model's default sampling parameters, as most requests use."""
+    """Build them with the model's default sampling parameters, as most requests use."""
     length = min(max_canary_len(block_size), builder.max_model_len)
     num_decodes = min(NUM_DECODE_STEPS, length // 2)
     params = defaults.fill(SamplingParams(max_tokens=num_decodes, min_tokens=0, ignore_eos=True, seed=0, logprobs=1))

@@ -67,7 +67,7 @@ class Capacity:
         return most if params.max_tokens is None else params.max_tokens
 
     def _blocks(self, prompt_len: int, max_tokens: int, params: SamplingParams) -> int:
-        """Count the KV blocks needed. Choices share only the prompt; for beams, which share more, it is a minimum."""
+        """Count KV blocks. Choices share only the prompt; for beams, which may share more, this is a minimum."""
         length = prompt_len + max_tokens - 1  # the last token is never computed
         shared = ((length if params.use_beam_search else prompt_len) - 1) // self.block_size
         return shared + params.width * (-(-length // self.block_size) - shared)

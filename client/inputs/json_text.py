@@ -29,7 +29,7 @@ def decode_json(text: bytes | bytearray | str, kind: Any = Any, *, field: str | 
 
 
 def _path_of_infinity(value: Any) -> list[str | int] | None:
-    """Return the keys and indexes that lead to the first infinite number, if there is one."""
+    """Return the keys and indexes that lead to the first infinity, if any."""
     if not isinstance(value, dict | list):
         return [] if isinstance(value, float) and math.isinf(value) else None
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -1,4 +1,4 @@
-"""The prompt types that callers may pass: text, token ids, chats, and prompts with images."""
+"""Prompt types: text, token ids, chats, and prompts with images."""
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +31,7 @@ Input = Prompt | Chat | MultimodalPrompt
 
 
 def as_prompts(prompts: Any) -> list[Input]:
-    """Return a list of prompts, given one (text or token ids) or several."""
+    """Accept one prompt, as text or token ids, or several."""
     is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
     items: list[Any] = [prompts] if is_one else list(prompts)
     return [items] if not is_one and items and not isinstance(items[0], Iterable) else items
@@ -45,7 +45,7 @@ def as_inputs(prompts: Prompts) -> list[Input]:
 
 
 def as_chats(messages: Conversation | Sequence[Conversation], **options: Any) -> list[Input]:
-    """Return a list of chats, given one conversation or several."""
+    """Accept one conversation or several."""
     given: Any = messages
     is_batch = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)
     return [_chat(each, options) for each in (given if is_batch else [given])]

@@ -76,11 +76,11 @@ class RequestBuilder:
         return requests
 
     def tokenize(self, prompt: Input, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:
-        """Run only the stages that produce token ids. With `must_fit`, reject an overlong text before tokenizing."""
+        """Return only the token ids. With `must_fit`, reject an overlong text before tokenizing."""
         return self._tokenize(self.load_images(prompt), add_special_tokens, must_fit)
 
     def load_images(self, prompt: Input) -> MultimodalPrompt:
-        """Fetch and decode the prompt's images, which may block. A prompt that is already loaded is returned as is."""
+        """Fetch and decode the images, which may block. A loaded prompt is returned as is."""
         if not isinstance(given := prompt, MultimodalPrompt):
             given = MultimodalPrompt(given, self.template.images_in(given) if isinstance(given, Chat) else ())
         if not given.sources:
@@ -123,7 +123,7 @@ class RequestBuilder:
     def _truncate(
         self, token_ids: list[int], given: MultimodalPrompt, params: SamplingParams
     ) -> tuple[list[int], tuple[Image, ...]]:
-        """Apply truncate_prompt_tokens. Return the remaining tokens, and the images with their positions."""
+        """Return the tokens that are kept, and the images with their positions."""
         kept, num_kept = token_ids, params.truncate_prompt_tokens
         num_wanted = 1 if params.max_tokens is None else params.max_tokens
         if num_kept == -1:

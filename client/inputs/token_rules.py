@@ -1,4 +1,4 @@
-"""Validates the token ids in sampling parameters, and turns bad words, DRY breakers and grammars into TokenRules."""
+"""Validates token ids in sampling parameters, and builds TokenRules from bad words and grammars."""
 
 import bisect
 import functools
@@ -42,7 +42,7 @@ class TokenRulesBuilder:
         return TokenRules(self.grammar_for(params), self._breaker_ids(params), self._banned_sequences(params))
 
     def grammar_for(self, params: SamplingParams) -> str | None:
-        """Compile the structured output constraint, if any. Blocks on the checker process unless it is cached."""
+        """Compile the constraint, if any. Blocks on the checker process unless it is cached."""
         if (field := params.guide_field) is None:
             return None
         if not self._tokenizer.vocabulary.eos_token_ids:

@@ -89,7 +89,7 @@ def _steps(normalizer: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
-    """Map byte-level BPE characters to bytes: printable Latin-1 is itself, and the rest start at U+0100."""
+    """Map characters to bytes: printable Latin-1 is itself, and the rest start at U+0100."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = sorted(set(range(256)) - set(printable))
     return {chr(byte): bytes([byte]) for byte in printable} | {

@@ -24,7 +24,7 @@ _TEXT_FILES = (
 
 
 def load_pretrained(folder: Path) -> Any:
-    """Load the tokenizer. transformers reads a byte-order mark as text, so such files are loaded from a clean copy."""
+    """Load from a clean copy if a file has a byte-order mark, which transformers would read as text."""
     from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, it does not import torch
 
     paths = [path for pattern in _TEXT_FILES for path in folder.glob(pattern)]
@@ -55,7 +55,7 @@ def _copy_without_bom(folder: Path, paths: list[Path], target: Path) -> None:
 
 
 def _check_readable(path: Path) -> None:
-    """Raise an error that names the file if it is unreadable. transformers' errors do not name it."""
+    """Name the unreadable file, which transformers' errors do not."""
     try:
         text = path.read_text("utf-8-sig")
         if path.suffix == ".json":

@@ -47,7 +47,7 @@ class PeftConfig(Struct, kw_only=True):
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "PeftConfig":
-        """Parse the settings. Raise ValueError for any that is not supported."""
+        """Raise ValueError for an unsupported setting."""
         given = {name: value for name, value in settings.items() if value is not None}
         for name in sorted(given.keys() - _HARMLESS - set(cls.__struct_fields__)):
             is_neutral = given[name] in _FIXED[name] if name in _FIXED else not given[name]
@@ -91,7 +91,7 @@ def _by_pattern(values: Mapping[str, float], default: float, deadline: float) ->
 
 
 def _matcher(pattern: str, deadline: float) -> Callable[[str], bool]:
-    """Compile a pattern with a timeout. With `re`, endless backtracking would hold the GIL and stall every request."""
+    """Match with a timeout. With `re`, endless backtracking would hold the GIL and stall every request."""
     problem = f"the pattern {reprlib.repr(pattern)}"
     if math.prod(int(count) + 1 for count in re.findall(r"\{\s*(\d+)", pattern)) > _MAX_REPEATS:
         raise ValueError(f"{problem} repeats too often")

@@ -24,7 +24,7 @@ _TOKEN_TABLES = (EMBEDDING, HEAD)
 
 
 class PeftAdapter:
-    """A validated adapter file. Raises ValueError if it cannot be served."""
+    """Raises ValueError for an adapter that cannot be served."""
 
     def __init__(self, config: PeftConfig, file: BinaryIO, spec: ModelSpec, max_lora_rank: int) -> None:
         self.index: AdapterIndex = {}

@@ -1,4 +1,4 @@
-"""The registry of loaded LoRA adapters, by name."""
+"""The registry of LoRA adapters: load, unload and look up by name."""
 
 import reprlib
 import threading
@@ -53,7 +53,7 @@ def named_paths(config: EngineConfig) -> dict[str, str]:
 
 
 class Adapters:
-    """Loads, unloads and looks up adapters. Thread-safe."""
+    """Thread-safe."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.by_name: dict[str, Adapter] = {}  # replaced, never changed, so that readers need no lock

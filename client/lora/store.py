@@ -87,7 +87,7 @@ class AdapterStore:
             os.ftruncate(self.fd, 0)
 
     def _discard(self, offset: int) -> None:
-        """Free an adapter's disk space, if the file system can punch holes."""
+        """Free its disk space, if the file system can."""
         with self._lock:
             self._cached.pop(offset, None)
             if not (size := self._sizes.pop(offset, None)):
@@ -97,7 +97,7 @@ class AdapterStore:
 
 
 def _nameless_file() -> int:
-    """Create an unlinked file in the cache folder. The temporary folder, often in memory, is the fallback."""
+    """Prefer the cache folder, since the temporary folder is often in memory."""
     folder = cache_folder()
     with contextlib.suppress(OSError):
         os.makedirs(folder, exist_ok=True)

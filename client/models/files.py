@@ -74,7 +74,7 @@ class ModelFiles:
             fetch_file(self._model, name, self.folder)
 
     def _find_on_hub(self) -> Path:
-        """Return the snapshot folder: the cached revision, completed, if it has weights, or else the latest."""
+        """Complete the cached revision if it has weights, or else fetch the latest."""
         cached = cached_snapshot(self._model)
         has_weights = cached and any(cached.glob("*.safetensors"))
         folder = fetch_files(self._model, _SMALL_FILES, cached if has_weights else None)
@@ -101,5 +101,4 @@ def _folder_at(name: str) -> Path | None:
 
 
 def _is_path(name: str) -> bool:
-    """Return whether the name is a path, and so not a Hub id."""
     return Path(os.path.expanduser(name)).exists() or name.startswith(("/", ".", "~"))

@@ -91,7 +91,7 @@ def _missing(model: str, patterns: Sequence[str], snapshot: Path) -> list[str] |
 
 
 def _why_unreachable(model: str, revision: str) -> str | None:
-    """Probe the Hub with a timeout. snapshot_download has none, so dropped packets would stall a cached model."""
+    """Probe with a timeout. snapshot_download has none, so dropped packets would stall a cached model."""
     from huggingface_hub import model_info
 
     try:

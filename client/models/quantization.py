@@ -29,7 +29,7 @@ class _Arguments(Struct):
         return self.strategy or {None: "tensor", -1: "channel"}.get(self.group_size, "group")
 
     def __str__(self) -> str:
-        """Name the scheme. Schemes are compared by this name, so an error shows exactly what was compared."""
+        """Schemes are compared by this name, so an error shows exactly what was compared."""
         words = "dynamic" if self.dynamic else "static", "symmetric" if self.symmetric else "asymmetric"
         return f"{' '.join(words)} {self.type}{self.num_bits} per {self.granularity}"
 
@@ -63,7 +63,7 @@ _CACHE_SCALES: dict[str, Literal["tensor", "head"]] = {
 
 
 def with_quantization(spec: ModelSpec, settings: Mapping[str, Any], config: EngineConfig) -> ModelSpec:
-    """Return the spec with its quantization. Raise ValueError for a scheme that is not supported."""
+    """Raise ValueError for an unsupported scheme."""
     declared = settings.get("quantization_config") or settings.get("compression_config")
     if declared and spec.vision:
         raise ValueError("quantized vision models are not supported; --quantization int8 works on a float one")

@@ -1,4 +1,4 @@
-"""The result types of the Python API: RequestOutput, CompletionOutput, Delta and TokenLogprob."""
+"""The result types of the Python API."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

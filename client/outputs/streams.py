@@ -1,4 +1,4 @@
-"""Sync and async iterators over the deltas of one API call. Dropping one aborts its unfinished requests."""
+"""Sync and async streams of one call's deltas. Dropping one aborts its requests."""
 
 import asyncio
 import functools
@@ -17,7 +17,7 @@ _DELTAS_PER_YIELD = 32
 
 
 class _Call:
-    """The requests of one call. Reads need no timeout, since the connection ends every request, even after a fault."""
+    """Reads need no timeout, since the connection ends every request, even after a fault."""
 
     def __init__(self, session: Session, requests: Sequence[Request], sink: Sink) -> None:
         self.requests = requests

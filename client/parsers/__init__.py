@@ -1,1 +1,1 @@
-"""Parsers that extract structure, such as tool calls, from generated text."""
+"""Parsers of generated text, such as tool calls."""

@@ -14,7 +14,7 @@ from engine_wire.errors import InvalidRequestError
 
 from ...parsers.tools.formats import HERMES, LLAMA3, MISTRAL
 from ...parsers.tools.prompting import Message
-from .messages import SYSTEM_ROLES, REASONING_KEYS, TemplateInput
+from .messages import REASONING_KEYS, SYSTEM_ROLES, TemplateInput
 
 # Digits pass through tojson and every other filter. Only the first is a 9, so the mark cannot overlap itself.
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))
@@ -55,7 +55,7 @@ class Escaper:
     """Marks a conversation. System and assistant messages keep the markup that a model may output, such as <think>."""
 
     def __init__(self, tokens: ControlTokens, plain_prompt: str) -> None:
-        """`plain_prompt` is a rendered chat with only plain turns, which shows the tokens that delimit turns."""
+        """`plain_prompt` has only plain turns, so it shows the tokens that delimit them."""
         delimiters = tokens.special.union(tokens.pattern.findall(plain_prompt))
         self._turn_tokens = {each for each in delimiters - _OUTPUT_MARKUP if not _REASONING_TAG.search(each)}
         self._tokens = tokens
@@ -124,7 +124,7 @@ def _is_markup(text: str) -> bool:
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """Return a regex for the longest of the texts, as a trie, since thousands of tokens may share a prefix."""
+    """Return a regex for the longest text: a trie, since thousands of tokens may share a prefix."""
     branches = []
     for first, group in itertools.groupby(sorted(texts, reverse=True), lambda each: each[:1]):
         branches.append(first and re.escape(first) + _any_of(each[1:] for each in group))

@@ -48,7 +48,7 @@ class PromptEncoder:
         return token_ids
 
     def _by_character(self, token_id: int) -> list[int]:
-        """Split a control token into characters. The base vocabulary may produce one from plain text."""
+        """Split a control token, which the base vocabulary may produce from plain text."""
         model = self._backend.model
         return [piece.id for character in model.id_to_token(token_id) for piece in model.tokenize(character)]
 

@@ -1,4 +1,4 @@
-"""Validates the messages, tools and documents of a chat request, and normalizes them into a TemplateInput."""
+"""Validates and normalizes the messages, tools and documents of a chat request."""
 
 import difflib
 import inspect
@@ -13,7 +13,7 @@ from engine_wire.errors import InvalidRequestError
 
 from ...parsers.tools import prompting
 from ...parsers.tools.prompting import Message
-from .contents import OnImage, text_of, reasoning_of
+from .contents import OnImage, reasoning_of, text_of
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -89,7 +89,7 @@ def check_repeats(given: TemplateInput, values: Mapping[str, Any]) -> None:
 
 
 def _check_size(value: Any, name: str) -> None:
-    """Limit a value's size, since templates amplify their input: Llama's indents every value."""
+    """Limit the size, since templates amplify it: Llama's indents every value."""
     text = _as_json(value, name)
     _check_count(len(text), "bytes", MAX_EXTRA_BYTES, name)
     _check_count(sum(map(text.count, b",[{")), "commas and opening brackets", MAX_EXTRA_VALUES, name)
@@ -148,7 +148,7 @@ def _check_keys(message: Message, where: str) -> None:
 
 
 def _objects(given: Any, name: str) -> list[Message]:
-    """Validate the tools or the documents. As in transformers, a Python function becomes its schema."""
+    """Validate tools or documents. As in transformers, a function becomes its schema."""
     objects = []
     for each in given if isinstance(given, list | tuple) else [None] if given else []:
         if inspect.isroutine(each):

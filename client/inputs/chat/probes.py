@@ -58,7 +58,7 @@ def probe(renderer: Renderer, tool_call_parser: str) -> Traits:
 
 
 def _knows_developer(renderer: Renderer) -> bool:
-    """Return whether the template has a developer role, rather than printing any role that it is given."""
+    """Tell a real developer role from a template that prints any role."""
     real, made_up = (_as_given(renderer, [_SYSTEM | {"role": role}, _USER]).lower() for role in ("developer", "xyzzy"))
     return _SYSTEM["content"] in real and real != made_up.replace("xyzzy", "developer")
 

@@ -1,4 +1,4 @@
-"""Applies the chat template: validates a chat, escapes its control tokens, and renders it with nothing dropped."""
+"""Applies the chat template, with control tokens escaped and no message dropped."""
 
 import contextlib
 import inspect
@@ -25,7 +25,7 @@ _IMAGE = secrets.token_hex()  # stands for an image until the text around it has
 
 
 class ChatTemplate:
-    """A model's chat template. It is immutable, so threads may share it."""
+    """Immutable, so threads may share it."""
 
     def __init__(self, wrapper: Any, template: str | None, tool_call_parser: str, placeholder: str = "") -> None:
         """`wrapper` is the transformers tokenizer, `template` overrides its own, and `placeholder` marks an image."""

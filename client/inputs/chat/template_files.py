@@ -9,7 +9,7 @@ from ...models.files import ModelFiles
 
 
 def read_template(option: str | None) -> str | None:
-    """Return the template from --chat-template, which is a file name or the template itself."""
+    """Read --chat-template: a file name, or the template itself."""
     if option is None:
         return None
     if "{" in option and not os.path.exists(option):
@@ -26,7 +26,7 @@ def read_template(option: str | None) -> str | None:
 
 
 def processors_template(files: ModelFiles) -> str | None:
-    """Return the template in chat_template.json, where transformers 4 saved a vision model's."""
+    """Read chat_template.json, where transformers 4 saved a vision model's."""
     if (files.folder / "chat_template.jinja").exists():
         return None
     template = files.read_settings("chat_template.json").get("chat_template")

@@ -170,7 +170,7 @@ def _rewrite_property_names(node: Node) -> bool:
 
 
 def _pattern_of_names(rules: dict[str, Any]) -> tuple[str, bool] | None:
-    """Return a pattern that every name must match, and whether it is equivalent to the rules."""
+    """Return a pattern that every name must match, and whether it is exact."""
     if "pattern" in rules:
         return rules["pattern"], len(rules) == 1
     if pattern := _FORMAT_PATTERNS.get(rules.get("format", "")):
@@ -231,7 +231,7 @@ def _listed_values(schema: Subschema) -> list[Any] | None:
 
 
 def _target(schema: Subschema) -> Subschema:
-    """Resolve a subschema that is only a $ref."""
+    """Resolve a bare $ref."""
     for _ in range(_MAX_DEPTH):
         if isinstance(schema, Node) and schema.keywords.keys() == {"$ref"}:
             schema = schema.keywords["$ref"]

@@ -188,7 +188,7 @@ def root_types(schema: dict[str, Any]) -> set[str]:
 
 
 def _kept_keywords(node: Node, kept: Container[Keyword]) -> dict[str, Any]:
-    """Filter a node's keywords. A node made by a rewrite has no source, and keeps them all."""
+    """Keep all keywords of a node that a rewrite made, which has no source."""
     keywords = {name: value for name, value in node.keywords.items() if not node.source or (node, name) in kept}
     for name, needed in _DEPENDS_ON.items():
         if needed in node.keywords and needed not in keywords:

@@ -1,4 +1,4 @@
-"""Multimodal input: loads a prompt's images, tiles them for the encoder, and places them among its tokens."""
+"""Multimodal input: loads and tiles a prompt's images, and places them among its tokens."""
 
 import contextlib
 import threading
@@ -50,7 +50,7 @@ class ImageReader:
         for source in sources:
             with _as_request_error(source, field):
                 files.append(source.read(self._fetcher))
-        with self._decoding if sources else contextlib.nullcontext():
+        with self._decoding:
             for source, file in zip(sources, files, strict=True):
                 with _as_request_error(source, field):
                     whole = decode(file, self._config.max_image_pixels)

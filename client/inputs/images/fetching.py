@@ -74,7 +74,7 @@ def _host_and_port(entry: str) -> tuple[str, int | None]:
 
 @contextlib.contextmanager
 def _cut_off_at(deadline: float, connection: socket.socket) -> Iterator[None]:
-    """Shut the socket down at the deadline. Its own timeout is per read, which a trickling host never reaches."""
+    """Enforce the deadline. A socket's timeout is per read, so a trickling host never reaches it."""
 
     def cut() -> None:
         with contextlib.suppress(OSError):

@@ -93,7 +93,7 @@ def _tiles_of(picture: Pillow.Image, rows: int, columns: int, size: int) -> list
 
 
 def _with_longest_edge(size: tuple[int, int], edge: int) -> tuple[int, int]:
-    """Scale a size to this longest edge. The shorter edge is made even, unless the result must shrink again."""
+    """Scale a size. The shorter edge is made even, unless it must shrink again."""
     size = _in_proportion(size, edge)
     shorter = max(min(size) + min(size) % 2, 1)
     size = (edge, shorter) if size[0] >= size[1] else (shorter, edge)
@@ -103,7 +103,7 @@ def _with_longest_edge(size: tuple[int, int], edge: int) -> tuple[int, int]:
 
 
 def _whole_tiles(size: tuple[int, int], tile_size: int) -> tuple[int, int]:
-    """Return the numbers of columns and rows. The longer edge is rounded up to whole tiles first."""
+    """Return columns and rows. The longer edge is rounded up to whole tiles first."""
     width, height = _in_proportion(size, -(-max(size) // tile_size) * tile_size)
     return max(1, -(-width // tile_size)), max(1, -(-height // tile_size))
 

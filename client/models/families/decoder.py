@@ -33,7 +33,7 @@ class DecoderConfig(RopeConfig, kw_only=True):
         return False
 
     def spec(self) -> ModelSpec:
-        """Build the ModelSpec. Raise ValueError for a setting that is not supported."""
+        """Raise ValueError for an unsupported setting."""
         rope, context_len = self.rope_and_context_len()
         dtype = self.dtype or self.torch_dtype
         return ModelSpec(

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import field
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from engine_wire.model.images import VisionSpec
@@ -10,7 +10,7 @@ from engine_wire.model.spec import ModelSpec
 
 from .llama import Llama
 from .rope import Positive, Size
-from .vision import EncoderConfig, Gelu, Layers, TokenId, VisionModelConfig
+from .vision import Gelu, Layers, TokenId, VisionModelConfig
 
 _PREFIX = "model.text_model"
 
@@ -24,7 +24,8 @@ class _Text(Llama, kw_only=True):
     num_attention_heads: Size = 32
 
 
-class _Encoder(EncoderConfig, kw_only=True):
+class _Encoder(Struct, kw_only=True):
+    num_channels: Literal[3] = 3
     hidden_size: Size = 1152
     intermediate_size: Size = 3072
     num_hidden_layers: Layers = 12

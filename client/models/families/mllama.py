@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, field
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from engine_wire.model.images import VisionSpec
@@ -10,7 +10,7 @@ from engine_wire.model.spec import ModelSpec
 
 from .decoder import DecoderConfig
 from .rope import Positive, Size
-from .vision import EncoderConfig, Gelu, Layers, TokenId, VisionModelConfig
+from .vision import Gelu, Layers, TokenId, VisionModelConfig
 
 _PREFIX = "language_model.model"
 _EXTRA_EMBEDDINGS = 8
@@ -30,7 +30,8 @@ class _Text(DecoderConfig, kw_only=True):
     cross_attention_layers: Annotated[frozenset[int], Meta(min_length=1)] = frozenset(range(3, 40, 5))
 
 
-class _Encoder(EncoderConfig, kw_only=True):
+class _Encoder(Struct, kw_only=True):
+    num_channels: Literal[3] = 3
     hidden_size: Size = 1280
     intermediate_size: Size = 5120
     num_hidden_layers: Layers = 32

@@ -1,4 +1,4 @@
-"""The config.json fields that vision families share. A family's defaults are those of its class in transformers."""
+"""The config.json fields that vision families share, with the defaults of transformers."""
 
 from abc import abstractmethod
 from typing import Annotated, Literal
@@ -9,21 +9,10 @@ from msgspec.structs import replace
 from engine_wire.model.spec import ModelSpec
 
 from .decoder import DecoderConfig
-from .rope import Size
 
 Layers = Annotated[int, Meta(ge=1, le=1024)]
 TokenId = Annotated[int, Meta(ge=0)]
 Gelu = Literal["gelu", "gelu_new", "gelu_pytorch_tanh"]
-
-
-class EncoderConfig(Struct, kw_only=True):
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Layers
-    image_size: Size
-    patch_size: Size
-    hidden_act: Gelu
-    num_channels: Literal[3] = 3
 
 
 class VisionModelConfig(Struct, kw_only=True):
@@ -32,7 +21,7 @@ class VisionModelConfig(Struct, kw_only=True):
 
     @abstractmethod
     def spec(self) -> ModelSpec:
-        """Build the ModelSpec. Raise ValueError for a setting that is not supported."""
+        """Raise ValueError for an unsupported setting."""
 
     def _decoder_spec(self, text: DecoderConfig) -> ModelSpec:
         return replace(text, dtype=self.dtype or self.torch_dtype or text.dtype).spec()

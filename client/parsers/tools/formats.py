@@ -27,7 +27,7 @@ class CallFormat:
 
     @property
     def markers(self) -> list[str]:
-        """The format's tags. A tokenizer may have a token for each."""
+        """A tokenizer may have a token for each."""
         return [each for each in (self.marker, self.closer, *self.after_name) if each]
 
     def unfinished_call(self, text: str) -> str:

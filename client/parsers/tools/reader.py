@@ -57,7 +57,6 @@ class _Nesting:
 
 
 def _is_either_prefix(first: str, second: str) -> bool:
-    """Return whether one text is a prefix of the other."""
     return first.startswith(second) or second.startswith(first)
 
 
@@ -142,7 +141,7 @@ class CallReader:
         self._release()
 
     def _read_call(self, first: str) -> Reading[bool]:
-        """Parse a call, and return whether it was one."""
+        """Return whether it was a call."""
         if first == "{":
             return (yield from self._read_object())
         if not self._form.after_name:
@@ -231,7 +230,7 @@ class CallReader:
         return unit
 
     def _is_tool(self, name: str) -> bool:
-        """Return whether to accept this name. Without a marker, only the name tells a call from a JSON response."""
+        """Without a marker, only the name tells a call from a JSON response."""
         return self._form.needs_marker or name in self._names
 
     def _open(self, name: str, arguments: str) -> None:
