@@ -18,7 +18,7 @@ from benchmarks import parser_for
 from benchmarks.load import WORKLOADS
 from benchmarks.servers import Server, launch, spec_of
 from engine_proc.core.faults.diagnosis import RankView
-from engine_proc.core.faults.stragglers import Stragglers
+from engine_proc.core.faults.stragglers import StragglerDetector
 from engine_proc.core.faults.watchdog import Watchdog
 from engine_wire.faults.progress import Collective, Phase, ProgressSlot, ProgressTable
 from engine_wire.options.config import HANG_TIMEOUT_S
@@ -70,7 +70,7 @@ def measure(server: Server, tp: int, num_layers: int) -> str:
     step_s = statistics.median(server.target.measure(WORKLOADS["single"]).gaps_s)
     slots = ProgressTable(os.memfd_create("progress"), tp).slots
     pids = [rank["pid"] for rank in server.json("/status")["ranks"]]
-    watchdog, stragglers = Watchdog(HANG_TIMEOUT_S["cpu"], TICK_S), Stragglers([1] * tp)
+    watchdog, stragglers = Watchdog(HANG_TIMEOUT_S["cpu"], TICK_S), StragglerDetector([1] * tp)
 
     def tick() -> None:
         slots[0].count_work()

@@ -1,1 +1,1 @@
-"""The engine process: it schedules steps, watches the ranks, and does no tensor or text work."""
+"""The engine process: it schedules steps, supervises the ranks, and does no tensor or text work."""

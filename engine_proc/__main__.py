@@ -1,7 +1,9 @@
+"""The entry point of the engine process."""
+
 import os
 import traceback
 
-from engine_proc.engine import EngineCore
+from engine_proc.busy_loop import run_engine
 from engine_wire.messages.launch import EngineLaunch
 from engine_wire.system.processes import become_child
 from engine_wire.system.stacks import offer_stack
@@ -9,8 +11,8 @@ from engine_wire.system.stacks import offer_stack
 launch = become_child("lockstep-engine", EngineLaunch)
 offer_stack(launch.stack_file)
 try:
-    EngineCore(launch).run()
+    run_engine(launch)
 except Exception:
-    # Its state cannot be trusted now. The client reads this, and starts another engine.
+    # The engine's state cannot be trusted now. The client reads this, and starts another engine.
     os.write(launch.stack_file, traceback.format_exc().encode(errors="replace"))
     os._exit(1)

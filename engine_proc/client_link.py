@@ -5,14 +5,10 @@ from collections.abc import Callable
 
 from engine_proc.executor.protocols import PendingStackDump
 from engine_wire.messages.client_messages import (
-    Abort,
     ClientHeartbeat,
+    Command,
     FromEngine,
-    Inject,
-    Replay,
     Report,
-    Request,
-    Setup,
     Shutdown,
     Stacks,
     StacksWanted,
@@ -24,15 +20,13 @@ from engine_wire.transport.reactor import HEARTBEAT_TICKS, Reactor
 
 _CLIENT_SILENCE_S = 3.0
 
-Command = Setup | Request | Abort | Inject | Replay
-
 
 class ShutdownRequested(BaseException):
     """Raised out of whatever the engine is waiting for."""
 
 
 class ClientLink:
-    """It sends heartbeats and stacks, and queues commands, whatever the engine is waiting for."""
+    """Sends heartbeats and stacks, and queues the client's commands, whatever the engine is waiting for."""
 
     def __init__(
         self, reactor: Reactor, address: str, status: Callable[[], Status], dump_stacks: Callable[[], PendingStackDump]
@@ -50,9 +44,9 @@ class ClientLink:
 
     @property
     def is_listening(self) -> bool:
-        """A silent client is at a breakpoint or holds its GIL; a dead one takes the engine with it.
+        """Whether the client has spoken lately. If not, the engine pauses, so that output does not pile up unread.
 
-        That is no fault. The engine pauses, so that output does not pile up unread.
+        Silence is no fault: the client is at a breakpoint or holds its GIL. A dead one takes the engine with it.
         """
         return self._reactor.seconds_since(self._heard_at) < _CLIENT_SILENCE_S
 

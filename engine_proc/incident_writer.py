@@ -1,4 +1,4 @@
-"""From a verdict to an incident, with all the evidence that the engine can gather."""
+"""Building incidents: a diagnosis, with the stacks, progress and requests that the engine can gather as evidence."""
 
 from collections.abc import Sequence
 
@@ -23,9 +23,9 @@ class IncidentWriter:
         self._scheduler = scheduler
 
     def of_fault(self, fault: RankFaultError, rows: Sequence[Row]) -> tuple[Incident, Diagnosis]:
-        """Call it before any rank is killed. The verdict gains what else fails while the stacks are read."""
+        """Collect the evidence, before any rank is killed. The diagnosis gains whatever else fails meanwhile."""
         group = self._deployment.group
-        incident = self._sketch(fault.diagnosis, fault.views, rows)
+        incident = self._base_incident(fault.diagnosis, fault.views, rows)
         stacks = group.ranks.dump_stacks(may_wake=True).wait()
         diagnosis, views = rediagnose(fault.diagnosis, fault.views, group.views())
         diagnosis = group.ranks.diagnose_hosts() or diagnosis
@@ -34,7 +34,7 @@ class IncidentWriter:
             incident,
             kind=diagnosis.kind,
             ranks=diagnosis.ranks,
-            summary=" ".join([diagnosis.summary, *_whereabouts(diagnosis, views, stacks)]),
+            summary=" ".join([diagnosis.summary, *_stack_locations(diagnosis, views, stacks)]),
             processes={view.rank: view.process for view in views},
             stacks=dict(sorted(stacks.items())),
             flight_records=group.ranks.flight_records(),
@@ -42,26 +42,26 @@ class IncidentWriter:
         return incident, diagnosis
 
     def of_straggler(self, diagnosis: Diagnosis, rows: Sequence[Row]) -> Incident:
-        return self._sketch(diagnosis, self._deployment.group.views(), rows)
+        return self._base_incident(diagnosis, self._deployment.group.views(), rows)
 
-    def of_guilty_row(self, fault: RowFault) -> Incident:
+    def of_poison_row(self, fault: RowFault) -> Incident:
         request_id = fault.row.request_id
-        summary = f"Request {request_id} keeps failing at one place, and a control without it passes. {fault.error}"
+        summary = f"Request {request_id} keeps failing at one place, and a canary without it passes. {fault.error}"
         incident = self._of_rows(
             Diagnosis("bad_request", (), summary, 0.0), [fault], "It kept failing; failed the request."
         )
         return replace(incident, guilty_request=request_id)
 
-    def of_mended_rows(self, faults: Sequence[RowFault]) -> Incident:
+    def of_transient_rows(self, faults: Sequence[RowFault]) -> Incident:
         rows = "one row" if len(faults) == 1 else f"{len(faults)} rows"
         summary = f"A step failed in {rows}, which passed when run again; no request is to blame. {faults[0].error}"
         return self._of_rows(Diagnosis("rank_error", (), summary, 0.0), faults, "They passed.")
 
     def _of_rows(self, diagnosis: Diagnosis, faults: Sequence[RowFault], ending: str) -> Incident:
-        incident = self._sketch(diagnosis, self._deployment.group.views(), [fault.row for fault in faults])
+        incident = self._base_incident(diagnosis, self._deployment.group.views(), [fault.row for fault in faults])
         return replace(incident, recovered_after_s=0.0, timeline=(Event(0.0, f"Ran the rows again. {ending}"),))
 
-    def _sketch(self, diagnosis: Diagnosis, views: Sequence[RankView], rows: Sequence[Row]) -> Incident:
+    def _base_incident(self, diagnosis: Diagnosis, views: Sequence[RankView], rows: Sequence[Row]) -> Incident:
         deployment, group = self._deployment, self._deployment.group
         return Incident(
             kind=diagnosis.kind,
@@ -82,13 +82,13 @@ class IncidentWriter:
     def _record(self, row: Row) -> RequestRecord:
         record = RequestRecord(row.request_id, row.start, row.end, choice=row.choice, num_images=len(row.images))
         if self._deployment.config.record_prompts and (group := self._scheduler.groups.get(row.request_id)):
-            for sequence in group.members():
+            for sequence in group.all_sequences():
                 if sequence.choice == row.choice:
                     return group.request.disclose(record, sequence.output, sequence.state)
         return record
 
 
-def _whereabouts(diagnosis: Diagnosis, views: Sequence[RankView], stacks: dict[int, str]) -> list[str]:
+def _stack_locations(diagnosis: Diagnosis, views: Sequence[RankView], stacks: dict[int, str]) -> list[str]:
     sentences = []
     for rank in diagnosis.ranks if diagnosis.kind in ("rank_hung", "rank_dead") else ():
         if line := innermost_line(stacks[rank]):

@@ -1,10 +1,11 @@
-"""Carrying out what the recovery policy decides: incidents, and new ranks."""
+"""The rank supervisor: it carries out recovery actions by restarting the ranks, and publishes the incidents."""
 
 from collections.abc import Callable
 
+from engine_proc.core.faults.canary import is_canary
 from engine_proc.core.faults.diagnosis import Diagnosis
-from engine_proc.core.faults.recovery import Outcome, Recovery, RecoveryAction, is_canary
-from engine_proc.core.faults.stragglers import Stragglers
+from engine_proc.core.faults.recovery import Recovery, RecoveryAction, StepOutcome
+from engine_proc.core.faults.stragglers import StragglerDetector
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_proc.executor.deployment import Deployment
 from engine_proc.executor.rank_group import RankFaultError
@@ -19,83 +20,95 @@ from engine_wire.model.sharding import shards_of
 
 
 class RankSupervisor:
-    """Its methods return with ranks that can run a step, or raise EngineFailedError if there is no hope."""
+    """Each public method returns with ranks that can run a step, or raises EngineFailedError."""
 
     def __init__(
         self, deployment: Deployment, scheduler: Scheduler, recovery: Recovery, send: Callable[[FromEngine], None]
     ) -> None:
+        self.deployment = deployment
         self.is_recovering = False
-        self._deployment = deployment
         self._scheduler = scheduler
         self._recovery = recovery
         self._send = send
         self._writer = IncidentWriter(deployment, scheduler)
-        self._incident_tracker = IncidentTracker(self._publish)
-        self._stragglers = Stragglers([])
+        self._incidents = IncidentTracker(self._publish)
+        self._stragglers = StragglerDetector([])
         self._what_was_done = ""
 
     def start(self, *, is_first_engine: bool) -> None:
-        """At the first start somebody is watching, and wants an error sooner than fewer ranks."""
+        """Start the first ranks. The server's first start fails after two tries, instead of shrinking tp."""
         try:
             self._start_ranks()
         except RankFaultError as fault:
+            diagnosis, action = self._on_failed_start(fault)
             if not is_first_engine:
-                self._restart_ranks(*self._fail_start(fault))
+                self._restart_ranks(diagnosis, action)
                 return
-            diagnosis, _ = self._fail_start(fault)
             if diagnosis.kind == "rank_error":  # such as a damaged checkpoint
                 raise self._give_up("The server cannot start.") from None
             self._send(Notice(f"{diagnosis.summary} Trying once more.", is_warning=True, ranks=diagnosis.ranks))
             try:
                 self._apply(RecoveryAction.REPLACE, diagnosis)
             except RankFaultError as again:
-                self._fail_start(again)
+                self._on_failed_start(again)
                 raise self._give_up("That was the second try, so the server cannot start.") from None
 
+    def wait_until(self, done: Callable[[], object]) -> None:
+        """Wait between steps. Recover from faults meanwhile, and go back to the full tp when hosts return."""
+        while True:
+            try:
+                self.deployment.group.wait_until(lambda: self._may_grow or done())
+            except RankFaultError as fault:
+                self.recover(fault, None)
+            else:
+                if self._may_grow:
+                    self._grow()
+                return
+
     def recover(self, fault: RankFaultError, plan: StepPlan | None) -> None:
+        """Open an incident, abandon the step and restart the ranks."""
         diagnosis = self._open_incident(fault, plan)
         action = self._recovery.abandon(plan, diagnosis)
         if self._recovery.max_tokens:
-            self._incident_tracker.note(f"For a while, steps hold at most {self._recovery.max_tokens:,} tokens.")
+            self._incidents.note(f"For a while, steps hold at most {self._recovery.max_tokens:,} tokens.")
         self._restart_ranks(diagnosis, action)
 
-    @property
-    def may_grow(self) -> bool:
-        return self._deployment.executor.can_grow and not self.is_recovering
-
-    def grow(self) -> None:
-        """Between steps: go back to the full --tp. It takes a pause like that of a recovery."""
-        self.is_recovering = True
-        self._send(Notice("There are seats for all ranks again: pausing to use them"))
-        try:
-            self._reshard()
-        except RankFaultError as fault:
-            self._restart_ranks(*self._fail_start(fault))
-        self.settle()
-
-    def review(self, plan: StepPlan, outcome: Outcome, busy_s: list[float]) -> None:
-        """After each step that was committed."""
+    def after_commit(self, plan: StepPlan, outcome: StepOutcome, busy_s: list[float]) -> None:
+        """Publish what a committed step has shown, and remove any poison request."""
         if outcome.has_canary_passed:
-            self._incident_tracker.note("A control passed.")
-        elif self._incident_tracker.is_open and not is_canary(plan):
-            self._incident_tracker.note_step(plan.step)
-        if outcome.mended:
-            self._publish(self._writer.of_mended_rows(outcome.mended))
-        for request_id, row_fault in outcome.guilty.items():
+            self._incidents.note("A canary request passed.")
+        elif self._incidents.is_open and not is_canary(plan):
+            self._incidents.note_step(plan.step)
+        if outcome.transient:
+            self._publish(self._writer.of_transient_rows(outcome.transient))
+        for request_id, row_fault in outcome.poison.items():
             if row_fault:
-                self._publish(self._writer.of_guilty_row(row_fault))
+                self._publish(self._writer.of_poison_row(row_fault))
             else:
-                self._incident_tracker.convict(request_id)
+                self._incidents.publish_poison(request_id)
             self._recovery.remove(request_id)
         if diagnosis := self._stragglers.observe(busy_s):
             self._publish(self._writer.of_straggler(diagnosis, plan.rows))
-        self.settle()
+        self.close_incidents()
 
-    def settle(self) -> None:
-        """End the incidents, once no suspect is left."""
-        if self.is_recovering and not self._recovery.is_open:
-            self._incident_tracker.close(self._what_was_done, len(self._scheduler.groups))
+    def close_incidents(self) -> None:
+        """End the recovery, if no suspect is left."""
+        if self.is_recovering and not self._recovery.isolator.is_open:
+            self._incidents.close(self._what_was_done, len(self._scheduler.groups))
             self.is_recovering, self._what_was_done = False, ""
+
+    @property
+    def _may_grow(self) -> bool:
+        return self.deployment.executor.can_grow and not self.is_recovering
+
+    def _grow(self) -> None:
+        self.is_recovering = True
+        self._send(Notice("There is room for all ranks again: pausing to use it"))
+        try:
+            self._reshard()
+        except RankFaultError as fault:
+            self._restart_ranks(*self._on_failed_start(fault))
+        self.close_incidents()
 
     def _restart_ranks(self, diagnosis: Diagnosis, action: RecoveryAction) -> None:
         while action is not RecoveryAction.GIVE_UP:
@@ -103,11 +116,11 @@ class RankSupervisor:
                 self._apply(action, diagnosis)
                 return
             except RankFaultError as fault:
-                diagnosis, action = self._fail_start(fault)
+                diagnosis, action = self._on_failed_start(fault)
         raise self._give_up(f"Gave up: {MAX_FRUITLESS_RECOVERIES} recoveries in a row did not get one step through.")
 
     def _apply(self, action: RecoveryAction, diagnosis: Diagnosis) -> None:
-        deployment = self._deployment
+        deployment = self.deployment
         self._what_was_done = self._what_was_done or "Replaced the ranks"
         if action is RecoveryAction.SHRINK:
             deployment.executor.drop_device_slots(diagnosis.ranks)
@@ -120,10 +133,10 @@ class RankSupervisor:
             raise self._give_up(f"Gave up: it cannot be brought back, and fewer ranks will not do. {error}") from None
 
     def _reshard(self) -> None:
-        deployment = self._deployment
+        deployment = self.deployment
         while True:
             deployment.reshard()
-            self._what_was_done = "Seated the ranks anew"
+            self._what_was_done = "Placed the ranks anew"
             if (tp := deployment.config.tp) < deployment.full_tp:
                 self._what_was_done = f"Went on at --tp {tp}"
                 self._send(Notice(f"A rank cannot be brought back: going on at --tp {tp}", is_warning=True))
@@ -135,38 +148,36 @@ class RankSupervisor:
                 self._send(Notice(str(error), is_warning=True))
 
     def _start_ranks(self, *, reload: bool = False) -> None:
-        deployment, scheduler = self._deployment, self._scheduler
+        deployment, group = self.deployment, self.deployment.group
         is_cache_kept = deployment.backends.cache_outlives_ranks and not reload
         was_sized = deployment.size is not None
         if not is_cache_kept:
-            scheduler.lose_cache()
+            self._scheduler.reset_cache()
         try:
             deployment.start_ranks(reload=reload)
         finally:
             if deployment.size and not was_sized:
                 self._recovery.resize(deployment.size.num_blocks, deployment.size.num_swap_blocks)
-        for rank, pid in deployment.group.ranks.pids.items():
-            self._send(Notice(f"Ready for epoch {deployment.group.epoch}", process="rank", pid=pid, ranks=(rank,)))
-        self._stragglers = Stragglers([each.num_weights for each in shards_of(deployment.spec, deployment.config.tp)])
+        for rank, pid in group.ranks.pids.items():
+            self._send(Notice(f"Ready for epoch {group.epoch}", process="rank", pid=pid, ranks=(rank,)))
+        self._stragglers = StragglerDetector([each.num_weights for each in shards_of(deployment.spec, group.tp)])
         memory = "the old weights and cache" if is_cache_kept and was_sized else "weights reloaded and an empty cache"
-        self._incident_tracker.note(
-            f"Epoch {deployment.group.epoch} began: new ranks at --tp {deployment.config.tp}, with {memory}."
-        )
+        self._incidents.note(f"Epoch {group.epoch} began: new ranks at --tp {group.tp}, with {memory}.")
 
-    def _fail_start(self, fault: RankFaultError) -> tuple[Diagnosis, RecoveryAction]:
+    def _on_failed_start(self, fault: RankFaultError) -> tuple[Diagnosis, RecoveryAction]:
         diagnosis = self._open_incident(fault, None)
         if not diagnosis.is_from_outside:
-            self._deployment.drop_unproven_hosts()
-        return diagnosis, self._recovery.fail_start(diagnosis, self._deployment.config.tp)
+            self.deployment.drop_unproven_hosts()
+        return diagnosis, self._recovery.on_failed_start(diagnosis, self.deployment.config.tp)
 
     def _open_incident(self, fault: RankFaultError, plan: StepPlan | None) -> Diagnosis:
         self.is_recovering = True
         incident, diagnosis = self._writer.of_fault(fault, plan.rows if plan else ())
-        self._incident_tracker.open(incident, fault.detected_at)
+        self._incidents.open(incident, fault.detected_at)
         return diagnosis
 
     def _give_up(self, reason: str) -> EngineFailedError:
-        incident = self._incident_tracker.give_up(reason)
+        incident = self._incidents.give_up(reason)
         return EngineFailedError(incident.summary, incident=incident)
 
     def _publish(self, incident: Incident) -> None:

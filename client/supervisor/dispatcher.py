@@ -1,15 +1,14 @@
-"""Which of the journal's requests the engine holds: all of them, unless one may be what kills engines.
+"""Dispatching requests to the engine, and the recovery policy for a lost engine.
 
-A new engine gets the whole journal. If that kills it too, the next ones get only the inquest's
-suspects, or a control, and the other requests wait here.
+A new engine gets the whole journal. If that kills it too, the next ones get only the fault isolator's suspects, or a
+canary request, and the other requests wait in the journal. The dispatcher has no I/O of its own.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 
 from engine_wire.errors import LockstepError
 from engine_wire.faults.isolator import FaultIsolator
-from engine_wire.faults.poison_streak import Streak
-from engine_wire.messages.client_messages import Abort, FinishReason, Output, Request
+from engine_wire.messages.client_messages import Abort, FinishReason, Output, Report, Request
 from engine_wire.model.lora import AdapterRef
 
 from .journal import Journal, JournalObserver, Sink
@@ -18,41 +17,42 @@ from .journal import Journal, JournalObserver, Sink
 class Dispatcher:
     def __init__(
         self,
-        on_guilty: Callable[[str], None],
-        on_server_fault: Callable[[], None] = lambda: None,
+        on_poison: Callable[[str], None],
+        lift_quarantine: Callable[[], None] = lambda: None,
         observer: JournalObserver | None = None,
     ) -> None:
-        """`on_guilty` must `fail` the request."""
+        """`on_poison` gets the id of a request that kills engines, and must `fail` it."""
         self.journal = Journal(observer)
-        self.isolator = FaultIsolator(newest_first=False, on_server_fault=on_server_fault)
-        self._on_guilty = on_guilty
-        self._on_server_fault = on_server_fault
-        self._streak = Streak(on_server_fault)
-        self._canary: Request | None = None  # the one to use with this engine
-        self._send: Callable[[Request | Abort], None] | None = None  # while an engine is ready
+        self.isolator = FaultIsolator(newest_first=False, lift_quarantine=lift_quarantine)
+        self._on_poison = on_poison
+        self._lift_quarantine = lift_quarantine
+        self._send: Callable[[Request | Abort], None] | None = None  # set while an engine is ready
+        self._last_step = 0
         self._sent: set[str] = set()
-        # Sent, then taken back. Tokens count until the engine confirms, and only then may it go again.
+        # Requests taken back from the engine. Their tokens count until it confirms, and only then may they go again.
         self._recalled: set[str] = set()
-        # Kept alive, since ranks may read them until the engine confirms.
+        # The adapters of aborted requests are kept alive, since ranks may read them until the engine confirms.
         self._aborting: dict[str, AdapterRef | None] = {}
 
     @property
     def num_held(self) -> int:
+        """The number of requests that wait in the journal without being in the engine."""
         return max(0, len(self.journal) - len(self._sent))
 
     def attach(self, send: Callable[[Request | Abort], None], canaries: Sequence[Request]) -> None:
-        self._send, self._canary = send, canaries[self.isolator.num_failed_canaries % len(canaries)]
+        """Start sending to an engine that has become ready."""
+        self._send, self.isolator.canaries = send, canaries
         self._reconcile()
 
     def detach(self, symptom: Hashable, *, is_weak: bool) -> list[Request]:
-        """The engine is lost. Return the requests that it held."""
-        running = [request_id for request_id in self.journal if request_id in self._sent]
-        for request_id in running:
-            self.journal.mark(request_id)
-        canary = list(filter(self._is_canary, self._sent))
-        self.isolator.fail(canary or running, symptom, is_weak=is_weak)
+        """Record the loss of the engine, and return the requests that it held."""
+        running = {each: self.journal.on_engine_lost(each) for each in self.journal if each in self._sent}
+        if any(map(self._is_canary, self._sent)):
+            self.isolator.on_canary_fault(is_weak=is_weak)
+        else:
+            self.isolator.on_fault(running, symptom, is_weak=is_weak)
         self._send, self._sent, self._recalled, self._aborting = None, set(), set(), {}
-        return [self.journal.resumed(request_id) for request_id in running]
+        return list(map(self.journal.resumed, running))
 
     def open(self, request: Request, sink: Sink) -> None:
         self.journal.open(request, sink)
@@ -66,65 +66,77 @@ class Dispatcher:
                 self._aborting[request_id] = self.journal.adapter_of(request_id)
                 self._send(Abort(request_id))
             self.journal.end(request_id, reason)
-            self._settle(request_id, has_left=True)
+            self._on_left(request_id)
 
     def end_overdue(self) -> None:
         for request_id in self.journal.overdue():
             self.abort(request_id, "deadline")
 
     def fail(self, request_id: str, error: LockstepError) -> None:
-        """End a request that the engine no longer holds."""
+        """Fail a request that the engine no longer holds."""
         if request_id in self.journal:
             self.journal.fail(request_id, error)
-        self._settle(request_id, has_left=True)
+        self._on_left(request_id)
 
-    def record(self, output: Output) -> None:
-        if self._is_canary(output.request_id) and not output.finish_reason:
+    def on_report(self, report: Report) -> None:
+        if report.status.step > self._last_step:  # a long prefill has no outputs, and still shows that the engine works
+            self.isolator.on_step_passed()
+        self._last_step = report.status.step
+        for output in report.outputs:
+            self.on_output(output)
+
+    def on_output(self, output: Output) -> None:
+        request_id, isolator, journal = output.request_id, self.isolator, self.journal
+        if output.finish_reason == "abort":
+            self._on_abort_confirmed(request_id)
             return
-        if output.finish_reason != "abort":
-            self.isolator.pass_step()
-            if output.finish_reason and self._streak.is_watching and output.request_id in self.journal:
-                self._streak.pass_request(self.journal.length_of(output.request_id))
-            if self.journal.record(output):
-                self._settle(output.request_id, has_left=output.request_id not in self.journal)
+        isolator.on_step_passed()
+        if request_id not in journal:  # a canary, or a request that was aborted while this step ran
+            if output.finish_reason:
+                self._on_left(request_id)
             return
-        self._aborting.pop(output.request_id, None)
-        if output.request_id in self._recalled:
-            self._recalled.remove(output.request_id)
-            self._sent.discard(output.request_id)
-            self._reconcile()
+        if output.finish_reason:
+            isolator.on_finished(journal.length_of(request_id))
+        position = journal.record(output)
+        if request_id not in journal:
+            self._on_left(request_id)
+        elif request_id in isolator.failed_at:
+            isolator.on_progress(request_id, output.choice, position)
+            if request_id not in isolator.failed_at:
+                self._reconcile()
 
     def _is_canary(self, request_id: str) -> bool:
-        return self._canary is not None and request_id == self._canary.request_id
+        return (canary := self.isolator.canary) is not None and request_id == canary.request_id
 
-    def _settle(self, request_id: str, *, has_left: bool) -> None:
-        """A request has got past where an engine was lost, or has ended."""
-        if has_left:
+    def _on_abort_confirmed(self, request_id: str) -> None:
+        self._aborting.pop(request_id, None)
+        if request_id in self._recalled:
+            self._recalled.remove(request_id)
             self._sent.discard(request_id)
-        was_probing = self.isolator.is_probing
-        if self._is_canary(request_id):
-            for guilty in self.isolator.pass_canary():
-                self._convict(guilty)
-        elif self.isolator.is_open:
-            self.isolator.clear(request_id)
-        if was_probing or self.isolator.is_probing:
             self._reconcile()
 
-    def _convict(self, request_id: str) -> None:
-        """Each new engine has reloaded the model, so all that a long streak can add is to lift the convictions."""
-        if self._streak.is_at_limit:
-            self._streak.doubt()
-            self._on_server_fault()
-        self._streak.convict(self.journal.length_of(request_id))
-        self._on_guilty(request_id)
+    def _on_left(self, request_id: str) -> None:
+        isolator = self.isolator
+        self._sent.discard(request_id)
+        if not isolator.is_open:
+            return
+        was_probing = isolator.is_probing
+        if self._is_canary(request_id):
+            if isolator.check_streak():  # each new engine has reloaded the model already
+                self._lift_quarantine()
+            for poison in isolator.on_canary_passed():
+                self._on_poison(poison)
+        else:
+            isolator.clear(request_id)
+        if was_probing or isolator.is_probing:
+            self._reconcile()
 
     def _reconcile(self) -> None:
-        if self._send is None or self._canary is None:
+        """Recall and send requests until the engine holds exactly those that the isolator lets run."""
+        if self._send is None:
             return
-        isolator, canary = self.isolator, self._canary
-        wanted = (
-            [canary.request_id] if isolator.needs_canary else isolator.suspects if isolator.is_probing else self.journal
-        )
+        isolator, canary = self.isolator, self.isolator.canary
+        wanted = [canary.request_id] if canary else isolator.suspects if isolator.is_probing else self.journal
         for request_id in self._sent.difference(wanted, self._recalled):
             self._recalled.add(request_id)
             self._send(Abort(request_id))
@@ -133,4 +145,4 @@ class Dispatcher:
         for request_id in wanted:
             if request_id not in self._sent:
                 self._sent.add(request_id)
-                self._send(canary if request_id == canary.request_id else self.journal.resumed(request_id))
+                self._send(canary or self.journal.resumed(request_id))

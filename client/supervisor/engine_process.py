@@ -1,4 +1,4 @@
-"""One engine process as the client sees it: its socket, its heartbeats and its end."""
+"""One engine process as the client sees it: spawning it, its socket, and detecting that it has died or hung."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ class EngineLoss:
     detected_after_s: float
     stack: str | None = None
     is_from_outside: bool = False
-    failure: Failure | None = None  # if it said so itself
+    failure: Failure | None = None  # if the engine reported it
     detected_at: float = field(default_factory=time.monotonic)
 
 
@@ -81,13 +81,13 @@ class EngineProcess:
         return self._peer is not None
 
     def send(self, message: ToEngine) -> None:
-        """Only its death breaks the connection. The next tick reports that, and the journal makes up for it."""
+        """Send a message. If the engine has died, the next tick reports that, and the journal makes up for it."""
         if self._peer is not None:
             with contextlib.suppress(PeerGoneError):
                 self._channel.send(self._peer, message)
 
     def examine(self) -> EngineLoss:
-        """Complete the loss with the stack of an engine that hangs, and kill that."""
+        """Add the stack of a hung engine to its loss, and kill it."""
         loss = self.loss
         assert loss is not None
         if loss.kind == "engine_hung":
@@ -99,7 +99,7 @@ class EngineProcess:
         return loss
 
     def close(self) -> None:
-        """Let it reap its ranks, so that their memory is free on return. Failing that, they die with it."""
+        """Shut the engine down. It reaps its ranks, so their memory is free on return; else they die with it."""
         if self._peer is not None:
             self.send(Shutdown())
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -132,12 +132,12 @@ class EngineProcess:
         else:
             try:
                 process = process_state(self.pid)
-            except OSError:  # no descriptor to spare, and so no telling whether it has an excuse
+            except OSError:  # no descriptor to spare, and so no telling whether it is only starved
                 process = ProcessState(self.pid, "D")
             self._when_suspected = self._when_suspected or process
             is_held_up = process.state == "D" or process.is_starved(self._when_suspected, self._silence_s)
-            has_excuse = not process.is_stopped and (self._peer is None or is_held_up)
-            if silence_s >= max(self._silence_s, _STARVED_SILENCE_S if has_excuse else 0):
+            may_be_starved = not process.is_stopped and (self._peer is None or is_held_up)
+            if silence_s >= max(self._silence_s, _STARVED_SILENCE_S if may_be_starved else 0):
                 state = "is stopped, and " if process.is_stopped else ""
                 summary = f"The engine (pid {self.pid}) {state}has sent no heartbeat for {silence_s:.1f} s."
                 self.loss = EngineLoss("engine_hung", summary, round(silence_s, 3), is_from_outside=process.is_stopped)

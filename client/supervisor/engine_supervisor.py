@@ -1,4 +1,4 @@
-"""The engines of one connection, one after another: what each says, and what is done when one is lost."""
+"""The engine supervisor: it starts the engine process, handles its messages, and replaces it when it is lost."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from engine_wire.errors import EngineFailedError, RequestFailedError
 from engine_wire.faults.incident_tracker import IncidentTracker
@@ -48,7 +49,7 @@ _SPAWN_RETRY_S = 0.5
 
 
 class EngineSupervisor:
-    """Only the connection's thread calls it. Others may read its attributes."""
+    """Only the connection's I/O thread calls these methods. Other threads may read the attributes."""
 
     def __init__(
         self,
@@ -63,10 +64,8 @@ class EngineSupervisor:
         self.replayed: Future[Replayed] = Future()
         self.status = Status()
         self.capacity = Capacity(0, config.max_num_seqs, 0, config.block_size)  # known once `ready` is done
-        self.dispatcher = Dispatcher(
-            lambda each: self.incident_tracker.convict(each), self._lift_convictions, telemetry
-        )
-        self.incident_tracker = IncidentTracker(self._take_incident)
+        self.incident_tracker = IncidentTracker(self._on_incident)
+        self.dispatcher = Dispatcher(self.incident_tracker.publish_poison, self._lift_quarantine, telemetry)
         self._config = config
         self._spec = spec
         self._incident_store = incident_store
@@ -76,7 +75,7 @@ class EngineSupervisor:
         self._engine: EngineProcess | None = None
         self._is_ready = False
         self._setup: Setup | None = None
-        self._faults: list[Fault] = []  # rules, and single faults that no engine has been told of
+        self._faults: list[Fault] = []  # injected: token rules, and one-shot faults that no engine has got yet
         self._unfinished: dict[str, Incident] = {}  # the engine's own incidents, while it recovers
         self._weights = WeightsId()
         self._stack_waiters: list[Future[dict[int, str]]] = []
@@ -112,25 +111,24 @@ class EngineSupervisor:
             self._engine.send(replay)
 
     def snapshot(self) -> Status:
-        """The engine's status, with the requests that are held back from it."""
+        """Return the engine's status, counting the requests that the dispatcher holds back as waiting."""
         status = self.status
-        counts = msgspec.structs.replace(status.requests, waiting=status.requests.waiting + self.dispatcher.num_held)
-        return msgspec.structs.replace(status, requests=counts)
+        counts = replace(status.requests, waiting=status.requests.waiting + self.dispatcher.num_held)
+        return replace(status, requests=counts)
 
-    def ask_for_stacks(self, answer: Future[dict[int, str]]) -> None:
-        self._stack_waiters.append(answer)
+    def ask_for_stacks(self, future: Future[dict[int, str]]) -> None:
+        self._stack_waiters.append(future)
         if self._engine and self._engine.has_spoken:
             self._engine.send(StacksWanted())
         else:
             self._give_stacks({})
 
     def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
-        """The program that embeds us may have used up its descriptors for the moment."""
+        """Start an engine. A replacement is retried, since the embedding program may be out of descriptors for now."""
         predecessor = (
             Predecessor(self.status, self.capacity.max_model_len, self._weights) if self.ready.done() else None
         )
-        config = msgspec.structs.replace(self._config, lora_modules=None)  # a launch may not exceed 128 KiB
-        launch = EngineLaunch(config, self._spec, predecessor, self._adapters.fd)
+        launch = EngineLaunch(self._config, self._spec, predecessor, self._adapters.fd)
         start = reactor.ticks
         while True:
             try:
@@ -142,15 +140,12 @@ class EngineSupervisor:
 
     def _receive(self, message: FromEngine) -> None:
         match message:
-            case Report(status, outputs, step):
+            case Report(status, _, step):
                 if step:
                     self._telemetry.stepped(step)
-                if status.step > self.status.step:
-                    self.dispatcher.isolator.pass_step()
                 self.status = status
                 self.capacity.num_blocks = status.kv.total_blocks or self.capacity.num_blocks
-                for output in outputs:
-                    self.dispatcher.record(output)
+                self.dispatcher.on_report(message)
                 self._close_incidents()
             case Notice(text, is_warning, process, pid, ranks):
                 source = origin(process=process, pid=pid, ranks=ranks)
@@ -167,9 +162,9 @@ class EngineSupervisor:
                 self._unfinished.pop(incident.id, None)
                 if incident.recovered_after_s is None and incident.kind != "straggler":
                     self._unfinished[incident.id] = incident
-                self._take_incident(incident)
+                self._on_incident(incident)
             case ServerFault():
-                self._lift_convictions()
+                self._lift_quarantine()
             case Stacks(by_rank):
                 self._give_stacks(by_rank)
 
@@ -185,11 +180,11 @@ class EngineSupervisor:
     def _forget_engine(self) -> None:
         self._engine, self._is_ready = None, False
         self._give_stacks({})
-        self.status = msgspec.structs.replace(
+        self.status = replace(
             self.status,
             engine=EngineStatus(),
             ranks=(),
-            requests=msgspec.structs.replace(self.status.requests, running=0, waiting=0, swapped=0),
+            requests=replace(self.status.requests, running=0, waiting=0, swapped=0),
             kv=CacheUse(self.status.kv.block_size, self.status.kv.total_blocks),
         )
 
@@ -214,14 +209,13 @@ class EngineSupervisor:
         self._unfinished.clear()
         self.incident_tracker.open(incident, loss.detected_at)
         isolator = self.dispatcher.isolator
-        if self.ready.done() and isolator.is_hopeless:
-            incident = self.incident_tracker.give_up(
-                f"Gave up: {MAX_FRUITLESS_RECOVERIES} new engines got no step through."
-            )
+        if self.ready.done() and isolator.should_give_up:
+            reason = f"Gave up: {MAX_FRUITLESS_RECOVERIES} new engines got no step through."
         elif not self.ready.done() and isolator.num_fruitless > 1:
-            incident = self.incident_tracker.give_up("That was the second try, so the server cannot start.")
+            reason = "That was the second try, so the server cannot start."
         else:
             return
+        incident = self.incident_tracker.give_up(reason)
         raise EngineFailedError(incident.summary, incident=incident)
 
     def _record(self, request: Request) -> RequestRecord:
@@ -230,34 +224,35 @@ class EngineSupervisor:
         state = request.states.get(choice)
         return request.disclose(record, output, state) if self._config.record_prompts else record
 
-    def _with_setting(self, incident: Incident, before: Incident | None) -> Incident:
-        """What only the client knows, and a replay needs, as it was at the first word of the incident."""
+    def _with_replay_context(self, incident: Incident, before: Incident | None) -> Incident:
+        """Add the injected rules and adapter paths that a replay needs, as of the incident's first report."""
         if before:
-            return msgspec.structs.replace(incident, injected=before.injected, adapters=before.adapters)
+            return replace(incident, injected=before.injected, adapters=before.adapters)
         names = {each.params.get("adapter") for each in incident.requests if each.params}
         paths = {name: adapter.path for name, adapter in self._adapters.by_name.items() if name in names}
         rules = tuple(fault for fault in self._faults if names and fault.token is not None)
-        return msgspec.structs.replace(incident, injected=rules, adapters=paths)
+        return replace(incident, injected=rules, adapters=paths)
 
     def _close_incidents(self) -> None:
         isolator = self.dispatcher.isolator
         if self.incident_tracker.is_open and isolator.num_fruitless == 0 and not isolator.is_probing:
             self.incident_tracker.close("Replaced the engine", len(self.dispatcher.journal))
 
-    def _take_incident(self, incident: Incident) -> None:
+    def _on_incident(self, incident: Incident) -> None:
         before = self._incident_store.find(incident.id)
         self._telemetry.count_incident(incident, before)
-        incident = self._incident_store.record(self._with_setting(incident, before), is_quiet=not self.ready.done())
+        incident = self._incident_store.record(
+            self._with_replay_context(incident, before), is_quiet=not self.ready.done()
+        )
         if request_id := incident.guilty_request:
             if request_id in self.dispatcher.journal:
                 self._quarantine.add(self.dispatcher.journal.resumed(request_id), incident)
             message = f"{incident.summary} (incident {incident.id})"
             self.dispatcher.fail(request_id, RequestFailedError(message, incident=incident))
 
-    def _lift_convictions(self) -> None:
+    def _lift_quarantine(self) -> None:
         if count := self._quarantine.clear():
-            text = "The server itself is at fault, so requests that were convicted are accepted again: %d of them"
-            log.warning(text, count)
+            log.warning("The server itself is at fault, so quarantined requests are accepted again: %d of them", count)
 
     def _give_stacks(self, by_rank: dict[int, str]) -> None:
         while self._stack_waiters:

@@ -1,4 +1,4 @@
-"""Every unfinished request, with its seed and its tokens so far: all that an engine needs to go on with it."""
+"""The journal: every unfinished request with its seed and tokens so far, from which a new engine resumes it."""
 
 import copy
 import time
@@ -16,7 +16,7 @@ from engine_wire.model.lora import AdapterRef
 Event = Output | LockstepError
 Sink = Callable[[Event], None]  # must not block or raise
 
-_LOST_REPORTS = 16  # at most so many of its last steps are taken to go unreported when an engine dies
+_LOST_REPORTS = 16  # the most steps that are assumed to go unreported when an engine dies
 
 
 class JournalObserver(Protocol):
@@ -31,39 +31,42 @@ def pixel_bytes_of(request: Request) -> int:
     return sum(len(image.pixels) for image in request.images)
 
 
-def _outgrown_error(request: Request, num_blocks: int) -> InvalidRequestError:
-    field = request.params.width_field if request.params.width > 1 else "max_tokens"
-    return InvalidRequestError(
-        f"The request no longer fits: in a recovery, the KV cache shrank from {request.num_cache_blocks} blocks to "
-        f"{num_blocks}. Send it again with a lower {field}, or a shorter prompt.",
-        field,
-    )
+def _error_of(request: Request, output: Output) -> InvalidRequestError | None:
+    if output.dead_end:
+        name = request.params.guide_field
+        return InvalidRequestError(f"{name} cannot be followed: {output.dead_end}", name)
+    if output.outgrown_blocks:
+        name = request.params.width_field if request.params.width > 1 else "max_tokens"
+        return InvalidRequestError(
+            f"The request no longer fits: in a recovery, the KV cache shrank from {request.num_cache_blocks} blocks to "
+            f"{output.outgrown_blocks}. Send it again with a lower {name}, or a shorter prompt.",
+            name,
+        )
+    return None
 
 
 @dataclass
-class _Search:
-    """A beam search starts over in each engine, so that it moves proves little. If it is what kills engines, it does
-    so at one length, and only after that has happened twice must it get past there to be cleared."""
+class _BeamProgress:
+    """How far a beam search has come. It starts over in each engine, so that it advances proves little."""
 
     length: int = 0
     length_at_loss: int | None = None
-    length_to_pass: int = 0
 
-    def mark(self) -> None:
+    def on_engine_lost(self) -> int:
+        """Return the length that clears it as a suspect: 1, unless two engines have died at about one length."""
         is_repeat = self.length_at_loss is not None and abs(self.length - self.length_at_loss) <= _LOST_REPORTS
-        self.length_to_pass = self.length + _LOST_REPORTS if is_repeat else 0
         self.length, self.length_at_loss = 0, self.length
+        return 1 + (self.length_at_loss + _LOST_REPORTS if is_repeat else 0)
 
 
 @dataclass
 class _Entry:
     request: Request
     sink: Sink
-    unfinished: dict[int, list[int]]  # the tokens of each such choice
+    unfinished: dict[int, list[int]]  # by choice, the tokens so far
     states: dict[int, SequenceState] = field(default_factory=dict)
     num_scores: int = 0
-    unmoved: set[int] = field(default_factory=set)  # choices with no output since `mark`
-    search: _Search = field(default_factory=_Search)
+    search: _BeamProgress = field(default_factory=_BeamProgress)
 
 
 class Journal:
@@ -82,7 +85,7 @@ class Journal:
         return request_id in self._entries
 
     def __iter__(self) -> Iterator[str]:
-        """Oldest first."""
+        """Yield the request ids, oldest first."""
         return iter(self._entries)
 
     def open(self, request: Request, sink: Sink) -> None:
@@ -106,51 +109,48 @@ class Journal:
         return [request_id for request_id, deadline in self._deadlines.items() if deadline <= now]
 
     def resumed(self, request_id: str) -> Request:
-        """The request, to go on from where it is."""
+        """Return the request with its tokens so far, for an engine to continue."""
         entry = self._entries[request_id]
         unfinished = {choice: tuple(token_ids) for choice, token_ids in entry.unfinished.items()}
         return msgspec.structs.replace(
             entry.request, unfinished=unfinished, states=dict(entry.states), num_scores=entry.num_scores
         )
 
-    def mark(self, request_id: str) -> None:
-        """It was running when an engine was lost."""
+    def on_engine_lost(self, request_id: str) -> dict[int, int]:
+        """Return, by choice, the position that a request in the lost engine must compute to be cleared."""
         entry = self._entries[request_id]
-        entry.unmoved = set(entry.unfinished)
-        entry.search.mark()
+        prompt_len = len(entry.request.prompt_token_ids)
+        if entry.request.params.use_beam_search:
+            return {0: prompt_len + entry.search.on_engine_lost()}
+        return {choice: prompt_len + len(token_ids) for choice, token_ids in entry.unfinished.items()}
 
-    def record(self, output: Output) -> bool:
-        """Return whether all of the request is now past the place where it was last marked."""
-        entry = self._entries.get(output.request_id)
-        if entry is None:  # aborted while this step ran
-            return True
+    def record(self, output: Output) -> int:
+        """Store an output and pass it to the sink. Return the position that it shows its choice to have computed."""
+        entry = self._entries[output.request_id]
+        position = len(entry.request.prompt_token_ids)
         if output.search_length:
             entry.search.length = output.search_length
-            return output.search_length > entry.search.length_to_pass
-        if output.dead_end:
-            name = entry.request.params.guide_field
-            self.fail(output.request_id, InvalidRequestError(f"{name} cannot be followed: {output.dead_end}", name))
-            return True
-        if output.outgrown_blocks:
-            self.fail(output.request_id, _outgrown_error(entry.request, output.outgrown_blocks))
-            return True
+            return position + output.search_length
+        if error := _error_of(entry.request, output):
+            self.fail(output.request_id, error)
+            return 0
         if output.prompt_scores:
             entry.num_scores += len(output.prompt_scores)
             entry.sink(output)
-            return not entry.unmoved
+            return 0
         if self._observer:
             self._observer.produced(output)
+        position += len(entry.unfinished[output.choice])
         if output.finish_reason:
             del entry.unfinished[output.choice]
+            if not entry.unfinished:
+                self._remove(output.request_id, output.finish_reason)
         elif output.sample:
             entry.unfinished[output.choice].append(output.sample.token_id)
-            if output.state is not None:
+            if output.state:
                 entry.states[output.choice] = output.state
-        if output.finish_reason and not entry.unfinished:
-            self._remove(output.request_id, output.finish_reason)
-        entry.unmoved.discard(output.choice)
         entry.sink(output)
-        return not entry.unmoved
+        return position
 
     def end(self, request_id: str, reason: FinishReason) -> None:
         for choice in list(self._entries[request_id].unfinished):

@@ -1,4 +1,4 @@
-"""The quarantine: requests that were convicted lately. Callers retry, and each try would pause everyone else again."""
+"""The quarantine of recent poison requests. Callers retry, and each try would pause everyone else again."""
 
 import time
 
@@ -25,7 +25,7 @@ class Quarantine:
             del self._entries[next(iter(self._entries))]
 
     def clear(self) -> int:
-        """Lift every conviction, and return how many were still in force."""
+        """Lift the quarantine, and return how many requests were still in it."""
         entries, self._entries = self._entries, {}
         return sum(end > time.monotonic() for end, _ in entries.values())
 
@@ -37,5 +37,5 @@ class Quarantine:
 
 
 def _key(request: Request) -> _Key:
-    """Scoped as the prefix cache is, since a refusal would confirm a guess at somebody else's prompt."""
+    """Return a key scoped like the prefix cache, since a refusal would confirm a guess at somebody else's prompt."""
     return request.tenant, request.params.cache_salt, request.digest

@@ -1,1 +1,1 @@
-"""The engine's decisions. Nothing here has a socket, a clock or a thread, so tests can drive all of it."""
+"""Scheduling, KV cache management and fault policy. With no socket, clock or thread, all of it can be simulated."""

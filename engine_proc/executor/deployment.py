@@ -1,4 +1,4 @@
-"""From options to ranks that are ready for a step. Whatever can be refused is refused before loading."""
+"""Deploying the model: starting the ranks on an executor, checking the weights and sizing the KV cache."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -28,8 +28,10 @@ def create_executor(reactor: Reactor, launch: EngineLaunch, notify: Callable[[No
 
 
 class Deployment:
-    def __init__(self, reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> None:
-        """Get as far as a fork server. No rank runs yet."""
+    def __init__(
+        self, reactor: Reactor, launch: EngineLaunch, executor: Executor, notify: Callable[[Notice], None]
+    ) -> None:
+        """Start the fork server. No rank runs yet, so what can be refused is refused before loading."""
         self.config, self.spec = launch.config, launch.spec
         self.full_tp = launch.config.tp
         self.size: CacheSize | None = None
@@ -37,18 +39,18 @@ class Deployment:
         self.weights = WeightsGuard(reactor, self.spec.weight_files, known)
         self._are_weights_kept = False  # in memory that outlives the ranks, so that new ones read no file
         self._notify = notify
-        self.executor = create_executor(reactor, launch, notify)
-        for text in () if launch.predecessor else _idle_options(self.config, self.spec, self.executor.device):
+        self.executor = executor
+        for text in () if launch.predecessor else _unused_options(self.config, self.spec, self.executor.device):
             notify(Notice(text, is_warning=True))
         first_epoch = 0
         if launch.predecessor:
-            self._promise_length(launch.predecessor.max_model_len)
+            self._require_length(launch.predecessor.max_model_len)
             first_epoch = launch.predecessor.status.epoch + 1
         hang_timeout_s = self.config.hang_timeout_s(self.executor.device)
         self.group = RankGroup(reactor, self.executor.channel, self._prepare_ranks(), hang_timeout_s, first_epoch)
 
     def start_ranks(self, *, reload: bool = False) -> CacheSize:
-        """Replace any ranks with ones that can run a step. The first ones settle the size of the cache."""
+        """Replace any ranks with ones that can run a step. The first start sizes the KV cache."""
         if reload or not self._are_weights_kept:
             self._are_weights_kept = False
             self.weights.check()
@@ -64,7 +66,7 @@ class Deployment:
         return self.size
 
     def can_reload(self) -> bool:
-        """False if the checkpoint has changed or gone, while the weights in memory could still serve."""
+        """Return False if the checkpoint has changed or gone, while the weights in memory could still serve."""
         try:
             if self._are_weights_kept:
                 self.weights.check()
@@ -74,16 +76,16 @@ class Deployment:
         return True
 
     def drop_unproven_hosts(self) -> bool:
-        """After a start that failed: go back to the hosts that worked, if there are any. Return whether it will."""
+        """After a failed start, fall back to the hosts that have worked before. Return whether any were dropped."""
         if unproven_ranks := self.group.ranks.unproven_ranks:
             self.executor.drop_device_slots(unproven_ranks)
         return bool(unproven_ranks)
 
     def reshard(self) -> None:
-        """Split the model over the seats that there are now, from the next start on."""
+        """Shard the model over the device slots that there are now, from the next start on."""
         self.group.close()
         if self.size:
-            self._promise_length(self.size.max_model_len)
+            self._require_length(self.size.max_model_len)
         self.size = None
         self.group.ranks = self._prepare_ranks()
 
@@ -91,8 +93,8 @@ class Deployment:
         self.group.close()
         self.executor.close()
 
-    def _promise_length(self, max_model_len: int) -> None:
-        """Requests were admitted up to this length, so a cache that is too small for it is an error."""
+    def _require_length(self, max_model_len: int) -> None:
+        """Make a KV cache that is too small for this length an error, since requests were admitted up to it."""
         self.config = msgspec.structs.replace(self.config, max_model_len=max_model_len)
 
     def _prepare_ranks(self) -> RankProcesses:
@@ -128,10 +130,10 @@ class Deployment:
         return dataclasses.replace(size, num_swap_blocks=granted)
 
 
-def _idle_options(config: EngineConfig, spec: ModelSpec, device: str) -> Iterator[str]:
+def _unused_options(config: EngineConfig, spec: ModelSpec, device: str) -> Iterator[str]:
     lora_options = ("max_lora_rank", "max_loras", "max_cpu_loras", "fully_sharded_loras")
     image_options = ("mm_processor_kwargs", "limit_mm_per_prompt", "max_image_pixels", "allowed_media_domains")
-    for names, is_idle, reason in [
+    for names, is_unused, reason in [
         (["gpu_memory_utilization"], device == "cpu" and config.kernels != "triton", " on CPU"),
         (["swap_space"], config.preemption_mode != "swap" and config.swap_space, " without --preemption-mode swap"),
         (["max_seq_len_to_capture"], True, ": CUDA graphs, where there are any, serve every length"),
@@ -140,7 +142,7 @@ def _idle_options(config: EngineConfig, spec: ModelSpec, device: str) -> Iterato
         (image_options, spec.vision is None, ": this model reads only text"),
     ]:
         for name in names:
-            if is_idle and getattr(config, name) != getattr(EngineConfig(), name):
+            if is_unused and getattr(config, name) != getattr(EngineConfig(), name):
                 yield f"--{name.replace('_', '-')} has no effect{reason}"
 
 

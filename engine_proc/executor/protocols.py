@@ -1,4 +1,4 @@
-"""All that the engine asks of the place where ranks run. There are two such: this host, and a Ray cluster."""
+"""The executor interface: all that the engine asks of the place where ranks run, locally or on Ray."""
 
 from collections.abc import Collection
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ from engine_wire.transport.channel import Listener
 
 
 class PendingStackDump(Protocol):
-    """The stacks of the ranks, on their way."""
+    """The ranks' stacks, while they are being collected."""
 
     stacks: dict[int, str]
 
@@ -22,7 +22,7 @@ class PendingStackDump(Protocol):
 
 
 class RankProcesses(Protocol):
-    """The rank processes of one seating, through any number of epochs."""
+    """The rank processes of one sharding, through any number of epochs."""
 
     tp: int
     num_threads: int
@@ -30,47 +30,47 @@ class RankProcesses(Protocol):
     unproven_ranks: tuple[int, ...]  # ranks on hosts that have joined others, and have yet to show that they work
 
     def start(self, epoch: int, *, reload: bool = False, weights_digest: str = "") -> None:
-        """Replace every rank. The new ones find the old ones' weights and cache, unless they start `afresh`.
+        """Replace every rank. The new ones inherit the old ones' weights and KV cache, unless they `reload`.
 
         If they will read the weight files, `weights_digest` is that of the engine's. Other hosts' copies must match it.
         """
 
     def maintain(self) -> None:
-        """Call it every second or so."""
+        """Do periodic upkeep, such as replacing a lost fork server. Call it every second or so."""
 
     def supply_adapters(self, plan: StepPlan) -> None:
-        """Call it before the ranks get the plan."""
+        """Make the plan's LoRA adapters readable on every host, before the ranks get the plan."""
 
     def host_of(self, rank: int) -> str | None:
-        """None where there is only the engine's."""
+        """Return the name of a rank's host, or None if all ranks are local."""
 
     def diagnose_hosts(self) -> Diagnosis | None:
-        """A fault that is no rank's own."""
+        """Return any fault of a host or of the network."""
 
     def has_seen(self, tick: int) -> bool:
-        """Whether the slots and states of all ranks are from that tick of the reactor, or a later one."""
+        """Return whether the progress and state of all ranks are from that tick of the reactor, or a later one."""
 
     def free_memory_bytes(self) -> int:
-        """As if the ranks shared one host, and each had as little room as the tightest has."""
+        """Return the free memory as if the ranks shared one host, and each had as little as the tightest has."""
 
     def clock_ns(self, rank: int) -> int:
-        """The time on the clock by which that rank dates its slot."""
+        """Return the time on the clock by which that rank dates its progress."""
 
     def progress_slot(self, rank: int) -> ProgressSlot: ...
 
     def process_state(self, rank: int) -> ProcessState: ...
 
     def dump_stacks(self, *, may_wake: bool) -> PendingStackDump:
-        """That of an incident `may_wake` a rank that is stopped."""
+        """Start reading the stacks. An incident's dump `may_wake` a rank that is stopped."""
 
     def flight_records(self) -> dict[int, Any]:
-        """Call it after the dump of an incident."""
+        """Return torch's records of recent collectives. Call it after an incident's stack dump."""
 
     def close(self) -> None: ...
 
 
 class Executor(Protocol):
-    """It has seats. A seat is room for one rank: a GPU, or some cores."""
+    """Places ranks on device slots. A device slot is room for one rank: a GPU, or some cores."""
 
     device: Device
 
@@ -79,16 +79,16 @@ class Executor(Protocol):
 
     @property
     def has_lost_device_slots(self) -> bool:
-        """Then the present ranks cannot start again."""
+        """Whether the present ranks cannot start again where they were."""
 
     @property
     def can_grow(self) -> bool:
-        """There are fewer ranks than --tp, and now seats for all."""
+        """Whether there are fewer ranks than --tp, and now device slots for all."""
 
     def drop_device_slots(self, ranks: Collection[int]) -> None:
-        """No rank is to start there again."""
+        """Never start a rank again where these were."""
 
     def prepare_ranks(self) -> tuple[RankProcesses, Backends]:
-        """Seat as many as possible, and wait until they can be forked. Close the last ones first."""
+        """Place as many ranks as possible, and wait until they can be forked. Close the previous ones first."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The ranks as one unit: a command goes to all of them, and ends in all their answers or in a fault."""
+"""The ranks as one unit: a command is broadcast, and ends in all their replies or in a fault from the watchdog."""
 
 import contextlib
 import socket
@@ -46,7 +46,7 @@ class StepResult:
     results: list[RowResult]  # by row
     busy_s: list[float]  # by rank
     duration_s: float
-    was_slow: bool  # without more patience than usual, it would have been taken for a hang
+    was_slow: bool  # without its timeout multiplier, it would have been taken for a hang
 
 
 class RankGroup:
@@ -70,7 +70,7 @@ class RankGroup:
         self._failed_at = 0  # the tick in which a rank last reported an error
         self._own_host = socket.gethostname()
         self._peers: dict[int, bytes] = {}
-        self._answers: dict[int, FromRank] = {}  # to the latest command
+        self._replies: dict[int, FromRank] = {}  # to the latest command
         reactor.watch(channel.socket, self._read)
         reactor.every(1, self._watch)
         reactor.every(_MAINTENANCE_TICKS, lambda: self.ranks.maintain())
@@ -84,7 +84,7 @@ class RankGroup:
         self._is_watching, self._fault = False, None
         self.epoch += self._has_started
         self._has_started = True
-        self._peers, self._answers = {}, {}
+        self._peers, self._replies = {}, {}
         self.ranks.start(self.epoch, reload=reload, weights_digest=weights_digest)
         self._watchdog, self._is_watching = Watchdog(self._hang_timeout_s, TICK_S), True
         return self._collect(Loaded)
@@ -94,15 +94,15 @@ class RankGroup:
         self._collect(CacheAllocated)
 
     def run(self, plan: StepPlan, timeout_multiplier: int = 1) -> StepResult:
-        """`patience` multiplies the hang timeout."""
+        """Run a step on every rank, with the hang timeout multiplied by `timeout_multiplier`."""
         self._watchdog.timeout_multiplier, self._watchdog.has_needed_longer_timeout = timeout_multiplier, False
         start = time.monotonic()
         self.ranks.supply_adapters(plan)
         self._broadcast(plan)
-        answers = self._collect(StepDone)
-        by_row = {index: result for answer in answers for index, result in answer.results.items()}
+        replies = self._collect(StepDone)
+        by_row = {index: result for reply in replies for index, result in reply.results.items()}
         results = [by_row[index] for index in range(len(plan.rows))]
-        busy_s = [answer.busy_s for answer in answers]
+        busy_s = [reply.busy_s for reply in replies]
         return StepResult(results, busy_s, time.monotonic() - start, self._watchdog.has_needed_longer_timeout)
 
     def wait_until(self, done: Callable[[], object]) -> None:
@@ -133,30 +133,30 @@ class RankGroup:
         return RankStatus(*place, f"{progress.collective} {progress.entered:,}", waited_s)
 
     def _broadcast(self, command: ToRank) -> None:
-        self._answers = {}
-        # A rank that cannot be reached now owes an answer, and the watchdog finds out why. The
+        self._replies = {}
+        # A rank that cannot be reached now owes a reply, and the watchdog finds out why. The
         # others still get the command, or they would look stuck too.
         for peer in self._peers.values():
             with contextlib.suppress(PeerGoneError):
                 self._channel.send(peer, command)
 
     def _collect(self, expected: type[Expected]) -> list[Expected]:
-        def answers() -> list[Expected]:
-            return [answer for _, answer in sorted(self._answers.items()) if isinstance(answer, expected)]
+        def replies() -> list[Expected]:
+            return [reply for _, reply in sorted(self._replies.items()) if isinstance(reply, expected)]
 
-        self.wait_until(lambda: len(answers()) == self.tp)
-        return answers()
+        self.wait_until(lambda: len(replies()) == self.tp)
+        return replies()
 
     def _read(self) -> None:
-        for peer, answer in self._channel.receive():
-            if answer.epoch == self.epoch:
-                self._peers[answer.rank] = peer
-                self._answers[answer.rank] = answer
-                if isinstance(answer, RankFailed):
+        for peer, reply in self._channel.receive():
+            if reply.epoch == self.epoch:
+                self._peers[reply.rank] = peer
+                self._replies[reply.rank] = reply
+                if isinstance(reply, RankFailed):
                     self._failed_at = self._reactor.ticks
 
     def _watch(self) -> None:
-        """The watchdog's time stands still while what we know of some host is old, or older than an error."""
+        """Tick the watchdog. Its time stands still while some host's snapshot is stale, or older than an error."""
         if not self._is_watching:
             return
         views, diagnosis = self.views(), self.ranks.diagnose_hosts()
@@ -166,7 +166,7 @@ class RankGroup:
             self._is_watching, self._fault = False, RankFaultError(diagnosis, views)
 
     def _view(self, rank: int) -> RankView:
-        progress_slot, answer = self.ranks.progress_slot(rank), self._answers.get(rank)
-        failure = answer if isinstance(answer, RankFailed) else None
+        progress_slot, reply = self.ranks.progress_slot(rank), self._replies.get(rank)
+        failure = reply if isinstance(reply, RankFailed) else None
         process, host = self.ranks.process_state(rank), self.ranks.host_of(rank)
-        return RankView(rank, process, progress_slot.read(), progress_slot.heartbeats, answer is None, failure, host)
+        return RankView(rank, process, progress_slot.read(), progress_slot.heartbeats, reply is None, failure, host)

@@ -1,4 +1,4 @@
-"""The incidents that a recovery has yet to end, with the timeline of what is being done about them."""
+"""Tracking open incidents, with the timeline of their recovery."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from engine_wire.faults.incidents import Event, Incident, new_id
 
 
 class IncidentTracker:
-    """It publishes an incident when it opens, and again when it ends."""
+    """Publishes each incident at detection, and again after recovery."""
 
     def __init__(self, publish: Callable[[Incident], None]) -> None:
         self._publish = publish
@@ -22,7 +22,7 @@ class IncidentTracker:
         return bool(self._open)
 
     def open(self, incident: Incident, detected_at: float) -> None:
-        """`detected_at` is the monotonic time of the verdict."""
+        """Publish a new incident. `detected_at` is on the monotonic clock."""
         self._open.append((detected_at, incident))
         self._passed_steps = None
         self._events.append((detected_at, f"Verdict: {incident.kind} (incident {incident.id})."))
@@ -30,7 +30,7 @@ class IncidentTracker:
         self._publish(self._with_timeline(detected_at, incident))
 
     def adopt(self, incident: Incident) -> None:
-        """Take over one that a lost process had opened and published."""
+        """Take over an incident that a lost engine had opened and published."""
         self._open.append((time.monotonic() - (time.time() - incident.created), incident))
 
     def note(self, text: str) -> None:
@@ -38,7 +38,7 @@ class IncidentTracker:
             self._events.append((time.monotonic(), text))
 
     def note_step(self, step: int) -> None:
-        """A run of steps that passed is one event, however long it is."""
+        """Note a step that passed. Consecutive steps are one event."""
         first = step
         if self._passed_steps and self._passed_steps[1] == len(self._events):
             first = self._passed_steps[0]
@@ -46,17 +46,17 @@ class IncidentTracker:
         self.note(f"Step {step:,} passed." if first == step else f"Steps {first:,} to {step:,} passed.")
         self._passed_steps = (first, len(self._events))
 
-    def convict(self, request_id: str) -> None:
-        """Publish the incident of a guilty request, with the evidence of its last fault and the whole timeline."""
+    def publish_poison(self, request_id: str) -> None:
+        """Publish the incident of a poison request, with the evidence of its last fault and the whole timeline."""
         (first_at, _), (_, last) = self._open[0], self._open[-1]
-        self.note(f"A control passed, so request {request_id} is guilty. Failed it.")
+        self.note(f"A canary passed, so request {request_id} is poison. Failed it.")
         incident = replace(
             last,
             id=new_id(),
             created=time.time(),
             kind="bad_request",
             ranks=(),
-            summary=f"Request {request_id} fails even alone, and a control without it passes. {last.summary}",
+            summary=f"Request {request_id} fails even alone, and a canary without it passes. {last.summary}",
             recovered_after_s=round(time.monotonic() - first_at, 3),
             guilty_request=request_id,
         )
@@ -73,7 +73,7 @@ class IncidentTracker:
         self._open, self._events = [], []
 
     def give_up(self, reason: str) -> Incident:
-        """Return the last incident, which now ends with the reason."""
+        """End the open incidents without a recovery. Return the last, whose summary now ends with the reason."""
         self.note(reason)
         detected_at, last = self._open[-1]
         self._open[-1] = (detected_at, replace(last, summary=f"{last.summary} {reason}"))

@@ -1,4 +1,4 @@
-"""The record of a fault. It holds no prompt text, and token ids only with --record-prompts.
+"""Incidents: the record of a fault. One holds no prompt text, and token ids only with --record-prompts.
 
 Users keep these as files. To any struct that an incident holds, add only fields with defaults; for any
 other change, raise the version and go on reading the old one.
@@ -57,20 +57,20 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True):
     token_ids: tuple[int, ...] | None = None  # the prompt, and the output so far
     params: dict[str, Any] | None = None
     choice: int = 0  # which of its choices or beams
-    num_images: int = 0  # that the encoder was to take in this step
-    # These, as the tokens and params, only with --record-prompts:
+    num_images: int = 0  # to be encoded in this step
+    # Like token_ids and params, these need --record-prompts:
     prompt_len: int | None = None
-    sampler_state: float | None = None
+    sampler_state: float | None = None  # SequenceState.mirostat_mu
     images: tuple[ImageRecord, ...] = ()
 
 
 class Event(Struct, frozen=True):
-    after_s: float  # since the verdict
+    after_s: float  # since detection
     text: str
 
 
 class IncidentSummary(Struct, frozen=True, kw_only=True):
-    """What a list of incidents shows of each."""
+    """The fields of an incident that a listing shows."""
 
     format_version: int = FORMAT_VERSION
     id: str = field(default_factory=new_id)
@@ -82,7 +82,7 @@ class IncidentSummary(Struct, frozen=True, kw_only=True):
     summary: str
     detected_after_s: float
     recovered_after_s: float | None = None
-    guilty_request: str | None = None
+    guilty_request: str | None = None  # the id of the poison request
 
 
 class Incident(IncidentSummary, frozen=True, kw_only=True):
@@ -102,7 +102,7 @@ class Incident(IncidentSummary, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
     # With --record-prompts:
     injected: tuple[Fault, ...] = ()  # the rules that were in force
-    adapters: dict[str, str] = {}  # the paths of those that the requests used
+    adapters: dict[str, str] = {}  # the paths of the requests' LoRA adapters
 
     def brief(self) -> IncidentSummary:
         return IncidentSummary(**{name: getattr(self, name) for name in IncidentSummary.__struct_fields__})

@@ -1,4 +1,4 @@
-"""Faults made on purpose, to prove that recovery works. They need --enable-fault-injection."""
+"""Injected faults, which prove that recovery works. They need --enable-fault-injection."""
 
 from typing import Annotated, Literal
 
@@ -13,7 +13,7 @@ class InjectedError(RuntimeError):
 
 
 class Fault(Struct, frozen=True, forbid_unknown_fields=True):
-    """It fires once, in the next step. With a token, it fires in every step of a prompt that holds it."""
+    """A fault that fires once, in the next step; or with `token`, in every step of a prompt that holds that token."""
 
     kind: FaultKind
     rank: Annotated[int, Meta(ge=0)] | None = None
@@ -23,4 +23,4 @@ class Fault(Struct, frozen=True, forbid_unknown_fields=True):
 
 class PlannedFault(Struct, frozen=True):
     fault: Fault
-    rows: tuple[int, ...]  # of the plan: those that set it off
+    rows: tuple[int, ...]  # the indices of the rows that trigger it

@@ -1,39 +1,46 @@
-"""Finding out whether a request caused a fault, and which one. It has no I/O and no clock.
+"""Fault isolation: the state machine that finds out whether a request caused a fault, and which one.
 
-The engine holds an inquest when its ranks fail, and the client when the engine does:
+The engine runs one for faults of the ranks, and the client one for losses of the engine. Each reports events (`on_*`)
+and runs what the isolator names: a `canary`, some `suspects`, or everything. It has no I/O and no clock.
 
-1. After one fault, the same requests run again. If they pass, nobody is blamed.
-2. After a second, they run in parts: the newest request by itself, and then halves of the rest.
-3. From then on a control follows each fault: an ordinary request that no caller sent.
-4. A request is guilty if it then fails alone, and the control after that passes.
-5. A control that fails puts the server at fault. The evidence against every request is void, and nothing but
-   controls runs, a different one each time, until one passes whole.
+1. After one fault, the same requests run again. A suspect is cleared once it computes past where it failed.
+2. After a second, the suspects are bisected: the newest runs alone, and then halves of the rest.
+3. From then on a canary follows each fault. That is an ordinary request which no caller sent.
+4. A request that then fails alone is accused. If the next canary passes, it is a poison request.
+5. A canary that fails puts the server at fault. All evidence against requests is dropped, and only canaries run, a
+   different one each time, until one passes.
 
-Every fault splits a part or adds to the case against one request, so an inquest always ends. Faults
-that no step or whole control interrupts are counted, and after too many the caller gives up.
+Every fault splits a part or adds evidence against one request, so isolation always ends.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from engine_wire.faults.canary import CANARY_PREFIX
+from engine_wire.faults.poison_streak import PoisonStreak
+from engine_wire.messages.client_messages import Request
 
 MAX_FRUITLESS_RECOVERIES = 5
-_PROOF = 3
+_PROOF = 3  # evidence that accuses a request: one clear fault, or three weak ones
+
+Positions = Mapping[int, int]  # by choice, a number of tokens
 
 
 class FaultIsolator:
-    def __init__(self, *, newest_first: bool, on_server_fault: Callable[[], None]) -> None:
+    def __init__(self, *, newest_first: bool, lift_quarantine: Callable[[], None]) -> None:
+        """`lift_quarantine` is called when earlier poison requests may have been innocent."""
+        self.canaries: Sequence[Request] = ()
         self.needs_canary = False
-        self.num_failed_canaries = 0
-        self.num_fruitless = 0  # faults since anything last passed
+        self.num_fruitless = 0  # faults since a step or a whole canary last passed
+        self.failed_at: dict[str, dict[int, int]] = {}  # by suspect and choice: the position that it must compute
         self._newest_first = newest_first
-        self._on_server_fault = on_server_fault
-        self._parts: deque[dict[str, None]] = deque()  # ordered sets of suspects, oldest first; none is empty
+        self._lift_quarantine = lift_quarantine
+        self._streak = PoisonStreak(lift_quarantine)
+        self._parts: deque[dict[str, None]] = deque()  # the suspects, as non-empty ordered sets that run one by one
         self._num_faults = 0  # with requests running, since there last were no suspects
+        self._num_failed_canaries = 0
         self._last_symptom: Hashable = None
         self._evidence: Counter[str] = Counter()
-        self._accused: list[str] = []
+        self._accused: dict[str, int] = {}  # the position at which each failed
 
     @property
     def is_open(self) -> bool:
@@ -41,80 +48,103 @@ class FaultIsolator:
 
     @property
     def is_probing(self) -> bool:
-        """More is needed than to run the same requests again."""
+        """Whether only a canary or some suspects may run, because a plain retry was not enough."""
         return self.needs_canary or self._num_faults > 1
 
     @property
-    def is_hopeless(self) -> bool:
+    def should_give_up(self) -> bool:
         return self.num_fruitless > MAX_FRUITLESS_RECOVERIES
 
     @property
-    def has_accused(self) -> bool:
-        return bool(self._accused)
+    def canary(self) -> Request | None:
+        """The canary that must run next, if any."""
+        is_due = self.needs_canary and self.canaries
+        return self.canaries[self._num_failed_canaries % len(self.canaries)] if is_due else None
 
     @property
     def suspects(self) -> list[str]:
-        """Those to run next, once no control is needed."""
+        """The suspects to run next, once no canary is due."""
         return list(self._parts[0]) if self._parts else []
 
-    def fail(self, running: Sequence[str], symptom: Hashable, *, is_weak: bool = False) -> None:
-        """Record a fault with these requests running, oldest first.
+    def on_fault(self, running: Mapping[str, Positions], symptom: Hashable, *, is_weak: bool) -> None:
+        """Record a fault while these requests, oldest first, were computing up to these positions.
 
-        A fault that `is_weak` evidence, or whose symptom differs from the last one's, may well have
-        another cause than the request. It takes three of those to prove what one other would.
+        A fault is weak evidence if it looks like a signal from outside, or if its symptom differs from the last one's.
         """
         self.num_fruitless += 1
         if not running:
             self.needs_canary = self.needs_canary or not self._parts
-        elif running[0].startswith(CANARY_PREFIX) and self.needs_canary:
-            self.num_failed_canaries += 1
-            self._accused.clear()
-            self._evidence.clear()
-            if not is_weak:
-                self._on_server_fault()
-        else:
-            self._num_faults += 1
-            self.needs_canary = self._num_faults > 1
-            if len(running) == 1 and self._num_faults > 2:
-                self._evidence[running[0]] += 1 if is_weak or symptom != self._last_symptom else _PROOF
-                if self._evidence[running[0]] >= _PROOF:
-                    self.accuse(running[0])
-            self._last_symptom = symptom
-            self._requeue(running)
+            return
+        for request_id, positions in running.items():
+            known = self.failed_at.setdefault(request_id, {})
+            known |= {choice: max(position, known.get(choice, 0)) for choice, position in positions.items()}
+        self._num_faults += 1
+        self.needs_canary = self._num_faults > 1
+        if len(running) == 1 and self._num_faults > 2:
+            [request_id] = running
+            self._evidence[request_id] += 1 if is_weak or symptom != self._last_symptom else _PROOF
+            if self._evidence[request_id] >= _PROOF:
+                self.accuse(request_id, max(self.failed_at[request_id].values()))
+        self._last_symptom = symptom
+        self._bisect(list(running))
 
-    def accuse(self, request_id: str) -> None:
-        """It is guilty if the next control passes."""
-        self._accused.append(request_id)
-        self.needs_canary = True
+    def on_canary_fault(self, *, is_weak: bool) -> None:
+        self.num_fruitless += 1
+        self._num_failed_canaries += 1
+        self._accused.clear()
+        self._evidence.clear()
+        if not is_weak:
+            self._lift_quarantine()
 
-    def pass_canary(self) -> list[str]:
-        """Return the requests that are now known to be guilty."""
-        guilty, self._accused = self._accused, []
-        self.needs_canary = False
-        self.pass_step()
-        for request_id in guilty:
+    def on_canary_passed(self) -> list[str]:
+        """Return the requests that are now known to be poison. The caller must fail them."""
+        poison, self._accused = self._accused, {}
+        self.needs_canary, self.num_fruitless = False, 0
+        for request_id, position in poison.items():
+            self._streak.on_poison(position)
             self.clear(request_id)
-        return guilty
+        return list(poison)
 
-    def pass_step(self) -> None:
-        """Part of a control does not count, or one that always fails near its end would be tried for ever."""
+    def on_step_passed(self) -> None:
+        """A canary's own steps do not count, or one that always fails near its end would be retried for ever."""
         if not self.needs_canary:
             self.num_fruitless = 0
 
+    def on_progress(self, request_id: str, choice: int, position: int) -> None:
+        """Record that a choice has computed `position` tokens. A suspect is cleared when all its choices are past."""
+        positions = self.failed_at.get(request_id, {})
+        if choice in positions and position >= positions[choice]:
+            del positions[choice]
+            if not positions:
+                self.clear(request_id)
+
+    def on_finished(self, length: int) -> None:
+        """Record that a sequence has finished normally, after computing `length` tokens."""
+        self._streak.on_finished(length)
+
+    def accuse(self, request_id: str, position: int) -> None:
+        """Mark a request as poison if the next canary passes."""
+        self._accused[request_id] = position
+        self.needs_canary = True
+
+    def check_streak(self) -> int:
+        """Return the length of the poison streak if the accused would make it too long to believe, else 0."""
+        return self._streak.check() if self._accused else 0
+
     def clear(self, request_id: str) -> None:
-        """A request has got past the place where it failed, or is gone."""
-        if request_id in self._accused:
-            self._accused.remove(request_id)
+        """Stop suspecting a request, because it has passed or has left."""
+        self._accused.pop(request_id, None)
+        self.failed_at.pop(request_id, None)
         for part in self._parts:
             part.pop(request_id, None)
         self._parts = deque(filter(None, self._parts))
         if not self._parts:
-            # If the suspects have only hung up, nothing has yet shown that the recovery worked.
+            # If the suspects were only aborted, nothing has yet shown that the recovery worked.
             self.needs_canary |= self.num_fruitless > 0
             self._num_faults = 0
             self._evidence.clear()
 
-    def _requeue(self, failed: Sequence[str]) -> None:
+    def _bisect(self, failed: Sequence[str]) -> None:
         num_older = 0 if self._num_faults == 1 else len(failed) - 1 if self._num_faults == 2 else len(failed) // 2
         older, newer = dict.fromkeys(failed[:num_older]), dict.fromkeys(failed[num_older:])
         others = [{each: None for each in part if each not in older and each not in newer} for part in self._parts]

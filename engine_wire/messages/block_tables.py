@@ -6,13 +6,13 @@ from engine_wire.messages.rank_messages import Row, StepPlan
 
 
 class BlockTables:
-    """It remembers the rows of one plan, so nothing has to tell it when a sequence has gone."""
+    """Remembers the rows of the last plan only, so finished sequences need no message."""
 
     def __init__(self) -> None:
         self._last: dict[tuple[str, int], tuple[int, ...]] = {}
 
     def complete(self, plan: StepPlan) -> StepPlan:
-        """The plan with a whole table in each row."""
+        """Return the plan with a whole block table in each row."""
         rows = tuple(self._whole(row) if row.num_kept_blocks else row for row in plan.rows)
         self._last = {(row.request_id, row.choice): row.block_ids for row in rows}
         return replace(plan, rows=rows)

@@ -24,7 +24,7 @@ FinishReason = Literal["stop", "length", "abort", "deadline"]
 
 
 class Vocabulary(Struct, frozen=True):
-    """What the engine needs to end a request without a tokenizer."""
+    """What the engine needs for stop checks, without a tokenizer."""
 
     token_bytes: tuple[bytes, ...]  # empty for special tokens
     eos_token_ids: frozenset[int]
@@ -32,20 +32,20 @@ class Vocabulary(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True, tag="request"):
-    """Checked by the client: ids are in range, the length fits, and seed and max_tokens are set."""
+    """A request that the client has validated: ids are in range, the length fits, and seed and max_tokens are set."""
 
     request_id: str
     prompt_token_ids: tuple[int, ...]
     params: SamplingParams
     digest: bytes = b""  # equal for requests that their callers made alike
-    # When it is sent again: the tokens so far of each unfinished choice. A beam search has none, and starts over.
+    # When it resumes on a new engine: the tokens so far of each unfinished choice. A beam search starts over.
     unfinished: dict[int, tuple[int, ...]] = {}
     states: dict[int, SequenceState] = {}  # of those choices
-    num_scores: int = 0  # of the prompt, that the client has
+    num_scores: int = 0  # prompt logprobs that the client has already
     rules: TokenRules = TokenRules()
     adapter: AdapterRef | None = None
     images: tuple[Image, ...] = ()  # in order of position
-    num_image_slots: int = 0  # that they take before position 0, if they are read by cross-attention
+    num_image_slots: int = 0  # KV slots before position 0, for cross-attention images
     tenant: bytes = b""  # who sent it. Tenants share no cached prefix and no quarantine.
     num_cache_blocks: int = 0  # in the KV cache when it was admitted
 
@@ -54,7 +54,7 @@ class Request(Struct, frozen=True, tag="request"):
         return self.adapter.offset if self.adapter else None
 
     def disclose(self, record: RequestRecord, output: Sequence[int], state: SequenceState | None) -> RequestRecord:
-        """Add to the record of one of its choices all that a replay needs."""
+        """Return the incident record of one choice with all that a replay needs, for --record-prompts."""
         return msgspec.structs.replace(
             record,
             token_ids=(*self.prompt_token_ids, *output),
@@ -84,20 +84,20 @@ class ReplayRow(Struct, frozen=True):
 
 
 class Replay(Struct, frozen=True, tag="replay"):
-    """Only for an engine that has had no request. It is answered by Replayed."""
+    """Run a recorded step, on an engine that has had no request. The reply is Replayed."""
 
     rows: tuple[ReplayRow, ...]
     step: int
 
 
 class Abort(Struct, frozen=True, tag="abort"):
-    """Always answered by an Output with the finish reason "abort", after which none follows."""
+    """Remove a request. The reply is always an Output with the finish reason "abort", after which none follows."""
 
     request_id: str
 
 
 class Inject(Struct, frozen=True, tag="inject"):
-    fault: Fault | None  # None takes back all that have been injected
+    fault: Fault | None  # None clears all injected faults
 
 
 class StacksWanted(Struct, frozen=True, tag="stacks-wanted"):
@@ -120,7 +120,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     stop_bytes: bytes | None = None  # the stop string that matched
     choice: int = 0
-    num_cached_tokens: int = 0  # of the prompt
+    num_cached_tokens: int = 0  # the prompt's prefix-cache hit
     state: SequenceState | None = None  # of the choice, after this token
     search_length: int = 0  # set alone, to say how far a beam search has come
     prompt_scores: tuple[PromptLogprob, ...] = ()  # the next ones. All come before any token, and belong to no choice.
@@ -149,17 +149,19 @@ class Notice(Struct, frozen=True, tag="notice"):
     is_warning: bool = False
     process: str = "engine"
     pid: int = field(default_factory=os.getpid)
-    ranks: tuple[int, ...] = ()  # that it is about
+    ranks: tuple[int, ...] = ()  # the ranks that it is about
 
 
 class Replayed(Struct, frozen=True, tag="replayed"):
-    """An incident that the replay has caused comes before it."""
+    """The result of a Replay. Any incident that the replay has caused is sent before it."""
 
-    has_reached_step: bool  # or it failed while it refilled the cache
+    has_reached_step: bool  # False if it failed while refilling the KV cache
     row_errors: dict[str, str] = {}  # by request
 
 
 class WeightsId(Struct, frozen=True):
+    """The identity of the weight files, by which a new engine knows that they are unchanged."""
+
     digest: str = ""  # of the contents of the weight files
     stamp: str = ""  # of their inodes, when they had those contents
 
@@ -175,17 +177,17 @@ class Stacks(Struct, frozen=True, tag="stacks"):
 
 
 class IncidentUpdate(Struct, frozen=True, tag="incident"):
-    """A new incident, or more of a known one. A request that it finds guilty has left the engine."""
+    """A new incident, or an update of a known one. A poison request that it names has left the engine."""
 
     incident: Incident
 
 
 class ServerFault(Struct, frozen=True, tag="server-fault"):
-    """The server itself has been found at fault, so the requests that were convicted before may be innocent."""
+    """The server itself has been found at fault, so the client should lift the quarantine."""
 
 
 class Failure(Struct, frozen=True, tag="failure"):
-    """The last words of the engine, or of a fork server that cannot start.
+    """The fatal error of the engine, or of a fork server that cannot start.
 
     With an incident, the engine has given up on its ranks, and another engine would do no better.
     """
@@ -194,5 +196,6 @@ class Failure(Struct, frozen=True, tag="failure"):
     incident: Incident | None = None
 
 
-ToEngine = Setup | Request | Abort | Inject | Replay | StacksWanted | ClientHeartbeat | Shutdown
+Command = Setup | Request | Abort | Inject | Replay  # the messages that wait for the step to end
+ToEngine = Command | StacksWanted | ClientHeartbeat | Shutdown
 FromEngine = Report | Notice | Ready | Replayed | Stacks | IncidentUpdate | ServerFault | Failure

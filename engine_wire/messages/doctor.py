@@ -1,4 +1,4 @@
-"""What `lockstep doctor` asks of a process that starts real ranks, and what it finds."""
+"""Messages of `lockstep doctor`: the launch spec of its child process, and the result of each check."""
 
 from typing import Literal
 

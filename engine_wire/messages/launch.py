@@ -1,4 +1,4 @@
-"""What a child process is told when it starts, and what the engine and the fork server say to each other.
+"""Launch specs of child processes, and the messages between the engine and the fork server.
 
 The fork server may have no threads, so it talks over a socket pair instead of ZeroMQ.
 """
@@ -19,7 +19,7 @@ Address = tuple[str, int]  # an IP address and a port
 class Predecessor(Struct, frozen=True):
     """What an engine takes over from the one that it replaces."""
 
-    status: Status  # its counts go on from these
+    status: Status  # counters continue from here
     max_model_len: int  # requests were admitted under it
     weights: WeightsId
 
@@ -28,7 +28,7 @@ class EngineLaunch(Struct, frozen=True):
     config: EngineConfig
     spec: ModelSpec
     predecessor: Predecessor | None
-    adapters_fd: int = -1  # the client's store of them, if they are enabled
+    adapters_fd: int = -1  # the client's store of LoRA adapters, if they are enabled
     client_address: str = ""
     stack_file: int = -1
 
@@ -71,9 +71,7 @@ class RankLaunch(Struct, frozen=True):
     parent_pid: int  # the engine, or its agent on another host
     engine_address: str
     files: SharedFiles
-    device_slots: dict[
-        int, int
-    ]  # by rank, for those of this host. A GPU has --ranks-per-gpu seats, and so usually one.
+    device_slots: dict[int, int]  # by rank, for those of this host. A GPU has --ranks-per-gpu slots.
     adapters_fd: int = -1
     engine_keys: Keys | None = None
     rendezvous: Rendezvous | None = None  # the fork server sets it for each rank
@@ -87,7 +85,7 @@ class Prepared(Struct, frozen=True, tag="prepared"):
 
 
 class Fork(Struct, frozen=True):
-    """The rendezvous' listener travels beside the packet."""
+    """A request to fork a rank. The rendezvous' listening socket is passed beside the packet."""
 
     rank: int
     epoch: int

@@ -1,4 +1,4 @@
-"""Messages between the engine and its ranks. Each carries the epoch, and each command gets one answer."""
+"""Messages between the engine and its ranks. Each carries the epoch, and each command gets one reply."""
 
 from msgspec import Struct
 
@@ -9,9 +9,9 @@ from engine_wire.options.sampling_params import SamplingParams
 
 
 class TokenRules(Struct, frozen=True, omit_defaults=True):
-    """What the client has made of a request's text fields, so that a rank need not tokenize."""
+    """A request's text fields as the client has compiled them, so that a rank need not tokenize."""
 
-    grammar: str | None = None  # it has compiled once, in a process where that could do no harm
+    grammar: str | None = None  # already compiled once, in a process where that could do no harm
     dry_breaker_ids: tuple[int, ...] = ()
     banned_sequences: tuple[tuple[int, ...], ...] = ()
 
@@ -23,28 +23,28 @@ class SamplingMetadata(Struct, frozen=True, omit_defaults=True):
     rules: TokenRules = TokenRules()
     eos_token_ids: frozenset[int] = frozenset()
     reads_history: bool = False
-    prompt_token_ids: tuple[int, ...] = ()  # only if it does, or they are scored
+    prompt_token_ids: tuple[int, ...] = ()  # only with reads_history or prompt logprobs
 
 
 class Row(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
-    """Some tokens of one sequence: a chunk of its prompt, or the token sampled last.
+    """One sequence's part of a step: a prefill chunk, or the token sampled last.
 
-    A row with no tokens stores one image for cross-attention. Its start is negative, and such rows end the plan.
+    A row with no tokens stores one cross-attention image. Its start is negative, and such rows end the plan.
     """
 
     request_id: str
     start: int  # the position of the first token; the cache holds everything before it
     token_ids: tuple[int, ...]
-    block_ids: tuple[int, ...]  # its table, after the blocks that are kept
-    samples: bool = False  # these tokens end the sequence so far
+    block_ids: tuple[int, ...]  # the block table, after the first num_kept_blocks
+    samples: bool = False  # whether a token is sampled after the last of these
     choice: int = 0  # which of the request's choices or beams
-    num_kept_blocks: int = 0  # this much of its table is as in the plan before. If 0, ranks may know nothing of it.
-    output: tuple[int, ...] = ()  # then this is all its output so far, if a sampler reads that
+    num_kept_blocks: int = 0  # blocks unchanged since the plan before. If 0, the sequence may be new to the ranks.
+    output: tuple[int, ...] = ()  # for such a new sequence, its output so far, if a sampler reads that
     state: SequenceState | None = None  # as last committed
-    scored: tuple[int, int] | None = None  # the start and end of the positions whose next token is to be scored
-    adapter: int | None = None  # its offset in the store. A plan's rows are sorted by it.
+    scored: tuple[int, int] | None = None  # the range of positions whose logits give prompt logprobs
+    adapter: int | None = None  # the LoRA adapter's offset in the store. A plan's rows are sorted by it.
     images: tuple[Image, ...] = ()  # to be encoded now
-    attended: tuple[tuple[int, int], ...] = ()  # the position and tiles of each image at the start of its table
+    attended: tuple[tuple[int, int], ...] = ()  # the position and tiles of each cross-attention image
 
     @property
     def end(self) -> int:
@@ -52,12 +52,12 @@ class Row(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
 
     @property
     def cost(self) -> int:
-        """Against the step's budget."""
+        """The row's share of the step's token budget."""
         return len(self.token_ids) + (sum(image.cost for image in self.images) if self.images else 0)
 
 
 class BlockCopy(Struct, frozen=True, array_like=True, gc=False):
-    """A copy of one block. The ids of swap space follow those of the cache."""
+    """A copy of one KV block, for copy-on-write or a swap. The ids of swap space follow those of the cache."""
 
     source: int
     target: int
@@ -70,14 +70,14 @@ class AllocateCache(Struct, frozen=True, tag="allocate-cache"):
 
 
 class StepPlan(Struct, frozen=True, tag="plan"):
-    """One step: the moves in order, and then any rows. Running it twice is the same as running it once."""
+    """The scheduler's output: block copies in order, then any rows. Running it twice equals running it once."""
 
     epoch: int
     step: int
     rows: tuple[Row, ...]
     block_copies: tuple[BlockCopy, ...] = ()
     faults: tuple[PlannedFault, ...] = ()
-    sampling_metadata: dict[str, SamplingMetadata] = {}  # by request, for each row that keeps no blocks
+    sampling_metadata: dict[str, SamplingMetadata] = {}  # by request, for sequences that are new to the ranks
 
 
 class RankReply(Struct, frozen=True):

@@ -54,7 +54,7 @@ class CacheUse(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
-    """The engine's view. The client, which knows more, has the last word on the state."""
+    """The engine's view of the server. The client overrides `state`, since it also knows of drains and losses."""
 
     state: State = "starting"
     epoch: int = 0

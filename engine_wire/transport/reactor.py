@@ -1,7 +1,7 @@
-"""One thread's event loop. Whatever it waits for, its sockets are read and its ticks run.
+"""The reactor: one thread's event loop, which reads sockets and runs timers whatever the thread is waiting for.
 
-Deadlines are counted in ticks, and missed ticks are not made up. So a pause of the watcher, or of
-the whole machine, counts as one tick and is never mistaken for a hang.
+Deadlines are counted in ticks, and missed ticks are not made up. So a pause of the watcher, or of the whole machine,
+counts as one tick and is never mistaken for a hang.
 """
 
 import math
@@ -40,15 +40,15 @@ class Reactor:
         return (self.ticks - tick) * TICK_S
 
     def run_until(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
-        """Say whether `done` came true in time. A caller with no timeout has a timer that ends the wait."""
+        """Run until `done()` is true, and return False on a timeout. Without one, some timer must end the wait."""
         return self._run(done, timeout_s, TICK_S)
 
     def poll_until(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
-        """The same, for a short wait whose end no socket announces."""
+        """Like `run_until`, for a short wait whose end no socket announces."""
         return self._run(done, timeout_s, _POLL_S)
 
     def keep_up(self) -> None:
-        """For a long stretch of work to call now and then, so that heartbeats go on. It never waits."""
+        """Run any timers that are due, without waiting, so that heartbeats go on during a long computation."""
         if time.monotonic() >= self._next_tick:
             self._poll(0)
 

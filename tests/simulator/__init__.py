@@ -1,4 +1,4 @@
-"""The engine's real core, driven from a seed against a model of the ranks that knows what every KV slot holds.
+"""The simulator: the real dispatcher and engine core, driven from a seed, on fake ranks that know every KV slot.
 
 To see one seed fail again:  python -m benchmarks.simulate --seed N
 """

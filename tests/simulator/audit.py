@@ -17,13 +17,15 @@ def audit_blocks(scheduler: Scheduler) -> None:
         (cache.pool, GroupStatus.RUNNING, 0),
         (cache.swap, GroupStatus.SWAPPED, first_swap_block),
     ]:
-        tables = [each.block_ids for group in groups if group.status is status for each in group.members()]
+        tables = [each.block_ids for group in groups if group.status is status for each in group.all_sequences()]
         owners = Counter(block for table in tables for block in table)
         assert pool.num_holders == dict(owners), "reference counts differ from owners"
         everywhere = sorted([*owners, *pool.unheld()])
         assert everywhere == list(range(first, first + pool.num_blocks)), "blocks are not conserved"
     waiting = [group for group in groups if group.status is GroupStatus.WAITING]
-    assert not any(each.block_ids for group in waiting for each in group.members()), "a waiting request holds blocks"
+    assert not any(each.block_ids for group in waiting for each in group.all_sequences()), (
+        "a waiting request holds blocks"
+    )
 
     counts, places = scheduler.counts(), Counter(group.status for group in groups)
     assert [counts.waiting, counts.running, counts.swapped] == [places[status] for status in GroupStatus], (
@@ -43,10 +45,10 @@ def audit_plan(scheduler: Scheduler, plan: StepPlan, config: EngineConfig) -> No
 
 
 class Fairness:
-    """The first in rank soon runs, and nobody is preempted twice unless a better request has gained by it."""
+    """The first by priority soon runs, and nobody is preempted twice unless a better request has gained by it."""
 
     def __init__(self) -> None:
-        self._preempted: set[tuple[int, int]] = set()  # by rank
+        self._preempted: set[tuple[int, int]] = set()  # by priority key
         self._passed_over: str | None = None
 
     def preempted(self, priority_key: tuple[int, int]) -> None:
@@ -57,6 +59,6 @@ class Fairness:
         self._preempted = {each for each in self._preempted if each < priority_key}
 
     def stepped(self, passed_over: str | None) -> None:
-        """The first in rank may have to wait one step, for blocks that are being swapped out."""
+        """The first by priority may have to wait one step, for blocks that are being swapped out."""
         assert passed_over is None or passed_over != self._passed_over, f"request {passed_over} starves"
         self._passed_over = passed_over

@@ -16,7 +16,7 @@ _Ending = tuple[FinishReason, bytes | None]
 class _Beam(NamedTuple):
     logprob: float
     samples: list[Sample]
-    seat: int  # it breaks ties
+    choice: int  # it breaks ties
 
 
 def answer_of(request: Request, machine: Machine) -> Answer:
@@ -61,12 +61,12 @@ def _search(request: Request, machine: Machine) -> list[tuple[list[Sample], _End
             results += [(score(each.logprob, len(each.samples)), each.samples, ("length", None)) for each in beams]
             break
         survivors = []
-        for rank, child in enumerate(_children(request, beams)[: 2 * params.width]):
+        for order, child in enumerate(_children(request, beams)[: 2 * params.width]):
             if not (ending := _ending(request, child.samples)):
                 survivors.append(child)
-            elif rank < params.width:
+            elif order < params.width:
                 results.append((score(child.logprob, len(child.samples)), child.samples, ending))
-        beams = _seated(survivors[: params.width], params.width)
+        beams = _numbered(survivors[: params.width], params.width)
         if beams and len(results) >= params.width:
             is_patient = params.early_stopping == "never" and params.length_penalty > 0
             hope = score(survivors[0].logprob, (params.max_tokens or 0) if is_patient else len(beams[0].samples))
@@ -79,21 +79,21 @@ def _search(request: Request, machine: Machine) -> list[tuple[list[Sample], _End
 
 def _children(request: Request, beams: list[_Beam]) -> list[_Beam]:
     params, children = request.params, []
-    for logprob, samples, seat in beams:
+    for logprob, samples, choice in beams:
         likeliest = sample_from(contents(request, _tokens(request, samples))[-1], params, 0).sample.top_logprobs
         shown = likeliest[: params.logprobs or 0]
-        children += [_Beam(logprob + own, [*samples, Sample(token, own, shown)], seat) for token, own in likeliest]
+        children += [_Beam(logprob + own, [*samples, Sample(token, own, shown)], choice) for token, own in likeliest]
     return sorted(children, key=lambda each: -each.logprob)
 
 
-def _seated(beams: list[_Beam], width: int) -> list[_Beam]:
-    """A beam's best child keeps its seat, and the others take the lowest that are left."""
-    vacant = sorted(set(range(width)) - {each.seat for each in beams})
-    seats: dict[int, _Beam] = {}
+def _numbered(beams: list[_Beam], width: int) -> list[_Beam]:
+    """A beam's best child keeps its number, and the others take the lowest that are left."""
+    vacant = sorted(set(range(width)) - {each.choice for each in beams})
+    by_choice: dict[int, _Beam] = {}
     for beam in beams:
-        seat = vacant.pop(0) if beam.seat in seats else beam.seat
-        seats[seat] = beam._replace(seat=seat)
-    return [seats[seat] for seat in sorted(seats)]
+        choice = vacant.pop(0) if beam.choice in by_choice else beam.choice
+        by_choice[choice] = beam._replace(choice=choice)
+    return [by_choice[choice] for choice in sorted(by_choice)]
 
 
 def _num_blocks(request: Request, beams: list[_Beam], block_size: int) -> int:

@@ -1,46 +1,56 @@
-"""One simulated life of a server: the real scheduler, recovery policy and journal, and everything going wrong."""
+"""One simulated life of a server: the real dispatcher, journal and engine core, and everything going wrong."""
 
 import dataclasses
 import random
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 from msgspec.structs import replace
 
-from client.supervisor.journal import Journal
-from engine_proc.core.faults.diagnosis import Diagnosis
-from engine_proc.core.faults.recovery import Recovery, RecoveryAction, is_canary
-from engine_proc.core.scheduler.group import GroupStatus
-from engine_proc.core.scheduler.scheduler import Scheduler
-from engine_wire.faults.canary import num_canary_blocks
-from engine_wire.messages.client_messages import Output, Request
-from engine_wire.messages.rank_messages import Row, StepPlan
-from engine_wire.messages.row_results import (
-    Deferred,
-    PromptLogprob,
-    Sampled,
+from client.supervisor.dispatcher import Dispatcher
+from client.supervisor.journal import Event
+from engine_proc.core.faults.canary import is_canary
+from engine_proc.core.scheduler.group import GroupStatus, SequenceGroup
+from engine_wire.errors import InvalidRequestError, RequestFailedError
+from engine_wire.faults.canary import CANARY_PREFIX
+from engine_wire.messages.client_messages import (
+    Abort,
+    FromEngine,
+    IncidentUpdate,
+    Output,
+    Report,
+    Request,
+    ServerFault,
+    Setup,
+    WeightsId,
 )
+from engine_wire.messages.launch import Predecessor
+from engine_wire.messages.rank_messages import Row, StepPlan
+from engine_wire.messages.row_results import Deferred, PromptLogprob, RowResult, Sampled
 from tests.simulator.audit import Fairness, audit_blocks, audit_plan
+from tests.simulator.engine import HANG_TIMEOUT_TICKS, SimulatedEngine
+from tests.simulator.executor import FaultKind, RankFault
 from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks
 from tests.simulator.workload import (
     CANARY,
-    Defect,
     Machine,
-    Poison,
-    random_defect,
+    Scenario,
     random_machine,
-    random_poison,
     random_requests,
+    random_scenario,
 )
 
-_KILL = Diagnosis("rank_dead", (0,), "", 0.0, is_from_outside=True)
-_CRASH = Diagnosis("rank_dead", (0,), "", 0.0)
-_MAX_FAULTS_IN_AN_INQUEST = 4  # more could rightly convict a request
+# In one fault isolation. More, or a later one that a request could have caused, could rightly accuse anyone.
+_MAX_RANDOM_FAULTS, _MAX_STRONG_FAULTS = 4, 2
 _MAX_MISHAPS = 40
 _MAX_STEPS = 50_000
 
 
 class ViolationError(AssertionError):
+    pass
+
+
+class _EngineDiedError(Exception):
     pass
 
 
@@ -55,172 +65,302 @@ def simulate(seed: int) -> Counter[str]:
 def _simulate(rng: random.Random) -> Counter[str]:
     machine = random_machine(rng)
     requests = random_requests(rng, machine, rng.randint(2, 16))
-    # Faults by chance, on top of those of a poison request, could rightly convict anyone.
-    poison = random_poison(rng, requests) if rng.random() < 0.2 else {}
-    mishap_rate = 0 if poison else rng.choice([0, 0.02, 0.02, 0.2])
-    server = Server(machine, rng, mishap_rate, poison, None if poison or mishap_rate else random_defect(rng))
+    server = Server(machine, rng, random_scenario(rng, machine, requests))
     server.serve(requests, arrival_rate=rng.choice([0.1, 0.5, 0.9]), abort_rate=rng.choice([0, 0.002, 0.01]))
 
-    plain = replace(machine.config, enable_prefix_caching=False, max_num_batched_tokens=512)
+    plain = replace(machine.config, enable_prefix_caching=False, max_num_batched_tokens=512, tp=1)
     for request in requests:
-        alone = Server(dataclasses.replace(machine, config=plain, num_swap_blocks=0), rng)
+        alone = Server(dataclasses.replace(machine, config=plain, num_swap_blocks=0), rng, Scenario())
         alone.serve([request])
         answer = server.answers[request.request_id]
         assert alone.answers[request.request_id] == answer_of(request, machine), f"{request} is wrong even alone"
         scores = server.scores[request.request_id]
-        num_due = len(scores) if request.request_id in server.aborted else None
+        num_due = len(scores) if request.request_id in server.cut_short else None
         assert scores == scores_of(request)[:num_due], f"request {request.request_id} has wrong scores"
         for choice, expected in alone.answers[request.request_id].items():
             found = answer[choice]
-            if request.request_id in server.aborted:
+            if request.request_id in server.cut_short:
                 expected = expected[: len(found)]
             assert found == expected, f"request {request.request_id} differs from when it runs alone"
     return server.events
 
 
 class Server:
-    def __init__(
-        self,
-        machine: Machine,
-        rng: random.Random,
-        mishap_rate: float = 0.0,
-        poison: dict[str, Poison] | None = None,
-        defect: Defect | None = None,
-    ) -> None:
+    """Plays the callers, the link between client and engine, and (as the fake executor's Model) the ranks."""
+
+    def __init__(self, machine: Machine, rng: random.Random, scenario: Scenario) -> None:
         self.answers: dict[str, Answer] = defaultdict(lambda: defaultdict(list))
         self.scores: dict[str, list[PromptLogprob]] = defaultdict(list)
-        self.aborted: set[str] = set()
+        self.cut_short: set[str] = set()
         self.events: Counter[str] = Counter()
         self._machine = machine
         self._rng = rng
-        self._mishap_rate = mishap_rate
-        self._poison = poison or {}
-        self._defect = defect
-        self._journal = Journal()
+        self._scenario = scenario
+        self._defect = scenario.defect
+        self._dispatcher = Dispatcher(self._on_engine_poison, lambda: self.events.update(["server faults"]))
+        self._journal = self._dispatcher.journal
+        self._requests: dict[str, Request] = {}
         self._failed_rows: Counter[str] = Counter()
-        self._start_engine()
+        self._num_lost_engines = 0  # in the dispatcher's present fault isolation
+        self._start_engine(None)
 
     def serve(self, requests: list[Request], arrival_rate: float = 1.0, abort_rate: float = 0.0) -> None:
         rng, arrivals = self._rng, requests[::-1]
-        while arrivals or self._recovery.has_work:
+        while arrivals or self._commands or self._core.recovery.has_work:
             while arrivals and rng.random() < arrival_rate:
-                self._admit(arrivals.pop())
-            for group in list(self._scheduler.groups.values()):
-                if rng.random() < abort_rate * (4 if group.status is GroupStatus.SWAPPED else 1):
-                    self._abort(group.request_id)
-            if self._is_mishap(0.1):
-                self.events["lost engines"] += 1
-                if rng.random() < 0.3:  # the new one finds less memory
-                    self._machine = dataclasses.replace(self._machine, num_blocks=-(-self._machine.num_blocks * 2 // 3))
-                self._start_engine()
-            if self._is_mishap(0.1):
-                self._fault(None)
-            if self._recovery.has_work:
-                self._step()
-            audit_blocks(self._scheduler)
-            assert list(self._journal) == list(self._scheduler.groups), "client and engine disagree on who has ended"
+                self._open(arrivals.pop())
+            for request_id in list(self._journal) if abort_rate else ():
+                group = self._scheduler.groups.get(request_id)
+                if rng.random() < abort_rate * (4 if group and group.status is GroupStatus.SWAPPED else 1):
+                    self.events[f"aborts while {group.status.name.lower() if group else 'held back'}"] += 1
+                    self.cut_short.add(request_id)
+                    self._dispatcher.abort(request_id)
+            try:
+                self._run_engine()
+            except _EngineDiedError:
+                self._lose_engine(is_weak=False)
             assert self.events["steps"] < _MAX_STEPS, "it does not end"
+        assert not self._journal, "a request never ends"
         assert self._scheduler.cache.use().used_blocks == 0, "blocks are held when idle"
 
-    def _start_engine(self) -> None:
+    def _run_engine(self) -> None:
+        """Do what the engine's busy loop does once, with faults between the steps and lost reports."""
+        self._handle_commands()
+        if self._is_mishap(0.1) and self._num_faults < _MAX_RANDOM_FAULTS:
+            epoch = self._core.status().epoch
+            self._engine.executor.fail(self._random_fault(["kill", "stop"], "between steps"))
+            self._core.supervisor.wait_until(lambda: self._core.status().epoch > epoch)
+        self._running = self._groups(GroupStatus.RUNNING)
+        if self._core.recovery.isolator.is_open:
+            self._fairness = Fairness()  # suspects go first, whatever their priority
+        self._core.step()
+        audit_blocks(self._scheduler)
+        self._num_faults *= self._core.recovery.isolator.is_open
+        if self._is_mishap(0.15) and self._num_lost_engines < _MAX_RANDOM_FAULTS:
+            if self._rng.random() < 0.5:  # or else the step's report is lost with it
+                self._deliver()
+            self._lose_engine(is_weak=True)
+            return
+        self._deliver()
+        self._handle_commands()
+        self._num_lost_engines *= self._dispatcher.isolator.is_open
+        if not self._dispatcher.isolator.is_probing:
+            assert set(self._journal) == set(self._scheduler.groups), "client and engine disagree on who has ended"
+
+    def _handle_commands(self) -> None:
+        while self._commands:
+            self._core.handle(command := self._commands.popleft())
+            if isinstance(command, Request):
+                self._fairness.gained(self._scheduler.groups[command.request_id].priority_key)
+            else:
+                self._fairness = Fairness()
+            self._deliver()
+
+    def _start_engine(self, predecessor: Predecessor | None) -> None:
         machine = self._machine
-        self._scheduler = Scheduler(machine.config, machine.num_blocks, machine.num_swap_blocks)
-        self._recovery = Recovery(self._scheduler, lambda: self.events.update(["server faults"]))
-        self._recovery.canaries = [CANARY]
-        self._fairness, self._epoch, self._num_faults = Fairness(), 0, 0
-        num_blocks = machine.num_blocks + num_canary_blocks(machine.config.block_size)
-        self._ranks = Ranks(machine.config.block_size, num_blocks, machine.num_swap_blocks, machine.slots_per_image)
-        for request_id in self._journal:
-            self._scheduler.add(self._journal.resumed(request_id), VOCABULARY)
+        self._commands: deque[Request | Abort] = deque()
+        self._messages: deque[FromEngine] = deque()
+        self._fairness, self._num_faults = Fairness(), 0
+        self._ranks: Ranks | None = None
+        self._engine = SimulatedEngine(
+            machine.config,
+            machine.num_blocks,
+            machine.num_swap_blocks,
+            self,
+            self._messages.append,
+            keeps_cache=machine.keeps_cache,
+            predecessor=predecessor,
+        )
+        self._core, self._scheduler = self._engine.core, self._engine.core.scheduler
+        self._engine.start()
+        self._core.handle(Setup(VOCABULARY, (CANARY,)))
+        self._deliver()
+        self._dispatcher.attach(self._commands.append, (CANARY,))
 
-    def _admit(self, request: Request) -> None:
-        self._journal.open(request, lambda event: None)
-        self._scheduler.add(request, VOCABULARY)
-        self._fairness.gained(self._scheduler.groups[request.request_id].priority_key)
+    def _lose_engine(self, *, is_weak: bool) -> None:
+        machine = self._machine
+        self.events["lost engines" if machine.config.tp == 1 else "lost engines at tp above 1"] += 1
+        self._num_lost_engines += 1
+        self._dispatcher.detach("engine_dead", is_weak=is_weak)
+        assert not self._dispatcher.isolator.should_give_up, "the client gave up"
+        if is_weak and self._rng.random() < 0.3:  # the new one finds less memory, though enough for a canary
+            num_blocks = max(-(-machine.num_blocks * 2 // 3), -(-16 // machine.config.block_size))
+            self._machine = dataclasses.replace(machine, num_blocks=num_blocks)
+        self._start_engine(Predecessor(self._status, 2**20, WeightsId()))
 
-    def _abort(self, request_id: str) -> None:
-        self.events[f"aborts while {self._scheduler.groups[request_id].status.name.lower()}"] += 1
-        self.aborted.add(request_id)
-        self._journal.end(request_id, "abort")
-        self._recovery.remove(request_id)
+    # The client
+
+    def _open(self, request: Request) -> None:
+        self._requests[request.request_id] = request
+        self._dispatcher.open(request, lambda event: self._receive(request, event))
+
+    def _deliver(self) -> None:
+        while self._messages:
+            match self._messages.popleft():
+                case Report(status, outputs) as report:
+                    self._status = status
+                    for output in outputs:
+                        is_expected = output.request_id in self._journal or output.request_id == CANARY.request_id
+                        assert is_expected or output.finish_reason == "abort", f"output after the end: {output}"
+                    self._dispatcher.on_report(report)
+                case IncidentUpdate(incident) if incident.guilty_request:
+                    self._fail_poison(incident.guilty_request, "poison requests found by the engine")
+                case ServerFault():
+                    self.events["server faults"] += 1
+
+    def _on_engine_poison(self, request_id: str) -> None:
+        self._fail_poison(request_id, "poison requests found by the client")
+
+    def _fail_poison(self, request_id: str, event: str) -> None:
+        assert request_id in self._scenario.poison, f"request {request_id} is innocent"
+        self.events[event] += 1
+        self.cut_short.add(request_id)
         self._fairness = Fairness()
+        self._dispatcher.fail(request_id, RequestFailedError(""))
 
-    def _step(self) -> None:
-        busy = {group.adapter for group in self._scheduler.groups.values() if group.status is GroupStatus.RUNNING}
-        plan = self._plan()
-        poisoned = [index for index, row in enumerate(plan.rows) if self._is_poisoned(row)]
-        has_swaps = any(
-            max(block_copy.source, block_copy.target) > self._machine.num_blocks for block_copy in plan.block_copies
+    def _receive(self, request: Request, event: Event) -> None:
+        request_id, params = request.request_id, request.params
+        if isinstance(event, InvalidRequestError):
+            assert self._machine.num_blocks < request.num_cache_blocks, "the client let in choices that do not fit"
+            self.events["requests that no longer fit"] += 1
+            self.cut_short.add(request_id)
+        elif not isinstance(event, Output) or event.finish_reason == "abort":
+            assert request_id in self.cut_short, f"request {request_id} ends for no reason: {event}"
+        elif event.prompt_scores:
+            assert not self.answers[request_id], f"scores after tokens: {event}"
+            self.scores[request_id] += event.prompt_scores
+            self.events["scored chunks"] += 1
+        else:
+            so_far = self.answers[request_id][event.choice]
+            assert not (so_far and so_far[-1].finish_reason), f"a choice ends twice: {event}"
+            assert event.sample or params.use_beam_search or not params.max_tokens, "a choice is cut short"
+            so_far.append(replace(event, num_cached_tokens=0, state=None))
+            if request_id not in self._journal:
+                self.events["prefix hits"] += event.num_cached_tokens > 0
+                self.events["searches cut short"] += all(row.request_id != request_id for row in self._last_plan.rows)
+
+    # The ranks
+
+    def start(self, device_slots: list[int], *, keeps_cache: bool, reload: bool) -> RankFault | None:
+        self._tp = len(device_slots)
+        if self._ranks:
+            self.events["lost caches"] += not keeps_cache
+            self.events["shrinks to a lower tp"] += reload and self._tp < self._machine.config.tp
+            self._ranks.replace(keeps_cache=keeps_cache)
+        if reload and self._defect:
+            self.events["defects mended"] += 1
+            self._defect = None
+        if (rank := self._broken_rank(device_slots)) is not None:
+            return RankFault("crash", rank)
+        if self._ranks and self._is_mishap(1) and self._num_faults < _MAX_RANDOM_FAULTS:
+            return self._random_fault(["kill"], "at a start")
+        self._device_slots = device_slots
+        return None
+
+    def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
+        machine = self._machine
+        assert num_swap_blocks == machine.num_swap_blocks
+        self._ranks = self._ranks or Ranks(
+            machine.config.block_size, num_blocks, num_swap_blocks, machine.slots_per_image
         )
-        is_unlucky = (
-            self._is_mishap(25 if has_swaps else 3 if plan.block_copies else 1)
-            and self._num_faults < _MAX_FAULTS_IN_AN_INQUEST
-        )
-        if is_unlucky or any(self._poison[plan.rows[index].request_id].crashes for index in poisoned):
-            self.events["abandoned steps with moves" if plan.block_copies else "abandoned steps"] += 1
+
+    def run(self, plan: StepPlan) -> list[RowResult] | RankFault:
+        assert self._ranks
+        self._last_plan = plan
+        self._audit(plan)
+        effects = {index: effect for index, row in enumerate(plan.rows) if (effect := self._effect_of(row))}
+        if "kill_engine" in effects.values():
+            raise _EngineDiedError
+        if fault := self._fault_in(plan, [each for each in effects.values() if each != "nan"]):
+            self.events["abandoned steps with copies" if plan.block_copies else "abandoned steps"] += 1
             self._ranks.crash(plan, self._rng)
-            self._fault(plan)
-            return
-        defective = [index for index, row in enumerate(plan.rows) if self._is_defective(row)]
-        if defective and self._defect and self._defect.crashes:
-            self._ranks.crash(plan, self._rng)
-            self._fault(plan, _CRASH)
-            return
-        samples = self._ranks.run(plan, self._truth, poisoned or defective or self._failing_rows(plan))
-        if diagnosis := self._recovery.objection(plan, samples):
-            self._fault(plan, diagnosis)
-            return
+            return fault
+        if self._is_mishap(0.3):
+            self.events["slow steps"] += 1
+            self._engine.executor.step_ticks = 5 * HANG_TIMEOUT_TICKS
+        results = self._ranks.run(plan, self._truth, list(effects) or self._failing_rows(plan))
         for index, row in enumerate(() if is_canary(plan) else plan.rows):
-            is_constrained = self._scheduler.groups[row.request_id].request.rules.grammar
-            if is_constrained and isinstance(sampled := samples[index], Sampled) and self._is_mishap(10):
-                self.events["rows put off"] += 1
-                samples[index] = Deferred(prompt_logprobs=sampled.prompt_logprobs)
-            self._fairness.gained(self._scheduler.groups[row.request_id].priority_key)
-        first = self._first_in_rank(busy)
-        outcome = self._recovery.commit(plan, samples)
-        is_passed_over = first in self._scheduler.groups and all(row.request_id != first for row in plan.rows)
-        self._fairness.stepped(first if is_passed_over else None)
-        for request_id in outcome.guilty:
-            assert request_id in self._poison, f"request {request_id} is innocent"
-            self.events["convictions"] += 1
-            self._abort(request_id)
-        self._num_faults *= self._recovery.is_open
-        ended_unrun = {output.request_id for output in outcome.outputs} - {row.request_id for row in plan.rows}
-        self.events["searches cut short"] += len(ended_unrun)
-        for output in outcome.outputs:
-            self._receive(output)
+            group = self._scheduler.groups[row.request_id]
+            if group.request.rules.grammar and isinstance(sampled := results[index], Sampled) and self._is_mishap(10):
+                self.events["deferred rows"] += 1
+                results[index] = Deferred(prompt_logprobs=sampled.prompt_logprobs)
+            self._fairness.gained(group.priority_key)
+        self._fairness.stepped(self._passed_over(plan))
+        return results
 
-    def _first_in_rank(self, busy_adapters: set[int | None]) -> str | None:
-        """Unless suspects go first, a step is so small that sequences take turns, or other adapters have all slots."""
-        groups = self._scheduler.groups.values()
-        num_seqs = sum(group.num_seqs for group in groups if group.status is GroupStatus.RUNNING)
-        if self._recovery.is_open or num_seqs > (
-            self._recovery.max_tokens or self._machine.config.max_num_batched_tokens
-        ):
+    def _fault_in(self, plan: StepPlan, effects: list[str]) -> RankFault | None:
+        if (rank := self._broken_rank(self._device_slots)) is not None:
+            return RankFault("crash", rank)
+        if effects:
+            return RankFault("hang" if effects[0] == "hang" else "crash", self._tp - 1)
+        has_swaps = any(max(each.source, each.target) > self._machine.num_blocks for each in plan.block_copies)
+        if not self._is_mishap(25 if has_swaps else 3 if plan.block_copies else 1):
             return None
-        oldest_first = list(self._journal)
-        first = min(oldest_first, key=lambda each: self._scheduler.groups[each].request.params.priority)
-        adapter = self._scheduler.groups[first].adapter
-        has_to_wait = adapter is not None and len(busy_adapters - {None, adapter}) >= self._machine.config.max_loras
-        self.events["waits for a slot"] += has_to_wait
-        return None if has_to_wait else first
+        kinds: list[FaultKind] = ["kill", "stop"]
+        if self._num_faults < _MAX_STRONG_FAULTS:
+            kinds += ["crash", "hang", "raise", "out_of_memory", "link" if self._tp > 1 else "hang"]
+        return self._random_fault(kinds, "in a step") if self._num_faults < _MAX_RANDOM_FAULTS else None
 
-    def _is_poisoned(self, row: Row) -> bool:
-        poison = self._poison.get(row.request_id)
-        return bool(poison and row.samples and (row.choice, row.end) == (poison.choice, poison.end))
+    def _random_fault(self, kinds: list[FaultKind], when: str) -> RankFault:
+        fault = RankFault(self._rng.choice(kinds), self._rng.randrange(self._tp))
+        self._num_faults += 1
+        self.events[f"{fault.kind} {when}{' at tp above 1' * (self._tp > 1)}"] += 1
+        return fault
 
-    def _is_defective(self, row: Row) -> bool:
-        return bool(self._defect and self.events["steps"] > self._defect.first_step and row.end > self._defect.position)
+    def _broken_rank(self, device_slots: list[int]) -> int | None:
+        device = self._scenario.broken_device
+        is_broken = device and device.slot in device_slots and self.events["steps"] > device.first_step
+        return device_slots.index(device.slot) if device and is_broken else None
 
-    def _plan(self) -> StepPlan:
-        scheduler = self._scheduler
-        running = [group for group in scheduler.groups.values() if group.status is GroupStatus.RUNNING]
-        if self._recovery.is_open:
-            self._fairness = Fairness()  # suspects go first, whatever their rank
-        plan = self._recovery.plan(self._epoch, tp=1)
-        audit_plan(scheduler, plan, self._machine.config)
-        audit_blocks(scheduler)
-        for group in running:
+    def _effect_of(self, row: Row) -> str | None:
+        poison, defect = self._scenario.poison.get(row.request_id), self._defect
+        if poison and row.samples and (row.choice, row.end) == (poison.choice, poison.end):
+            return poison.effect
+        return (
+            defect.effect if defect and self.events["steps"] > defect.first_step and row.end > defect.position else None
+        )
+
+    def _failing_rows(self, plan: StepPlan) -> list[int]:
+        """Fail rows of one request, twice at most: a third time could rightly accuse it."""
+        if not plan.rows or is_canary(plan) or not self._is_mishap(1):
+            return []
+        request_id = self._rng.choice(plan.rows).request_id
+        if self._failed_rows[request_id] == 2:
+            return []
+        self._failed_rows[request_id] += 1
+        self.events["failed rows"] += 1
+        own = [index for index, row in enumerate(plan.rows) if row.request_id == request_id]
+        return self._rng.sample(own, self._rng.randint(1, len(own)))
+
+    def _is_mishap(self, weight: float) -> bool:
+        """Mishaps cease in the end, or a long search might start over for ever."""
+        is_due = self.events["mishaps"] < _MAX_MISHAPS and self._rng.random() < weight * self._scenario.mishap_rate
+        self.events["mishaps"] += is_due
+        return is_due
+
+    def _truth(self, row: Row) -> tuple[Request, tuple[int, ...]]:
+        """A choice's tokens are those that the client has received. Only the engine knows a beam's, or a canary's."""
+        if (group := self._scheduler.groups.get(row.request_id)) is None:
+            prompt = CANARY.prompt_token_ids
+            return CANARY, (prompt + prompt[len(prompt) // 2 :])[: row.end]
+        request = self._requests.get(row.request_id, CANARY)
+        if request.params.use_beam_search or row.request_id.startswith(CANARY_PREFIX):
+            [output] = (tuple(each.output) for each in group.sequences if each.choice == row.choice)
+        else:
+            output = self._journal.resumed(row.request_id).unfinished[row.choice]
+        token_ids = (request.prompt_token_ids + output)[: max(row.end, 0)]
+        assert token_ids[row.start :] == row.token_ids, f"wrong tokens: {row}"
+        return request, token_ids
+
+    # The scheduler's invariants
+
+    def _groups(self, status: GroupStatus) -> list[SequenceGroup]:
+        return [group for group in self._scheduler.groups.values() if group.status is status]
+
+    def _audit(self, plan: StepPlan) -> None:
+        audit_plan(self._scheduler, plan, self._machine.config)
+        audit_blocks(self._scheduler)
+        for group in self._running:
             if group.status is not GroupStatus.RUNNING:
                 self._fairness.preempted(group.priority_key)
                 kind = "swaps" if group.status is GroupStatus.SWAPPED else "recomputes"
@@ -233,78 +373,23 @@ class Server:
             )
             self.events["images encoded again for their rest"] += any(each.position < row.start for each in row.images)
         self.events["steps"] += 1
-        self.events["controls"] += is_canary(plan)
+        self.events["canary steps"] += is_canary(plan)
+        self.events["steps of the client's canaries"] += any(row.request_id == CANARY.request_id for row in plan.rows)
         self.events["copies"] += sum(
-            max(block_copy.source, block_copy.target) < self._machine.num_blocks for block_copy in plan.block_copies
+            max(each.source, each.target) < self._machine.num_blocks for each in plan.block_copies
         )
-        return plan
 
-    def _fault(self, plan: StepPlan | None, diagnosis: Diagnosis = _KILL) -> None:
-        if plan is None and self._num_faults >= _MAX_FAULTS_IN_AN_INQUEST:
-            return
-        self._num_faults += 1
-        self._epoch += 1
-        action = self._recovery.abandon(plan, diagnosis)
-        assert action is not RecoveryAction.GIVE_UP, "it gave up"
-        if action is RecoveryAction.RELOAD and self._defect:
-            self.events["defects mended"] += 1
-            self._defect = None
-        keeps_cache = action is RecoveryAction.REPLACE and self._rng.random() < 0.8
-        self._ranks.replace(keeps_cache=keeps_cache)
-        if not keeps_cache:
-            self.events["lost caches"] += 1
-            self._scheduler.lose_cache()
+    def _passed_over(self, plan: StepPlan) -> str | None:
+        """Return the request that is first by priority, if the plan lacks it for no good reason.
 
-    def _failing_rows(self, plan: StepPlan) -> list[int]:
-        """Twice at most for one request: a third time could rightly convict it."""
-        if not plan.rows or is_canary(plan) or not self._is_mishap(1):
-            return []
-        request_id = self._rng.choice(plan.rows).request_id
-        if self._failed_rows[request_id] == 2:
-            return []
-        self._failed_rows[request_id] += 1
-        self.events["failed rows"] += 1
-        own = [index for index, row in enumerate(plan.rows) if row.request_id == request_id]
-        return self._rng.sample(own, self._rng.randint(1, len(own)))
-
-    def _is_mishap(self, weight: float) -> bool:
-        """They cease in the end, or a long search might start over for ever."""
-        is_due = self.events["mishaps"] < _MAX_MISHAPS and self._rng.random() < weight * self._mishap_rate
-        self.events["mishaps"] += is_due
-        return is_due
-
-    def _truth(self, row: Row) -> tuple[Request, tuple[int, ...]]:
-        """A choice's tokens are those that the client has received. Only the engine knows a beam's."""
-        if row.request_id not in self._journal:
-            prompt = CANARY.prompt_token_ids
-            return CANARY, (prompt + prompt[len(prompt) // 2 :])[: row.end]
-        request = self._journal.resumed(row.request_id)
-        if request.params.use_beam_search:
-            [beam] = (each for each in self._scheduler.groups[row.request_id].sequences if each.choice == row.choice)
-            output = tuple(beam.output)
-        else:
-            output = request.unfinished[row.choice]
-        token_ids = (request.prompt_token_ids + output)[: max(row.end, 0)]
-        assert token_ids[row.start :] == row.token_ids, f"wrong tokens: {row}"
-        return request, token_ids
-
-    def _receive(self, output: Output) -> None:
-        assert output.request_id in self._journal, f"output after the end: {output}"
-        if output.outgrown_blocks:
-            assert output.outgrown_blocks < self._journal.resumed(output.request_id).num_cache_blocks, (
-                "the client let in choices that do not fit"
-            )
-            self.events["requests that no longer fit"] += 1
-            self.aborted.add(output.request_id)
-        elif output.prompt_scores:
-            assert not self.answers[output.request_id], f"scores after tokens: {output}"
-            self.scores[output.request_id] += output.prompt_scores
-            self.events["scored chunks"] += 1
-        elif not output.search_length:
-            so_far = self.answers[output.request_id][output.choice]
-            assert not (so_far and so_far[-1].finish_reason), f"a choice ends twice: {output}"
-            params = self._journal.resumed(output.request_id).params
-            assert output.sample or params.use_beam_search or not params.max_tokens, "a choice is cut short"
-            so_far.append(replace(output, num_cached_tokens=0, state=None))
-        self._journal.record(output)
-        self.events["prefix hits"] += output.request_id not in self._journal and output.num_cached_tokens > 0
+        Good reasons: suspects go first, the step is too small for every sequence, or other adapters hold all slots.
+        """
+        recovery, config, groups = self._core.recovery, self._machine.config, self._scheduler.groups
+        num_seqs = sum(group.num_seqs for group in self._groups(GroupStatus.RUNNING))
+        if recovery.isolator.is_open or num_seqs > (recovery.max_tokens or config.max_num_batched_tokens):
+            return None
+        first = min(groups.values(), key=lambda group: group.request.params.priority)  # and then the oldest
+        others = {group.adapter for group in self._running} - {None, first.adapter}
+        has_to_wait = first.adapter is not None and len(others) >= config.max_loras
+        self.events["waits for a slot"] += has_to_wait
+        return None if has_to_wait or any(row.request_id == first.request_id for row in plan.rows) else first.request_id

@@ -1,32 +1,35 @@
-"""Who is found guilty, and who never is: the two inquests against models of the ranks and of the engine."""
+"""Which requests are found to be poison, and which never are: after faults of the ranks, and of the engine."""
+
+import contextlib
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from client.supervisor.dispatcher import Dispatcher
+from engine_proc.core.faults.canary import is_canary
 from engine_proc.core.faults.diagnosis import Diagnosis
-from engine_proc.core.faults.recovery import Recovery, RecoveryAction, is_canary
-from engine_proc.core.faults.stragglers import NUM_STEPS, Stragglers
+from engine_proc.core.faults.recovery import Recovery, RecoveryAction
+from engine_proc.core.faults.stragglers import NUM_STEPS, StragglerDetector
 from engine_proc.core.scheduler.scheduler import Scheduler
-from engine_wire.errors import RequestFailedError
-from engine_wire.faults.poison_streak import Streak
+from engine_wire.errors import EngineFailedError, RequestFailedError
+from engine_wire.faults.poison_streak import PoisonStreak
 from engine_wire.messages.client_messages import Abort, Output, Request
 from engine_wire.messages.row_results import (
-    RowError,
     Sample,
 )
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
-from tests.simulator.test_scheduler import Ranks, add, next_token
+from tests.simulator.bench import CANARIES, Bench, next_token
+from tests.simulator.executor import RankFault
 
-CRASH = Diagnosis("rank_dead", (1,), "", 0.1)
-KILL = Diagnosis("rank_dead", (1,), "", 0.1, is_from_outside=True)
-OUT_OF_MEMORY = Diagnosis("rank_error", (0,), "", 0.1, is_out_of_memory=True)
+CRASH, KILL, HANG, OUT_OF_MEMORY = (
+    RankFault("crash", 1),
+    RankFault("kill", 1),
+    RankFault("hang"),
+    RankFault("out_of_memory"),
+)
 NUM_TOKENS = 6
-CANARIES = [
-    Request(f"control-{n}", tuple(range(2000 + 20 * n, 2020 + 20 * n)), SamplingParams(max_tokens=4)) for n in range(3)
-]
 
 
 def undisturbed(prompt):
@@ -36,47 +39,37 @@ def undisturbed(prompt):
     return tokens
 
 
-class Run:
-    """`fault_in(plan)` gives a verdict or None, and `is_bad(row)` says whether a row has NaN."""
+def record_actions(bench):
+    actions, abandon = [], bench.core.recovery.abandon
+
+    def recording(*arguments):
+        actions.append(abandon(*arguments))
+        return actions[-1]
+
+    bench.core.recovery.abandon = recording
+    return actions
+
+
+class Run(Bench):
+    """Serves the prompts at tp 2, until all have ended or the engine gives up."""
 
     def __init__(
-        self, prompts, fault_in, is_bad=lambda row: False, *, loses_cache=False, num_blocks=500, budget=16, n=1
+        self, prompts, fault_in, is_bad=lambda row: False, *, keeps_cache=True, num_blocks=500, budget=16, n=1
     ):
-        self.scheduler = Scheduler(EngineConfig(block_size=4, max_num_batched_tokens=budget), num_blocks)
+        super().__init__(num_blocks, keeps_cache=keeps_cache, tp=2, max_num_batched_tokens=budget)
+        self.fault_in, self.is_bad, self.actions = fault_in, is_bad, record_actions(self)
         self.tokens = {str(number): list(prompt) for number, prompt in enumerate(prompts)}
         self.expected = {request_id: undisturbed(prompt) for request_id, prompt in self.tokens.items()}
-        self.guilty, self.actions, self.served = set(), [], []
-        self.num_server_faults = 0
-        recovery, ranks = Recovery(self.scheduler, self._count_server_fault), Ranks(4)
-        recovery.canaries = CANARIES
         for request_id, prompt in self.tokens.items():
-            add(self.scheduler, request_id, prompt, max_tokens=NUM_TOKENS, ignore_eos=True, n=n)
-        while recovery.has_work and RecoveryAction.GIVE_UP not in self.actions:
-            assert len(self.actions) < 1000
-            plan = recovery.plan(0, tp=2)
-            samples = [
-                RowError("NaN") if is_bad(row) else each for row, each in zip(plan.rows, ranks.run(plan), strict=True)
-            ]
-            if diagnosis := fault_in(plan) or recovery.objection(plan, samples):
-                self.actions.append(recovery.abandon(plan, diagnosis))
-                if loses_cache:
-                    ranks.slots.clear()
-                    self.scheduler.lose_cache()
-                continue
-            outcome = recovery.commit(plan, samples)
-            self.served += [output.request_id for output in outcome.outputs]
-            for output in outcome.outputs:
-                self.tokens[output.request_id] += [output.sample.token_id] * (output.choice == n - 1)
-            for request_id in outcome.guilty:
-                self.guilty.add(request_id)
-                recovery.remove(request_id)
+            self.add(request_id, prompt, max_tokens=NUM_TOKENS, n=n)
+        with contextlib.suppress(EngineFailedError):
+            self.finish()
+        for output in self.outputs:
+            self.tokens[output.request_id] += [output.sample.token_id] * (output.choice == n - 1)
 
-    def _count_server_fault(self):
-        self.num_server_faults += 1
-
-    def assert_served_all_but(self, guilty):
-        assert self.guilty == set(guilty)
-        assert {each for each in self.tokens if self.tokens[each] != self.expected[each]} == self.guilty
+    def assert_served_all_but(self, poison):
+        assert self.poison == set(poison)
+        assert {each for each in self.tokens if self.tokens[each] != self.expected[each]} == self.poison
         assert self.scheduler.cache.use().used_blocks == 0
 
 
@@ -87,11 +80,14 @@ class Run:
     st.sampled_from([14, 500]),
     st.sampled_from([1, 3]),
 )
-def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_blocks, n):
+def test_exactly_the_poison_requests_are_found(rng, count, keeps_cache, num_blocks, n):
     """A poison request is in no other's prefix, and fails only in its last choice."""
     prompts = [[number, *(rng.randrange(1000) for _ in range(rng.randint(0, 26)))] for number in range(count)]
     poison = {
-        str(number): (rng.choice([CRASH, KILL, OUT_OF_MEMORY, "NaN"]), rng.randrange(len(prompt) + NUM_TOKENS - 1))
+        str(number): (
+            rng.choice([CRASH, KILL, HANG, OUT_OF_MEMORY, "NaN"]),
+            rng.randrange(len(prompt) + NUM_TOKENS - 1),
+        )
         for number, prompt in enumerate(prompts)
         if rng.random() < 0.15
     }
@@ -102,13 +98,13 @@ def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_bloc
         return what if row.start <= position < row.end and (is_shared or row.choice == n - 1) else None
 
     def fault_in(plan):
-        return next((what for what in map(effect, plan.rows) if isinstance(what, Diagnosis)), None)
+        return next((what for what in map(effect, plan.rows) if isinstance(what, RankFault)), None)
 
     run = Run(
         prompts,
         fault_in,
         lambda row: effect(row) == "NaN",
-        loses_cache=loses_cache,
+        keeps_cache=keeps_cache,
         num_blocks=num_blocks,
         budget=64,
         n=n,
@@ -117,9 +113,9 @@ def test_exactly_the_poison_requests_are_found(rng, count, loses_cache, num_bloc
 
 
 @pytest.mark.parametrize("count", [1, 8])
-@pytest.mark.parametrize(("diagnosis", "num_faults"), [(CRASH, 1), (CRASH, 2), (KILL, 4)])
-def test_a_fault_that_stops_blames_nobody_even_if_it_spares_the_controls(count, diagnosis, num_faults):
-    faults = [diagnosis] * num_faults
+@pytest.mark.parametrize(("fault", "num_faults"), [(CRASH, 1), (CRASH, 2), (KILL, 4)])
+def test_a_fault_that_stops_blames_nobody_even_if_it_spares_the_canaries(count, fault, num_faults):
+    faults = [fault] * num_faults
     run = Run([[n] for n in range(count)], lambda plan: faults.pop() if faults and not is_canary(plan) else None)
     run.assert_served_all_but([])
     assert run.actions == [RecoveryAction.REPLACE] * num_faults
@@ -140,13 +136,13 @@ def test_ranks_that_fail_whatever_they_run_are_reloaded_and_then_given_up(is_nan
         RecoveryAction.REPLACE,
         RecoveryAction.GIVE_UP,
     ]
-    assert not run.guilty
+    assert not run.poison
 
 
 @pytest.mark.parametrize("is_nan", [False, True])
 @pytest.mark.parametrize("position", [1, 17, 22])
 def test_a_fault_that_spares_the_first_tokens_or_the_prefill_is_the_servers(is_nan, position):
-    """A control has a prompt of 20 tokens, in two chunks, and decodes up to position 22."""
+    """A canary has a prompt of 20 tokens, in two chunks, and decodes up to position 22."""
 
     def is_hit(row):
         return row.end > position
@@ -157,7 +153,7 @@ def test_a_fault_that_spares_the_first_tokens_or_the_prefill_is_the_servers(is_n
         lambda plan: CRASH if not is_nan and any(map(is_hit, plan.rows)) else None,
         lambda row: is_nan and is_hit(row),
     )
-    assert (run.actions[-3:], run.guilty) == (
+    assert (run.actions[-3:], run.poison) == (
         [RecoveryAction.RELOAD, RecoveryAction.REPLACE, RecoveryAction.GIVE_UP],
         set(),
     )
@@ -166,7 +162,7 @@ def test_a_fault_that_spares_the_first_tokens_or_the_prefill_is_the_servers(is_n
 
 @pytest.mark.parametrize("is_nan", [False, True])
 @pytest.mark.parametrize("tokens", [[2000], [2019, 2030]])
-def test_poison_tokens_that_some_controls_hold_do_not_end_the_server(is_nan, tokens):
+def test_poison_tokens_that_some_canaries_hold_do_not_end_the_server(is_nan, tokens):
     def is_hit(row):
         return not set(tokens).isdisjoint(row.token_ids)
 
@@ -179,7 +175,7 @@ def test_poison_tokens_that_some_controls_hold_do_not_end_the_server(is_nan, tok
 
 
 @pytest.mark.parametrize("is_nan", [False, True])
-def test_when_every_request_fails_but_the_controls_the_model_is_reloaded_ever_more_seldom(is_nan):
+def test_when_every_request_fails_but_the_canaries_the_model_is_reloaded_ever_more_seldom(is_nan):
     def is_hit(row):
         return not row.request_id.startswith("control")
 
@@ -199,50 +195,47 @@ def test_requests_that_end_short_of_where_others_fail_do_not_vouch_for_the_serve
     assert run.actions == [RecoveryAction.RELOAD]
 
 
-def test_a_streak_lifts_its_convictions_once_the_fault_is_gone_and_is_later_forgotten():
+def test_a_streak_lifts_the_quarantine_once_the_fault_is_gone_and_is_later_forgotten():
     lifts = []
-    streak = Streak(lambda: lifts.append(True))
+    streak = PoisonStreak(lambda: lifts.append(True))
 
     def num_until_doubt():
-        count = 1
-        while not streak.is_at_limit:
-            streak.convict(50)
-            streak.pass_request(49)
-            count += 1
-        streak.doubt()
-        return count
+        while not (length := streak.check()):
+            streak.on_poison(50)
+            streak.on_finished(49)
+        return length
 
     assert [num_until_doubt(), num_until_doubt(), lifts] == [3, 6, []]
     for _ in range(100):
-        streak.pass_request(50)
-    assert [lifts, streak.is_watching, num_until_doubt()] == [[True], False, 3]
+        streak.on_finished(50)
+    assert [lifts, num_until_doubt()] == [[True], 3]
 
 
-def test_when_every_request_kills_the_engine_but_the_controls_the_convictions_are_lifted():
+def test_when_every_request_kills_the_engine_but_the_canaries_the_quarantine_is_lifted():
     refused, sent = set(), []
 
-    def convict(request_id):
+    def on_poison(request_id):
         refused.add(request_id)
         dispatcher.fail(request_id, RequestFailedError(""))
 
-    dispatcher = Dispatcher(convict, refused.clear)
+    dispatcher = Dispatcher(on_poison, refused.clear)
     dispatcher.attach(sent.append, CANARIES)
     for request_id in "abcde":
         dispatcher.open(Request(request_id, (1, 2), SamplingParams()), print)
         while request_id in dispatcher.journal:
             if sent[-1] in CANARIES:
-                dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
+                dispatcher.on_output(Output(sent[-1].request_id, Sample(0), "length"))
             else:
                 dispatcher.detach("engine_dead", is_weak=False)
                 dispatcher.attach(sent.append, CANARIES)
     assert refused == set("cde")
     for prompt, still_refused in [((1,), set("cde")), ((1, 2), set())]:
         dispatcher.open(Request("f", prompt, SamplingParams()), print)
-        dispatcher.record(Output("f", Sample(0), "length"))
+        dispatcher.on_output(Output("f", Sample(0), "length"))
         assert refused == still_refused
 
 
-def test_a_control_that_is_killed_from_outside_lifts_no_conviction():
+def test_a_canary_that_is_killed_from_outside_lifts_no_quarantine():
     faults = [KILL] * 3
     run = Run([[1]], lambda plan: faults.pop() if faults else None)
     run.assert_served_all_but([])
@@ -262,33 +255,37 @@ def test_nan_in_two_steps_or_in_the_cache_blames_nobody():
     Run([[1]], lambda plan: None, reads_a_bad_block).assert_served_all_but([])
 
 
-def test_a_poison_request_whose_caller_always_hangs_up_uses_up_no_recoveries_and_no_patience():
-    scheduler, ranks, hang = Scheduler(EngineConfig(), 10), Ranks(16), Diagnosis("rank_hung", (0,), "", 2.0)
-    recovery, dispatcher, sent = Recovery(scheduler), Dispatcher(pytest.fail), []
-    recovery.canaries = CANARIES
+def test_a_poison_request_whose_caller_always_hangs_up_uses_up_no_recoveries_and_no_longer_timeout():
+    bench, dispatcher, sent = Bench(10), Dispatcher(pytest.fail), []
+    actions, multipliers = record_actions(bench), []
+
+    def hang(plan):
+        multipliers.append(bench.core.recovery.timeout_multiplier(plan))
+        return None if is_canary(plan) else HANG
+
+    bench.fault_in = hang
     dispatcher.attach(sent.append, CANARIES)
     for request_id in "abcdefghij":
-        add(scheduler, request_id, [1])
-        assert recovery.timeout_multiplier(plan := recovery.plan(0, tp=1)) == 1
-        assert recovery.abandon(plan, hang) is RecoveryAction.REPLACE
-        recovery.remove(request_id)
-        while recovery.has_work:
-            recovery.commit(canary := recovery.plan(0, tp=1), ranks.run(canary))
+        bench.add(request_id, [1])
+        bench.step()
+        bench.core.handle(Abort(request_id))
+        bench.finish()
+        assert (actions.pop(), actions, set(multipliers)) == (RecoveryAction.REPLACE, [], {1})
 
         dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
         dispatcher.detach("engine_dead", is_weak=False)
         dispatcher.abort(request_id)
         dispatcher.attach(sent.append, CANARIES)
-        dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
+        dispatcher.on_output(Output(sent[-1].request_id, Sample(0), "length"))
         assert dispatcher.isolator.num_fruitless == 0
 
 
-@pytest.mark.parametrize(("diagnosis", "most_faults"), [(OUT_OF_MEMORY, 2), (CRASH, 6)])
-def test_steps_that_fail_by_their_size_get_smaller(diagnosis, most_faults):
-    run = Run([[n] for n in range(12)], lambda plan: diagnosis if len(plan.rows) > 8 else None)
+@pytest.mark.parametrize(("fault", "most_faults"), [(OUT_OF_MEMORY, 2), (CRASH, 6)])
+def test_steps_that_fail_by_their_size_get_smaller(fault, most_faults):
+    run = Run([[n] for n in range(12)], lambda plan: fault if len(plan.rows) > 8 else None)
     run.assert_served_all_but([])
     assert len(run.actions) <= most_faults
-    assert len(set(run.served[-18:])) == 12, "they take turns"
+    assert len({output.request_id for output in run.outputs[-18:]}) == 12, "they take turns"
 
 
 @pytest.mark.parametrize(
@@ -303,7 +300,7 @@ def test_steps_that_fail_by_their_size_get_smaller(diagnosis, most_faults):
 def test_a_rank_is_done_without_when_it_keeps_failing_to_start(tp, culprits, is_from_outside, shrinks):
     recovery = Recovery(Scheduler(EngineConfig(), 1))
     *first, last = [
-        recovery.fail_start(Diagnosis("rank_dead", (rank,), "", 0, is_from_outside), tp) for rank in culprits
+        recovery.on_failed_start(Diagnosis("rank_dead", (rank,), "", 0, is_from_outside), tp) for rank in culprits
     ]
     assert (set(first), last) == (
         {RecoveryAction.REPLACE},
@@ -316,7 +313,7 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
     """Messages lag, the last ones are lost with the engine, and requests keep arriving."""
     received = {str(number): [] for number in range(count)}
     poison = {request_id: rng.randrange(NUM_TOKENS) for request_id in received if rng.random() < 0.2}
-    dispatcher = Dispatcher(lambda guilty: dispatcher.fail(guilty, RequestFailedError("")))
+    dispatcher = Dispatcher(lambda request_id: dispatcher.fail(request_id, RequestFailedError("")))
     arrivals, commands, outputs, running = list(received), [], [], {}
     dispatcher.attach(commands.append, CANARIES)
     for _ in range(5000):
@@ -334,9 +331,9 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
         if any(left[0] == poison.get(request_id) for request_id, left in running.items()):
             del outputs[rng.randint(0, len(outputs)) :], commands[:]
             for output in outputs:
-                dispatcher.record(output)
+                dispatcher.on_output(output)
             dispatcher.detach("engine_dead", is_weak=False)
-            assert not dispatcher.isolator.is_hopeless
+            assert not dispatcher.isolator.should_give_up
             commands, outputs, running = [], [], {}
             dispatcher.attach(commands.append, CANARIES)
             continue
@@ -345,7 +342,7 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
             if not left:
                 del running[request_id]
         while outputs and rng.random() < 0.95:
-            dispatcher.record(outputs.pop(0))
+            dispatcher.on_output(outputs.pop(0))
         if not arrivals and not dispatcher.journal:
             break
     for request_id, events in received.items():
@@ -354,18 +351,18 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
         assert isinstance(events[-1], RequestFailedError) == (request_id in poison)
 
 
-def test_engines_that_die_late_in_every_control_blame_no_request_and_are_given_up():
+def test_engines_that_die_late_in_every_canary_blame_no_request_and_are_given_up():
     server_faults, sent = [], []
     dispatcher = Dispatcher(pytest.fail, lambda: server_faults.append(True))
     dispatcher.open(Request("a", (1,), SamplingParams()), print)
     for _ in range(6):
-        assert not dispatcher.isolator.is_hopeless
+        assert not dispatcher.isolator.should_give_up
         dispatcher.attach(sent.append, CANARIES)
         if sent[-1] in CANARIES:
-            dispatcher.isolator.pass_step()
-            dispatcher.record(Output(sent[-1].request_id, Sample(0)))
+            dispatcher.isolator.on_step_passed()
+            dispatcher.on_output(Output(sent[-1].request_id, Sample(0)))
         dispatcher.detach("engine_dead", is_weak=False)
-    assert dispatcher.isolator.is_hopeless
+    assert dispatcher.isolator.should_give_up
     assert (sent[2:], len(server_faults)) == ([*CANARIES, CANARIES[0]], 4)
 
 
@@ -377,10 +374,10 @@ def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
         dispatcher.attach(sent.append, CANARIES)
         dispatcher.detach("engine_dead", is_weak=False)
     dispatcher.attach(sent.append, CANARIES)
-    dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))  # the control
-    dispatcher.record(Output("old", Sample(0)))
+    dispatcher.on_output(Output(sent[-1].request_id, Sample(0), "length"))  # the canary
+    dispatcher.on_output(Output("old", Sample(0)))
     assert sent[-1] == Abort("old")
-    dispatcher.record(Output("old", finish_reason="abort"))
+    dispatcher.on_output(Output("old", finish_reason="abort"))
     assert [request.request_id for request in dispatcher.detach("engine_dead", is_weak=False)] == ["new"]
 
 
@@ -390,33 +387,33 @@ def test_a_suspect_of_the_engine_is_cleared_only_when_each_of_its_choices_has_mo
     dispatcher.open(Request("a", (1,), SamplingParams(n=2)), print)
     dispatcher.detach("engine_dead", is_weak=False)
     dispatcher.attach(print, CANARIES)
-    dispatcher.record(Output("a", Sample(0), choice=0))
+    dispatcher.on_output(Output("a", Sample(0), choice=0))
     assert dispatcher.isolator.suspects == ["a"]
-    dispatcher.record(Output("a", Sample(0), choice=1))
+    dispatcher.on_output(Output("a", Sample(0), choice=1))
     assert not dispatcher.isolator.is_open
 
 
 @pytest.mark.parametrize(
-    ("lengths", "is_guilty"), [([500, 498, 500, 499], True), ([0] * 3, True), ([500, 100, 300, 40, 200, 100], False)]
+    ("lengths", "is_poison"), [([500, 498, 500, 499], True), ([0] * 3, True), ([500, 100, 300, 40, 200, 100], False)]
 )
-def test_a_search_is_held_to_blame_only_for_engines_that_die_at_one_length_of_it(lengths, is_guilty):
-    guilty, sent = [], []
-    dispatcher = Dispatcher(guilty.append)
+def test_a_search_is_held_to_blame_only_for_engines_that_die_at_one_length_of_it(lengths, is_poison):
+    poison, sent = [], []
+    dispatcher = Dispatcher(poison.append)
     dispatcher.open(Request("a", (1,), SamplingParams(n=2, use_beam_search=True)), print)
     dispatcher.attach(sent.append, CANARIES)
     for length in lengths:
-        assert not guilty
+        assert not poison
         for reached in range(1, length + 1):
-            dispatcher.record(Output("a", search_length=reached))
-        assert is_guilty or not dispatcher.isolator.is_open, "it holds nobody up"
+            dispatcher.on_output(Output("a", search_length=reached))
+        assert is_poison or not dispatcher.isolator.is_open, "it holds nobody up"
         dispatcher.detach("engine_dead", is_weak=False)
         dispatcher.attach(sent.append, CANARIES)
         if dispatcher.isolator.needs_canary:
-            dispatcher.record(Output(sent[-1].request_id, Sample(0), "length"))
-    assert guilty == ["a"] * is_guilty
+            dispatcher.on_output(Output(sent[-1].request_id, Sample(0), "length"))
+    assert poison == ["a"] * is_poison
 
 
-def test_moves_that_keep_failing_are_blamed_on_no_request():
+def test_block_copies_that_keep_failing_are_blamed_on_no_request():
     faults = [CRASH] * 4
     run = Run([[1, 2]], lambda plan: faults.pop() if plan.block_copies and faults else None, n=2)
     run.assert_served_all_but([])
@@ -435,5 +432,5 @@ def test_moves_that_keep_failing_are_blamed_on_no_request():
     ],
 )
 def test_a_straggler_is_late_beyond_its_share_for_many_steps(shares, busy_s_at, late):
-    stragglers = Stragglers(shares)
-    assert [diagnosis.ranks for step in range(100) if (diagnosis := stragglers.observe(busy_s_at(step)))] == late
+    stragglers = StragglerDetector(shares)
+    assert [fault.ranks for step in range(100) if (fault := stragglers.observe(busy_s_at(step)))] == late

@@ -1,93 +1,13 @@
 """The scheduler's policies, one by one. test_simulation.py has them all at once."""
 
-import itertools
-
 import msgspec
 import pytest
 
 from engine_proc.core.scheduler import queues
-from engine_proc.core.scheduler.scheduler import Scheduler
-from engine_wire.messages.block_tables import BlockTables
-from engine_wire.messages.client_messages import Request, Vocabulary
-from engine_wire.messages.row_results import (
-    Prefilled,
-    RowError,
-    Sample,
-    Sampled,
-)
-from engine_wire.options.config import EngineConfig
+from engine_wire.messages.client_messages import Request
 from engine_wire.options.sampling_params import SamplingParams
-
-VOCABULARY = Vocabulary((b"a", b"b", b"ab", b"", b"c"), frozenset([3]))
-
-
-def add(scheduler, request_id, prompt, **params):
-    scheduler.add(Request(request_id, tuple(prompt), SamplingParams(**{"ignore_eos": True} | params)), VOCABULARY)
-
-
-def next_token(context):
-    return hash(tuple(context)) % 1000
-
-
-class Ranks:
-    def __init__(self, block_size):
-        self.block_size = block_size
-        self.slots = {}
-        self._tables = BlockTables()
-
-    def run(self, plan):
-        def slot(row, position):
-            return row.block_ids[position // self.block_size], position % self.block_size
-
-        rows = self._tables.complete(plan).rows
-        for block_copy in plan.block_copies:
-            self.slots |= {
-                (block_copy.target, i): self.slots.get((block_copy.source, i)) for i in range(self.block_size)
-            }
-        for row in rows:
-            self.slots |= {slot(row, row.start + i): token for i, token in enumerate(row.token_ids)}
-        contexts = [[self.slots[slot(row, position)] for position in range(row.end)] for row in rows]
-        return [Sampled(Sample(next_token(contexts[i]))) if row.samples else Prefilled() for i, row in enumerate(rows)]
-
-
-class Bench:
-    def __init__(self, num_blocks, num_swap_blocks=0, **options):
-        self.scheduler = Scheduler(EngineConfig(block_size=4, **options), num_blocks, num_swap_blocks)
-        self.plans, self.outputs = [], []
-        self._ranks, self._numbers = Ranks(4), itertools.count()
-
-    def add(self, request_id, prompt, **params):
-        add(self.scheduler, request_id, prompt, **params)
-
-    def step(self):
-        self.plans.append(plan := self.scheduler.plan(0))
-        self.outputs += self.scheduler.commit(plan, self._ranks.run(plan))
-        return plan
-
-    def finish(self):
-        while self.scheduler.has_work:
-            self.step()
-
-    def num_cached(self, prompt, **params):
-        self.add(str(next(self._numbers)), prompt, max_tokens=1, **params)
-        self.finish()
-        return self.outputs[-1].num_cached_tokens
-
-    def num_computed(self):
-        return sum(len(row.token_ids) for plan in self.plans for row in plan.rows)
-
-    def ended(self):
-        return [output.request_id for output in self.outputs if output.finish_reason]
-
-
-def outputs_for(request, token_ids, vocabulary=VOCABULARY):
-    """What the engine says if the model produces these tokens."""
-    scheduler, outputs = Scheduler(EngineConfig(), 1000), []
-    scheduler.add(request, vocabulary)
-    for token_id in token_ids:
-        if scheduler.has_work:
-            outputs += scheduler.commit(scheduler.plan(0), [Sampled(Sample(token_id))])
-    return outputs
+from tests.simulator.bench import Bench, outputs_for
+from tests.simulator.executor import FakeClock
 
 
 def test_a_long_prompt_is_chunked_beside_running_streams():
@@ -98,19 +18,20 @@ def test_a_long_prompt_is_chunked_beside_running_streams():
 
 
 def test_an_abandoned_step_is_planned_again_unchanged():
-    scheduler = Scheduler(EngineConfig(), 10)
-    add(scheduler, "a", [1, 2, 3])
-    scheduler.abandon(first := scheduler.plan(0))
-    assert scheduler.plan(0) == first
+    bench = Bench(10)
+    bench.add("a", [1, 2, 3])
+    bench.scheduler.abandon(first := bench.scheduler.plan(0))
+    assert bench.step() == first
 
 
 def test_a_row_that_fails_stays_where_it_was():
-    scheduler = Scheduler(EngineConfig(), 10)
-    add(scheduler, "bad", [1])
-    add(scheduler, "good", [1])
-    [output] = scheduler.commit(scheduler.plan(0), [RowError("not finite"), Sampled(Sample(0))])
-    assert output.request_id == "good"
-    assert [(row.request_id, row.start) for row in scheduler.plan(0).rows] == [("bad", 0), ("good", 1)]
+    bench = Bench(10)
+    bench.is_bad = lambda row: row.request_id == "bad"
+    bench.add("bad", [1])
+    bench.add("good", [1])
+    bench.step()
+    assert [output.request_id for output in bench.outputs] == ["good"]
+    assert [(row.request_id, row.start) for row in bench.step().rows] == [("bad", 0), ("good", 1)]
 
 
 def test_a_plan_does_not_grow_with_the_context():
@@ -138,16 +59,16 @@ def test_the_least_recently_used_blocks_go_first_and_a_prefix_from_its_end():
     assert list(map(bench.num_cached, [old, new, old, other, old, new])) == [0, 0, 8, 0, 8, 4]
 
 
-def test_nothing_is_cached_by_a_step_that_did_not_commit_or_kept_of_a_request_that_is_distrusted():
+def test_nothing_is_cached_by_a_step_that_did_not_commit_or_kept_of_a_request_that_is_invalidated():
     bench = Bench(20)
     bench.add("abandoned", range(9))
     bench.scheduler.abandon(bench.scheduler.plan(0))
     bench.scheduler.remove("abandoned")
     assert bench.num_cached(range(9)) == 0
-    bench.add("distrusted", range(9))
+    bench.add("invalidated", range(9))
     bench.step()
-    bench.scheduler.distrust("distrusted")
-    bench.scheduler.remove("distrusted")
+    bench.scheduler.invalidate("invalidated")
+    bench.scheduler.remove("invalidated")
     assert bench.num_cached(range(9)) == 0
 
 
@@ -202,7 +123,7 @@ def test_a_lower_priority_number_goes_first_and_displaces_what_runs():
     assert bench.scheduler.counts().preemptions == 1
 
 
-@pytest.mark.parametrize("needs", [{"prompt": range(150)}, {"prompt": [1], "n": 8}], ids=["blocks", "seats"])
+@pytest.mark.parametrize("needs", [{"prompt": range(150)}, {"prompt": [1], "n": 8}], ids=["blocks", "sequences"])
 def test_a_bulky_request_is_passed_and_displaces_others_only_once_that_lets_it_run(needs):
     bench = Bench(50, max_num_seqs=8)
     bench.add("first", range(1, 60), max_tokens=20)
@@ -234,12 +155,12 @@ def test_decodes_that_fill_every_step_do_not_keep_an_urgent_prompt_out():
     assert bench.ended() == ["urgent"]
 
 
-def test_the_engine_can_send_heartbeats_between_the_forks_and_the_releases_of_one_step():
-    beats = []
-    scheduler, ranks = Scheduler(EngineConfig(), 100, keep_alive=lambda: beats.append(scheduler.num_steps)), Ranks(16)
-    add(scheduler, "a", range(100), n=30, max_tokens=1)
-    while scheduler.has_work:
-        scheduler.commit(plan := scheduler.plan(0), ranks.run(plan))
+def test_the_engine_can_send_heartbeats_between_the_forks_and_the_releases_of_one_step(monkeypatch):
+    bench, beats = None, []
+    monkeypatch.setattr(FakeClock, "keep_up", lambda _: beats.append(bench.scheduler.num_steps))
+    bench = Bench(100)
+    bench.add("a", range(100), n=30, max_tokens=1)
+    bench.finish()
     assert min(beats.count(1), beats.count(2)) >= 29
 
 

@@ -1,15 +1,22 @@
 """A quick share of the simulator's seeds, and the proof that it catches what it is for."""
 
 from collections import Counter
+from typing import get_args
 
 import pytest
+from msgspec.structs import replace
 
+from client.supervisor.dispatcher import Dispatcher
+from client.supervisor.journal import Journal
 from engine_proc.core.kv_cache.block_pool import BlockPool
 from engine_proc.core.kv_cache.manager import KvCacheManager
 from engine_proc.core.scheduler.prompt import Prompt
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_wire.faults.progress import Progress, ProgressSlot
+from tests.simulator.executor import FaultKind
 from tests.simulator.run import ViolationError, simulate
 
-SEEDS = [445, *range(199)]  # only one seed in a hundred finds a part of a stored image in the prefix cache
+SEEDS = range(200)
 
 
 def test_no_seed_violates_anything_and_together_they_reach_every_corner():
@@ -17,21 +24,14 @@ def test_no_seed_violates_anything_and_together_they_reach_every_corner():
     corners = {f"{how} of {what}" for how in ("swaps", "recomputes") for what in ("singles", "groups")}
     corners |= {"swaps with cross-attention", "recomputes with cross-attention", "images stored"}
     corners |= {"chunks that end in an image", "images encoded again for their rest"}
-    corners |= {f"aborts while {place}" for place in ("waiting", "running", "swapped")}
-    corners |= {"abandoned steps", "abandoned steps with moves", "failed rows", "controls", "lost caches"}
-    corners |= {
-        "lost engines",
-        "server faults",
-        "defects mended",
-        "requests that no longer fit",
-        "copies",
-        "prefix hits",
-        "searches cut short",
-        "convictions",
-        "scored chunks",
-        "rows put off",
-        "waits for a slot",
-    }
+    corners |= {f"aborts while {status}" for status in ("waiting", "running", "swapped", "held back")}
+    corners |= {f"{kind} in a step at tp above 1" for kind in get_args(FaultKind)}
+    corners |= {f"{what} at tp above 1" for what in ("lost engines", "kill at a start", "stop between steps")}
+    corners |= {f"poison requests found by the {who}" for who in ("engine", "client")}
+    corners |= {"abandoned steps", "abandoned steps with copies", "failed rows", "slow steps", "deferred rows"}
+    corners |= {"canary steps", "steps of the client's canaries", "server faults", "defects mended"}
+    corners |= {"lost engines", "lost caches", "shrinks to a lower tp", "requests that no longer fit"}
+    corners |= {"copies", "prefix hits", "searches cut short", "scored chunks", "waits for a slot"}
     assert {name for name in corners if events[name] < 5} == set()
 
 
@@ -79,6 +79,28 @@ def trust_ranks_to_remember_an_image(patch):
     patch.setattr(Prompt, "cut", lambda *arguments, was_in_last_plan: cut(*arguments, was_in_last_plan=True))
 
 
+def take_a_slow_step_for_a_hang(patch):
+    read = ProgressSlot.read
+    patch.setattr(ProgressSlot, "read", lambda progress_slot: replace(read(progress_slot), work=0))
+
+
+def blame_the_ranks_that_wait(patch):
+    patch.setattr(Progress, "in_collective", False)
+
+
+def keep_the_blocks_of_a_lost_cache(patch):
+    patch.setattr(Scheduler, "reset_cache", lambda scheduler: None)
+
+
+def resume_without_the_sequence_state(patch):
+    resumed = Journal.resumed
+    patch.setattr(Journal, "resumed", lambda *arguments: replace(resumed(*arguments), states={}))
+
+
+def miss_the_confirmation_of_a_recall(patch):
+    patch.setattr(Dispatcher, "_on_abort_confirmed", lambda dispatcher, request_id: None)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -89,6 +111,11 @@ def trust_ranks_to_remember_an_image(patch):
         (leave_images_out_of_the_keys, "wrong read"),
         (resume_inside_a_stored_image, "is not in list"),
         (trust_ranks_to_remember_an_image, "wrong image"),
+        (take_a_slow_step_for_a_hang, "false alarm"),
+        (blame_the_ranks_that_wait, "wrong diagnosis"),
+        (keep_the_blocks_of_a_lost_cache, "wrong read"),
+        (resume_without_the_sequence_state, "differs from when it runs alone"),
+        (miss_the_confirmation_of_a_recall, "never ends"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_is_named(plant, symptom, monkeypatch):

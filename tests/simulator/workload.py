@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,7 +18,9 @@ from engine_wire.options.sampling_params import SamplingParams
 
 _MAX_LEN = 48
 _IMAGE_TOKEN = 8  # the size of the vocabulary
-CANARY = Request("control-0", (0, 1, 2, 4, 5, 6, 7) * 2, SamplingParams(max_tokens=3, seed=0, repetition_penalty=2))
+CANARY = Request(
+    "control-0", (0, 1, 2, 4, 5, 6, 7) * 2, SamplingParams(max_tokens=3, seed=0, ignore_eos=True, repetition_penalty=2)
+)
 
 
 @dataclass(frozen=True)
@@ -25,43 +28,62 @@ class Machine:
     config: EngineConfig
     num_blocks: int
     num_swap_blocks: int
+    keeps_cache: bool  # when the ranks are replaced
     slots_per_image: int = 0  # none in a text model
     has_cross_attention: bool = False
 
 
-@dataclass(frozen=True)
-class Poison:
+class Poison(NamedTuple):
     """Where a request always fails, if it gets there."""
 
     choice: int
     end: int
-    crashes: bool  # or else gives NaN
+    effect: str  # nan, crash, hang or kill_engine
 
 
-@dataclass(frozen=True)
-class Defect:
+class Defect(NamedTuple):
     """A fault of the server, such as damaged weights: every row that gets past a position fails, until a reload."""
 
     first_step: int
     position: int
-    crashes: bool  # or else gives NaN
+    effect: str  # nan, crash or hang
 
 
-def random_defect(rng: random.Random) -> Defect:
-    return Defect(rng.randrange(10), rng.randrange(1, len(CANARY.prompt_token_ids) + 2), rng.random() < 0.5)
+class BrokenDevice(NamedTuple):
+    """A device slot on which every rank crashes, from some step on."""
+
+    first_step: int
+    slot: int
 
 
-def random_poison(rng: random.Random, requests: list[Request]) -> dict[str, Poison]:
-    return {
-        each.request_id: Poison(
-            rng.randrange(each.params.width), len(each.prompt_token_ids) + rng.randrange(12), rng.random() < 0.5
-        )
-        for each in rng.sample(requests, 2)
-    }
+@dataclass(frozen=True)
+class Scenario:
+    """What goes wrong. Only one field is set: random faults on top of a poison request could rightly accuse anyone."""
+
+    mishap_rate: float = 0.0
+    poison: dict[str, Poison] = field(default_factory=dict)
+    defect: Defect | None = None
+    broken_device: BrokenDevice | None = None
+
+
+def random_scenario(rng: random.Random, machine: Machine, requests: list[Request]) -> Scenario:
+    def poison(request: Request) -> Poison:
+        end = len(request.prompt_token_ids) + rng.randrange(12)
+        return Poison(rng.randrange(request.params.width), end, rng.choice(["nan", "crash", "hang", "kill_engine"]))
+
+    if rng.random() < 0.25:
+        return Scenario(poison={each.request_id: poison(each) for each in rng.sample(requests, 2)})
+    if rng.random() < 0.75:
+        return Scenario(mishap_rate=rng.choice([0.02, 0.02, 0.2]))
+    if machine.config.tp > 1 and rng.random() < 0.4:
+        return Scenario(broken_device=BrokenDevice(rng.randrange(10), rng.randrange(machine.config.tp)))
+    position = rng.randrange(1, len(CANARY.prompt_token_ids) + 2)
+    return Scenario(defect=Defect(rng.randrange(10), position, rng.choice(["nan", "crash", "hang"])))
 
 
 def random_machine(rng: random.Random) -> Machine:
     config = EngineConfig(
+        tp=rng.choice([1, 2, 3, 4]),
         block_size=rng.choice([1, 2, 3, 4, 4, 8]),
         max_num_seqs=rng.choice([1, 4, 8, 16, 32, 32]),
         max_num_batched_tokens=rng.choice([1, 3, 8, 16, 64, 64, 64]),
@@ -71,11 +93,12 @@ def random_machine(rng: random.Random) -> Machine:
     num_blocks = -(-rng.choice([16, 32, 48, 48, 64, 96]) // config.block_size)
     num_swap_blocks = rng.choice([0, num_blocks // 3, num_blocks, 3 * num_blocks])
     inline, attended = (rng.choice([1, 3, 7]), False), (rng.choice([1, 2, 3]) * config.block_size, True)
-    return Machine(config, num_blocks, num_swap_blocks, *rng.choice([(0, False), (0, False), inline, attended]))
+    images = rng.choice([(0, False), (0, False), inline, attended])
+    return Machine(config, num_blocks, num_swap_blocks, rng.random() < 0.75, *images)
 
 
 def random_requests(rng: random.Random, machine: Machine, count: int) -> list[Request]:
-    """Those that the client would accept. Prompts come from a few stems, so many share a prefix or are equal."""
+    """Return requests that the client would accept. Prompts come from a few stems, so many share a prefix."""
     config = machine.config
     max_len = min(_MAX_LEN, machine.num_blocks * config.block_size)
     capacity = Capacity(max_len, config.max_num_seqs, machine.num_blocks, config.block_size)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from client.outputs.detokenizer import Detokenizer
 from engine_wire.messages.client_messages import Request
 from engine_wire.options.sampling_params import SamplingParams
-from tests.simulator.test_scheduler import outputs_for
+from tests.simulator.bench import outputs_for
 from tests.support.servers import REAL_MODEL
 from tests.support.trained import tokenizer_of
 

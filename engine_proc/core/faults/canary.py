@@ -1,36 +1,42 @@
-"""One run of a control on the ranks: its prefill in chunks, then a few decode steps.
+"""Canary steps: a canary request's chunked prefill and a few decode steps, run on the ranks after a fault.
 
-It bypasses the scheduler and writes to blocks outside the pool, so it displaces no request. Its output is fixed in
-advance instead of sampled, so that it cannot wander into the token that a poison request failed on.
+A canary bypasses the scheduler and writes to KV blocks outside the pool, so it preempts no request. Its output is fixed
+in advance instead of sampled, so that it cannot reach the token that a poison request failed on.
 """
 
+from engine_proc.core.kv_cache.manager import KvCacheManager
 from engine_proc.core.scheduler.group import sampling_metadata_of
+from engine_wire.faults.canary import CANARY_PREFIX
 from engine_wire.messages.client_messages import Request
-from engine_wire.messages.rank_messages import Row
+from engine_wire.messages.rank_messages import Row, StepPlan
+
+_REQUEST_ID = f"{CANARY_PREFIX}ranks"  # the client's canaries, which test the engine, are scheduled as usual
+
+
+def is_canary(plan: StepPlan) -> bool:
+    return bool(plan.rows) and plan.rows[0].request_id == _REQUEST_ID
 
 
 class CanaryRun:
-    def __init__(self, request: Request, first_block: int, block_size: int) -> None:
-        prompt, num_decodes = request.prompt_token_ids, request.params.max_tokens or 1
-        self.request_id = request.request_id
+    def __init__(self, request: Request, cache: KvCacheManager) -> None:
+        prompt, num_decodes, first = request.prompt_token_ids, request.params.max_tokens or 1, cache.first_canary_block
         self.prompt = prompt
         self.metadata = sampling_metadata_of(request, eos_token_ids=frozenset())
         self._token_ids = prompt + prompt[len(prompt) // 2 :][: num_decodes - 1]
-        self._block_ids = tuple(range(first_block, first_block - (-len(self._token_ids) // block_size)))
+        self._block_ids = tuple(range(first, first + cache.blocks_for(0, len(self._token_ids))))
         self._num_computed_tokens = 0
 
-    def next_rows(self, max_tokens: int, num_samplers: int) -> tuple[Row, ...]:
-        """A decode has a row for each of `num_samplers`, since rank i samples row i and each must show that it can."""
+    def next_rows(self, max_tokens: int, num_ranks: int) -> tuple[Row, ...]:
+        """Return the next step's rows. A decode has one for each rank, so that every rank shows that it can sample."""
         start, prefill_end = self._num_computed_tokens, len(self.prompt) - 1
         if start < prefill_end:
             chunk = self._token_ids[start : min(start + max_tokens, prefill_end)]
-            return (Row(self.request_id, start, chunk, self._block_ids),)
+            return (Row(_REQUEST_ID, start, chunk, self._block_ids),)
         output = self._token_ids[len(self.prompt) : start + 1] if self.metadata.reads_history else ()
-        row = Row(self.request_id, start, (self._token_ids[start],), self._block_ids, samples=True, output=output)
-        return (row,) * min(num_samplers, max_tokens)
+        row = Row(_REQUEST_ID, start, (self._token_ids[start],), self._block_ids, samples=True, output=output)
+        return (row,) * min(num_ranks, max_tokens)
 
-    def is_last(self, row: Row) -> bool:
-        return row.end == len(self._token_ids)
-
-    def advance(self, row: Row) -> None:
+    def commit(self, row: Row) -> bool:
+        """Advance past a row, and return whether the canary has finished."""
         self._num_computed_tokens = row.end
+        return row.end == len(self._token_ids)

@@ -1,4 +1,4 @@
-"""Who is to blame for a fault: a pure function of what can be seen of each rank."""
+"""Fault diagnosis: which rank is to blame, as a pure function of what can be seen of each."""
 
 import signal
 import textwrap
@@ -13,11 +13,13 @@ from engine_wire.system.processes import ProcessState, describe_exit
 
 @dataclass(frozen=True)
 class RankView:
+    """What the engine can see of a rank without its help."""
+
     rank: int
     process: ProcessState
     progress: Progress
     heartbeats: int
-    owes_answer: bool
+    owes_reply: bool
     failure: RankFailed | None = None
     host: str | None = None  # where the ranks may be on several
 
@@ -32,23 +34,23 @@ class Diagnosis:
     ranks: tuple[int, ...]
     summary: str
     detected_after_s: float
-    is_from_outside: bool = False  # it looks like somebody's signal, and not like a request's doing
+    is_from_outside: bool = False  # it looks like a signal from outside, which no request causes
     is_out_of_memory: bool = False
 
 
 def diagnose(views: Sequence[RankView], silent_ranks: Sequence[int], after_s: float) -> Diagnosis:
-    """Explain a fault that is known to exist. The first rule that fits decides."""
+    """Explain a fault that the watchdog has detected. The first rule that fits decides."""
     desync = _find_desync(views, after_s)
     dead = [view for view in views if view.process.exit_code is not None]
     # gloo aborts the rank that receives more than it expects, which need not be the one at fault.
     if desync and dead and all(_was_aborted_in_a_collective(view) for view in dead):
         return desync
-    # A stopped rank has usually entered its collective, so its slot would not give it away.
-    if plain := {view.rank: account for view in views if (account := _plain_failure(view))}:
+    # A stopped rank has usually entered its collective, so its progress slot would not give it away.
+    if plain := {view.rank: reason for view in views if (reason := _plain_failure(view))}:
         is_stopped = any(view.process.is_stopped for view in views)
         return _blame("rank_dead" if dead else "rank_hung" if is_stopped else "rank_error", plain, views, after_s)
     if outside := {
-        view.rank: _stuck(view, views) for view in views if view.owes_answer and not view.progress.in_collective
+        view.rank: _stuck(view, views) for view in views if view.owes_reply and not view.progress.in_collective
     }:
         return _blame("rank_hung", outside, views, after_s)
     if desync:
@@ -65,7 +67,7 @@ def diagnose(views: Sequence[RankView], silent_ranks: Sequence[int], after_s: fl
 def rediagnose(
     diagnosis: Diagnosis, views: Sequence[RankView], later: Sequence[RankView]
 ) -> tuple[Diagnosis, Sequence[RankView]]:
-    """Ranks that fail together may not all have done so at the moment of the verdict."""
+    """Add the ranks that have failed since the diagnosis: ranks that fail together do not do so at one instant."""
     more = [new.rank for old, new in zip(views, later, strict=True) if _plain_failure(new) and not _plain_failure(old)]
     if not more or diagnosis.kind not in ("rank_dead", "rank_error"):
         return diagnosis, views
@@ -73,16 +75,16 @@ def rediagnose(
     return diagnose(merged, (), diagnosis.detected_after_s), merged
 
 
-def _blame(kind: IncidentKind, accounts: dict[int, str], views: Sequence[RankView], after_s: float) -> Diagnosis:
-    sentences = [f"{views[rank].label} {text}." for rank, text in accounts.items()]
-    waiting = [view for view in views if view.progress.in_collective and view.rank not in accounts]
+def _blame(kind: IncidentKind, reasons: dict[int, str], views: Sequence[RankView], after_s: float) -> Diagnosis:
+    sentences = [f"{views[rank].label} {text}." for rank, text in reasons.items()]
+    waiting = [view for view in views if view.progress.in_collective and view.rank not in reasons]
     if waiting and kind == "rank_hung":
         verb = "has" if len(waiting) == 1 else "have"
         sentences.append(f"{_name(waiting)} {verb} waited in {_collective(waiting[0])} for {after_s:.1f} s.")
-    culprits = [views[rank] for rank in accounts]
+    culprits = [views[rank] for rank in reasons]
     return Diagnosis(
         kind,
-        tuple(accounts),
+        tuple(reasons),
         " ".join(sentences),
         after_s,
         is_from_outside=all(view.process.was_signalled_from_outside for view in culprits),
@@ -93,7 +95,7 @@ def _blame(kind: IncidentKind, accounts: dict[int, str], views: Sequence[RankVie
 
 
 def _plain_failure(view: RankView) -> str | None:
-    """What a rank is guilty of, whatever its peers are doing."""
+    """Describe a failure that is the rank's own, whatever its peers are doing."""
     process = view.process
     if process.exit_code is not None:
         return f"{describe_exit(process.exit_code, near_oom_kill=process.near_oom_kill)} {_where(view)}"
@@ -114,38 +116,38 @@ def _stuck(view: RankView, views: Sequence[RankView]) -> str:
 
 
 def _find_desync(views: Sequence[RankView], after_s: float) -> Diagnosis | None:
-    """Ranks that disagree on their latest collective.
+    """Diagnose ranks that disagree on their latest collective.
 
-    The culprits are those outside a strict majority. With none, they are those that have got furthest
-    through the step, since they must have left a collective out.
+    The culprits are those outside a strict majority. With none, they are those that have got furthest through the
+    step, since they must have skipped a collective.
     """
-    camps: dict[tuple[int, str, int], list[RankView]] = {}
+    groups: dict[tuple[int, str, int], list[RankView]] = {}
     for view in views:
         key = (view.progress.entered, view.progress.collective, view.progress.collective_size)
-        camps.setdefault(key, []).append(view)
-    numbers = {number for number, _, _ in camps}
+        groups.setdefault(key, []).append(view)
+    numbers = {number for number, _, _ in groups}
     # Being one collective apart is normal, unless the rank behind thinks that the step is over.
     finished_early = len(numbers) > 1 and any(_has_finished(view) for view in views)
-    if len(numbers) == len(camps) and not finished_early:
+    if len(numbers) == len(groups) and not finished_early:
         return None
-    culprits = [view for camp in camps.values() if 2 * len(camp) <= len(views) for view in camp]
+    culprits = [view for group in groups.values() if 2 * len(group) <= len(views) for view in group]
     if len(culprits) == len(views):
         culprits = [view for view in views if _place(view) == max(map(_place, views))]
-    accounts = [
-        f"{_name(camp).lower()} reached {_collective(camp[0])} of {size:,} elements"
-        + (" and ended the step" if _has_finished(camp[0]) else "")
-        for (_, _, size), camp in camps.items()
+    reasons = [
+        f"{_name(group).lower()} reached {_collective(group[0])} of {size:,} elements"
+        + (" and ended the step" if _has_finished(group[0]) else "")
+        for (_, _, size), group in groups.items()
     ]
     ranks = tuple(sorted(view.rank for view in culprits))
-    return Diagnosis("desync", ranks, f"The ranks are out of step: {'; '.join(accounts)}.", after_s)
+    return Diagnosis("desync", ranks, f"The ranks are out of step: {'; '.join(reasons)}.", after_s)
 
 
 def _has_finished(view: RankView) -> bool:
-    return not view.owes_answer and not view.failure
+    return not view.owes_reply and not view.failure
 
 
 def _place(view: RankView) -> tuple[bool, bool, int, bool]:
-    """How far through the step a rank is. Its one all-gather comes last."""
+    """Order ranks by how far through the step they are. The one all-gather comes last."""
     progress = view.progress
     return _has_finished(view), progress.phase != "encoding", progress.layer, progress.collective == "all-gather"
 

@@ -1,250 +1,208 @@
-"""What runs after a fault, and what is done about it. It stands in front of the scheduler:
+"""The recovery policy for faults of the ranks: what runs after a fault, and which recovery action to take.
+
+It wraps the scheduler's transaction:
 
     plan = recovery.plan(epoch, tp)
-    outcome = recovery.commit(plan, samples)    # or: remedy = recovery.abandon(plan, verdict)
+    outcome = recovery.commit(plan, results)    # or: action = recovery.abandon(plan, diagnosis)
 
-While all is well it adds nothing. After a fault it lets only the inquest's suspects run, or a control.
+While all is well it adds nothing. After a fault it plans only the fault isolator's suspects, or a canary step.
 """
 
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from engine_proc.core.faults.canary import CanaryRun
+from engine_proc.core.faults.canary import CanaryRun, is_canary
 from engine_proc.core.faults.diagnosis import Diagnosis
 from engine_proc.core.faults.row_faults import RowFault, RowFaults
 from engine_proc.core.scheduler.scheduler import Scheduler
-from engine_wire.faults.canary import CANARY_PREFIX
 from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES, FaultIsolator
-from engine_wire.faults.poison_streak import Streak
-from engine_wire.messages.client_messages import Output, Request
+from engine_wire.messages.client_messages import Output
 from engine_wire.messages.rank_messages import Row, StepPlan
-from engine_wire.messages.row_results import (
-    Deferred,
-    RowError,
-    RowResult,
-)
+from engine_wire.messages.row_results import Deferred, RowError, RowResult
 
-_CANARY_ID = f"{CANARY_PREFIX}ranks"
 _FAULTS_TO_RELOAD = MAX_FRUITLESS_RECOVERIES - 1
 _SMALLER_FOR_STEPS = 1000
 
 
 class RecoveryAction(enum.Enum):
-    REPLACE = enum.auto()  # new ranks take over the weights and the cache, where those outlive a rank
-    RELOAD = enum.auto()  # new ranks start from the checkpoint, in case that memory is what is wrong
-    SHRINK = enum.auto()  # do without the culprits
+    REPLACE = enum.auto()  # new ranks take over the weights and the KV cache, where those outlive a rank
+    RELOAD = enum.auto()  # new ranks read the checkpoint again, in case that memory is corrupt
+    SHRINK = enum.auto()  # go on at a lower tp, without the ranks that cannot start
     GIVE_UP = enum.auto()
 
 
 @dataclass
-class Outcome:
+class StepOutcome:
+    """What a committed step has produced, and what it has shown about earlier faults."""
+
     outputs: tuple[Output, ...] = ()
-    # A guilty request is still in the scheduler. With a row fault, it was found by that and not by probing.
-    guilty: dict[str, RowFault | None] = field(default_factory=dict)
-    mended: list[RowFault] = field(default_factory=list)  # these rows passed when they ran again
-    has_canary_passed: bool = False  # whole: this was its last step
+    poison: dict[str, RowFault | None] = field(default_factory=dict)  # with the row's fault, if the ranks survived
+    transient: list[RowFault] = field(default_factory=list)  # failed rows that passed when they ran again
+    has_canary_passed: bool = False  # this was the canary's last step
 
 
 class Recovery:
-    def __init__(self, scheduler: Scheduler, on_server_fault: Callable[[], None] = lambda: None) -> None:
-        self.canaries: Sequence[Request] = ()  # no step is planned until they are set
-        self.max_tokens: int | None = None  # in a step, while steps are kept small
+    def __init__(self, scheduler: Scheduler, lift_quarantine: Callable[[], None] = lambda: None) -> None:
+        self.isolator = FaultIsolator(newest_first=True, lift_quarantine=lift_quarantine)
+        self.max_tokens: int | None = None  # a lower token budget, after steps have failed by their size
         self._smaller_until_step = 0
-        self._acquitted_at_step: int | None = None
+        self._cleared_at_step: int | None = None  # the step that cleared the last suspect of a bisection
         self._scheduler = scheduler
-        self._on_server_fault = on_server_fault
-        self._isolator = FaultIsolator(newest_first=True, on_server_fault=on_server_fault)
-        self._row_faults = RowFaults(scheduler, self._isolator)
-        # A suspect is cleared once each of these choices of it has computed this many tokens.
-        self._failed_ends: dict[str, dict[int, int]] = {}
-        self._hung: set[str] = set()  # suspects whose step hung
+        self._lift_quarantine = lift_quarantine
+        self._row_faults = RowFaults(scheduler, self.isolator)
+        self._timed_out: set[str] = set()  # suspects whose step hung
         self._slow: set[str] = set()  # requests whose step then did need the longer timeout
         self._canary: CanaryRun | None = None
-        self._streak = Streak(on_server_fault)
         self._must_reload = False
-        self._failed_starts: dict[int, int] = {}  # by rank, in a row
+        self._failed_starts: dict[int, int] = {}  # consecutive, by rank
 
     @property
     def has_work(self) -> bool:
-        return bool(self.canaries) and (self._scheduler.has_work or self._isolator.is_open)
-
-    @property
-    def is_open(self) -> bool:
-        return self._isolator.is_open
+        """No step is planned until the client has sent the canaries."""
+        return bool(self.isolator.canaries) and (self._scheduler.has_work or self.isolator.is_open)
 
     def plan(self, epoch: int, tp: int) -> StepPlan:
         scheduler = self._scheduler
-        if self._isolator.needs_canary:
-            canary = self._canary = self._canary or self._next_canary()
+        if request := self.isolator.canary:
+            canary = self._canary = self._canary or CanaryRun(request, scheduler.cache)
             rows = canary.next_rows(scheduler.token_budget(self.max_tokens), min(tp, scheduler.max_rows))
             return scheduler.plan_canary(epoch, rows, canary.metadata)
         if scheduler.num_steps >= self._smaller_until_step:
             self.max_tokens = None
-        return scheduler.plan(epoch, only=self._isolator.suspects, max_tokens=self.max_tokens)
+        return scheduler.plan(epoch, only=self.isolator.suspects, max_tokens=self.max_tokens)
 
     def prompt_of(self, request_id: str) -> Sequence[int]:
         return self._canary.prompt if self._canary else self._scheduler.prompt_of(request_id)
 
     def timeout_multiplier(self, plan: StepPlan) -> int:
-        """What has hung once gets twice as long, in case it is only slow."""
-        excused = (self._hung or self._slow) and self._hung | self._slow
-        return 2 if excused and any(row.request_id in excused for row in plan.rows) else 1
+        """Return 2 if a request in the plan has timed out before, in case it is only slow. Else 1."""
+        request_ids = self._timed_out | self._slow
+        return 2 if request_ids and any(row.request_id in request_ids for row in plan.rows) else 1
 
-    def objection(self, plan: StepPlan, results: Sequence[RowResult]) -> Diagnosis | None:
-        """Return the fault that a control's step shows, though every rank has answered.
+    def check_canary(self, results: Sequence[RowResult]) -> Diagnosis | None:
+        """Return the fault that a canary step shows, although every rank has replied.
 
-        A failed row is a fault of the ranks; if others pass, of the one that sampled it. And a control that passes
-        does not prove much when every caller's request fails, so the ranks are then reloaded to make sure.
+        A failed row is a fault of the ranks or, if other rows pass, of the rank that sampled it. And a canary proves
+        little when every caller's request fails, so a long poison streak reloads the ranks.
         """
         if self._canary is None:
             return None
         if errors := {rank: each.message for rank, each in enumerate(results) if isinstance(each, RowError)}:
-            summary = f"A control, which belongs to no request, failed. {errors[min(errors)]}"
-            return Diagnosis("rank_error", tuple(sorted(errors)) if len(errors) < len(results) else (), summary, 0.0)
-        if not (self._isolator.has_accused and self._streak.is_at_limit):
+            summary = f"A canary request, which no caller sent, failed. {errors[min(errors)]}"
+            return Diagnosis("rank_error", tuple(errors) if len(errors) < len(results) else (), summary, 0.0)
+        if not (length := self.isolator.check_streak()):
             return None
         summary = (
-            f"{self._streak.length + 1} requests in a row have failed alone, and none has got as far meanwhile. "
-            "The fault may be the server's, so it reloads the model and lifts their convictions."
+            f"{length} requests in a row have failed alone, and none has got as far meanwhile. "
+            "The fault may be the server's, so it reloads the model and lifts their quarantine."
         )
-        self._streak.doubt()
         self._must_reload = True
         return Diagnosis("rank_error", (), summary, 0.0)
 
-    def commit(
-        self,
-        plan: StepPlan,
-        results: Sequence[RowResult],
-        *,
-        was_slow: bool = False,
-    ) -> Outcome:
-        """A step that `was_slow` would have been taken for a hang, but for its patience."""
+    def commit(self, plan: StepPlan, results: Sequence[RowResult], *, was_slow: bool = False) -> StepOutcome:
+        """Commit a step. One that `was_slow` would have been taken for a hang without its timeout multiplier."""
         self._failed_starts = {}
         if self._canary:
             return self._commit_canary(plan, self._canary)
-        outcome = Outcome(self._scheduler.commit(plan, results))
-        was_probing = self._isolator.is_probing
-        if self._streak.is_watching:
-            ended = {(each.request_id, each.choice) for each in outcome.outputs if each.finish_reason}
+        isolator, outcome = self.isolator, StepOutcome(self._scheduler.commit(plan, results))
+        was_probing = isolator.is_probing
+        if finished := {(each.request_id, each.choice) for each in outcome.outputs if each.finish_reason}:
             for row in plan.rows:
-                if (row.request_id, row.choice) in ended:
-                    self._streak.pass_request(row.end)
-        failed = [each for each in results if isinstance(each, RowError)]
-        if len(failed) < len(plan.rows):
-            self._isolator.pass_step()
-        if failed or self._row_faults.by_request or self._failed_ends:
+                if (row.request_id, row.choice) in finished:
+                    isolator.on_finished(row.end)
+        num_errors = sum(isinstance(each, RowError) for each in results)
+        if num_errors < len(results):
+            isolator.on_step_passed()
+        if num_errors or self._row_faults.by_request or isolator.failed_at:
             self._review_rows(plan.rows, results, outcome)
         if was_slow or self._slow:
             self._slow |= {row.request_id for row in plan.rows if was_slow}
             self._slow = self._slow & self._scheduler.groups.keys()
-        if was_probing and not self._isolator.is_open:
-            self._acquitted_at_step = plan.step
+        if was_probing and not isolator.is_open:
+            self._cleared_at_step = plan.step
         return outcome
 
     def abandon(self, plan: StepPlan | None, diagnosis: Diagnosis) -> RecoveryAction:
-        """With no plan, the fault came between steps."""
-        request_ids = list(dict.fromkeys(row.request_id for row in plan.rows)) if plan else []
-        is_weak, must_reload = diagnosis.is_from_outside, self._must_reload
+        """Drop a step that failed, and choose the recovery action. With no plan, the fault came between steps."""
+        isolator, is_weak, must_reload = self.isolator, diagnosis.is_from_outside, self._must_reload
         self._canary, self._must_reload = None, False
         if plan:
             self._scheduler.abandon(plan)
             is_weak |= self._shrink_steps(plan, diagnosis)
-        if plan and not is_canary(plan):
-            for row in plan.rows:
-                ends = self._failed_ends.setdefault(row.request_id, {})
-                ends[row.choice] = max(row.end, ends.get(row.choice, 0))
+        if plan and is_canary(plan):
+            isolator.on_canary_fault(is_weak=is_weak)
+        else:
+            running: dict[str, dict[int, int]] = {}
+            for row in plan.rows if plan else ():
+                running.setdefault(row.request_id, {})[row.choice] = row.end
             if diagnosis.kind in ("rank_hung", "link") and not diagnosis.is_from_outside:
-                self._hung.update(request_ids)
-        self._isolator.fail(request_ids, (diagnosis.kind, diagnosis.ranks), is_weak=is_weak)
-        if self._isolator.is_hopeless:
+                self._timed_out.update(running)
+            isolator.on_fault(running, (diagnosis.kind, diagnosis.ranks), is_weak=is_weak)
+        if isolator.should_give_up:
             return RecoveryAction.GIVE_UP
-        return (
-            RecoveryAction.RELOAD
-            if must_reload or self._isolator.num_fruitless == _FAULTS_TO_RELOAD
-            else RecoveryAction.REPLACE
-        )
+        must_reload |= isolator.num_fruitless == _FAULTS_TO_RELOAD
+        return RecoveryAction.RELOAD if must_reload else RecoveryAction.REPLACE
 
-    def fail_start(self, diagnosis: Diagnosis, tp: int) -> RecoveryAction:
-        """New ranks did not get as far as their first step."""
+    def on_failed_start(self, diagnosis: Diagnosis, tp: int) -> RecoveryAction:
+        """Choose the recovery action for new ranks that failed before their first step."""
         action = self.abandon(None, diagnosis)
         self._failed_starts = {rank: self._failed_starts.get(rank, 0) + 1 for rank in diagnosis.ranks}
         is_lost = min(self._failed_starts.values(), default=0) >= (3 if diagnosis.is_from_outside else 2)
         if action is RecoveryAction.GIVE_UP or not is_lost or len(diagnosis.ranks) == tp:
             return action
         self._failed_starts = {}
-        self._on_server_fault()
+        self._lift_quarantine()
         return RecoveryAction.SHRINK
 
     def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
-        """Other ranks have a new, empty cache. What the old ones held against any request no longer counts."""
+        """Start over on resharded ranks with an empty KV cache. Evidence from the old ranks no longer counts."""
         self._scheduler.resize(num_blocks, num_swap_blocks)
-        self._canary = None
-        for request_id in list(self._failed_ends):
-            self._acquit(request_id)
+        self._canary, self._timed_out = None, set()
+        for request_id in list(self.isolator.failed_at):
+            self.isolator.clear(request_id)
 
     def remove(self, request_id: str) -> None:
+        """Forget a request that was aborted or found to be poison."""
         self._scheduler.remove(request_id)
         self._row_faults.by_request.pop(request_id, None)
-        self._acquit(request_id)
+        self._timed_out.discard(request_id)
+        self.isolator.clear(request_id)
 
-    def _next_canary(self) -> CanaryRun:
-        cache, request = self._scheduler.cache, self.canaries[self._isolator.num_failed_canaries % len(self.canaries)]
-        return CanaryRun(replace(request, request_id=_CANARY_ID), cache.first_canary_block, cache.block_size)
-
-    def _commit_canary(self, plan: StepPlan, canary: CanaryRun) -> Outcome:
+    def _commit_canary(self, plan: StepPlan, canary: CanaryRun) -> StepOutcome:
         self._scheduler.commit_canary(plan)
-        if not canary.is_last(plan.rows[0]):
-            canary.advance(plan.rows[0])
-            return Outcome()
+        if not canary.commit(plan.rows[0]):
+            return StepOutcome()
         self._canary = None
-        guilty = {each: self._row_faults.by_request.get(each) for each in self._isolator.pass_canary()}
-        for request_id, fault in guilty.items():
-            self._scheduler.distrust(request_id)
-            self._streak.convict(fault.row.end if fault else max(self._failed_ends[request_id].values()))
+        poison = {each: self._row_faults.by_request.get(each) for each in self.isolator.on_canary_passed()}
+        for request_id in poison:
+            self._scheduler.invalidate(request_id)
             self.max_tokens = None
-        return Outcome(guilty=guilty, has_canary_passed=True)
+        return StepOutcome(poison=poison, has_canary_passed=True)
 
-    def _review_rows(self, rows: Sequence[Row], results: Sequence[RowResult], outcome: Outcome) -> None:
-        first_failures: dict[str, tuple[Row, str]] = {}
+    def _review_rows(self, rows: Sequence[Row], results: Sequence[RowResult], outcome: StepOutcome) -> None:
+        first_errors: dict[str, tuple[Row, str]] = {}
         for row, result in zip(rows, results, strict=True):
             if isinstance(result, RowError):
-                first_failures.setdefault(row.request_id, (row, result.message))
+                first_errors.setdefault(row.request_id, (row, result.message))
             elif not isinstance(result, Deferred):
-                self._pass_row(row, outcome)
-        for row, error in first_failures.values():
-            self._row_faults.fail(row, error)
-        for request_id in [*self._failed_ends, *self._row_faults.by_request]:
-            if request_id not in self._scheduler.groups:  # it was cut short
+                self.isolator.on_progress(row.request_id, row.choice, row.end)
+                if fault := self._row_faults.on_passed(row):
+                    outcome.transient.append(fault)
+        for row, error in first_errors.values():
+            self._row_faults.on_error(row, error)
+        for request_id in [*self.isolator.failed_at, *self._row_faults.by_request]:
+            if request_id not in self._scheduler.groups:  # it ended without running past its fault
                 self.remove(request_id)
-
-    def _pass_row(self, row: Row, outcome: Outcome) -> None:
-        if fault := self._row_faults.mend(row):
-            outcome.mended.append(fault)
-        ends = self._failed_ends.get(row.request_id, {})
-        if row.choice in ends and row.end >= ends[row.choice]:
-            del ends[row.choice]
-            if not ends:
-                self._acquit(row.request_id)
-
-    def _acquit(self, request_id: str) -> None:
-        self._failed_ends.pop(request_id, None)
-        self._hung.discard(request_id)
-        self._isolator.clear(request_id)
+        self._timed_out.intersection_update(self.isolator.failed_at)
 
     def _shrink_steps(self, plan: StepPlan, diagnosis: Diagnosis) -> bool:
-        """Do so if size seems to be the cause: memory ran out again, or every part passed and the whole has not."""
+        """Halve the token budget if size seems the cause: memory ran out again, or only the whole batch fails."""
         indivisible = max((image.cost for row in plan.rows for image in row.images), default=0)
         num_tokens = sum(row.cost for row in plan.rows) - indivisible
-        has_passed_in_parts = self._acquitted_at_step == plan.step - 1 and not is_canary(plan)
-        is_too_large = (diagnosis.is_out_of_memory and self.is_open) or has_passed_in_parts
+        has_passed_in_parts = self._cleared_at_step == plan.step - 1 and not is_canary(plan)
+        is_too_large = (diagnosis.is_out_of_memory and self.isolator.is_open) or has_passed_in_parts
         if is_too_large and num_tokens > 1:
             self.max_tokens, self._smaller_until_step = num_tokens // 2, plan.step + _SMALLER_FOR_STEPS
             return True
         return False
-
-
-def is_canary(plan: StepPlan) -> bool:
-    return bool(plan.rows) and plan.rows[0].request_id == _CANARY_ID

@@ -1,4 +1,4 @@
-"""The plans that run a recorded step again: first those that refill the cache, and last the step, row for row."""
+"""The plans that replay an incident: first those that refill the KV cache, then the recorded step, row for row."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ _NO_LIMIT = 2**62
 
 
 def plans_for(replay: Replay, vocabulary: Vocabulary, config: EngineConfig, epoch: int) -> Iterator[StepPlan]:
-    """Each row has blocks of its own, counted from 0, so nothing else may be in the cache."""
+    """Yield the plans. Each row has blocks of its own, counted from 0, so the KV cache must be unused."""
     groups = [ParallelSampling(recorded.request, vocabulary) for recorded in replay.rows]
     sampling_metadata = {group.request_id: group.metadata for group in groups}
     free_blocks, steps, last_rows = itertools.count(), itertools.count(1), []
 
     def row_until(sequence: Sequence, position: int, budget: int) -> Row:
-        sequence.pause_at, sequence.num_sent_blocks = sequence.prompt.offset + position, 0
+        sequence.fork_at, sequence.num_sent_blocks = sequence.prompt.offset + position, 0
         row = sequence.next_row(budget, 0, with_output=sampling_metadata[sequence.request_id].reads_history)
         sequence.num_computed_tokens = sequence.prompt.offset + row.end
         return row

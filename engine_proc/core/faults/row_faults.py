@@ -1,7 +1,7 @@
-"""Rows that fail by themselves, in a step that the ranks complete: NaN, or a sampler that raises.
+"""Retrying rows that fail in a step that the ranks complete: NaN logits, or a sampler that raises.
 
-Such a row runs again. If it fails again, a control runs and its request is computed from the start, in
-case the fault lies in the ranks or in the cache. Only a third failure counts against the request.
+A failed row runs again. After a second failure a canary runs and the request is recomputed, in case the fault lies in
+the ranks or in the KV cache. Only a third failure accuses the request.
 """
 
 from dataclasses import dataclass
@@ -24,18 +24,18 @@ class RowFaults:
         self._scheduler = scheduler
         self._isolator = isolator
 
-    def fail(self, row: Row, error: str) -> None:
-        """At most once a step for each request."""
+    def on_error(self, row: Row, error: str) -> None:
+        """Record a failed row. Call it at most once a step for each request."""
         before = self.by_request.get(row.request_id)
         self.by_request[row.request_id] = fault = RowFault(row, error, before.count + 1 if before else 1)
         if fault.count == 2:
             self._isolator.needs_canary = True
-            self._scheduler.distrust(row.request_id)
+            self._scheduler.invalidate(row.request_id)
         elif fault.count > 2:
-            self._isolator.accuse(row.request_id)
+            self._isolator.accuse(row.request_id, row.end)
 
-    def mend(self, row: Row) -> RowFault | None:
-        """Return the fault that this row has got past, if any."""
+    def on_passed(self, row: Row) -> RowFault | None:
+        """Forget and return the fault that this row has got past, if any."""
         fault = self.by_request.get(row.request_id)
         is_past = fault and row.choice == fault.row.choice and row.end >= fault.row.end
         return self.by_request.pop(row.request_id) if is_past else None

@@ -1,4 +1,4 @@
-"""A rank that keeps its peers waiting, step after step. It is reported once, and left to run."""
+"""Straggler detection: a rank that keeps its peers waiting, step after step, is reported once and left to run."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _RATIO = 3.0  # ranks that share a core can differ by two
 _MIN_EXCESS_S = 0.005
 
 
-class Stragglers:
+class StragglerDetector:
     def __init__(self, shares: Sequence[float]) -> None:
         """`shares` is each rank's amount of work, in any unit."""
         self._shares = shares
@@ -18,7 +18,7 @@ class Stragglers:
         self._delays_s: list[list[float]] = [[] for _ in shares]  # in the latest unbroken run of late steps
 
     def observe(self, busy_s: Sequence[float]) -> Diagnosis | None:
-        """Take each rank's time outside collectives in one step."""
+        """Take each rank's time outside collectives in one step, and return any new straggler."""
         if max(busy_s) - min(busy_s) < _MIN_EXCESS_S and not any(self._delays_s):
             return None
         paces = [seconds / share for seconds, share in zip(busy_s, self._shares, strict=True)]

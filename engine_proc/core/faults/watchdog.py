@@ -1,4 +1,4 @@
-"""When to call a fault. A heartbeat proves that a rank lives; only progress proves that it works."""
+"""The watchdog: detecting dead and hung ranks. A heartbeat proves that a rank lives; progress, that it works."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,10 @@ _MIN_SILENCE_S = 1.0
 
 
 class Watchdog:
-    """It has no clock: time is the number of calls to `tick`."""
+    """The watchdog has no clock: its time is the number of calls to `tick`."""
 
     def __init__(self, hang_timeout_s: float, tick_s: float) -> None:
-        self.timeout_multiplier = 1  # multiplies the timeout for a step
+        self.timeout_multiplier = 1  # for the current step
         self.has_needed_longer_timeout = False
         self._hang_timeout_s = hang_timeout_s
         self._tick_s = tick_s
@@ -33,8 +33,8 @@ class Watchdog:
         return {rank: round(self._age_s(tick), 3) for rank, (tick, _) in self._last_heartbeats.items()}
 
     def _record(self, views: Sequence[RankView]) -> None:
-        before = [(view.progress, view.owes_answer) for view in self._last_progress[1]]
-        if before != [(view.progress, view.owes_answer) for view in views]:
+        before = [(view.progress, view.owes_reply) for view in self._last_progress[1]]
+        if before != [(view.progress, view.owes_reply) for view in views]:
             self._last_progress = (self._ticks, views)
         for view in views:
             last = self._last_heartbeats.get(view.rank)
@@ -44,33 +44,33 @@ class Watchdog:
             self._failed_at = self._ticks
 
     def _fault_age_s(self, views: Sequence[RankView], silences: dict[int, float]) -> float | None:
-        """How long ago, at most, a fault began; None if there is no fault yet."""
+        """Return how long ago, at most, a fault began, or None if there is no fault yet."""
         if any(view.process.exit_code is not None for view in views):
             return self._tick_s
         if self._failed_at is not None:
             if any(view.failure and not view.failure.in_collective for view in views):
                 return self._age_s(self._failed_at - 1)
             # An error inside a collective is often the echo of a peer's death: let that show first.
-            if self._ticks > self._failed_at and not any(view.owes_answer for view in views):
+            if self._ticks > self._failed_at and not any(view.owes_reply for view in views):
                 return self._age_s(self._failed_at - 1)
-        # A busy rank may hold the GIL and miss heartbeats. An idle or a stopped one has no excuse.
+        # A busy rank may hold the GIL and miss heartbeats. An idle or a stopped one has no reason to.
         for rank, silence_s in silences.items():
-            if views[rank].process.is_stopped or not views[rank].owes_answer:
+            if views[rank].process.is_stopped or not views[rank].owes_reply:
                 return silence_s
         return self._stall_s(views)
 
     def _stall_s(self, views: Sequence[RankView]) -> float | None:
         tick, before = self._last_progress
-        owing = [view for view in views if view.owes_answer]
-        is_loading = any(view.progress.phase in ("starting", "loading") for view in owing)
+        busy = [view for view in views if view.owes_reply]
+        is_loading = any(view.progress.phase in ("starting", "loading") for view in busy)
         timeout_s = self._hang_timeout_s * (START_UP_TIMEOUT_MULTIPLIER if is_loading else self.timeout_multiplier)
         self.has_needed_longer_timeout |= (
-            bool(owing) and self.timeout_multiplier > 1 and self._age_s(tick) >= self._hang_timeout_s
+            bool(busy) and self.timeout_multiplier > 1 and self._age_s(tick) >= self._hang_timeout_s
         )
-        if not owing or self._age_s(tick) < timeout_s:
+        if not busy or self._age_s(tick) < timeout_s:
             return None
         # If every rank is inside a collective, one of them may have lost its core there.
-        working = [view for view in owing if not view.progress.in_collective] or owing
+        working = [view for view in busy if not view.progress.in_collective] or busy
         if any(view.process.is_starved(before[view.rank].process, timeout_s) for view in working):
             return None
         return self._age_s(tick)

@@ -1,8 +1,7 @@
-"""The keys of the prefix cache: a chain of SHA-256 hashes, so that no caller can craft a collision.
+"""Block hashes for prefix caching: a SHA-256 chain, so that no caller can craft a collision.
 
-Each link hashes a MessagePack array, which cannot be read in two ways. Whatever else changes keys and
-values joins an array: the root's if it bears on the whole sequence, as an adapter does, or a block's
-if it bears on a stretch, as an image does.
+Each link hashes a MessagePack array, which is unambiguous. Whatever else changes keys and values joins an array: the
+root's if it affects the whole sequence, as a LoRA adapter does, or a block's if it affects a range, as an image does.
 """
 
 import hashlib
@@ -13,11 +12,11 @@ import msgspec
 from engine_wire.messages.client_messages import Request
 
 
-def root_key(request: Request) -> bytes:
+def root_hash(request: Request) -> bytes:
     return _hash("root", request.tenant, request.params.cache_salt, request.adapter and request.adapter.digest)
 
 
-def block_key(previous: bytes, token_ids: Sequence[int], images: Sequence[tuple[int, bytes]]) -> bytes:
+def hash_block(previous: bytes, token_ids: Sequence[int], images: Sequence[tuple[int, bytes]]) -> bytes:
     return _hash(previous, token_ids, images)
 
 

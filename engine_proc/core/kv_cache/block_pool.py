@@ -1,10 +1,10 @@
-"""A pool of blocks: the only code that changes a reference count.
+"""The block pool: reference counts, the free list and LRU eviction of cached blocks.
 
 A block is in exactly one state:
 
-    held      some tables list it
-    pending   nobody holds it, but a move that has not been committed reads or writes it
-    cached    free, and still found by the key of its content
+    held      some block tables list it
+    pending   nobody holds it, but an uncommitted block copy reads or writes it
+    cached    free, and still found by its hash
     blank     free
 """
 
@@ -22,7 +22,7 @@ class BlockPool:
         self._blank: list[int] = []  # these go first: an untouched block costs no memory yet
         self._untouched = range(first_id, first_id + num_blocks)
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def num_pending(self) -> int:
@@ -33,7 +33,7 @@ class BlockPool:
         return self.num_blocks - len(self.num_holders) - len(self._pending)
 
     def unheld(self) -> Iterator[int]:
-        """Every block that is pending or free, for an audit."""
+        """Yield every block that is pending or free, for the simulator's audit."""
         for blocks in (self._pending, self._cached, self._blank, self._untouched):
             yield from blocks
 
@@ -49,7 +49,7 @@ class BlockPool:
         return block
 
     def share(self, block: int) -> int:
-        """Add a holder to a block that is held, or was found by its key."""
+        """Add a holder to a block that is held, or was found by its hash."""
         if block in self.num_holders:
             self.num_holders[block] += 1
         else:
@@ -68,7 +68,7 @@ class BlockPool:
             self._free(block)
 
     def pin(self, block: int) -> None:
-        """Keep a block from being taken again, even if its holders release it."""
+        """Keep a block from being allocated again, even if its holders release it."""
         self._pinned.add(block)
 
     def unpin_all(self) -> None:
@@ -76,27 +76,27 @@ class BlockPool:
             self._free(block)
         self._pinned, self._pending = set(), {}
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Let a full block be found. Of two with the same content, the first stays."""
-        if self._block_of.setdefault(key, block) == block:
-            self._key_of[block] = key
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Enter a full block in the prefix cache. Of two with the same hash, the first stays."""
+        if self._block_of.setdefault(block_hash, block) == block:
+            self._hash_of[block] = block_hash
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of these keys, up to the first that is missing."""
+    def find(self, block_hashes: Iterable[bytes]) -> list[int]:
+        """Return the blocks with these hashes, up to the first miss."""
         found = []
-        for key in keys:
-            if (block := self._block_of.get(key)) is None:
+        for block_hash in block_hashes:
+            if (block := self._block_of.get(block_hash)) is None:
                 break
             found.append(block)
         return found
 
     def forget(self, block: int) -> None:
-        """Take back the key of a block that is in use."""
-        if key := self._key_of.pop(block, None):
-            del self._block_of[key]
+        """Drop a held block from the prefix cache."""
+        if block_hash := self._hash_of.pop(block, None):
+            del self._block_of[block_hash]
 
     def _free(self, block: int) -> None:
-        if block in self._key_of:
+        if block in self._hash_of:
             self._cached[block] = None
         else:
             self._blank.append(block)

@@ -1,17 +1,17 @@
-"""The block tables of sequences: the only code that takes, shares or releases a block.
+"""The KV cache manager: block tables, prefix caching, copy-on-write and swapping.
 
-A full block never changes, so anyone may share it. A partly filled one is shared only by siblings that
-branched inside it and have written nothing since: each copies it before it writes, except the last.
+A full block never changes, so any sequences may share it. A partly filled one is shared only by siblings that forked
+inside it and have written nothing since: each copies it before it writes, except the last.
 
-Copies and swaps are moves, which every plan carries until one commits. Till then both blocks of a move
-are pinned, so it can be made again however much of an abandoned step has run.
+Copy-on-write and swaps are block copies, which every plan carries until one commits. Till then both blocks are pinned,
+so the copy can be made again however much of an abandoned step has run.
 """
 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
-from engine_proc.core.kv_cache.block_hashes import block_key
+from engine_proc.core.kv_cache.block_hashes import hash_block
 from engine_proc.core.kv_cache.block_pool import BlockPool
 from engine_proc.core.scheduler.sequence import Sequence
 from engine_wire.faults.canary import num_canary_blocks
@@ -36,29 +36,29 @@ class KvCacheManager:
         return CacheUse(self.block_size, self.pool.num_blocks, len(self.pool.num_holders))
 
     def blocks_for(self, start: int, end: int) -> int:
-        """How many blocks hold the positions from `start` up to `end`."""
+        """Return how many blocks hold the positions from `start` up to `end`."""
         return -(-end // self.block_size) - start // self.block_size
 
-    def footprint(self, siblings: Collection[Sequence]) -> int:
-        """The blocks that they will hold once they have computed all their tokens."""
+    def footprint(self, sequences: Collection[Sequence]) -> int:
+        """Return how many blocks these siblings will hold once they have computed all their tokens."""
         full: set[int] = set()
-        for each in siblings:
+        for each in sequences:
             full.update(each.block_ids[: each.num_computed_tokens // self.block_size])
-        return len(full) + sum(self.blocks_for(each.num_computed_tokens, each.num_tokens) for each in siblings)
+        return len(full) + sum(self.blocks_for(each.num_computed_tokens, each.num_tokens) for each in sequences)
 
-    def shortage(self, siblings: Collection[Sequence]) -> int:
-        """The blocks that `reserve` would take."""
-        growth = sum(self.blocks_for(0, each.num_tokens) - len(each.block_ids) for each in siblings)
-        open_blocks = [each.block_ids[index] for each in siblings if (index := self._open_block(each)) is not None]
+    def shortage(self, sequences: Collection[Sequence]) -> int:
+        """Return how many blocks `reserve` would allocate."""
+        growth = sum(self.blocks_for(0, each.num_tokens) - len(each.block_ids) for each in sequences)
+        open_blocks = [each.block_ids[index] for each in sequences if (index := self._open_block(each)) is not None]
         return growth + len(open_blocks) - len(set(open_blocks))
 
     def held_only_by(self, sequences: Iterable[Sequence]) -> set[int]:
         counts = Counter(itertools.chain.from_iterable(each.block_ids for each in sequences))
         return {block for block, count in counts.items() if count == self.pool.num_holders[block]}
 
-    def reserve(self, siblings: Collection[Sequence]) -> None:
-        """Let each write all its tokens."""
-        for sequence in siblings:
+    def reserve(self, sequences: Collection[Sequence]) -> None:
+        """Allocate blocks, or copy shared ones, so that each sequence can write all its tokens."""
+        for sequence in sequences:
             table, index = sequence.block_ids, self._open_block(sequence)
             if index is not None and self.pool.num_holders[table[index]] > 1:
                 self._copy_on_write(sequence, index)
@@ -67,11 +67,11 @@ class KvCacheManager:
             sequence.num_writable_tokens = len(table) * self.block_size
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
-        """Only for a step that has committed, so the prefix cache never holds a block that may be half written."""
+        """Record a committed step and cache its full blocks. So the prefix cache never holds a half-written block."""
         sequence.num_computed_tokens = num_computed_tokens
         num_full = num_computed_tokens // self.block_size
         while self._caches_prefixes and (index := sequence.num_published_blocks) < num_full:
-            self.pool.publish(sequence.block_ids[index], self._key(sequence, index))
+            self.pool.publish(sequence.block_ids[index], self._block_hash(sequence, index))
             sequence.num_published_blocks += 1
 
     def finish_copies(self) -> None:
@@ -81,15 +81,17 @@ class KvCacheManager:
             self.swap.unpin_all()
 
     def find_prefix(self, sequence: Sequence, num_tokens: int) -> list[int]:
-        """The cached blocks within its first `num_tokens`."""
+        """Return the prefix cache's blocks for the sequence's first `num_tokens`."""
         num_blocks = num_tokens // self.block_size if self._caches_prefixes else 0
-        known = sequence.keys[1 : num_blocks + 1]
+        known = sequence.block_hashes[1 : num_blocks + 1]
         self._keep_alive()
-        found = self.pool.find(itertools.chain(known, (self._key(sequence, i) for i in range(len(known), num_blocks))))
+        found = self.pool.find(
+            itertools.chain(known, (self._block_hash(sequence, i) for i in range(len(known), num_blocks)))
+        )
         return found[: sequence.prompt.resumable(len(found) * self.block_size) // self.block_size]
 
     def start(self, sequence: Sequence, prefix: list[int]) -> None:
-        """Begin with what `find_prefix` has just found."""
+        """Start a sequence on the blocks that `find_prefix` has just returned."""
         sequence.block_ids = list(map(self.pool.share, prefix))
         sequence.num_computed_tokens = len(prefix) * self.block_size
         sequence.num_published_blocks = len(prefix)
@@ -107,39 +109,39 @@ class KvCacheManager:
             common -= 1
         self._truncate(child, common, self.pool)
         child.block_ids += map(self.pool.share, parent.block_ids[common : self.blocks_for(0, num_tokens)])
-        known = min(common + 1, len(child.keys))
-        child.keys[known:] = parent.keys[known : num_full + 1]
+        known = min(common + 1, len(child.block_hashes))
+        child.block_hashes[known:] = parent.block_hashes[known : num_full + 1]
         child.num_computed_tokens = num_tokens
         child.num_published_blocks = min(parent.num_published_blocks, num_full)
         parent.num_writable_tokens = 0
         return common * self.block_size
 
     def release(self, sequence: Sequence, *, is_swapped: bool = False) -> None:
-        """Doing so twice frees nothing twice."""
+        """Free a sequence's blocks. A second call does nothing."""
         self._truncate(sequence, 0, self.swap if is_swapped else self.pool)
         sequence.num_computed_tokens = sequence.num_published_blocks = 0
 
-    def distrust(self, sequence: Sequence) -> None:
-        """Take its blocks out of the prefix cache."""
+    def invalidate(self, sequence: Sequence) -> None:
+        """Drop a sequence's blocks from the prefix cache."""
         for block in sequence.block_ids:
             self.pool.forget(block)
 
-    def swap_out(self, siblings: Collection[Sequence]) -> bool:
-        """Move what they have computed to swap space, or change nothing and return False."""
-        written = [each.block_ids[: self.blocks_for(0, each.num_computed_tokens)] for each in siblings]
+    def swap_out(self, sequences: Collection[Sequence]) -> bool:
+        """Copy the computed blocks to swap space. If there is too little, change nothing and return False."""
+        written = [each.block_ids[: self.blocks_for(0, each.num_computed_tokens)] for each in sequences]
         if not 0 < len(set().union(*written)) <= self.swap.num_free:
             return False
         moved: dict[int, int] = {}
-        for sequence, table in zip(siblings, written, strict=True):
+        for sequence, table in zip(sequences, written, strict=True):
             self._relocate(sequence, table, moved, self.pool, self.swap)
         return True
 
-    def swap_in(self, siblings: list[Sequence], prefix: list[int]) -> None:
-        """`prefix` is what the cache still has of the first one, and need not be moved."""
-        moved = dict(zip(siblings[0].block_ids, map(self.pool.share, prefix), strict=False))
-        for sequence in siblings:
+    def swap_in(self, sequences: list[Sequence], prefix: list[int]) -> None:
+        """Copy the blocks back, except `prefix`, which the prefix cache still has of the first sequence."""
+        moved = dict(zip(sequences[0].block_ids, map(self.pool.share, prefix), strict=False))
+        for sequence in sequences:
             self._relocate(sequence, list(sequence.block_ids), moved, self.swap, self.pool)
-        for block in prefix:  # they were held so that no move would take one
+        for block in prefix:  # they were held so that no copy would evict one
             self.pool.release(block)
 
     def _relocate(
@@ -169,7 +171,7 @@ class KvCacheManager:
         return copy
 
     def _truncate(self, sequence: Sequence, num_blocks: int, pool: BlockPool) -> None:
-        """The last block goes first, so it is evicted first: it is no use without those before it."""
+        """Free the end of a block table. The last block is evicted first: it is no use without those before it."""
         while len(sequence.block_ids) > num_blocks:
             pool.release(sequence.block_ids.pop())
         sequence.num_sent_blocks = min(sequence.num_sent_blocks, num_blocks)
@@ -177,13 +179,15 @@ class KvCacheManager:
         self._keep_alive()  # every fork, swap and release comes through here
 
     def _open_block(self, sequence: Sequence) -> int | None:
-        """Where in its table the partly filled block is, if there is one."""
+        """Return the index of the partly filled block in the sequence's table, if there is one."""
         index, filled = divmod(sequence.num_computed_tokens, self.block_size)
         return index if filled else None
 
-    def _key(self, sequence: Sequence, index: int) -> bytes:
-        keys, size = sequence.keys, self.block_size
-        while len(keys) <= index + 1:
-            slots = (len(keys) - 1) * size, len(keys) * size
-            keys.append(block_key(keys[-1], sequence.token_ids(*slots), sequence.prompt.digests_in(*slots)))
-        return keys[index + 1]
+    def _block_hash(self, sequence: Sequence, index: int) -> bytes:
+        block_hashes, size = sequence.block_hashes, self.block_size
+        while len(block_hashes) <= index + 1:
+            slots = (len(block_hashes) - 1) * size, len(block_hashes) * size
+            block_hashes.append(
+                hash_block(block_hashes[-1], sequence.token_ids(*slots), sequence.prompt.digests_in(*slots))
+            )
+        return block_hashes[index + 1]

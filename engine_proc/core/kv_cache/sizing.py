@@ -1,4 +1,4 @@
-"""Whether the model fits, and how large the KV cache is."""
+"""Memory sizing: whether the weights fit, and how many blocks the KV cache and swap space get."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class CacheSize:
 def check_weights_fit(
     config: EngineConfig, spec: ModelSpec, available_bytes: int, *, widened: bool, ranks: Collection[int] = ()
 ) -> None:
-    """For these CPU `ranks`, or all. The reference kernels hold weights `widened` to float32."""
+    """Check the memory for these CPU `ranks`, or all. The reference kernels hold weights `widened` to float32."""
     float_bytes = ITEM_BYTES["float32" if widened else spec.dtype]
     shards = [shard for rank, shard in enumerate(shards_of(spec, config.tp)) if rank in ranks or not ranks]
     weight_bytes = sum(shard.weight_bytes(float_bytes) for shard in shards)
@@ -42,7 +42,7 @@ def block_bytes_by_rank(config: EngineConfig, spec: ModelSpec) -> list[int]:
 
 
 def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int]) -> CacheSize:
-    """`free_bytes` is what the weights have left: of the host's memory, or of each rank's GPU."""
+    """Size the KV cache. `free_bytes` is what the weights have left: of the host's memory, or of each rank's GPU."""
     block_bytes = block_bytes_by_rank(config, spec)
     wanted_len = config.max_model_len or spec.context_len
     request_blocks = -(-wanted_len // config.block_size)
@@ -72,7 +72,7 @@ def size_cache(config: EngineConfig, spec: ModelSpec, free_bytes: int | list[int
 
 
 def size_swap(config: EngineConfig, spec: ModelSpec, host_bytes: int) -> tuple[int, int]:
-    """The blocks of swap space that were asked for, and those that fit in what is left of the host's memory."""
+    """Return the blocks of swap space that were asked for, and those that fit in the host's free memory."""
     block_bytes = block_bytes_by_rank(config, spec)
     gibibytes = SWAP_SPACE_GIB if config.swap_space is None else config.swap_space
     wanted = int(gibibytes * 1024 * _MIB) // max(block_bytes) if config.preemption_mode == "swap" else 0

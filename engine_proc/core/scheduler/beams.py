@@ -1,6 +1,6 @@
 """Beam search, with the scores and the stopping rules of transformers.
 
-Each step ranks the continuations of all beams by their total log-probability. One that ends is kept as
+Each step sorts the continuations of all beams by their total log-probability. One that ends is kept as
 a result if it is among the first `width`, and the first `width` that do not end are the next beams.
 A beam's best child stays in its sequence; its other children take over those of beams that have none.
 """
@@ -28,7 +28,7 @@ class _Candidate(NamedTuple):
 class _Result(NamedTuple):
     score: float
     samples: list[Sample]
-    ending: Finish
+    finish: Finish
 
 
 class BeamSearch(SequenceGroup):
@@ -41,7 +41,7 @@ class BeamSearch(SequenceGroup):
         self._beams = list(map(self._new_sequence, range(self._width)))
         self._costs = [0.0] * self._width
         self._histories: list[list[Sample]] = [[] for _ in self._beams]
-        self._likeliest: dict[int, tuple[tuple[int, float], ...]] = {}  # beams may take several steps to answer
+        self._likeliest: dict[int, tuple[tuple[int, float], ...]] = {}  # beams may take several steps to report these
 
         self._results: list[_Result] = []  # best first
         self._begin(self._beams[:1])
@@ -60,13 +60,13 @@ class BeamSearch(SequenceGroup):
             self.sequences = []
             self._report(outputs)
 
-    def cut_short(self, num_blocks: int, outputs: list[Output]) -> None:
-        """A search can outgrow even the cache that admitted it. Then it ends with its best beams so far."""
+    def fail_outgrown(self, num_blocks: int, outputs: list[Output]) -> None:
+        """End a search that has outgrown even the cache that admitted it, with its best beams so far."""
         if num_blocks < self.request.num_cache_blocks:
-            super().cut_short(num_blocks, outputs)
+            super().fail_outgrown(num_blocks, outputs)
             return
-        for choice in sorted(beam.choice for beam in self.members()):
-            self._keep(self._costs[choice], self._histories[choice], Finish("length"))
+        for choice in sorted(beam.choice for beam in self.all_sequences()):
+            self._add_result(self._costs[choice], self._histories[choice], Finish("length"))
         self._report(outputs)
 
     def restart(self, cache: KvCacheManager) -> None:
@@ -84,10 +84,10 @@ class BeamSearch(SequenceGroup):
             if place + 1 < len(likeliest):
                 heapq.heappush(heap, (costs[parent] - likeliest[place + 1][1], parent, place + 1))
             sample = Sample(*likeliest[place], likeliest[:num_shown])
-            if (ending := self._stop_checker.after(self._beams[parent], sample.token_id)) is None:
+            if (finish := self._stop_checker.check(self._beams[parent], sample.token_id)) is None:
                 survivors.append(_Candidate(cost, parent, sample))
             elif order < self._width:
-                self._keep(cost, [*self._histories[parent], sample], ending)
+                self._add_result(cost, [*self._histories[parent], sample], finish)
             if len(survivors) == self._width or not heap:
                 break
         return survivors
@@ -95,8 +95,8 @@ class BeamSearch(SequenceGroup):
     def _score(self, cost: float, length: int) -> float:
         return -cost / float(max(length, 1) ** self._params.length_penalty)
 
-    def _keep(self, cost: float, samples: list[Sample], ending: Finish) -> None:
-        self._results.append(_Result(self._score(cost, len(samples)), samples, ending))
+    def _add_result(self, cost: float, samples: list[Sample], finish: Finish) -> None:
+        self._results.append(_Result(self._score(cost, len(samples)), samples, finish))
         self._results.sort(key=lambda result: -result.score)
         del self._results[self._width :]
 
@@ -109,28 +109,28 @@ class BeamSearch(SequenceGroup):
         return params.early_stopping is not True and self._score(least_cost, length) > self._results[-1].score
 
     def _advance(self, survivors: list[_Candidate], cache: KvCacheManager) -> None:
-        heirs = {candidate.parent: candidate for candidate in reversed(survivors)}
-        vacant = [beam for beam in reversed(self._beams) if beam.choice not in heirs]
+        children = {candidate.parent: candidate for candidate in reversed(survivors)}
+        vacant = [beam for beam in reversed(self._beams) if beam.choice not in children]
         for candidate in survivors:
-            if heirs[candidate.parent] is not candidate:
-                heirs[(beam := vacant.pop()).choice] = candidate
-                self._take_over(beam, self._beams[candidate.parent], cache)
+            if children[candidate.parent] is not candidate:
+                children[(beam := vacant.pop()).choice] = candidate
+                self._fork_from(beam, self._beams[candidate.parent], cache)
         for beam in vacant:
             cache.release(beam)
-        for choice, (cost, _, sample) in heirs.items():
-            self._stop_checker.extend(self._beams[choice], sample.token_id)
+        for choice, (cost, _, sample) in children.items():
+            self._stop_checker.append_token(self._beams[choice], sample.token_id)
             self._histories[choice].append(sample)
             self._costs[choice] = cost
-        self.sequences, self._likeliest = [self._beams[choice] for choice in sorted(heirs)], {}
+        self.sequences, self._likeliest = [self._beams[choice] for choice in sorted(children)], {}
 
-    def _take_over(self, beam: Sequence, parent: Sequence, cache: KvCacheManager) -> None:
+    def _fork_from(self, beam: Sequence, parent: Sequence, cache: KvCacheManager) -> None:
         same = max(0, cache.fork(parent, beam, parent.num_tokens) - len(self._prompt.token_ids))
         beam.output[same:], beam.num_tokens, beam.tail = parent.output[same:], parent.num_tokens, parent.tail
         self._histories[beam.choice][same:] = self._histories[parent.choice][same:]
 
     def _report(self, outputs: list[Output]) -> None:
-        """A vocabulary can be too small to give `n` results. The other choices are then empty."""
+        """Emit the results. A tiny vocabulary may give fewer than `n`, and the other choices are then empty."""
         nothing = _Result(0.0, [], Finish("length"))
-        for choice, (_, samples, ending) in enumerate((self._results + [nothing] * self._width)[: self._params.n]):
+        for choice, (_, samples, finish) in enumerate((self._results + [nothing] * self._width)[: self._params.n]):
             outputs += (self._output(choice, sample, None) for sample in samples[:-1])
-            outputs.append(self._output(choice, samples[-1] if samples else None, ending))
+            outputs.append(self._output(choice, samples[-1] if samples else None, finish))

@@ -1,8 +1,7 @@
-"""Which adapters may run: --max-loras at a time, in turns.
+"""LoRA scheduling: at most --max-loras adapters run at a time, and none starves.
 
-A turn lasts while the adapter has a running request. While another adapter waits for a slot, a turn takes only the
-requests that had arrived when it began, so it ends, and no adapter starves. Requests for the base model never wait
-for a slot.
+An adapter holds a slot while it has a running request. While another adapter waits, it takes only the requests that
+had arrived when it got the slot, so it gives the slot up in the end. Requests for the base model never wait for one.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,7 @@ from engine_proc.core.scheduler.group import SequenceGroup
 class LoraScheduler:
     def __init__(self, num_slots: int) -> None:
         self._num_slots = num_slots
-        self._last_arrivals: dict[int, int] = {}  # when each turn began, by adapter, oldest first
+        self._last_arrivals: dict[int, int] = {}  # by adapter, when it got its slot; oldest first
 
     def __len__(self) -> int:
         return len(self._last_arrivals)
@@ -22,7 +21,7 @@ class LoraScheduler:
         return group.adapter is None or group.adapter in self._last_arrivals or len(self) < self._num_slots
 
     def eligible(self, waiting: Iterable[SequenceGroup]) -> Iterator[SequenceGroup]:
-        """Those that may start, in order of rank."""
+        """Yield the waiting requests that may start, in order."""
         is_slot_awaited = False
         for group in waiting:
             if not self.has_slot(group):
@@ -35,18 +34,18 @@ class LoraScheduler:
                 yield group
 
     def begin(self, group: SequenceGroup, num_arrivals: int) -> None:
-        """Its adapter holds a slot from now on, for this plan at least."""
+        """Give the request's adapter a slot, for this plan at least."""
         if group.adapter is not None:
             self._last_arrivals.setdefault(group.adapter, num_arrivals)
 
     def end_idle(self, running: Iterable[SequenceGroup]) -> None:
-        """Between plans, so that a slot that falls free is offered to the first in line."""
+        """Free the slots of adapters with no running request. Call it between plans."""
         if self._last_arrivals:
             busy = {group.adapter for group in running}
             self._last_arrivals = {each: last for each, last in self._last_arrivals.items() if each in busy}
 
     def end_oldest(self) -> int:
-        """The caller displaces that adapter's requests."""
+        """Free the slot held longest, and return its adapter. The caller preempts that adapter's requests."""
         adapter = next(iter(self._last_arrivals))
         del self._last_arrivals[adapter]
         return adapter

@@ -1,7 +1,7 @@
-"""A request's prompt as the KV cache holds it. Places in it are slots: positions, plus those of any cross-attention.
+"""The layout of a prompt and its images in the KV cache. A KV slot is a position plus any cross-attention offset.
 
-An image that is attended to fills whole blocks before the first token, and has a row to itself. An inline image is
-encoded by the row that reaches it. Ranks keep the result until the next plan, so a chunk may end in the middle of it.
+A cross-attention image fills whole blocks before the first token, and has a row to itself. An inline image is encoded
+by the row that reaches it. Ranks keep its embeddings until the next plan, so a prefill chunk may end inside it.
 """
 
 import bisect
@@ -24,17 +24,17 @@ class Prompt:
         self.images_end = max(self._ends, default=0)
 
     def digests_in(self, start: int, end: int) -> list[tuple[int, bytes]]:
-        """Of the images that bear on these slots, each with its first slot."""
+        """Return the first slot and the digest of each image that overlaps these slots."""
         return [(self._starts[index], self._images[index].digest) for index in self._overlapping(start, end)]
 
     def resumable(self, num_slots: int) -> int:
-        """The most of them after which computing can go on. An image that is attended to is stored whole."""
+        """Round a prefix-cache hit down, so that it does not end inside a cross-attention image."""
         return num_slots if num_slots >= self.offset else self._starts[bisect.bisect(self._ends, num_slots)]
 
     def cut(self, start: int, end: int, budget: int, *, was_in_last_plan: bool) -> tuple[int, tuple[Image, ...]]:
-        """Where a row that could reach `end` does end, and the images that it encodes.
+        """Return where a chunk that could reach `end` does end, and the images that its row encodes.
 
-        An image is taken if any budget is left at its first token. It may overdraw that, or a large one never runs.
+        An image is taken if any budget is left at its first token. It may exceed that, or a large one would never run.
         """
         if start < self.offset:
             index = self._starts.index(start)

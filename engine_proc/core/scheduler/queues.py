@@ -1,9 +1,8 @@
-"""Which requests hold blocks, and which wait.
+"""The running and waiting queues: admission, priorities and preemption.
 
-Requests are ranked by arrival and priority. One that lacks room displaces only those that rank below
-it. So the first in rank always advances, and nothing that was displaced can displace in return.
-Only so many later arrivals can outrank a request, so none starves. Only a wait for an
-adapter's turn displaces nobody: see adapter_turns.py.
+Requests are ordered by priority key, which combines arrival and priority. One that lacks blocks preempts only those
+behind it. So the first always advances, and a preempted request cannot preempt in return. Only a bounded number of
+later arrivals can overtake a request, so none starves. A wait for a LoRA slot preempts nobody: see lora_scheduler.py.
 """
 
 import bisect
@@ -18,8 +17,8 @@ from engine_wire.messages.status import RequestCounts
 from engine_wire.options.config import EngineConfig
 
 ARRIVALS_PER_PRIORITY = 10_000
-_BULKY_SHARE = 0.25  # of the seats, or of the cache
-_MAX_PASSED = 4
+_LARGE_SHARE = 0.25  # of --max-num-seqs, or of the KV cache
+_MAX_SKIPPED = 4
 
 _priority_key_of = attrgetter("priority_key")
 
@@ -27,9 +26,9 @@ _priority_key_of = attrgetter("priority_key")
 class RequestQueues:
     def __init__(self, config: EngineConfig, cache: KvCacheManager, before: RequestCounts) -> None:
         self.cache = cache
-        self.running: list[SequenceGroup] = []  # both in order of rank
+        self.running: list[SequenceGroup] = []  # both sorted by priority key
         self.waiting: list[SequenceGroup] = []  # swapped ones too
-        self.outgrown: dict[str, SequenceGroup] = {}  # these need more than the whole cache
+        self.outgrown: dict[str, SequenceGroup] = {}  # requests that need more than the whole cache
         self.loras = LoraScheduler(config.max_loras)
         self._max_num_seqs = config.max_num_seqs
         self._num_arrivals = self._num_swapped = 0
@@ -53,45 +52,45 @@ class RequestQueues:
         self.outgrown.pop(group.request_id, None)
 
     def restart(self, group: SequenceGroup) -> None:
-        """Send it back to the queue with no blocks. It keeps its rank."""
+        """Free a request's blocks and put it back in the waiting queue, with its priority key unchanged."""
         group.restart(self.cache)
         self._leave(group)
         self._enter(group, GroupStatus.WAITING)
 
-    def claim(self, group: SequenceGroup, may_displace: Callable[[SequenceGroup], bool] | None = None) -> bool:
-        """Give it the blocks and the seats to run in this step, if it can have them."""
+    def try_allocate(self, group: SequenceGroup, may_preempt: Callable[[SequenceGroup], bool] | None = None) -> bool:
+        """Give a request the blocks to run in this step, preempting others if allowed. Return whether it can run."""
         if not self.loras.has_slot(group):
             return False
         if (spare := self._spare_blocks(group)) >= 0:
-            self._settle(group)
+            self._allocate(group)
             return True
         if self._is_outgrown(group):
             self.outgrown[group.request_id] = group
             return False
-        victims = [each for each in self.running if each is not group and may_displace(each)] if may_displace else []
+        victims = [each for each in self.running if each is not group and may_preempt(each)] if may_preempt else []
         if not victims or (group.status is not GroupStatus.RUNNING and self._spare_blocks(group, victims) < 0):
             return False
         while victims and spare + self.cache.pool.num_pending < 0:  # pending blocks are free after this step
             self._preempt(victims.pop())
             spare = self._spare_blocks(group)
         if spare >= 0:
-            self._settle(group)
-        group.has_made_room = spare < 0 and group.status is not GroupStatus.RUNNING
+            self._allocate(group)
+        group.has_preempted = spare < 0 and group.status is not GroupStatus.RUNNING
         return spare >= 0
 
     def admit(self) -> Iterator[SequenceGroup]:
-        """Start what fits, from the head of the queue.
+        """Admit the waiting requests that fit, in order.
 
-        Others may pass a bulky request, or the server would run empty while it waits. That does not delay
-        it: as soon as they are all that is in its way, it displaces them.
+        Others may skip a large request, or the server would run empty while it waits. That does not delay it: as soon
+        as they are all that is in its way, it preempts them.
         """
-        num_passed = 0
+        num_skipped = 0
         for group in self.loras.eligible(self.waiting.copy()):
-            if self.claim(group):
+            if self.try_allocate(group):
                 yield group
-            elif num_passed < _MAX_PASSED and self._is_bulky(group) and not self.cache.pool.num_pending:
-                num_passed += 1
-                self.loras.begin(group, self._num_arrivals)  # or those that pass it could take its adapter's slot
+            elif num_skipped < _MAX_SKIPPED and self._is_large(group) and not self.cache.pool.num_pending:
+                num_skipped += 1
+                self.loras.begin(group, self._num_arrivals)  # or those that skip it could take its adapter's slot
             else:
                 return
 
@@ -99,21 +98,21 @@ class RequestQueues:
         return next(self.loras.eligible(self.waiting), None)
 
     def force_lora_slot(self, group: SequenceGroup) -> None:
-        """If its adapter has no slot, displace the requests of another."""
+        """Free a LoRA slot for this request if it needs one, by preempting the requests of another adapter."""
         if not self.loras.has_slot(group):
             adapter = self.loras.end_oldest()
             for other in [each for each in self.running if each.adapter == adapter]:
                 self._preempt(other)
 
-    def _is_bulky(self, group: SequenceGroup) -> bool:
+    def _is_large(self, group: SequenceGroup) -> bool:
         share = max(group.num_seqs / self._max_num_seqs, group.num_blocks_to_run / self.cache.pool.num_blocks)
-        return share > _BULKY_SHARE and not group.has_run
+        return share > _LARGE_SHARE and not group.has_run
 
     def _spare_blocks(self, group: SequenceGroup, without: Collection[SequenceGroup] = ()) -> float:
-        """What would be left if it ran, once any `without` had gone. It is minus infinity if it has no seats.
+        """Return the blocks left if `group` ran once any `without` had gone, or minus infinity over --max-num-seqs.
 
-        A newcomer leaves a block for each running sequence, or its prefill would often be thrown away a step later.
-        One that has had to wait for the room that it made has left them that block already.
+        A new request leaves a block for each running sequence, or its prefill would often be preempted a step later.
+        One that has already preempted others and waited for their blocks needs no such margin.
         """
         cache, pool = self.cache, self.cache.pool
         if group.status is GroupStatus.RUNNING:
@@ -126,13 +125,13 @@ class RequestQueues:
         freed = cache.held_only_by(sequence for each in without for sequence in each.sequences)
         num_shared = len((pool.num_holders.keys() & self._find_prefix(group)) - freed)
         num_free = pool.num_free + (len(freed) + pool.num_pending if without else 0)
-        margin = 0 if group.has_made_room else num_seqs
-        return num_free + num_shared - group.num_blocks_to_run - margin - sum(map(self._owed_to, others))
+        margin = 0 if group.has_preempted else num_seqs
+        return num_free + num_shared - group.num_blocks_to_run - margin - sum(map(self._unreserved_blocks, others))
 
-    def _owed_to(self, group: SequenceGroup) -> int:
-        """The blocks that a running request has yet to take, for the tokens that it has already."""
+    def _unreserved_blocks(self, group: SequenceGroup) -> int:
+        """Return the blocks that a running request has yet to reserve, for the tokens that it already has."""
         for_forks = group.blocks_for_forks(self.cache) if group.forks else 0
-        return for_forks + (0 if group.has_room() else self.cache.shortage(group.sequences))
+        return for_forks + (0 if group.has_blocks() else self.cache.shortage(group.sequences))
 
     def _find_prefix(self, group: SequenceGroup) -> list[int]:
         first = group.sequences[0]
@@ -143,10 +142,10 @@ class RequestQueues:
         cache = self.cache
         if group.status is not GroupStatus.RUNNING:
             return group.num_blocks_to_run > cache.pool.num_blocks
-        unshared = sum(cache.blocks_for(0, each.num_tokens) for each in group.members())
+        unshared = sum(cache.blocks_for(0, each.num_tokens) for each in group.all_sequences())
         return unshared > cache.pool.num_blocks and group.footprint(cache) > cache.pool.num_blocks
 
-    def _settle(self, group: SequenceGroup) -> None:
+    def _allocate(self, group: SequenceGroup) -> None:
         if group.status is GroupStatus.SWAPPED:
             self.cache.swap_in(group.sequences, self._find_prefix(group))
         elif group.status is GroupStatus.WAITING:
@@ -167,7 +166,7 @@ class RequestQueues:
             self.restart(group)
 
     def _enter(self, group: SequenceGroup, status: GroupStatus) -> None:
-        group.status, group.has_made_room = status, False
+        group.status, group.has_preempted = status, False
         self._num_swapped += status is GroupStatus.SWAPPED
         if status is not GroupStatus.RUNNING:
             group.num_blocks_to_run = group.footprint(self.cache)

@@ -1,11 +1,10 @@
-"""Continuous batching, one transaction per step:
+"""The scheduler: continuous batching with chunked prefill, as one transaction per step.
 
     plan = scheduler.plan(epoch)
     scheduler.commit(plan, results)     # or scheduler.abandon(plan)
 
-Only `commit` advances a request. `plan` reserves blocks, and may preempt or evict. None of that is
-undone by `abandon`, so nothing needs the old content of a slot that a plan writes, however much of
-the plan has run.
+Only `commit` advances a request. `plan` reserves blocks, and may preempt or evict. `abandon` undoes none of that, so
+nothing needs the old content of a KV slot that a plan writes, however much of the plan has run.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,7 +27,7 @@ _Member = tuple[SequenceGroup, Sequence]
 
 class _OpenStep(NamedTuple):
     plan: StepPlan
-    members: list[_Member]  # by row; none in a control
+    members: list[_Member]  # by row; none in a canary step
 
 
 class Scheduler:
@@ -40,7 +39,7 @@ class Scheduler:
         before: Status | None = None,
         keep_alive: Callable[[], None] = lambda: None,
     ) -> None:
-        """Its counts go on from those of the engine `before` it. It calls `keep_alive` during work on long tables."""
+        """Counters continue from the status `before`. `keep_alive` is called during work on long block tables."""
         before = before or Status()
         self.num_steps = before.step
         self.groups: dict[str, SequenceGroup] = {}
@@ -51,7 +50,7 @@ class Scheduler:
         )
         self._open: _OpenStep | None = None
         self._epoch = -1
-        self._plan_number = 0  # it skips one wherever the ranks may not have seen the last plan
+        self._plan_number = 0  # skips one wherever the ranks may not have seen the last plan
 
     @property
     def cache(self) -> KvCacheManager:
@@ -81,36 +80,36 @@ class Scheduler:
         self._queues.add(group)
 
     def remove(self, request_id: str) -> None:
-        """Forget a request, if it is still here."""
+        """Remove a request and free its blocks, if it is still here."""
         assert self._open is None, "requests leave between steps"
         if group := self.groups.pop(request_id, None):
             self._queues.remove(group)
 
-    def distrust(self, request_id: str) -> None:
-        """Nothing in its blocks is read again, by it or through the prefix cache."""
+    def invalidate(self, request_id: str) -> None:
+        """Recompute a request from the start, and drop its blocks from the prefix cache."""
         group = self.groups[request_id]
         for sequence in group.sequences:
-            self.cache.distrust(sequence)
+            self.cache.invalidate(sequence)
         self._queues.restart(group)
 
-    def lose_cache(self) -> None:
+    def reset_cache(self) -> None:
         self.resize(self.cache.pool.num_blocks, self.cache.swap.num_blocks)
 
     def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
-        """Start over with an empty cache."""
+        """Start over with an empty KV cache. Every request is recomputed."""
         for group in self.groups.values():
             if group.status is not GroupStatus.WAITING:
                 self._queues.restart(group)
         self._queues.cache = KvCacheManager(self._config, num_blocks, num_swap_blocks, self._keep_alive)
 
     def plan(self, epoch: int, *, only: Ordered[str] = (), max_tokens: int | None = None) -> StepPlan:
-        """With `only`, just those requests run, and the first of them whatever its rank."""
+        """Schedule the next step. With `only`, just those requests run, and the first of them whatever its priority."""
         self._begin(epoch)
         rows: list[Row] = []
         members: list[_Member] = []
         sampling_metadata: dict[str, SamplingMetadata] = {}
         budget = self.token_budget(max_tokens)
-        for member in self._suspects(only) if only else self._everyone(budget):
+        for member in self._schedule_only(only) if only else self._schedule_all(budget):
             group, sequence = member
             row = sequence.next_row(budget, self._plan_number, with_output=group.metadata.reads_history)
             if not row.num_kept_blocks:
@@ -120,12 +119,12 @@ class Scheduler:
             if (budget := budget - row.cost) <= 0:
                 break
         if self._queues.loras or not all(row.token_ids for row in rows):
-            order = sorted(range(len(rows)), key=lambda index: _place_in_plan(rows[index]))
+            order = sorted(range(len(rows)), key=lambda index: _row_order(rows[index]))
             rows, members = [rows[index] for index in order], [members[index] for index in order]
         return self._publish(epoch, tuple(rows), members, sampling_metadata)
 
     def plan_canary(self, epoch: int, rows: tuple[Row, ...], metadata: SamplingMetadata) -> StepPlan:
-        """A step that belongs to no request. It makes any moves, so that no request is blamed if those fail."""
+        """Plan a canary step. It carries any pending block copies, so that no request is blamed if those fail."""
         self._begin(epoch)
         return self._publish(epoch, rows, [], {row.request_id: metadata for row in rows})
 
@@ -145,7 +144,7 @@ class Scheduler:
                 continue  # the sequence stays where it was, and so runs again
             cache.advance(sequence, sequence.prompt.offset + row.end - isinstance(result, Deferred))
             if row.scored:
-                group.take_scores(sequence, result.prompt_logprobs, outputs)
+                group.append_prompt_logprobs(sequence, result.prompt_logprobs, outputs)
             if isinstance(result, Sampled):
                 group.append(sequence, result, cache, outputs)
                 if not group.sequences:
@@ -158,7 +157,7 @@ class Scheduler:
             outputs.append(Output(request_id, dead_end=reason))
             self.remove(request_id)
         for group in list(self._queues.outgrown.values()):
-            group.cut_short(cache.pool.num_blocks, outputs)
+            group.fail_outgrown(cache.pool.num_blocks, outputs)
             self.remove(group.request_id)
         return tuple(outputs)
 
@@ -188,12 +187,12 @@ class Scheduler:
         members, self._open = self._open.members, None
         return members
 
-    def _everyone(self, budget: int) -> Iterator[_Member]:
-        """Decodes come first. If a step cannot hold a token of each, sequences take turns instead.
+    def _schedule_all(self, budget: int) -> Iterator[_Member]:
+        """Yield decodes, then prefills, then new requests. With fewer tokens than sequences, go round-robin.
 
-        A request is admitted only when the step has room for it, by when the cache may hold more of its prompt.
+        A request is admitted only when the step has room for it, by when the prefix cache may hold more of its prompt.
         """
-        self._make_room()
+        self._preempt_as_needed()
         queues = self._queues
         ready = _ready(queues.running)
         if budget < len(ready):
@@ -207,39 +206,39 @@ class Scheduler:
                 else:
                     prefills.append(member)
             yield from prefills
-        for newcomer in queues.admit():
-            yield from _ready([newcomer])
+        for admitted in queues.admit():
+            yield from _ready([admitted])
 
-    def _make_room(self) -> None:
-        """All preemption comes before the first row, so a row never loses its blocks."""
+    def _preempt_as_needed(self) -> None:
+        """Preempt before the first row is made, so that a row never loses its blocks."""
         queues = self._queues
         running = queues.running
 
-        def claim(group: SequenceGroup) -> bool:
-            return queues.claim(group, lambda other: other.priority_key > group.priority_key)
+        def try_allocate(group: SequenceGroup) -> bool:
+            return queues.try_allocate(group, lambda other: other.priority_key > group.priority_key)
 
-        for group in running:  # it may shrink from its end meanwhile
-            if not group.has_room() and not claim(group):
-                break  # what is free now is part of what it waits for
+        for group in running:  # preemption may shorten the list meanwhile
+            if not group.has_blocks() and not try_allocate(group):
+                break  # the free blocks are kept for this request
         while (
             running
             and (first := queues.first_waiting())
             and first.priority_key < running[-1].priority_key
-            and claim(first)
+            and try_allocate(first)
         ):
             pass
 
-    def _suspects(self, request_ids: Ordered[str]) -> Iterator[_Member]:
+    def _schedule_only(self, request_ids: Ordered[str]) -> Iterator[_Member]:
         for number, request_id in enumerate(request_ids):
             group = self.groups[request_id]
             if number == 0:
                 self._queues.force_lora_slot(group)
-            if self._queues.claim(group, None if number else lambda other: True):
+            if self._queues.try_allocate(group, None if number else lambda other: True):
                 yield from _ready([group])
 
 
-def _place_in_plan(row: Row) -> tuple[bool, bool, int | None]:
-    """The kernels take the tokens of one adapter together, and know nothing of rows without tokens."""
+def _row_order(row: Row) -> tuple[bool, bool, int | None]:
+    """Sort rows by LoRA adapter, with image-only rows last, as the kernels need."""
     return not row.token_ids, row.adapter is None, row.adapter
 
 

@@ -1,4 +1,4 @@
-"""One choice or beam of a request: its tokens, and how far the cache has caught up with them."""
+"""A sequence: one choice or beam of a request, with its tokens and its block table."""
 
 from collections.abc import Iterable
 
@@ -9,10 +9,10 @@ from engine_wire.model.images import Image
 
 
 class Sequence:
-    """Its counts of tokens include the slots that images take before position 0."""
+    """Token counts here include the KV slots that cross-attention images take before position 0."""
 
     def __init__(
-        self, request: Request, prompt: Prompt, root_key: bytes, choice: int, output: Iterable[int] = ()
+        self, request: Request, prompt: Prompt, root_hash: bytes, choice: int, output: Iterable[int] = ()
     ) -> None:
         self.request_id = request.request_id
         self.choice = choice
@@ -21,15 +21,15 @@ class Sequence:
         self.output = list(output)
         self.num_tokens = len(prompt.token_ids) + len(self.output)
         self.tail = b""  # the end of its text, where a stop string may have begun
-        self.pause_at = 0  # if set, it computes no further until a sibling has branched off there
+        self.fork_at = 0  # if set, it computes no further until a sibling has forked there
         self.state = request.states.get(choice)
-        self.unscored = range(0)  # positions of the prompt whose next token it has yet to score
+        self.unscored = range(0)  # positions of the prompt whose prompt logprobs are still due
 
         # Only KvCacheManager changes these.
         self.block_ids: list[int] = []
         self.num_computed_tokens = 0  # prefill, decode, a prefix hit and recompute are all this count catching up
         self.num_writable_tokens = 0  # up to here it has blocks, and shares none that it has yet to write
-        self.keys = [root_key]  # and then one for each full block, as far as they were needed
+        self.block_hashes = [root_hash]  # then one for each full block, computed lazily
         self.num_published_blocks = 0
 
         self.num_sent_blocks = 0  # this much of the table is as in its last row
@@ -37,7 +37,7 @@ class Sequence:
 
     @property
     def max_cached_tokens(self) -> int:
-        """The cache holds no logits, so it has to compute each position that needs some."""
+        """The longest usable prefix-cache hit. The cache holds no logits, so positions that need them are computed."""
         return self.prompt.offset + self.unscored.start if self.unscored else self.num_tokens - 1
 
     def token_ids(self, start: int, end: int) -> tuple[int, ...]:
@@ -47,8 +47,8 @@ class Sequence:
         return self.prompt.token_ids[start:end] + tuple(self.output[: max(0, end - prompt_len)])
 
     def next_row(self, max_tokens: int, plan_number: int, *, with_output: bool) -> Row:
-        """Ranks know the sequences of the plan numbered just before this one."""
-        start, end = self.num_computed_tokens, self.pause_at or self.num_tokens
+        """Make the sequence's row of a plan. Only a row that follows one in the plan before may omit what is known."""
+        start, end = self.num_computed_tokens, self.fork_at or self.num_tokens
         if end > start + max_tokens:
             end = start + max_tokens
         kept = self.num_sent_blocks if self._last_plan == plan_number - 1 else 0

@@ -1,4 +1,4 @@
-"""When a sequence ends: at an end-of-sequence token, a stop token, a stop string or its length."""
+"""Stop checks: a sequence finishes at an EOS token, a stop token, a stop string or max_tokens."""
 
 from typing import NamedTuple
 
@@ -24,8 +24,8 @@ class StopChecker:
         self._stops = params.stop_bytes() if self.max_tokens else ()
         self._tail_len = max(map(len, self._stops), default=0)
 
-    def after(self, sequence: Sequence, token_id: int) -> Finish | None:
-        """How the sequence would end with this token. Before min_tokens, the sampler keeps last tokens out."""
+    def check(self, sequence: Sequence, token_id: int) -> Finish | None:
+        """Return how the sequence would finish with this token. Before min_tokens, the sampler bans stop tokens."""
         if token_id in self._last_token_ids:
             return Finish("stop")
         may_stop = self._stops and len(sequence.output) >= self._min_tokens
@@ -33,14 +33,14 @@ class StopChecker:
             return Finish("stop", found[1])
         return Finish("length") if len(sequence.output) + 1 >= self.max_tokens else None
 
-    def extend(self, sequence: Sequence, token_id: int) -> None:
+    def append_token(self, sequence: Sequence, token_id: int) -> None:
         if self._stops:
             sequence.tail = (sequence.tail + self._piece(sequence, token_id))[-self._tail_len :]
         sequence.output.append(token_id)
         sequence.num_tokens += 1
 
     def resume(self, sequence: Sequence) -> None:
-        """Take up a sequence that has output already."""
+        """Restore the stop-string state of a sequence that has output already."""
         if self._stops:
             sequence.tail = self._output_bytes.text(sequence.output)[-self._tail_len :]
 

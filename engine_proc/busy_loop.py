@@ -1,0 +1,40 @@
+"""The engine process's main loop: take the client's commands, then run a step."""
+
+import contextlib
+from typing import NoReturn
+
+from engine_proc.client_link import ClientLink, ShutdownRequested
+from engine_proc.engine_core import EngineCore
+from engine_proc.executor.deployment import create_executor
+from engine_wire.errors import LockstepError
+from engine_wire.messages.client_messages import Failure, Report
+from engine_wire.messages.launch import EngineLaunch
+from engine_wire.transport.reactor import Reactor
+
+_SHUTDOWN_TIMEOUT_S = 60.0
+
+
+def run_engine(launch: EngineLaunch) -> None:
+    """Serve until the client sends Shutdown."""
+    reactor = Reactor()
+    core: EngineCore = EngineCore(launch, reactor, lambda message: client.send(message))
+    client = ClientLink(reactor, launch.client_address, core.status, core.dump_stacks)
+    client.send(Report(core.status()))
+    with contextlib.suppress(ShutdownRequested):
+        try:
+            core.start(create_executor(reactor, launch, client.send))
+            _busy_loop(core, client, reactor)
+        except LockstepError as error:
+            client.send(Failure(str(error), error.incident))
+        # The client answers a Failure with Shutdown. Exiting first could lose the message.
+        reactor.run_until(lambda: False, _SHUTDOWN_TIMEOUT_S)
+    core.close()
+
+
+def _busy_loop(core: EngineCore, client: ClientLink, reactor: Reactor) -> NoReturn:
+    while True:
+        core.supervisor.wait_until(lambda: client.commands or (core.recovery.has_work and client.is_listening))
+        while client.commands:
+            core.handle(client.commands.popleft())
+            reactor.keep_up()  # one call may bring any number of prompts
+        core.step()

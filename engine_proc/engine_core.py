@@ -1,0 +1,135 @@
+"""The engine core: each step is scheduled, run on the ranks and committed, or else recovered from."""
+
+import os
+from collections.abc import Callable
+
+from engine_proc.core.faults.injection import Injector
+from engine_proc.core.faults.recovery import Recovery
+from engine_proc.core.scheduler.scheduler import Scheduler
+from engine_proc.diagnostics.replayer import replay_step
+from engine_proc.executor.deployment import Deployment
+from engine_proc.executor.protocols import Executor, PendingStackDump
+from engine_proc.executor.rank_group import RankFaultError
+from engine_proc.rank_supervisor import RankSupervisor
+from engine_wire.messages.client_messages import (
+    Abort,
+    Command,
+    FromEngine,
+    Inject,
+    Notice,
+    Output,
+    Ready,
+    Replay,
+    Report,
+    Request,
+    ServerFault,
+    Setup,
+    StepStats,
+    Vocabulary,
+)
+from engine_wire.messages.launch import EngineLaunch
+from engine_wire.messages.status import EngineStatus, State, Status
+from engine_wire.system.stacks import StackDump
+from engine_wire.transport.reactor import Reactor
+
+_LOADING_NOTICE_TICKS = 30
+
+
+class EngineCore:
+    """All of the engine but its socket to the client. The simulator runs it with a fake executor and clock."""
+
+    def __init__(self, launch: EngineLaunch, reactor: Reactor, send: Callable[[FromEngine], None]) -> None:
+        self._before = launch.predecessor.status if launch.predecessor else Status(epoch=-1)
+        self.scheduler = Scheduler(launch.config, 0, before=self._before, keep_alive=reactor.keep_up)
+        self.recovery = Recovery(self.scheduler, lambda: send(ServerFault()))
+        self._launch = launch
+        self._reactor = reactor
+        self._send = send
+        self._injector = Injector()
+        self._vocabulary = Vocabulary((), frozenset())  # Setup brings the real one, before any request
+        self._supervisor: RankSupervisor | None = None  # heartbeats ask for the status before there are ranks
+        self._is_ready = False
+        reactor.every(_LOADING_NOTICE_TICKS, self._report_loading)
+
+    @property
+    def supervisor(self) -> RankSupervisor:
+        assert self._supervisor, "call start first"
+        return self._supervisor
+
+    def start(self, executor: Executor) -> None:
+        """Start the ranks, load the model and allocate the KV cache."""
+        deployment = Deployment(self._reactor, self._launch, executor, self._send)
+        self._supervisor = RankSupervisor(deployment, self.scheduler, self.recovery, self._send)
+        self._supervisor.start(is_first_engine=self._launch.predecessor is None)
+        assert deployment.size is not None
+        self._is_ready = True
+        self._send(Report(self.status()))
+        self._send(Ready(deployment.size.max_model_len, deployment.size.num_blocks, deployment.weights.known))
+
+    def step(self) -> None:
+        """Run one step as a transaction. With nothing to run, only report the status."""
+        recovery, supervisor = self.recovery, self.supervisor
+        ranks = supervisor.deployment.group
+        if not recovery.has_work:
+            supervisor.close_incidents()
+            self._send(Report(self.status()))
+            return
+        plan = recovery.plan(ranks.epoch, ranks.tp)
+        try:
+            done = ranks.run(self._injector.arm(plan, recovery.prompt_of), recovery.timeout_multiplier(plan))
+            if diagnosis := recovery.check_canary(done.results):
+                raise RankFaultError(diagnosis, ranks.views())
+        except RankFaultError as fault:
+            supervisor.recover(fault, plan)
+        else:
+            outcome = recovery.commit(plan, done.results, was_slow=done.was_slow)
+            supervisor.after_commit(plan, outcome, done.busy_s)
+            stats = StepStats(done.duration_s, done.busy_s, list(plan.sampling_metadata))
+            self._send(Report(self.status(), outcome.outputs, stats))
+
+    def handle(self, command: Command) -> None:
+        """Apply a command from the client, between steps."""
+        match command:
+            case Setup(vocabulary, canaries):
+                self._vocabulary, self.recovery.isolator.canaries = vocabulary, canaries
+            case Request():
+                self.scheduler.add(command, self._vocabulary)
+            case Abort(request_id):
+                self.recovery.remove(request_id)
+                self._send(Report(self.status(), (Output(request_id, finish_reason="abort"),)))
+            case Inject(None):
+                self._injector.faults.clear()
+            case Inject(fault) if fault:
+                self._injector.faults.append(fault)
+            case Replay():
+                self._send(replay_step(command, self._vocabulary, self.supervisor, self._injector))
+
+    def status(self) -> Status:
+        deployment = self._supervisor.deployment if self._supervisor else None
+        state: State = "serving" if self._is_ready else "starting"
+        return Status(
+            state="recovering" if self._supervisor and self._supervisor.is_recovering else state,
+            epoch=deployment.group.epoch if deployment else self._before.epoch + 1,
+            step=self.scheduler.num_steps,
+            engine=EngineStatus(os.getpid()),
+            ranks=deployment.group.statuses() if deployment else (),
+            requests=self.scheduler.counts(),
+            kv=self.scheduler.cache.use(),
+            backends=deployment.backends if deployment else self._before.backends,
+        )
+
+    def dump_stacks(self) -> PendingStackDump:
+        if self._supervisor is None:
+            return StackDump(self._reactor, {}, may_wake=False)
+        return self._supervisor.deployment.group.ranks.dump_stacks(may_wake=False)
+
+    def close(self) -> None:
+        if self._supervisor:
+            self._supervisor.deployment.close()
+
+    def _report_loading(self) -> None:
+        if self._supervisor and not self._is_ready:
+            deployment = self._supervisor.deployment
+            layer = min((rank.layer for rank in deployment.group.statuses()), default=0)
+            loading = f"Loading weights: layer {layer + 1} of {self._launch.spec.num_layers}"
+            self._send(Notice("Preparing the KV cache and any CUDA graphs" if deployment.size else loading))

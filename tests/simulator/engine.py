@@ -1,0 +1,64 @@
+"""The real EngineCore, with its scheduler, recovery policy, rank supervisor and watchdog, on the fake executor."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from engine_proc.core.kv_cache.sizing import block_bytes_by_rank
+from engine_proc.engine_core import EngineCore
+from engine_wire.messages.client_messages import FromEngine, IncidentUpdate
+from engine_wire.messages.launch import EngineLaunch, Predecessor
+from engine_wire.model.spec import ModelSpec, Rope
+from engine_wire.options.config import EngineConfig
+from tests.simulator.executor import FakeClock, FakeExecutor, Model
+
+HANG_TIMEOUT_TICKS = 5
+
+_SPEC = ModelSpec(
+    vocab_size=8,
+    hidden_size=4,
+    mlp_size=4,
+    num_layers=1,
+    num_heads=4,
+    num_kv_heads=1,  # so that a block has the same size at every tp
+    head_size=1,
+    context_len=2**20,
+    norm_eps=0.0,
+    rope=Rope("default", 1.0),
+    tied_embeddings=True,
+)
+
+
+class SimulatedEngine:
+    """Checks that each fault of the ranks gets its true diagnosis, and that the watchdog raises no false alarm."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        num_blocks: int,
+        num_swap_blocks: int,
+        model: Model,
+        receive: Callable[[FromEngine], None],
+        *,
+        keeps_cache: bool = True,
+        predecessor: Predecessor | None = None,
+    ) -> None:
+        swap_space = num_swap_blocks * max(block_bytes_by_rank(config, _SPEC)) / 2**30
+        config = replace(config, num_kv_blocks=num_blocks, preemption_mode="swap", swap_space=swap_space)
+        config = replace(config, hang_timeout=HANG_TIMEOUT_TICKS / 10)
+        self._receive = receive
+        self._incident_ids: set[str] = set()
+        self.executor = FakeExecutor(clock := FakeClock(), config.tp, model, keeps_cache=keeps_cache)
+        self.core = EngineCore(EngineLaunch(config, _SPEC, predecessor), clock, self._check)
+
+    def start(self) -> None:
+        self.core.start(self.executor)
+
+    def _check(self, message: FromEngine) -> None:
+        if isinstance(message, IncidentUpdate) and (incident := message.incident).id not in self._incident_ids:
+            self._incident_ids.add(incident.id)
+            if fault := self.executor.fault:
+                assert (incident.kind, incident.ranks) == fault.expected_diagnosis, f"wrong diagnosis of {fault}"
+            else:  # only failed rows can be the cause
+                assert incident.kind in ("rank_error", "bad_request"), f"false alarm: {incident.summary}"
+        self._receive(message)
