@@ -140,17 +140,14 @@ class Session:
     @property
     def ended(self) -> Future[LockstepError]:
         """Resolves when the engine is closed or fails permanently. Valid only after `start`."""
-        assert self._connection is not None
-        return self._connection.ended
+        return self._io.ended
 
     def rejection(self) -> LockstepError | None:
         """Return the error that a new request would get, if any."""
         if os.getpid() != self._pid:
             return UnavailableError(_FORKED)
-        state = self.state
-        if state == "failed":
-            assert self._connection is not None
-            return copy.copy(self._connection.error)
+        if (state := self.state) == "failed":
+            return copy.copy(self._io.error)
         return None if state in ("serving", "recovering") else UnavailableError(f"The engine is {state}.")
 
     @contextlib.contextmanager
@@ -199,9 +196,7 @@ class Session:
 
     def prepare(self, prompts: Sequence[Input], params: Params, tenant: bytes = b"") -> list[Request]:
         """Tokenize and validate every prompt first, so that a call runs whole or not at all."""
-        builder = self.builder
-        assert self._connection is not None
-        num_blocks = self._connection.supervisor.capacity.num_blocks
+        builder, num_blocks = self.builder, self._io.supervisor.capacity.num_blocks
         self._check_queue()  # early, so that an overloaded server does not tokenize what it will reject
         if not isinstance(params, Sequence):
             requests = builder.build(prompts, params or SamplingParams())
@@ -215,14 +210,13 @@ class Session:
         return requests
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
-        assert self._connection is not None
         with self._queue_lock:
             self._check_queue()
             if num_bytes := sum(map(pixel_bytes_of, requests)):
                 self._check_pixels()
             self._num_submitted += len(requests)
             self._pixel_bytes_submitted += num_bytes
-        self._connection.post((requests, sink))
+        self._io.post((requests, sink))
 
     def abort(self, request_id: str) -> None:
         if self._connection and self._builder and os.getpid() == self._pid:
@@ -238,15 +232,13 @@ class Session:
         if not self.config.enable_fault_injection:
             raise InvalidRequestError("Fault injection is off. It takes the option enable_fault_injection.")
         vocab_size = len(self.builder.tokenizer.token_bytes)
-        assert self._connection is not None
         fault = None if fields is None else checked_fault(fields, tp=self.config.tp, vocab_size=vocab_size)
-        self._connection.post(Inject(fault))
+        self._io.post(Inject(fault))
 
     def replay(self, replay: Replay) -> Future[Replayed]:
         """Replay one step, once, in place of serving. If the engine is lost meanwhile, the future never resolves."""
-        assert self._connection is not None
-        self._connection.post(replay)
-        return self._connection.supervisor.replayed
+        self._io.post(replay)
+        return self._io.supervisor.replayed
 
     def snapshot(self) -> Status:
         status = self._connection.supervisor.snapshot() if self._connection else Status()
@@ -279,6 +271,11 @@ class Session:
         if self._connection:
             self._connection.close()
 
+    @property
+    def _io(self) -> Connection:
+        assert self._connection is not None, "not started"
+        return self._connection
+
     def _load_first_adapters(self, spec: ModelSpec) -> None:
         try:
             for name, path in self.first_adapters.items():
@@ -288,8 +285,7 @@ class Session:
 
     def _check_queue(self) -> None:
         """Raise if the queue is full. The engine's counts lag, so assume a full batch until it reports a wait."""
-        assert self._connection is not None
-        supervisor, limit = self._connection.supervisor, self.config.max_waiting_requests
+        supervisor, limit = self._io.supervisor, self.config.max_waiting_requests
         counts = supervisor.status.requests
         num_running = counts.running if counts.waiting or counts.swapped else self.config.max_num_seqs
         if (num_waiting := self.num_outstanding - num_running) >= limit:
@@ -298,8 +294,7 @@ class Session:
             )
 
     def _check_pixels(self) -> None:
-        assert self._connection is not None
-        num_bytes = self._pixel_bytes_submitted - self._connection.supervisor.dispatcher.journal.pixel_bytes_left
+        num_bytes = self._pixel_bytes_submitted - self._io.supervisor.dispatcher.journal.pixel_bytes_left
         if num_bytes >= MAX_QUEUED_PIXEL_BYTES:
             raise QueueFullError(
                 f"Unfinished requests hold {num_bytes} bytes of images, and the limit is {MAX_QUEUED_PIXEL_BYTES}. "

@@ -19,8 +19,9 @@ _EMBEDDED = "Another site's page cannot embed this address. It can call it with 
 
 
 class _Check(ABC):
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, allowed: Collection[str]) -> None:
         self._app = app
+        self._allowed = allowed
 
     @abstractmethod
     def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
@@ -36,25 +37,20 @@ class HostCheck(_Check):
     """Stops DNS rebinding, in which a web page points its own name at this server and so passes as same-origin."""
 
     def __init__(self, app: ASGIApp, allowed_hosts: Collection[str]) -> None:
-        super().__init__(app)
-        self._patterns = [name for host in allowed_hosts if (name := host_name(host))]
+        super().__init__(app, [name for host in allowed_hosts if (name := host_name(host))])
 
     def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
         if "host" not in headers:  # HTTP/1.0, which no browser speaks
             return None
         name = host_name(headers["host"])
         is_own = is_loopback(name) or parse_ip(name) == parse_ip(scope["server"][0])
-        if is_own or any(fnmatch.fnmatchcase(name, pattern) for pattern in self._patterns):
+        if is_own or any(fnmatch.fnmatchcase(name, pattern) for pattern in self._allowed):
             return None
         return _not_allowed("Host", headers["host"], "add its name to --allowed-hosts")
 
 
 class OriginCheck(_Check):
     """Rejects cross-site requests. CORS only hides the response: a plain POST would still run."""
-
-    def __init__(self, app: ASGIApp, allowed_origins: Collection[str]) -> None:
-        super().__init__(app)
-        self._allowed = allowed_origins
 
     def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
         origin = headers.get("origin")
@@ -70,13 +66,9 @@ class OriginCheck(_Check):
 class KeyCheck(_Check):
     """Requires one of the keys, and stores it in `scope["auth"]`. A route is guarded unless it is listed as open."""
 
-    def __init__(self, app: ASGIApp, keys: Collection[str]) -> None:
-        super().__init__(app)
-        self._keys = keys
-
     def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        matches = [key for key in self._keys if secrets.compare_digest(token.encode("latin-1"), key.encode())]
+        matches = [key for key in self._allowed if secrets.compare_digest(token.encode("latin-1"), key.encode())]
         if matches and scheme.lower() == "bearer":
             scope["auth"] = matches[0]
         elif scope["path"] not in _OPEN_PATHS:

@@ -38,8 +38,9 @@ async def read_body(request: Request) -> bytearray:
 
 def parse_body(body: bytearray) -> dict[str, Any]:
     """Return the body's fields, without the null ones: null means unset."""
-    if excess := _excess(body):
-        raise HTTPException(413, f"The request body {excess}.")
+    for marks, what, limit in [(b",", "commas", MAX_COMMAS), (b"[{", "opening brackets", MAX_BRACKETS)]:
+        if (count := sum(map(body.count, marks))) > limit:
+            raise HTTPException(413, f"The request body has {count} {what}, over the limit of {limit}.")
     try:
         fields = decode_json(body.removeprefix(b"\xef\xbb\xbf"), dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -59,14 +60,6 @@ def parse_embedded(name: str, text: str) -> Any:
         return None
     _check_depth(name, value)
     return value
-
-
-def _excess(body: bytearray) -> str | None:
-    if (count := body.count(b",")) > MAX_COMMAS:
-        return f"has {count} commas, over the limit of {MAX_COMMAS}"
-    if (count := body.count(b"[") + body.count(b"{")) > MAX_BRACKETS:
-        return f"has {count} opening brackets, over the limit of {MAX_BRACKETS}"
-    return None
 
 
 def _check_depth(name: str, value: Any) -> None:

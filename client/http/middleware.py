@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,37 +12,37 @@ from ..session import Session
 _LINGER_S = 10.0
 
 
+@dataclass
 class MergeSlashes:
     """Drops doubled and trailing slashes, as from a base URL that ends in one. Many clients follow no redirect."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = "/" + "/".join(filter(None, scope["path"].split("/")))
-        await self._app({**scope, "path": path}, receive, send)
+        await self.app({**scope, "path": path}, receive, send)
 
 
+@dataclass
 class Admission:
     """Rejects a request unless the engine accepts new ones. A drain waits for an admitted request's response."""
 
-    def __init__(self, app: ASGIApp, session: Session) -> None:
-        self._app = app
-        self._session = session
+    app: ASGIApp
+    session: Session
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._session.admission():
-            await self._app(scope, receive, send)
+        with self.session.admission():
+            await self.app(scope, receive, send)
 
 
+@dataclass
 class LingeringClose:
     """After an early response, discards the rest of the request body before the connection closes.
 
     Closing with unread data resets the connection, and a caller that is still sending would never see the error.
     """
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_more = True
@@ -63,4 +64,4 @@ class LingeringClose:
             await send(message)
 
         will_close = scope["http_version"] == "1.0" or "close" in Headers(scope=scope).get("connection", "").lower()
-        await (self._app(scope, read, write) if will_close else self._app(scope, receive, send))
+        await (self.app(scope, read, write) if will_close else self.app(scope, receive, send))
