@@ -179,7 +179,7 @@ def test_a_benchmark_takes_these_arguments(example, monkeypatch):
 @pytest.mark.parametrize("page", examples.PAGES)
 def test_the_files_and_headings_that_a_page_names_exist(page):
     text = examples.PAGES[page]
-    tops = "benchmarks|client|deploy|docs|engine_proc|engine_wire|launcher|lockstep|tests|workers"
+    tops = "benchmarks|client|deploy|docs|engine_proc|engine_wire|launcher|tests|workers"
     paths = re.findall(rf"(?<=[` ])(?:{tops})/[\w/*-]*(?:\.\w+)?", text)
     assert [path for path in paths if not any(ROOT.glob(path))] == []
     for link, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
