@@ -8,6 +8,7 @@ from engine_wire.system.processes import importing
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=20)  # tests/run.sh without --all
 settings.load_profile("seeded")
 
 

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Set up .venv if needed, then lint, check types and run the quick tests.
-# A leading --all adds the tests marked slow and a minute of the soak. Other arguments go to pytest.
+# A leading --all adds the slow tests, more random examples and a minute of the soak. Other arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
-selection="not slow and not emulated"
+quick=(-m "not slow and not emulated" --hypothesis-profile quick)
 if [[ ${1:-} == --all ]]; then
-    selection=""
+    quick=()
     shift
 fi
 scripts/setup.sh dev
@@ -17,8 +17,8 @@ SECONDS=0
 # Without bytecode, each of the hundreds of processes that the tests start would compile the source again.
 unset PYTHONDONTWRITEBYTECODE
 # Three workers, even on two cores: many tests mostly wait for a timeout.
-.venv/bin/pytest --numprocesses 3 --durations 10 -m "$selection" "$@"
-if [[ -z $selection ]]; then
+.venv/bin/pytest --numprocesses 3 --durations 10 "${quick[@]}" "$@"
+if ((${#quick[@]} == 0)); then
     .venv/bin/python -m benchmarks.soak --minutes 1 --profile tiny
     echo "The full run took $SECONDS s."
 else

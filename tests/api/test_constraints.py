@@ -71,6 +71,7 @@ def test_a_constraint_that_proves_a_dead_end_is_the_callers_error_and_no_inciden
     server.assert_idle()
 
 
+@pytest.mark.slow
 def test_a_request_that_exhausts_its_matcher_spoils_no_other(server):
     body = {"prompt": "a", "seed": 1, "max_tokens": 3, "guided_regex": "(.*[b-n].{12}){3}x"}
     before = server.post(COMPLETIONS, **body)["choices"]

@@ -8,12 +8,13 @@ import time
 import openai
 import psutil
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 
 from client.http.apis import aliases
 from client.http.apis.requests import CHAT_FIELDS
 from tests.support.checkpoints import edited_copy
+from tests.support.marks import more_examples
 from tests.support.servers import CHAT, COMPLETIONS, Launched, Server, wait_for
 
 TEMPLATE = "{{ opening }}{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -70,7 +71,9 @@ def test_a_template_from_a_file_gets_the_requests_variables(server):
     assert server.post("/tokenize", **body, return_token_strs=True)["token_strs"] == ["▁", "c", "b"]
 
 
-@pytest.mark.parametrize(("template", "words"), [("missing.jinja", "cannot be read"), ("{% for %}", "error in line 1")])
+@pytest.mark.parametrize(
+    ("template", "words"), [("{% for %}", "error in line 1"), *slow(("missing.jinja", "cannot be read"))]
+)
 def test_a_wrong_template_stops_the_start(tiny, template, words):
     with Server(tiny, "--chat-template", template) as server:
         assert server.finish() == 1
@@ -120,6 +123,7 @@ def test_a_reader_that_stalls_delays_nobody_and_is_cut_off(server):
     server.assert_idle()
 
 
+@pytest.mark.slow
 def test_a_reader_that_is_only_slow_gets_all_of_a_large_response(server):
     body = {"prompt": [4] * 500, "max_tokens": 0, "n": 15, "prompt_logprobs": 19}
     with contextlib.closing(server.send("POST", COMPLETIONS, body)) as connection:
@@ -130,6 +134,7 @@ def test_a_reader_that_is_only_slow_gets_all_of_a_large_response(server):
         assert len(json.loads(b"".join(pieces) + reply.read())["choices"]) == 15
 
 
+@pytest.mark.slow
 def test_a_slow_response_is_no_dead_connection(server):
     assert server.post(COMPLETIONS, prompt="a", max_tokens=4000, ignore_eos=True)["usage"]["completion_tokens"] == 4000
 
@@ -172,7 +177,7 @@ FIELDS = st.builds(
 )
 
 
-@settings(max_examples=600, suppress_health_check=list(HealthCheck))
+@more_examples(6, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from([COMPLETIONS, CHAT, CHAT, "/tokenize", "/detokenize"]), FIELDS)
 def test_no_body_gets_a_5xx(server, path, fields):
     valid = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "tokens": [4], "max_tokens": 2}

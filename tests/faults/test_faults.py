@@ -40,8 +40,8 @@ def test_a_rank_that_gets_a_signal_is_named_and_replaced(server, number, kind):
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
     [
-        ("hang", "rank_hung", "It is sleeping in `faults.py:"),
-        ("spin", "rank_hung", "It is spinning in `faults.py:"),
+        ("hang", "rank_hung", "It is sleeping in `injection.py:"),
+        ("spin", "rank_hung", "It is spinning in `injection.py:"),
         ("crash", "rank_dead", "was killed by SIGSEGV"),
         ("raise", "rank_error", "InjectedError"),
         ("skip_collective", "desync", "rank 2 reached all-gather"),
@@ -148,7 +148,7 @@ def test_without_ptrace_or_checkpoint_ranks_still_give_stacks_and_come_back(tiny
             server.inject(kind="spin", rank=1)
         with unharmed_streams(server, count=1) as stopped:
             os.kill(server.rank_pid(0), signal.SIGSTOP)
-        assert "It is spinning in `faults.py:" in spun[0]["summary"]
+        assert "It is spinning in `injection.py:" in spun[0]["summary"]
         assert verdicts(stopped) == [("rank_hung", [0])]
         assert "in _serve\n" in stopped[0]["stacks"]["0"]
 

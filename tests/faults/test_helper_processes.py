@@ -17,6 +17,7 @@ from engine_wire.model.spec import Int8
 from engine_wire.options.config import EngineConfig
 from engine_wire.system.processes import spawn
 from tests.support.checkpoints import tokenizer_and_spec
+from tests.support.marks import slow
 
 ECHO = """
 import os, msgspec
@@ -47,6 +48,7 @@ def test_a_failed_spawn_leaks_no_descriptor(monkeypatch):
     assert launch_files(os.getpid()) == []
 
 
+@pytest.mark.slow
 def test_an_engine_and_its_ranks_start_from_a_launch_of_several_megabytes(tiny):
     domains = [f"host-{index}.{'x' * 50}.invalid" for index in range(60_000)]
     with Engine(model=str(tiny), allowed_media_domains=domains) as engine:
@@ -60,7 +62,7 @@ def launch_files(pid):
 
 
 @pytest.mark.parametrize("is_answered", [True, False], ids=["with its answer unread", "before its answer"])
-@pytest.mark.parametrize("module", ["workers", "client.inputs.grammar.checker"])
+@pytest.mark.parametrize("module", ["client.inputs.grammar.checker", *slow("workers")])
 def test_a_helper_ends_quietly_when_its_parent_hangs_up(tiny, module, is_answered, capfd):
     """A dying parent closes its sockets a moment before the kernel kills its children."""
     config, files = EngineConfig(model=str(tiny), device="cpu", kernels="reference"), create_shared_files(1)

@@ -68,6 +68,7 @@ def test_an_incident_is_one_private_file_with_all_the_evidence_and_no_prompt(ser
     assert saved["recovered_after_s"] >= saved["timeline"][-1]["after_s"] > 0
 
 
+@pytest.mark.slow
 def test_prompts_are_recorded_on_request(tiny):
     with Server(tiny, "--tp", 2, "--enable-fault-injection", "--record-prompts") as server:
         [request] = crash_once(server.ready())["requests"]

@@ -15,7 +15,7 @@ from tests.support.parity import largest_error, oracle, outputs_of, tiny_prompt
 from tests.support.servers import COMPLETIONS, Server, is_alive, wait_for
 from tests.support.streams import Story, unharmed_streams, verdicts
 
-pytestmark = pytest.mark.emulated
+pytestmark = pytest.mark.slow
 ON_RAY = {"distributed_executor_backend": "ray"}
 
 
@@ -144,7 +144,7 @@ class TestFourRanksOnTwoOfThreeHosts:
             server.inject(kind=fault, rank=3)
         assert verdicts(incidents) == [(kind, [3])]
         assert f"in step {incidents[0]['step']:,}, layer 1" in incidents[0]["summary"]
-        assert "faults.py" in incidents[0]["stacks"]["3"]
+        assert "injection.py" in incidents[0]["stacks"]["3"]
 
     @pytest.mark.parametrize(("number", "kind"), [(signal.SIGKILL, "rank_dead"), (signal.SIGSTOP, "rank_hung")])
     def test_an_agent_that_gets_a_signal_is_not_taken_for_its_host(self, server, cluster, number, kind):

@@ -6,6 +6,7 @@ import pytest
 from client import Engine
 from tests.support.formats import EVERYTHING, Built
 from tests.support.kernel_cases import cpu_kernels, numbers, pool, weight
+from tests.support.marks import slow
 from tests.support.parity import outputs_of, sampled, tiny_prompt
 from workers.backends.cpu import graphs
 from workers.backends.cpu.graphs import CpuGraphs
@@ -94,7 +95,7 @@ def test_a_workspace_that_cannot_allocate_raises_memory_error():
         Workspace().empty((2**60,), np.dtype(np.uint8))
 
 
-@pytest.mark.parametrize(("tp", "quantization"), [(1, "auto"), (3, "int8")])
+@pytest.mark.parametrize(("tp", "quantization"), [(1, "auto"), *slow((3, "int8"))])
 def test_graphs_change_no_bit(tiny, tp, quantization):
     """Streams end one by one, and the longest outgrows the width of its table."""
     prompts, outputs = [tiny_prompt(length) for length in (1, 16, 37, 37)], []
@@ -105,6 +106,7 @@ def test_graphs_change_no_bit(tiny, tp, quantization):
     assert outputs[0] == outputs[1]
 
 
+@pytest.mark.slow
 def test_graphs_change_no_bit_with_all_formats_at_once(tmp_path):
     """One after the other, requests with different adapters replay the same graphs."""
     built, outputs = Built.of(EVERYTHING, tmp_path), []

@@ -237,7 +237,7 @@ def run_script(script, tmp_path, **env):
 
 
 @x86_only
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(cache):
     """One run names a lesser CPU. The other has LLVM fit the wide tiles into whatever registers the host has."""
     show = "from tests.support.kernel_cases import digest; print(digest())"
@@ -248,7 +248,7 @@ def test_bits_are_the_same_with_avx2_code_and_with_the_tiles_of_avx512(cache):
 
 
 @x86_only
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_kernels_compile_to_full_width_code_for_avx512(tmp_path):
     script = """
 from workers.backends.cpu.compilation import Formats, signatures
@@ -271,7 +271,7 @@ print(kernel.inspect_asm(signature))
         ("bfloat16", "znver4", ",+avx512f,+avx512bf16,+sse4a", "vdpbf16ps"),
     ],
 )
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_a_product_takes_the_best_instruction_of_its_cpu(tmp_path, name, cpu, more, instruction):
     script = f"""
 from workers.backends.cpu.compilation import Formats, signatures
@@ -295,6 +295,7 @@ except RuntimeError as error:
     assert "neither AVX2" in run_script(script, tmp_path, NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="+sse4.2")
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_compiled_again(tmp_path):
     compile_kernels(Formats("bfloat16", "bfloat16"), print)
     copy = shutil.copytree(CACHE_DIRECTORY, tmp_path / CACHE_DIRECTORY.name)

@@ -32,7 +32,7 @@ from workers.weights.checkpoint import Weight
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 # The warnings are the interpreter's, about lanes that are masked.
-pytestmark = [pytest.mark.emulated, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def both(dtype):

@@ -8,6 +8,7 @@ from engine_wire.options.config import EngineConfig
 from launcher.doctor.host import check_cpu
 from launcher.drill.scenarios import NAMES
 from tests.support.checkpoints import edited_copy
+from tests.support.marks import slow
 from tests.support.servers import Launched, sabotaged
 
 
@@ -24,7 +25,7 @@ def examined(*flags, **settings):
     return code, {check["name"]: check for check in report["checks"]}
 
 
-@pytest.mark.parametrize("collectives", ["shm", "gloo"])
+@pytest.mark.parametrize("collectives", ["shm", *slow("gloo")])
 def test_the_doctor_times_a_real_all_reduce(tiny, collectives):
     code, checks = examined("--model", tiny, "--tp", 3, "--collectives", collectives)
     assert code == 0
@@ -61,6 +62,7 @@ def test_the_doctor_finds_each_thing_that_is_wrong(tiny, tmp_path):
         assert words in checks[name]["found"]
 
 
+@pytest.mark.slow
 def test_the_doctor_prints_a_remedy_for_missing_gpus(tiny):
     code, out = run("doctor", "--model", tiny, "--device", "cuda", env={"COLUMNS": "200"})
     assert code == 1
@@ -68,6 +70,7 @@ def test_the_doctor_prints_a_remedy_for_missing_gpus(tiny):
     assert "needs 1 GPU, and torch sees 0. Lower --tp, or use --device cpu" in out
 
 
+@pytest.mark.slow
 def test_the_doctor_still_reports_where_memfds_are_denied(tiny, tmp_path):
     deny = "import os\ndef deny(*_): raise PermissionError(1, 'Operation not permitted')\nos.memfd_create = deny"
     (tmp_path / "sitecustomize.py").write_text(deny)
@@ -80,6 +83,7 @@ def test_the_doctor_warns_of_an_old_cpu():
     assert check_cpu(EngineConfig(), "flags : sse2 avx avx2 fma").result == "ok"
 
 
+@pytest.mark.slow
 def test_a_drill_causes_every_fault_and_passes(tiny):
     code, out = run("drill", "--model", tiny, "--tp", 3, "--hang-timeout", 1, "--json")
     report = json.loads(out)

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.marks import slow
 from tests.support.servers import Launched, wait_for
 
 COMMIT = "1" * 40
@@ -68,7 +69,7 @@ def downloading(command, url, cache):
     return Launched("-m", "launcher", *command, *flags, env=env)
 
 
-@pytest.mark.parametrize("command", [SERVE, GENERATE], ids=lambda c: c[0])
+@pytest.mark.parametrize("command", [SERVE, *slow(GENERATE)], ids=lambda c: c[0])
 def test_a_download_shows_its_progress_in_log_lines_and_prints_nothing_else(hub, tmp_path, command):
     url, may_finish = hub
     with downloading(command, url, tmp_path) as run:

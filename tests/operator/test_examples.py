@@ -86,6 +86,7 @@ def test_no_example_is_overlooked():
     assert [f"{each}: {each.text}" for each in COMMANDS if each not in LAUNCHES + CURLS + BENCHMARKS + excused] == []
 
 
+@pytest.mark.slow
 @each_of(PROGRAMS)
 def test_a_program_runs_and_prints_what_it_says(example, server, folder, tmp_path):
     (script := tmp_path / "example.py").write_text(aimed_at(server, example.text))
@@ -115,6 +116,7 @@ def test_the_readmes_curl_gives_the_same_sensible_answer_every_time(server):
 
 
 @each_of([each for each in LAUNCHES if each in COMMANDS and each.launcher_arguments[0] == "generate"])
+@pytest.mark.slow
 def test_generate_gives_the_same_sensible_answer_every_time(example):
     arguments = cli._parser().parse_args(example.launcher_arguments)
     assert arguments.temperature == 0
@@ -134,6 +136,7 @@ def test_the_status_has_the_fields_that_are_shown(server):
 
 
 @each_of(OTHER_SERVERS)
+@pytest.mark.slow
 def test_a_server_starts_and_each_of_its_models_answers(example, folder):
     message = {"role": "user", "content": "Hello"}
     if example.page == "docs/vision.md":  # its image is cut short

@@ -195,6 +195,7 @@ def test_each_alert_fires_when_it_should():
 
 
 @needs_prometheus
+@pytest.mark.slow
 def test_prometheus_scrapes_it(server, tmp_path):
     job = {
         "job_name": "lockstep",

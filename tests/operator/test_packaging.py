@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from engine_wire.system.resources import cache_folder
+from tests.support.marks import slow
 from tests.support.servers import COMPLETIONS, ROOT, Launched, Server
 
 PACKAGES = ("client", "engine_proc", "engine_wire", "launcher", "lockstep", "workers")
@@ -121,6 +122,7 @@ def test_the_install_cannot_see_the_checkout(install):
     assert found == [str(packages_of(install) / name / "__init__.py") for name in PACKAGES]
 
 
+@pytest.mark.slow
 def test_it_serves_from_a_crowded_folder_and_writes_nothing_to_the_install(install, tiny, crowded):
     before = files_under(install)
     with Server(tiny, "--tp", 2, python=install / "bin/python", cwd=crowded) as server:
@@ -136,6 +138,7 @@ def test_it_serves_from_a_crowded_folder_and_writes_nothing_to_the_install(insta
     assert files_under(install) == before
 
 
+@pytest.mark.slow
 def test_kernels_are_compiled_into_the_users_cache(install, tmp_path, monkeypatch):
     for name in ("XDG_CACHE_HOME", "NUMBA_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
@@ -153,6 +156,7 @@ print(len(kernel.stats.cache_hits))
     assert run(sys.executable, "-P", "-c", script) == "1\n", "the checkout has the same sources, and so shares it"
 
 
+@pytest.mark.slow
 def test_a_script_may_run_from_a_crowded_folder_and_have_a_workers_py_beside_it_and_on_pythonpath(
     install, tiny, crowded, tmp_path
 ):
@@ -199,10 +203,12 @@ def test_lockstep_generates_beside_the_users_client_and_workers_also_on_pythonpa
     ("theirs", "place", "imports"),
     [
         ("client.py", "script", "lockstep, client"),
-        ("client.py", "cwd", "client, lockstep"),
-        ("client.py", "pythonpath", "lockstep, client"),
-        ("client/__init__.py", "script", "client, lockstep"),
-        ("client/__init__.py", "cwd", "lockstep, client"),
+        *slow(
+            ("client.py", "cwd", "client, lockstep"),
+            ("client.py", "pythonpath", "lockstep, client"),
+            ("client/__init__.py", "script", "client, lockstep"),
+            ("client/__init__.py", "cwd", "lockstep, client"),
+        ),
     ],
 )
 def test_lockstep_leaves_the_users_client_alone(install, tmp_path, theirs, place, imports):

@@ -22,6 +22,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from client.http.page import incident_page
 from engine_wire.faults.incidents import Incident, IncidentKind
+from tests.support.marks import slow
 from tests.support.servers import COMPLETIONS, ROOT, Server, wait_for
 
 KEY = "sésame <&>"
@@ -301,6 +302,7 @@ def test_other_faults_mark_their_own_rank(server, open_saved, fault, headline, f
     expect(page.locator(".stack.is-failed mark")).to_contain_text(in_stack)
 
 
+@pytest.mark.slow
 def test_every_kind_has_words_and_a_culprit_even_without_evidence_and_fits_a_phone(hang, open_saved):
     bare = {name: hang[0][name] for name in ("epoch", "step", "summary", "detected_after_s")}
     for kind in typing.get_args(IncidentKind):
@@ -373,9 +375,11 @@ def test_an_id_does_not_choose_the_exports_folder(tmp_path):
     ("arguments", "words"),
     [
         (["--html", "some-id"], "--html needs an id before it"),
-        ([OLD_FILE, "--html", "--json"], "either --html or --json"),
-        ([OLD_FILE, "--html", "nowhere/a.html"], "Cannot write nowhere/a.html: No such file"),
-        ([OLD_FILE, "--html", "a.json"], "End it in .html"),
+        *slow(
+            ([OLD_FILE, "--html", "--json"], "either --html or --json"),
+            ([OLD_FILE, "--html", "nowhere/a.html"], "Cannot write nowhere/a.html: No such file"),
+            ([OLD_FILE, "--html", "a.json"], "End it in .html"),
+        ),
     ],
 )
 def test_a_wrong_export_says_why_and_writes_nothing(tmp_path, arguments, words):
@@ -384,6 +388,7 @@ def test_a_wrong_export_says_why_and_writes_nothing(tmp_path, arguments, words):
     assert words in done.stderr
 
 
+@pytest.mark.slow
 def test_a_silent_server_is_not_shown_as_live_and_the_page_finds_it_again(page, server):
     unlock(page, server)
     os.killpg(server.process.pid, signal.SIGSTOP)

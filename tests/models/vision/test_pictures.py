@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import convert
 from PIL import ExifTags, Image
@@ -16,6 +16,7 @@ from client.inputs.images.settings import Idefics3Settings, MllamaSettings
 from client.inputs.images.sources import Source
 from client.inputs.images.tilers import Idefics3Tiler, MllamaTiler
 from engine_wire.model.images import VisionSpec
+from tests.support.marks import more_examples
 from tests.support.vision_checkpoints import data_url, picture, saved
 
 RED, BLUE, WHITE, GREY, BLACK = (255, 0, 0), (0, 0, 255), (255, 255, 255), (100, 100, 100), (0, 0, 0)
@@ -150,7 +151,7 @@ def pixels_of(images, size):
     return np.frombuffer(b"".join(each.pixels for each in images), np.uint8).reshape(-1, size, size, 3)
 
 
-@settings(max_examples=300)
+@more_examples(3)
 @given(edges, edges, st.sampled_from([16, 48, 53]), st.booleans())
 def test_idefics3_tiles_are_those_of_transformers(width, height, longest, is_split):
     own = {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": 16}, "do_image_splitting": is_split}
@@ -163,7 +164,7 @@ def test_idefics3_tiles_are_those_of_transformers(width, height, longest, is_spl
     assert found.stand_in.count("_col_1>") == expected["rows"][0][0]
 
 
-@settings(max_examples=300)
+@more_examples(3)
 @given(edges, edges)
 def test_mllama_tiles_are_those_of_transformers(width, height):
     own = {"size": {"height": 16, "width": 16}}
