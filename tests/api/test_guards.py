@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from client.http.apis import aliases
 from client.http.apis.requests import CHAT_FIELDS
 from tests.support.checkpoints import edited_copy
-from tests.support.marks import more_examples
+from tests.support.marks import more_examples, slow
 from tests.support.servers import CHAT, COMPLETIONS, Launched, Server, wait_for
 
 TEMPLATE = "{{ opening }}{% for message in messages %}{{ message.content }}{% endfor %}"
