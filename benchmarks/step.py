@@ -1,9 +1,9 @@
-"""Where a step's time goes.
+"""A profile of one CPU step: the time in each kind of kernel, and outside them.
 
     python -m benchmarks.step [--model M] [--quantization int8]
 
-The kernels are timed in this process, job by job from a tape. The whole step, and the CPU time of the other processes,
-come from a server that takes turns with it. Each figure is the median of the rounds.
+The kernels are timed here, job by job from a CPU graph. The whole step, and the CPU time of the other processes,
+come from a server that runs alternately. Each figure is the median of the rounds.
 """
 
 import argparse
@@ -54,7 +54,7 @@ _REPLAYED_TOKENS = 64  # in a round, if a step has fewer
 
 @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
 def _replay(pool: Ints, graph: Ints, spent_ns: Ints) -> None:
-    """Add each job's time at the place where it is on the tape."""
+    """Add each job's time at its offset in the graph."""
     start = threads.FIRST_JOB
     while start < graph[threads.GRAPH_LENGTH]:
         job, before_ns = at(graph, start), now_ns()
@@ -65,13 +65,13 @@ def _replay(pool: Ints, graph: Ints, spent_ns: Ints) -> None:
 
 
 class Stopwatch:
-    """It stands before a model's kernels, and notes which stretch of the tape each call has filled."""
+    """Wraps a model's kernels, and records which range of the CPU graph each call has filled."""
 
     def __init__(self, config: EngineConfig) -> None:
         spec = describe_model(ModelFiles(config.model), config)
-        shards, slot = shards_of(spec, 1), ProgressTable(os.memfd_create("board"), 1).slots[0]
+        shards, slot = shards_of(spec, 1), ProgressTable(os.memfd_create("progress"), 1).slots[0]
         self._pool, self._graph = threads.start_pool(usable_cores()), np.zeros(_GRAPH_WORDS, np.int64)
-        self._stretches: list[tuple[str, int, int]] = []
+        self._ranges: list[tuple[str, int, int]] = []
         weights = Arena(os.memfd_create("weights"), 8 * shards[0].num_weights)
         self._kernels = CpuKernels(spec.dtype, self._pool, weights, os.memfd_create("cache"))
         stand_in: Any = self
@@ -80,16 +80,16 @@ class Stopwatch:
         self._caches = list(self._kernels.allocate_cache(self._shape, spec.num_layers, _NUM_BLOCKS))
 
     def __getattr__(self, name: str) -> Any:
-        def noted(*arguments: Any) -> Any:
+        def recorded(*arguments: Any) -> Any:
             start = self._graph[threads.GRAPH_LENGTH]
             result = getattr(self._kernels, name)(*arguments)
-            self._stretches.append((_PARTS[name], start, self._graph[threads.GRAPH_LENGTH]))
+            self._ranges.append((_PARTS[name], start, self._graph[threads.GRAPH_LENGTH]))
             return result
 
-        return noted if name in _PARTS else getattr(self._kernels, name)
+        return recorded if name in _PARTS else getattr(self._kernels, name)
 
     def kernel_ms(self, workload: Workload) -> Counter[str]:
-        """Of the step in the middle of its decoding, or of the steps of its prompt."""
+        """Time the workload's middle decode step, or all its prefill steps."""
         end = workload.tokens_in + workload.tokens_out // 2
         if workload.tokens_out > 1:
             return self._step_ms(workload.streams, end - 1, end)
@@ -103,7 +103,7 @@ class Stopwatch:
         inputs = self._kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
         x = self._model.embedding.embed(batch.token_ids)
 
-        self._stretches, self._pool[threads.GRAPH] = [], self._graph.ctypes.data
+        self._ranges, self._pool[threads.GRAPH] = [], self._graph.ctypes.data
         self._graph[[threads.GRAPH_LENGTH, threads.GRAPH_CAPACITY]] = threads.FIRST_JOB, _GRAPH_WORDS
         last = self._model.forward(x, self._caches, StepContext(inputs, None))[batch.sampled_tokens]
         self._model.head.logits(last)
@@ -113,13 +113,13 @@ class Stopwatch:
         for _ in range(num_replays):
             _replay(self._pool, self._graph, spent_ns)
         spent_ms: Counter[str] = Counter()
-        for part, first, stop in self._stretches:
+        for part, first, stop in self._ranges:
             spent_ms[part] += spent_ns[first:stop].sum() / num_replays / 1e6
         return spent_ms
 
 
 def _cpu_ms(process: psutil.Process) -> float:
-    """Of all its threads, and finer than the ticks that psutil counts."""
+    """Return the CPU time of all its threads, more finely than the ticks that psutil counts."""
     return 1000 * time.clock_gettime(~process.pid << 3 | 2)  # the id that clock_getcpuclockid gives
 
 

@@ -1,4 +1,4 @@
-"""A rank: load a shard, then answer each command of the engine with a result or an error."""
+"""The worker process of one tensor-parallel rank: loads its shard, then executes the engine's commands."""
 
 import threading
 import time
@@ -23,14 +23,15 @@ from engine_wire.messages.rank_messages import (
 from engine_wire.messages.status import Backends
 from engine_wire.transport.channel import Dialer
 from engine_wire.transport.reactor import HEARTBEAT_TICKS, TICK_S
-from workers.backends.selection import create_runner
+from workers.backends.selection import Runner, create_runner
 from workers.collectives.flight_recorder import FlightRecorder
-from workers.runner.model_runner import Runner
 from workers.sampling.grammar import Grammars
 from workers.sampling.sampler import Samplers
 
 
 class Rank:
+    """Replies to each command with a result, or with the error that has failed the rank."""
+
     def __init__(
         self,
         launch: RankLaunch,
@@ -45,7 +46,7 @@ class Rank:
         self._rank = rank
         self._epoch = epoch
         self._progress_table = progress_table
-        self._progress_slot = self._progress_table.slots[rank]
+        self._progress_slot = progress_table.slots[rank]
         self._channel: Dialer[FromRank, ToRank] = Dialer(launch.engine_address, ToRank, launch.engine_keys)
         self._tables = BlockTables()
         self._samplers = Samplers(grammars)
@@ -54,8 +55,8 @@ class Rank:
             self._recorder = FlightRecorder(launch.files.flight_records[rank], backends.collectives)
 
     def run(self) -> NoReturn:
-        """A rank never exits by itself: the engine kills it, or the kernel does when the engine ends."""
-        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+        """Serve until killed: by the engine, or by the kernel when the engine exits."""
+        threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
         try:
             self._serve(self._load())
         except Exception as error:
@@ -89,32 +90,32 @@ class Rank:
             command = self._channel.wait()
             if command.epoch != self._epoch:
                 continue
-            answer: FromRank
+            reply: FromRank
             if isinstance(command, AllocateCache):
                 runner.allocate_cache(command.num_blocks, command.num_swap_blocks)
-                answer = CacheAllocated(self._epoch, self._rank)
+                reply = CacheAllocated(self._epoch, self._rank)
             else:
                 self._progress_slot.begin(self._epoch, command.step, Phase.FORWARD)
-                answer = self._step(runner, command)
+                reply = self._step(runner, command)
             self._progress_slot.set_phase(Phase.IDLE)
-            self._channel.send(answer)
+            self._channel.send(reply)
 
     def _step(self, runner: Runner, plan: StepPlan) -> StepDone:
         if plan.block_copies:
-            runner.copy_blocks(self._as_progress(plan.block_copies))
+            runner.copy_blocks(self._counting_work(plan.block_copies))
         return StepDone(self._epoch, self._rank, *runner.run(self._tables.complete(plan), self._samplers.follow(plan)))
 
-    def _as_progress(self, block_copies: Iterable[BlockCopy]) -> Iterator[BlockCopy]:
+    def _counting_work(self, block_copies: Iterable[BlockCopy]) -> Iterator[BlockCopy]:
         for block_copy in block_copies:
             yield block_copy
             self._progress_slot.count_work()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         before = saved = None
         while True:
             self._progress_slot.beat()
             time.sleep(HEARTBEAT_TICKS * TICK_S)
-            if self._recorder:  # a stall may become an incident, which should not have to wait for us
+            if self._recorder:  # save the record during a stall, so that an incident need not wait for it
                 now = self._progress_slot.read()
                 if now == before != saved and now.phase in ("forward", "encoding", "sampling"):
                     self._recorder.save()

@@ -1,4 +1,4 @@
-"""What Lockstep is measured against: the GPU's memory, and transformers on the same weights."""
+"""The GPU benchmark's baselines: memory bandwidth, and transformers on the same weights."""
 
 import statistics
 import time
@@ -21,7 +21,7 @@ LLAMA_8B = {
 
 
 def median_s(work: Callable[[], object], repeat: int) -> float:
-    """`work` must wait for the GPU. A median needs no run to warm up."""
+    """Time `work`, which must wait for the GPU. A median needs no warm-up run."""
     times = []
     for _ in range(repeat):
         start = time.perf_counter()
@@ -31,7 +31,7 @@ def median_s(work: Callable[[], object], repeat: int) -> float:
 
 
 def copy_bytes_per_s() -> float:
-    """Read plus written, by a copy within the GPU."""
+    """Return the bytes read plus written per second by a copy within the GPU."""
     source = torch.randn(2**29, device="cuda")
     target, rounds = torch.empty_like(source), 10
 

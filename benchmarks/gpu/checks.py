@@ -1,4 +1,4 @@
-"""The GPU tests, and what they measured on the way."""
+"""Runs the GPU tests, and reports what they measured."""
 
 import collections
 import subprocess
@@ -14,7 +14,7 @@ _OUTCOMES = {"failure": "FAILED", "error": "FAILED", "skipped": "skipped"}
 
 
 def run_tests(flags: Sequence[str]) -> tuple[bool, str]:
-    """Whether they passed, and a section of the report."""
+    """Return whether they passed, and a section of the report."""
     with tempfile.NamedTemporaryFile(suffix=".xml") as results:
         options = ["--gpu", f"--junitxml={results.name}", "-o", "junit_family=xunit1", *flags]
         exit_code = subprocess.call([sys.executable, "-m", "pytest", *options, *_TESTS], cwd=_ROOT)

@@ -1,4 +1,4 @@
-"""Tokens per second through `client.Engine`, and what a start and a recovery take."""
+"""GPU throughput and latency through `Engine`, and the time that a start and a recovery take."""
 
 import functools
 import gc
@@ -28,7 +28,7 @@ Generate = Callable[[list[list[int]], int], None]
 
 
 def measure_speed() -> str:
-    """A section of the report."""
+    """Return a section of the report."""
     limit = copy_bytes_per_s()
     with tempfile.TemporaryDirectory() as folder:
         baseline = Transformers()
@@ -81,7 +81,7 @@ def _rates(generate: Generate) -> list[float]:
 
 
 def _gaps_s(engine: Engine, context: int, *, kill_rank: bool = False, **sampling: Any) -> list[float]:
-    """The wait for each token of one stream."""
+    """Return the inter-token latencies of one stream."""
     times = [time.perf_counter()]
     for _ in engine.stream(_prompt(context), SamplingParams(max_tokens=128, ignore_eos=True, **sampling)):
         times.append(time.perf_counter())
@@ -95,6 +95,9 @@ def _latencies(engine: Engine) -> dict[str, str]:
     gaps_s = {
         "greedy": _gaps_s(engine, 32, temperature=0),
         "with top-k 50 and top-p 0.9": _gaps_s(engine, 32, top_k=50, top_p=0.9),
+        # A bias of 0 changes no token, but moves the row from the plain sampling kernel to the chain kernel.
+        "the same, in the chain kernel": _gaps_s(engine, 32, top_k=50, top_p=0.9, logit_bias={0: 0}),
+        "greedy, in the chain kernel": _gaps_s(engine, 32, temperature=0, logit_bias={0: 0}),
         "with min-p and penalties": _gaps_s(engine, 32, min_p=0.05, repetition_penalty=1.1, frequency_penalty=0.2),
         "with tail-free sampling, which is done on the host": _gaps_s(engine, 32, tfs=0.95),
         f"greedy, after {_LONG_CONTEXT:,} tokens": long_gaps_s,

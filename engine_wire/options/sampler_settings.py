@@ -1,10 +1,10 @@
-"""The fields that turn a row of logits into a token. docs/sampling.md has the formulas.
+"""The samplers and their request fields, each declared once. docs/sampling.md has the formulas.
 
 A field whose default is None takes the value in the model's generation_config.json, and is off if that has none.
 """
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -14,51 +14,68 @@ MAX_TOKEN_IDS = 2**18  # in one field: a whole vocabulary
 MAX_NGRAM = 100  # the work for one token grows with it
 CUTOFF_UNIT = 1e-4
 MIN_TEMPERATURE = 1e-6  # below it, dividing could overflow and the draw is greedy anyway
-
-# Aphrodite's default order, with its number for each stage. Its number 0 stands for top_k and then top_p.
-STAGE_NUMBERS = {
-    "dry": 7,
-    "penalties": 6,
-    "no_repeat_ngram": 8,
-    "temperature": 5,
-    "top_nsigma": 9,
-    "top_k": 0,
-    "top_p": 0,
-    "top_a": 1,
-    "min_p": 2,
-    "tfs": 3,
-    "eta_cutoff": 10,
-    "epsilon_cutoff": 11,
-    "typical_p": 4,
-    "quadratic": 12,
-    "xtc": 13,
-}
-STAGES_BY_NAME: dict[str | int, tuple[str, ...]] = {
-    **{name: (name,) for name in STAGE_NUMBERS},
-    **{number: (name,) for name, number in STAGE_NUMBERS.items()},
-    **dict.fromkeys([0, "top_p_top_k"], ("top_k", "top_p")),
-}
-
-# The fields that turn a sampler on, with the values at which they do not.
-SWITCHES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["temperature", "top_p", "tfs", "typical_p", "repetition_penalty"], (None, 1)),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "dry_multiplier"], (None, 0)),
-    **dict.fromkeys(["top_a", "min_p", "epsilon_cutoff", "eta_cutoff", "nsigma", "xtc_probability"], (None, 0)),
-    **dict.fromkeys(["dynatemp_min", "dynatemp_max", "smoothing_factor", "skew", "mirostat_mode"], (0,)),
-    **dict.fromkeys(["min_tokens", "ban_eos_token"], (None, 0)),
-    **dict.fromkeys(["logit_bias", "custom_token_bans", "bad_words"], (None, (), {})),
-    **dict.fromkeys(["allowed_token_ids", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], (None,)),
-    "top_k": (None, 0, -1),
-}
 GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
-_TUNED_BY = {
-    ("dry_multiplier",): ("dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"),
-    ("dynatemp_min", "dynatemp_max"): ("dynatemp_exponent",),
-    ("smoothing_factor",): ("smoothing_curve",),
-    ("xtc_probability",): ("xtc_threshold",),
-    ("mirostat_mode",): ("mirostat_tau", "mirostat_eta"),
+
+class SamplerSpec(NamedTuple):
+    """One sampler. If it is in a stage, its name finds both of its forms, and a missing one fails at import.
+
+    The host form is the function `name` in workers/sampling/operations.py, which is given the switches and then the
+    tuning fields, or the method `name` of `ContextSamplers` in workers/sampling/chain.py. A function's device form is
+    `Opcode.NAME` in workers/backends/cuda/sampling/operations.py.
+    """
+
+    name: str
+    switches: Mapping[str, Sequence[Any]]  # the fields that turn it on, with the values besides None that do not
+    stage: tuple[str, int] | None = None  # its name and Aphrodite's number, for `sampler_priority`
+    tuning: tuple[str, ...] = ()  # fields that are ignored while it is off
+    unit: float = 1  # multiplies the function's arguments
+    reads_history: bool = False
+    off_if_greedy: bool = False
+    on_gpu: Literal["plain", "chain", "host"] = "chain"  # the fastest kernel that can run it. "host" has no opcode.
+
+
+_DRY_TUNING = ("dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers")
+_DYNATEMP = {"dynatemp_min": [0], "dynatemp_max": [0]}
+
+SAMPLERS = (
+    # The limits, which `SamplerChain` applies before all stages.
+    SamplerSpec("grammar", dict.fromkeys(GUIDES, ()), reads_history=True),
+    SamplerSpec("allowed_token_ids", {"allowed_token_ids": []}),
+    SamplerSpec("custom_token_bans", {"custom_token_bans": [()]}),
+    SamplerSpec("bad_words", {"bad_words": [()]}, reads_history=True),
+    SamplerSpec("ban_eos_token", {"ban_eos_token": [False]}),
+    SamplerSpec("min_tokens", {"min_tokens": [0]}, reads_history=True),
+    SamplerSpec("logit_bias", {"logit_bias": [{}]}),
+    # The stages, in Aphrodite's default order.
+    SamplerSpec("dry", {"dry_multiplier": [0]}, ("dry", 7), _DRY_TUNING, reads_history=True),
+    SamplerSpec("repetition_penalty", {"repetition_penalty": [1]}, ("penalties", 6), reads_history=True),
+    SamplerSpec("counts", {"presence_penalty": [0], "frequency_penalty": [0]}, ("penalties", 6), reads_history=True),
+    SamplerSpec("no_repeat_ngram", {"no_repeat_ngram_size": [0]}, ("no_repeat_ngram", 8), reads_history=True),
+    SamplerSpec("temperature", {"temperature": [1]}, ("temperature", 5), off_if_greedy=True, on_gpu="plain"),
+    SamplerSpec("dynatemp", _DYNATEMP, ("temperature", 5), ("dynatemp_exponent",), off_if_greedy=True),
+    SamplerSpec("top_nsigma", {"nsigma": [0]}, ("top_nsigma", 9)),
+    SamplerSpec("top_k", {"top_k": [0, -1]}, ("top_k", 0), off_if_greedy=True, on_gpu="plain"),
+    SamplerSpec("top_p", {"top_p": [1]}, ("top_p", 0), off_if_greedy=True, on_gpu="plain"),
+    SamplerSpec("top_a", {"top_a": [0]}, ("top_a", 1), off_if_greedy=True),
+    SamplerSpec("min_p", {"min_p": [0]}, ("min_p", 2), off_if_greedy=True),
+    SamplerSpec("tail_free", {"tfs": [1]}, ("tfs", 3), on_gpu="host"),
+    SamplerSpec("eta", {"eta_cutoff": [0]}, ("eta_cutoff", 10), unit=CUTOFF_UNIT),
+    SamplerSpec("epsilon", {"epsilon_cutoff": [0]}, ("epsilon_cutoff", 11), unit=CUTOFF_UNIT),
+    SamplerSpec("typical", {"typical_p": [1]}, ("typical_p", 4)),
+    SamplerSpec("smoothing", {"smoothing_factor": [0]}, ("quadratic", 12), ("smoothing_curve",)),
+    SamplerSpec("xtc", {"xtc_probability": [0]}, ("xtc", 13), ("xtc_threshold",)),
+    # Those that change the draw.
+    SamplerSpec("mirostat", {"mirostat_mode": [0]}, tuning=("mirostat_tau", "mirostat_eta"), off_if_greedy=True),
+    SamplerSpec("skew", {"skew": [0]}, off_if_greedy=True, on_gpu="host"),
+)
+STAGE_NUMBERS = dict(each.stage for each in SAMPLERS if each.stage)
+STAGES_BY_NAME: dict[str | int, tuple[str, ...]] = {
+    **{key: (name,) for name, number in STAGE_NUMBERS.items() for key in (name, number)},
+    **dict.fromkeys([0, "top_p_top_k"], ("top_k", "top_p")),
 }
+_OFF_VALUES = {name: (None, *values) for each in SAMPLERS for name, values in each.switches.items()}
+_READ_HISTORY = {name for each in SAMPLERS if each.reads_history for name in each.switches}
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
@@ -162,12 +179,8 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.temperature is not None and self.temperature < MIN_TEMPERATURE
 
     @property
-    def has_dynatemp(self) -> bool:
-        return bool(self.dynatemp_min or self.dynatemp_max)
-
-    @property
     def guide_field(self) -> str | None:
-        """The one that holds its constraint."""
+        """The name of the structured output field that is set, if any."""
         return next((name for name in GUIDES if getattr(self, name) is not None), None)
 
     @property
@@ -176,22 +189,23 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return not _READ_HISTORY.isdisjoint(self.switched_on())
 
     def switched_on(self) -> list[str]:
-        return [name for name, neutral in SWITCHES.items() if getattr(self, name) not in neutral]
+        """Return the fields whose values turn a sampler on."""
+        return [name for name, off in _OFF_VALUES.items() if getattr(self, name) not in off]
 
-    def stage_order(self) -> list[str]:
-        """Every stage, on or off."""
+    def active_samplers(self) -> list[SamplerSpec]:
+        """Return the samplers that run: those in no stage, then the stages in this request's order."""
+        on = set(self.switched_on())
+        if not on.isdisjoint(_DYNATEMP):
+            on.discard("temperature")
         first = [stage for name in self.sampler_priority or () for stage in STAGES_BY_NAME[name]]
         if self.temperature_last and not first:
             first = [stage for stage in STAGE_NUMBERS if stage != "temperature"]
-        return list(dict.fromkeys([*first, *STAGE_NUMBERS]))
-
-
-_READ_HISTORY = frozenset(
-    ["repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "dry_multiplier"]
-).union(["bad_words", "min_tokens", *GUIDES])
+        order = [*first, *STAGE_NUMBERS]
+        active = [s for s in SAMPLERS if not (on.isdisjoint(s.switches) or (s.off_if_greedy and self.is_greedy))]
+        return sorted(active, key=lambda each: order.index(each.stage[0]) if each.stage else -1)
 
 
 def without_idle_tuning(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Clients send the whole of a settings panel, and what tunes a sampler that is off may have any value."""
-    idle = {name for switches, names in _TUNED_BY.items() if not any(map(fields.get, switches)) for name in names}
+    """Drop the tuning fields of samplers that are off. Clients send a whole settings panel, with any values there."""
+    idle = {name for s in SAMPLERS if s.tuning and not any(map(fields.get, s.switches)) for name in s.tuning}
     return {name: value for name, value in fields.items() if name not in idle}

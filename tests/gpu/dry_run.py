@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.kernels.compile_for_gpus import AbsentGpu
-from workers.backends.cuda import device, runner
+from workers.backends.cuda import device
+from workers.backends.cuda.triton_backend import TritonBackend
 from workers.rank import Rank
 from workers.runner.lora_slots import LoraSlots
 
@@ -42,12 +43,12 @@ class Inspector(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), settings=None):
         settings = settings or {}
         tensors = [each for each in tree_leaves((arguments, settings)) if isinstance(each, torch.Tensor)]
-        places = {each.device.type for each in tensors} | {torch.device(settings.get("device") or "meta").type}
-        assert not (self.is_capturing and "cpu" in places), f"{function} touches the host inside a graph"
+        devices = {each.device.type for each in tensors} | {torch.device(settings.get("device") or "meta").type}
+        assert not (self.is_capturing and "cpu" in devices), f"{function} touches the host inside a graph"
         if function is aten._local_scalar_dense.default and arguments[0].is_meta:
             self.stall(function)
             return 0
-        if function in _COPIES and len(places) > 1 and (settings.get("device") or any(t.is_meta for t in tensors)):
+        if function in _COPIES and len(devices) > 1 and (settings.get("device") or any(t.is_meta for t in tensors)):
             if not settings.get("non_blocking", arguments[-1] is True):
                 self.stall(function)
             if function is aten._to_copy.default and arguments[0].is_meta:
@@ -81,7 +82,7 @@ def plant():
     inspector, launch, step = Inspector(), triton.JITFunction.run, Rank._step
 
     class Meta(device.Interpreter):
-        place = torch.device("meta")
+        torch_device = torch.device("meta")
         num_processors = 132
         wait = staticmethod(inspector.wait)
 
@@ -108,7 +109,7 @@ def plant():
     distributed.all_reduce = distributed.all_gather = lambda *_: None
     # The two documented exceptions to one wait in a step.
     LoraSlots._load = inspector.setting("may_stall")(LoraSlots._load)
-    runner.GpuRunner._to_host = inspector.setting("may_stall")(runner.GpuRunner._to_host)
+    TritonBackend.to_host = inspector.setting("may_stall")(TritonBackend.to_host)
     triton.runtime.driver.set_active(AbsentGpu(90))
     triton.knobs.runtime.jit_cache_hook = inspector.check_compilation
     inspector.__enter__()

@@ -1,4 +1,4 @@
-"""On a GPU, answers match transformers, with graphs and without."""
+"""On a GPU, outputs match transformers, with graphs and without."""
 
 import random
 
@@ -82,8 +82,8 @@ def test_the_launcher_serves_and_no_step_compiles(tiny, tmp_path):
         ]:
             prompts = [tiny_prompt(1 + 15 * index) for index in range(count)]
             body = {"model": server.model, "prompt": prompts, "max_tokens": 20, "ignore_eos": True} | fields
-            status, answer = server.request("POST", "/v1/completions", body)
-            assert (status, answer["usage"]["completion_tokens"]) == (200, 20 * count)
+            status, response = server.request("POST", "/v1/completions", body)
+            assert (status, response["usage"]["completion_tokens"]) == (200, 20 * count)
     assert compiled
     assert set(tmp_path.rglob("*.cubin")) == compiled
 

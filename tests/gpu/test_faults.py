@@ -7,7 +7,7 @@ import pytest
 
 from client import SamplingParams
 from tests.gpu import traps
-from tests.support.gpu_faults import HANG_TIMEOUT_S, blame, check_trapped_hang, progress_of
+from tests.support.gpu_faults import HANG_TIMEOUT_S, blame, check_sampler_hang, check_trapped_hang, progress_of
 from tests.support.parity import tiny_prompt
 
 PROMPT = tiny_prompt(40)
@@ -16,11 +16,11 @@ PARAMS = SamplingParams(temperature=1.5, seed=1, max_tokens=20, ignore_eos=True)
 
 @pytest.fixture
 def survive(record_property):
-    def survive(engine, strike=lambda: None):
-        """Stream an answer, with `strike` after its first token, and return the one incident."""
+    def survive(engine, cause_fault=lambda: None):
+        """Stream a response, call `cause_fault` after its first token, and return the one incident."""
         num_before, stream = len(engine.incidents()), engine.stream(PROMPT, PARAMS)
         token_ids = list(next(stream).token_ids)
-        strike()
+        cause_fault()
         token_ids += [token_id for delta in stream for token_id in delta.token_ids]
         assert token_ids == engine.generate(PROMPT, PARAMS)[0].outputs[0].token_ids
         [incident] = engine.incidents()[num_before:]
@@ -36,6 +36,14 @@ def test_a_gpu_that_hangs_inside_a_graph(start, tiny, plant, survive, tp):
     with start(tiny, tp, hang_timeout=HANG_TIMEOUT_S) as engine:
         incident = survive(engine)
     check_trapped_hang(incident, tp)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_sampling_kernel_that_hangs_inside_a_graph(start, tiny, plant, survive, tp):
+    plant("hang_in_sampler")
+    with start(tiny, tp, hang_timeout=HANG_TIMEOUT_S) as engine:
+        incident = survive(engine)
+    check_sampler_hang(incident, tp)
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -73,7 +81,7 @@ def test_a_rank_that_is_killed_or_stopped(pair, survive, number, kind):
 @pytest.mark.parametrize(
     ("fault", "kind"), [("hang", "rank_hung"), ("raise", "rank_error"), ("skip_collective", "desync")]
 )
-def test_an_injected_fault_strikes_while_graphs_are_on(pair, survive, fault, kind):
+def test_an_injected_fault_fires_while_graphs_are_on(pair, survive, fault, kind):
     assert blame(survive(pair, lambda: pair.inject_fault(fault, rank=1))) == (kind, [1])
 
 

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine_wire.faults.progress import Collective, ProgressTable
+from engine_wire.faults.progress import Collective, Phase, ProgressTable
 from engine_wire.messages.rank_messages import BlockCopy, Row
 from engine_wire.model.spec import ITEM_BYTES, Rope
 from workers.backends.cuda.device import Interpreter
@@ -78,11 +78,12 @@ def call_all():
     kernels.linear(x.repeat(100, 1), matrix)
     stack, tiles = kernels.allocate_lora(LoraShape(1, 64, range(4096), 0, (2048, 1024, 1024), 4096)), x.int()[:, :3]
     kernels.expand(kernels.shrink(x, stack, tiles), stack, tiles, x)
-    sampler = DeviceSampler(1, 128_256, 0, 1, HOST)
-    sampler.launch(x.new_zeros(1, 128_256))
+    sampler = DeviceSampler(1, 128_256, 1, HOST)
+    sampler.launch_plain(x.new_zeros(1, 128_256))
     sampler.warm_up()
-    slot = StreamProgressSlot(ProgressTable(os.memfd_create("board"), 1).slots[0], Interpreter())
+    slot = StreamProgressSlot(ProgressTable(os.memfd_create("progress"), 1).slots[0], Interpreter())
     slot.set_layer(0)
+    slot.set_phase(Phase.SAMPLING)
     slot.enter(Collective.ALL_REDUCE, 1)
     slot.leave()
 

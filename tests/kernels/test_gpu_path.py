@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from client import Engine, SamplingParams, StartupError
+from client import Engine, LockstepError, SamplingParams, StartupError
 from engine_proc.executor import device
-from engine_wire.faults.progress import Collective, ProgressTable
+from engine_wire.faults.progress import Collective, Phase, ProgressTable
 from engine_wire.messages.rank_messages import Row
 from engine_wire.options.config import EngineConfig
 from engine_wire.transport.reactor import Reactor
@@ -19,9 +19,9 @@ from launcher.flags import add_flags, read_flags
 from tests.gpu import traps
 from tests.support.checkpoints import write_checkpoint
 from tests.support.formats import EVERYTHING, Built
-from tests.support.gpu_faults import HANG_TIMEOUT_S, check_trapped_hang
+from tests.support.gpu_faults import HANG_TIMEOUT_S, check_sampler_hang, check_trapped_hang
 from tests.support.parity import largest_error, sampled, tiny_prompt
-from tests.support.servers import ROOT, Launched
+from tests.support.servers import ROOT, Launched, sabotaged, wait_for
 from workers.backends.cuda.device import Interpreter
 from workers.backends.cuda.graphs import graph_sizes, size_for
 from workers.backends.cuda.kernels.tiling import Tiling
@@ -40,7 +40,8 @@ KERNELS |= {
     "_copy_blocks",
     "_gate_by_exposure",
 }
-MARKERS = {"_set_layer", "_enter", "_leave", "_read_clock"}
+MARKERS = {"_set_layer", "_end_forward", "_enter", "_leave", "_read_clock"}
+ONE_SHORT_REQUEST = {"max_num_seqs": 1, "max_model_len": 8, "num_kv_blocks": 1, "hang_timeout": HANG_TIMEOUT_S}
 
 
 @pytest.mark.emulated
@@ -74,12 +75,41 @@ def test_a_tiny_model_matches_transformers_through_the_triton_kernels_and_padded
 def test_a_kernel_that_never_ends_is_named_with_its_rank_and_layer(tmp_path, plant):
     plant("hang")
     model = write_checkpoint(tmp_path, num_hidden_layers=2)
-    options = {"max_num_seqs": 1, "max_model_len": 8, "num_kv_blocks": 1, "hang_timeout": HANG_TIMEOUT_S}
-    with Engine(model, tp=2, kernels="triton", **options) as engine:
+    with Engine(model, tp=2, kernels="triton", **ONE_SHORT_REQUEST) as engine:
         [result] = engine.generate([7], sampled(1, traps.STEP + 1))
         [incident] = engine.incidents()
     check_trapped_hang(incident, 2)
     assert largest_error(model, result) < 1e-4
+
+
+@pytest.mark.emulated
+def test_a_sampling_kernel_that_never_ends_is_reported_as_sampling(tmp_path, plant):
+    plant("hang_in_sampler")
+    model = write_checkpoint(tmp_path, num_hidden_layers=2)
+    with Engine(model, kernels="triton", **ONE_SHORT_REQUEST) as engine:
+        engine.generate([7], sampled(1, traps.STEP + 1))
+        [incident] = engine.incidents()
+    check_sampler_hang(incident, 1)
+
+
+@pytest.mark.parametrize(
+    ("what", "words"), [("raise_error", "The sampler raised"), ("sleep_for_ever", "while sampling")]
+)
+@pytest.mark.emulated
+def test_a_fault_in_building_a_chain_is_put_down_to_the_sampler(tmp_path, monkeypatch, what, words):
+    """The host builds it before the forward pass. An error there fails the row, and the rank lives on."""
+    for name, value in sabotaged(f"chain:{what}").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    model = write_checkpoint(tmp_path / "model", num_hidden_layers=1)
+    with Engine(model, kernels="triton", **ONE_SHORT_REQUEST) as engine:
+        stream = engine.stream([7], sampled(666, 1))
+        wait_for(engine.incidents)
+        assert words in engine.incidents()[0]["summary"]
+        if what == "raise_error":
+            with pytest.raises(LockstepError, match="planted"):
+                list(stream)
+            assert engine.status()["epoch"] == 0
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -102,7 +132,7 @@ def test_a_step_waits_once_compiles_nothing_and_keeps_to_its_device(tmp_path, pl
 
 
 def test_kernels_write_a_slot_as_the_host_does():
-    host, written = ProgressTable(os.memfd_create("board"), 2).slots
+    host, written = ProgressTable(os.memfd_create("progress"), 2).slots
     for slot in (host, StreamProgressSlot(written, Interpreter())):
         for layer in range(11):
             slot.set_layer(layer)
@@ -119,6 +149,14 @@ def test_kernels_write_a_slot_as_the_host_does():
     assert untimed(written) == untimed(host)
     spans_ns = [each.left_ns - each.entered_ns for each in written.recent_collectives()[:-1]]
     assert 0 < sum(spans_ns) < written.waited_ns < written.read().entered_ns - host.read().entered_ns
+
+
+@pytest.mark.parametrize(("before", "after"), [(Phase.FORWARD, "sampling"), (Phase.LOADING, "loading")])
+def test_the_device_enters_the_sampling_phase_in_a_step_but_not_in_warm_up(before, after):
+    [slot] = ProgressTable(os.memfd_create("progress"), 1).slots
+    slot.begin(0, 1, before)
+    StreamProgressSlot(slot, Interpreter()).set_phase(Phase.SAMPLING)
+    assert slot.read().phase == after
 
 
 @given(st.lists(st.tuples(st.integers(0, 200_000), st.sampled_from([1, 1, 2, 33, 700])), min_size=1), st.integers(1, 8))

@@ -9,11 +9,7 @@ import torch
 from hypothesis import example, given, settings
 
 from engine_wire.messages.rank_messages import Row, SamplingMetadata, StepPlan, TokenRules
-from engine_wire.messages.row_results import (
-    DeadEnd,
-    Sample,
-    Sampled,
-)
+from engine_wire.messages.row_results import DeadEnd, Deferred, Prefilled, Sample, Sampled
 from engine_wire.options.sampling_params import SamplingParams
 from tests.support.kernel_cases import numbers
 from tests.support.sampling_cases import (
@@ -25,11 +21,13 @@ from tests.support.sampling_cases import (
     ROWS,
     WITH_NAIVE,
     WITH_PROCESSOR,
+    chain_of,
     narrowed,
 )
 from tests.support.triton_cases import DTYPES, ON_GPU, PLACE, needs_gpu, pair
 from workers.backends.cuda.sampling import passes
 from workers.backends.cuda.sampling import sampler as device_sampling
+from workers.runner.owned_rows import OwnedRows
 from workers.sampling import sampler as sampling
 from workers.sampling.grammar import DeadEndError
 
@@ -75,15 +73,20 @@ class Step:
         plan = StepPlan(0, 0, self.rows, sampling_metadata=sampling_metadata)
         self.samplers = sampling.Samplers(SimpleNamespace(compile=str)).follow(plan)
         self.logits = logits
-        self.device = device_sampling.DeviceSampler(len(self.rows), logits.shape[1], 0, 1, PLACE)
+        self.device = device_sampling.DeviceSampler(len(self.rows), logits.shape[1], 1, PLACE)
 
     def on_device(self):
-        self.device.stage(self.rows, self.samplers)
-        self.device.launch(self.logits)
-        self.device.finish(self.rows, self.samplers, lambda: None)
+        """Return the results of the rows that were neither deferred nor chunks."""
+        owned = OwnedRows(self.rows, self.samplers, lambda _: True, lambda: None)
+        self.device.write_arguments(owned, len(self.rows))
+        self.device.upload_arguments()
+        self.device.launch_plain(self.logits)
+        self.device.launch_chains(owned)
         if ON_GPU:
             torch.cuda.synchronize()
-        return self.device.collect(self.rows, self.samplers, lambda: None)
+        self.device.collect(owned)
+        unsampled = [Deferred() if row.samples else Prefilled() for row in self.rows]
+        return {index: result for index, result in owned.results.items() if result != unsampled[index]}
 
     def on_host(self, index):
         return self.samplers[index].sample(self.rows[index], self.logits[index].float().cpu().numpy())
@@ -98,7 +101,7 @@ class Step:
             assert found.token_id == expected.token_id, sampler.request.metadata.params
             assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
             np.testing.assert_allclose(found.top_logprobs, expected.top_logprobs, rtol=0, atol=1e-5)
-        return [index for index, place in self.device._places_aside.items() if self.device._aside.host[place].any()]
+        return [index for index, at in self.device._saved_at.items() if self.device._saved_logits.host[at].any()]
 
 
 def mu_of(sampled):
@@ -132,7 +135,7 @@ def test_a_large_vocabulary(dtype):
 
 def test_each_operation_leaves_the_scores_that_the_host_leaves_also_after_tokens_were_dropped():
     each_fields = [{"custom_token_bans": [0, 3, 17]} | fields for fields, *_ in WITH_PROCESSOR + WITH_NAIVE]
-    each_fields = [fields for fields in each_fields if "tfs" not in fields]
+    each_fields = [fields for fields in each_fields if not chain_of(**fields).needs_host]
     each_fields += [{"allowed_token_ids": [4], "custom_token_bans": [4], "dynatemp_max": 2}, {"dry_multiplier": 2}]
     values = [ROWS[index % len(ROWS)] for index in range(len(each_fields))]
     step = Step(on_device(values), each_fields)
@@ -174,6 +177,13 @@ def test_a_constraint_is_obeyed_and_its_dead_end_or_error_stays_in_its_row(monke
     samples = Step(on_device([np.arange(30)] * 4), [{"temperature": 0}] * 4, grammar="any").on_device()
     assert (samples[0], samples[1], samples[3]) == (Sampled(Sample(11)), DeadEnd("stuck"), Sampled(Sample(3)))
     assert "ValueError('broken')" in samples[2].message
+
+
+def test_a_chain_that_cannot_be_built_fails_only_its_row():
+    step = Step(on_device(numbers(3, 30)), [{"top_p": 0.5}, {"sampler_priority": ["unknown"]}, {"min_p": 0.1}])
+    samples = step.on_device()
+    assert "KeyError('unknown')" in samples.pop(1).message
+    assert samples == {0: step.on_host(0), 2: step.on_host(2)}
 
 
 def test_slow_constraints_share_one_budget_wherever_their_rows_are_drawn(monkeypatch):

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from client.models.generation_config import GenerationDefaults
 from engine_wire.messages.rank_messages import Row, SamplingMetadata, StepPlan, TokenRules
+from engine_wire.messages.row_results import Deferred, RowError, Sampled
+from engine_wire.options.sampler_settings import SAMPLERS
 from engine_wire.options.sampling_params import SamplingParams
 from tests.support import naive_samplers as naive
 from tests.support.sampling_cases import (
@@ -30,6 +32,8 @@ from tests.support.sampling_cases import (
     context_at,
     narrowed,
 )
+from workers.runner.owned_rows import OwnedRows
+from workers.runner.scoring import score_prompts
 from workers.sampling import sampler as sampling
 from workers.sampling.chain import SamplingContext
 
@@ -57,6 +61,13 @@ def shares(chain, logits=LOGITS, count=6000):
 def test_a_sampler_does_what_transformers_does(fields, processor):
     for logits in ROWS:
         np.testing.assert_allclose(narrowed(logits, **fields), by_transformers(logits, processor), rtol=1e-6)
+
+
+def test_every_declared_sampler_has_a_case_for_its_host_and_device_forms():
+    """The Triton sampler's tests run the same cases. Those that are excepted have tests of their own."""
+    cases = [SamplingParams(**fields) for fields, *_ in WITH_PROCESSOR + WITH_NAIVE]
+    covered = {sampler.name for params in cases for sampler in params.active_samplers()}
+    assert {sampler.name for sampler in SAMPLERS} - covered == {"grammar", "bad_words", "dry", "mirostat", "skew"}
 
 
 def test_bad_words_do_what_transformers_does():
@@ -158,7 +169,7 @@ def test_skew_bends_the_distribution_in_order_of_probability(skew):
     np.testing.assert_allclose(shares(chain_of(skew=skew)), naive.skewed(LOGITS.tolist(), skew), atol=0.02)
 
 
-def test_xtc_strikes_as_often_as_asked_and_apart_from_the_draw():
+def test_xtc_fires_as_often_as_asked_and_apart_from_the_draw():
     found = shares(chain_of(xtc_probability=0.3), np.log(np.array([0.5, 0.3, 0.15, 0.05], np.float32)))
     np.testing.assert_allclose(found, [0.35, 0.21, 0.105 + 0.225, 0.035 + 0.075], atol=0.02)
 
@@ -218,8 +229,25 @@ def test_slow_constraints_share_a_budget_and_take_turns(monkeypatch):
     samplers = sampling.Samplers(SimpleNamespace(compile=str)).follow(
         StepPlan(0, 0, rows, sampling_metadata=sampling_metadata)
     )
-    steps = [sampling.sample_rows(rows, samplers, dict.fromkeys(range(5), LOGITS), lambda: None) for _ in range(3)]
-    assert list(map(sorted, steps)) == [[0, 1, 4], [2, 3, 4], [0, 1, 4]]
+
+    def sampled_rows():
+        owned = OwnedRows(rows, samplers, lambda _: True, lambda: None)
+        owned.for_each(sampling.within_budget(samplers, range(5)), lambda _, row, sampler: sampler.sample(row, LOGITS))
+        assert {type(result) for result in owned.results.values()} == {Sampled, Deferred}
+        return [index for index, result in owned.results.items() if isinstance(result, Sampled)]
+
+    assert [sampled_rows() for _ in range(3)] == [[0, 1, 4], [2, 3, 4], [0, 1, 4]]
+
+
+def test_an_error_in_scoring_one_prompt_fails_only_its_row():
+    rows = tuple(Row(name, 0, (0,) * 40, (), scored=(0, 40)) for name in ("short", "whole"))
+    params = SamplingParams(prompt_logprobs=0)
+    metadata = {name: SamplingMetadata(params, prompt_token_ids=(1,) * n) for name, n in [("short", 9), ("whole", 41)]}
+    samplers = sampling.Samplers().follow(StepPlan(0, 0, rows, sampling_metadata=metadata))
+    owned = OwnedRows(rows, samplers, lambda _: True, lambda: None)
+    score_prompts(owned, np.tile(LOGITS, (80, 1)), head=np.asarray, to_host=np.asarray)
+    assert isinstance(owned.results[0], RowError)
+    assert owned.results[1].prompt_logprobs == (samplers[1].score(0, LOGITS),) * 40
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,10 +1,10 @@
-"""Choosing kernels and collectives. Each is imported only if chosen: torch takes seconds, and others may be absent."""
+"""Backend selection. Kernels and collectives are imported only if chosen: torch is slow, and others may be absent."""
 
-import functools
 import importlib
 import os
 import shutil
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,11 +20,14 @@ from workers.backends.kernels import HostKernels, Kernels
 from workers.collectives import Collectives, Transport
 from workers.layers import RankContext
 from workers.runner.doctor import DoctorRunner
-from workers.runner.model_runner import HostRunner, Runner
+from workers.runner.host_backend import HostBackend
+from workers.runner.model_runner import Backend, ModelRunner
 
 if TYPE_CHECKING:
     from workers.backends.cpu.jit import Ints
     from workers.backends.cuda.device import Gpu
+
+Runner = ModelRunner | DoctorRunner
 
 # The engine's watchdog ends a wait in seconds. This is the backstop, and a slow peer may still be healthy.
 _MIN_WAIT_TIMEOUT_S = 600.0
@@ -32,7 +35,7 @@ _PADDING_BYTES = 64 * 2**20
 
 
 def prepare_backends(launch: RankLaunch, notify: Callable[[Notice], None]) -> Backends:
-    """In the fork server: import and compile, but start no thread and touch no device."""
+    """Choose, import and compile the backends. This runs in the fork server: no threads, and no device calls."""
     config = launch.config
     wants_triton = config.kernels == "triton" or (launch.device == "cuda" and config.kernels == "auto")
     may_share_memory = config.collectives != "gloo" and config.distributed_executor_backend == "mp"
@@ -73,12 +76,8 @@ def _prepare_triton(launch: RankLaunch, notify: Callable[[Notice], None]) -> boo
     try:
         from triton.runtime.cache import triton_key
 
-        for module in (
-            "workers.backends.cuda.runner",
-            "workers.backends.cuda.progress",
-            "workers.backends.cuda.kernels.backend",
-        ):
-            importlib.import_module(module)
+        for module in ("triton_backend", "progress", "kernels.backend"):
+            importlib.import_module(f"workers.backends.cuda.{module}")
         if launch.device == "cuda":
             if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
                 raise FileNotFoundError("it needs a C compiler, and found neither gcc nor clang")
@@ -92,28 +91,28 @@ def _prepare_triton(launch: RankLaunch, notify: Callable[[Notice], None]) -> boo
     return True
 
 
-def create_runner(launch: RankLaunch, backends: Backends, rank: int, progress_table: ProgressTable) -> Runner:
-    """In a rank."""
-    config, shards, progress_slot = launch.config, shards_of(launch.spec, launch.config.tp), progress_table.slots[rank]
-
-    def context_of(kernels: Kernels, progress_slot: ProgressSlot, pool: "Ints | None" = None) -> RankContext:
-        transport = _transport(launch, backends, rank, progress_slot, progress_table, pool) if len(shards) > 1 else None
-        return RankContext(config, rank, shards, kernels, Collectives(transport), progress_slot)
-
+def create_runner(launch: RankLaunch, backends: Backends, rank: int, table: ProgressTable) -> Runner:
+    """Open the device and load the model, in a rank."""
     if not launch.spec.weight_files:
-        return _checkup(launch, backends, rank, progress_table)
+        return _create_doctor(launch, backends, rank, table)
+    config, shards, slot = launch.config, shards_of(launch.spec, launch.config.tp), table.slots[rank]
+
+    def runner_of(
+        kernels: Kernels, slot: ProgressSlot, backend: Callable[[ModelRunner], Backend], pool: "Ints | None" = None
+    ) -> ModelRunner:
+        collectives = Collectives(_transport(launch, backends, rank, slot, table, pool))
+        return ModelRunner(RankContext(config, rank, shards, kernels, collectives, slot), launch.adapters_fd, backend)
+
     if backends.kernels == "numba":
         from workers.backends.cpu.graphs import CpuGraphs
         from workers.backends.cpu.progress import CapturedProgressSlot
         from workers.backends.cpu.threads import start_pool
 
-        pool = start_pool(launch.num_threads, np.frombuffer(progress_slot.work_counter, np.int64))
+        pool = start_pool(launch.num_threads, np.frombuffer(slot.work_counter, np.int64))
         kernels = _cpu_kernels(launch, rank, shards[rank], pool)
         can_capture = not config.enforce_eager and (config.tp == 1 or backends.collectives == "shm")
-        graph = functools.partial(CpuGraphs, pool) if can_capture else None
-        return HostRunner(
-            context_of(kernels, CapturedProgressSlot(progress_slot, pool), pool), kernels, launch.adapters_fd, graph
-        )
+        backend = partial(HostBackend, kernels, partial(CpuGraphs, pool) if can_capture else None)
+        return runner_of(kernels, CapturedProgressSlot(slot, pool), backend, pool)
 
     import torch
 
@@ -124,38 +123,33 @@ def create_runner(launch: RankLaunch, backends: Backends, rank: int, progress_ta
     if backends.kernels == "reference":
         from workers.backends.reference.kernels import ReferenceKernels
 
-        kernels = ReferenceKernels(
-            launch.spec.dtype, launch.device, progress_slot.count_work, config.gpu_memory_utilization
-        )
-        return HostRunner(
-            context_of(kernels, SyncingProgressSlot(progress_slot, gpu) if gpu else progress_slot),
-            kernels,
-            launch.adapters_fd,
-        )
+        kernels = ReferenceKernels(launch.spec.dtype, launch.device, slot.count_work, config.gpu_memory_utilization)
+        return runner_of(kernels, SyncingProgressSlot(slot, gpu) if gpu else slot, partial(HostBackend, kernels, None))
+
+    import triton
 
     from workers.backends.cuda.kernels.backend import TritonKernels
     from workers.backends.cuda.progress import StreamProgressSlot
-    from workers.backends.cuda.runner import GpuRunner
+    from workers.backends.cuda.triton_backend import TritonBackend
 
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: slot.count_work()
     device = gpu or Interpreter()
-    context = context_of(
-        TritonKernels(launch.spec.dtype, device.place, launch.num_threads), StreamProgressSlot(progress_slot, device)
-    )
     goes_through_host = gpu is not None and config.tp > 1 and backends.collectives == "gloo"  # no graph can hold that
-    return GpuRunner(context, device, launch.adapters_fd, use_graphs=not (config.enforce_eager or goes_through_host))
+    return runner_of(
+        TritonKernels(launch.spec.dtype, device.torch_device, launch.num_threads),
+        StreamProgressSlot(slot, device),
+        partial(TritonBackend, device, not (config.enforce_eager or goes_through_host)),
+    )
 
 
-def _checkup(launch: RankLaunch, backends: Backends, rank: int, progress_table: ProgressTable) -> DoctorRunner:
-    gpu, progress_slot = None, progress_table.slots[rank]
+def _create_doctor(launch: RankLaunch, backends: Backends, rank: int, table: ProgressTable) -> DoctorRunner:
+    gpu, slot = None, table.slots[rank]
     if launch.device == "cuda":
         from workers.backends.cuda.device import Gpu, SyncingProgressSlot
 
         gpu = Gpu(launch.device_index(rank), _timeout_s(launch))
-        progress_slot = SyncingProgressSlot(progress_slot, gpu)
-    transport = (
-        _transport(launch, backends, rank, progress_slot, progress_table, None) if launch.config.tp > 1 else None
-    )
-    return DoctorRunner(launch, rank, Collectives(transport), gpu)
+        slot = SyncingProgressSlot(slot, gpu)
+    return DoctorRunner(launch, rank, Collectives(_transport(launch, backends, rank, slot, table, None)), gpu)
 
 
 def _open_gpu(launch: RankLaunch, rank: int, shard: Shard) -> "Gpu":
@@ -178,13 +172,10 @@ def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, pool: "Ints") -> H
 
 
 def _transport(
-    launch: RankLaunch,
-    backends: Backends,
-    rank: int,
-    progress_slot: ProgressSlot,
-    progress_table: ProgressTable,
-    pool: "Ints | None",
-) -> Transport:
+    launch: RankLaunch, backends: Backends, rank: int, slot: ProgressSlot, table: ProgressTable, pool: "Ints | None"
+) -> Transport | None:
+    if launch.config.tp == 1:
+        return None
     timeout_s = _timeout_s(launch)
     if backends.collectives == "shm":
         from workers.backends.cpu.threads import start_pool
@@ -195,10 +186,10 @@ def _transport(
             launch.files.exchange,
             rank,
             launch.config.tp,
-            progress_slot,
+            slot,
             pool,
             max_columns=launch.spec.vocab_size,
-            abort_flag=progress_table.abort_flag,
+            abort_flag=table.abort_flag,
             timeout_s=timeout_s,
         )
     import torch
@@ -206,7 +197,7 @@ def _transport(
     from workers.collectives.distributed import DistributedTransport
 
     torch.set_num_threads(launch.num_threads if backends.kernels == "reference" else 1)
-    return DistributedTransport(launch, rank, progress_slot, backend=backends.collectives, timeout_s=timeout_s)
+    return DistributedTransport(launch, rank, slot, backend=backends.collectives, timeout_s=timeout_s)
 
 
 def _timeout_s(launch: RankLaunch) -> float:

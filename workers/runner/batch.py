@@ -1,4 +1,4 @@
-"""The rows of a step as flat arrays, made once for all layers."""
+"""The input batch of the host backend: a step's rows as flat arrays, built once for all layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from engine_wire.messages.rank_messages import Row
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     rows: Sequence[Row]
     token_ids: NDArray[np.int64]  # [tokens], row after row

@@ -1,4 +1,4 @@
-"""What a rank runs in place of a model for `lockstep doctor`: all-reduces, checked and timed."""
+"""The runner for `lockstep doctor`: it checks and times all-reduces, in place of a model."""
 
 import statistics
 import time
@@ -11,7 +11,7 @@ from engine_wire.messages.launch import RankLaunch
 from engine_wire.messages.rank_messages import BlockCopy, StepPlan
 from engine_wire.messages.row_results import Prefilled
 from workers.collectives import Collectives
-from workers.runner.model_runner import Share
+from workers.runner.model_runner import ModelRunnerOutput
 from workers.sampling.sampler import SequenceSampler
 
 if TYPE_CHECKING:
@@ -31,19 +31,19 @@ class DoctorRunner:
         return self._gpu.spare_bytes(self._launch.config.gpu_memory_utilization) if self._gpu else None
 
     def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
-        """It has none."""
+        pass
 
     def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
-        """Likewise."""
+        pass
 
-    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
-        """The share's time is the median for one all-reduce of the plan's tokens."""
+    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> ModelRunnerOutput:
+        """Report, as `busy_s`, the median time of one all-reduce of the plan's tokens."""
         tp, shape = self._launch.config.tp, (len(plan.rows[0].token_ids), self._launch.spec.hidden_size)
         pattern: Any = (np.arange(np.prod(shape), dtype=np.float32) % 251).reshape(shape)  # small, so sums are exact
         if self._gpu:
             import torch
 
-            pattern = torch.from_numpy(pattern).to(self._gpu.place)
+            pattern = torch.from_numpy(pattern).to(self._gpu.torch_device)
         times_s = []
         for _ in range(_ROUNDS):
             x = pattern * (self._rank + 1)
@@ -53,4 +53,4 @@ class DoctorRunner:
             times_s.append(time.perf_counter() - start)
             if not (x == pattern * (tp * (tp + 1) // 2)).all():
                 raise ArithmeticError("an all-reduce gave a wrong sum")
-        return Share({0: Prefilled()}, statistics.median(times_s))
+        return ModelRunnerOutput({0: Prefilled()}, statistics.median(times_s))

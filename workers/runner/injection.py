@@ -1,4 +1,4 @@
-"""Injected faults, as a rank carries them out."""
+"""Fault injection in a rank: hangs, crashes, NaN and delays in front of the model's layers."""
 
 import contextlib
 import ctypes
@@ -15,12 +15,12 @@ from workers.collectives import Collectives
 
 
 @dataclass(frozen=True)
-class _StruckLayer:
+class _FaultyLayer:
     layer: Any
-    strike: Callable[[Tensor], None]
+    trigger: Callable[[Tensor], None]
 
     def forward(self, x: Tensor, *arguments: Any) -> Any:
-        self.strike(x)
+        self.trigger(x)
         return self.layer.forward(x, *arguments)
 
 
@@ -34,9 +34,9 @@ def injected(
     """
     healthy = list(layers)
     for planned in faults:
-        strike = functools.partial(_strike, planned, lengths, collectives)
+        trigger = functools.partial(_strike, planned, lengths, collectives)
         for index in range(len(layers)) if planned.fault.kind == "slow" else [len(layers) // 2]:
-            layers[index] = _StruckLayer(layers[index], strike)
+            layers[index] = _FaultyLayer(layers[index], trigger)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""The adapters that a rank holds ready, and which tokens of a step go to which."""
+"""A rank's LRU cache of LoRA adapters, and the mapping of a step's tokens to its slots."""
 
 import itertools
 from collections import OrderedDict
@@ -14,7 +14,7 @@ Tile = tuple[int, int, int]  # a slot, the first token and the number of tokens
 
 
 class LoraSlots:
-    """The engine never plans more adapters in a step than there are slots. It need not know which are where."""
+    """The engine never plans more adapters in a step than there are slots. It does not track the slots."""
 
     def __init__(self, context: RankContext, low_ranks: Sequence[LowRank], store_fd: int) -> None:
         self._context = context
@@ -24,7 +24,7 @@ class LoraSlots:
         self._slots: OrderedDict[int, int] = OrderedDict()  # by adapter, the least recently used first
 
     def tiles_for(self, rows: Sequence[Row], num_padding: int = 0) -> list[Tile]:
-        """Load what is missing. The tiles cover every token; the slot after the last stands for no adapter."""
+        """Load any missing adapter, and return tiles that cover every token; slot `max_loras` means no adapter."""
         wanted = dict.fromkeys(row.adapter for row in rows if row.adapter is not None)
         assert len(wanted) <= self._num_slots, "more adapters than --max-loras"
         for adapter in sorted(wanted, key=lambda each: each not in self._slots):
@@ -54,5 +54,5 @@ def has_adapters(rows: Sequence[Row]) -> bool:
 
 
 def max_tiles(num_slots: int, num_tokens: int) -> int:
-    """The rows of a plan are sorted by adapter, and any padding follows them."""
+    """Return a bound on a step's tiles, given that rows are sorted by adapter and padding comes last."""
     return min(num_tokens, num_slots + 2 + num_tokens // LORA_TILE_TOKENS)

@@ -1,133 +1,142 @@
-"""One rank's part of a step: the forward pass, then its share of the sampling."""
+"""The model runner: executes one rank's share of a step, on CPU or GPU.
 
-import time
+`ModelRunner` holds what all devices share. A `Backend` prepares inputs, replays graphs and samples in its device's way.
+All that either keeps between steps is a cache, so any step can be rerun on a new rank.
+"""
+
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
+from engine_wire.faults.injection import PlannedFault
 from engine_wire.faults.progress import Phase
-from engine_wire.messages.rank_messages import BlockCopy, Row, StepPlan
-from engine_wire.messages.row_results import (
-    Prefilled,
-    RowResult,
-)
-from workers.backends.kernels import AttentionShape, HostFloats, HostKernels, LayerCache, Tensor
+from engine_wire.messages.rank_messages import BlockCopy, StepPlan
+from engine_wire.messages.row_results import RowResult
+from workers.backends.kernels import AttentionShape, HostFloats, LayerCache, Tensor
 from workers.layers import RankContext, StepContext
 from workers.layers.rotary import Rotary
 from workers.models.decoder import Decoder
 from workers.models.vision import MultimodalBatch, load_vision
-from workers.runner.batch import Batch
 from workers.runner.injection import injected
-from workers.runner.lora_slots import LoraSlots, has_adapters
+from workers.runner.lora_slots import LoraSlots
+from workers.runner.owned_rows import OwnedRows
 from workers.runner.scoring import score_prompts
-from workers.sampling.sampler import SequenceSampler, not_finite, sample_rows
+from workers.runner.timer import Timer
+from workers.sampling.sampler import SequenceSampler
 
-Layers = Callable[[Tensor, StepContext], Tensor]
 
-
-class Share(NamedTuple):
-    """What one rank has to say of a step, for the rows of its turn."""
-
-    results: dict[int, RowResult]
+class ModelRunnerOutput(NamedTuple):
+    results: dict[int, RowResult]  # by row index, for the rows that this rank owns
     busy_s: float  # in the forward pass, outside collectives
 
 
-class Runner(Protocol):
-    def finish_loading(self) -> int | None:
-        """Return the device memory left for the cache, or None if the cache lives on the host."""
+class Backend(Protocol):
+    """The device-specific part of a step: `HostBackend` or `TritonBackend`."""
 
-    def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None: ...
+    timer: Timer
 
-    def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None: ...
+    def profile_memory(self) -> int | None:
+        """Return the device memory left for the KV cache, or None if the cache lives on the host."""
 
-    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share: ...
+    def prepare_graphs(self) -> None:
+        """Capture graphs, or get ready to. They hold the KV cache by address, so it is allocated first."""
+
+    def prepare(self, mm_batch: MultimodalBatch, owned: OwnedRows, faults: Sequence[PlannedFault]) -> Any:
+        """Return the inputs of `execute`. `faults` are those of all ranks: a graph would skip them."""
+
+    def execute(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """Run or queue the forward pass, eagerly or from a graph. Return the hidden states and the logits.
+
+        Either may be None if neither `sample` nor prompt scoring needs it.
+        """
+
+    def sample(self, owned: OwnedRows, hidden: Tensor, logits: Tensor) -> None:
+        """Check the owned rows for NaN and sample them. The step's device work has finished when this returns."""
+
+    def wait(self) -> None:
+        """Block until the queued work has finished."""
+
+    def to_host(self, x: Tensor) -> HostFloats: ...
 
 
-class HostRunner:
-    """It prepares each step and samples on the host. workers/backends/cuda has the other runner."""
+class ModelRunner:
+    """Owns the model and the KV cache, and turns a plan into one result for each row that this rank owns."""
 
-    def __init__(
-        self,
-        context: RankContext,
-        kernels: HostKernels,
-        adapters_fd: int,
-        graph: Callable[[Layers], Layers] | None = None,
-    ) -> None:
-        """`tape` makes a function that repeats the kernels of another without its Python."""
+    def __init__(self, context: RankContext, lora_fd: int, create_backend: Callable[["ModelRunner"], Backend]) -> None:
         spec = context.shard.spec
-        self._context = context
-        self._kernels = kernels
-        self._model = Decoder(context)
-        self._vision = load_vision(context, self._model)
-        self._adapters = LoraSlots(context, self._model.low_ranks(), adapters_fd)
-        self._rotary = Rotary(spec.rope, spec.head_size)
-        self._shape = AttentionShape.of(context.shard, context.config.block_size)
-        self._caches: list[LayerCache] = []
-        self._graph = graph
-        self._graphed_layers: Layers = self._layers
+        self.context = context
+        self.model = Decoder(context)
+        self.vision = load_vision(context, self.model)
+        self.lora_slots = LoraSlots(context, self.model.low_ranks(), lora_fd)
+        self.rotary = Rotary(spec.rope, spec.head_size)
+        self.attention_shape = AttentionShape.of(context.shard, context.config.block_size)
+        self.caches: list[LayerCache] = []
+        self._backend = create_backend(self)
 
     def finish_loading(self) -> int | None:
-        return self._kernels.finish_loading()
+        return self._backend.profile_memory()
 
     def allocate_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
-        num_planes = self._context.shard.spec.num_cache_planes
-        planes = self._kernels.allocate_cache(self._shape, num_planes, num_blocks, num_swap_blocks)
-        self._caches = self._model.caches_in(planes)
-        if self._graph:  # only now, since tapes hold the caches by address
-            self._graphed_layers = self._graph(self._layers)
+        self.replace_cache(num_blocks, num_swap_blocks)
+        self._backend.prepare_graphs()
 
     def copy_blocks(self, block_copies: Iterable[BlockCopy]) -> None:
-        self._kernels.copy_blocks(block_copies)
+        self.context.kernels.copy_blocks(block_copies)
 
-    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> Share:
-        context, progress_slot = self._context, self._context.progress_slot
-        start_ns = time.monotonic_ns() - progress_slot.waited_ns
-        faults = [planned for planned in plan.faults if planned.fault.rank == context.rank]
-        mm_batch = self._vision.encode_images(plan.rows, faults, self._caches)
-        if not (rows := mm_batch.rows):
-            return Share(dict.fromkeys(filter(context.owns_row, range(len(plan.rows))), Prefilled()), 0.0)
-        if faults:
-            with injected(faults, self._model.layers, [len(row.token_ids) for row in plan.rows], context.collectives):
-                hidden, logits = self._forward(mm_batch, self._layers)
-        else:
-            hidden, logits = self._forward(mm_batch, self._graphed_layers)
-        busy_s = (time.monotonic_ns() - progress_slot.waited_ns - start_ns) / 1e9
+    def run(self, plan: StepPlan, samplers: Sequence[SequenceSampler]) -> ModelRunnerOutput:
+        """Encode images, run the forward pass, sample, and score prompts."""
+        context, backend, progress_slot = self.context, self._backend, self.context.progress_slot
+        owned = OwnedRows(plan.rows, samplers, context.owns_row, progress_slot.count_work)
+        waited_ns = progress_slot.waited_ns
+        backend.timer.start()
+        outputs = self.launch(self._forward, plan, owned)
+        backend.timer.stop()
+        if outputs is None:
+            backend.wait()
+            return ModelRunnerOutput(owned.results, 0.0)
+        hidden, logits = outputs
+        backend.sample(owned, hidden, logits)
+        busy_s = backend.timer.elapsed_s() - (progress_slot.waited_ns - waited_ns) / 1e9
+        score_prompts(owned, hidden, self.model.head.logits, backend.to_host)
+        return ModelRunnerOutput(owned.results, busy_s)
 
-        progress_slot.set_phase(Phase.SAMPLING)
-        samples = self._sample(rows, samplers, hidden, logits)
-        results = score_prompts(context, self._model.head, self._kernels.to_host, hidden, plan.rows, samplers, samples)
-        return Share(results, busy_s)
+    def _forward(self, plan: StepPlan, owned: OwnedRows) -> tuple[Tensor, Tensor] | None:
+        """Return what `Backend.execute` returns, or None if the step only stores images."""
+        faults = plan.faults and tuple(planned for planned in plan.faults if planned.fault.rank == self.context.rank)
+        mm_batch = self.vision.encode_images(plan.rows, faults, self.caches)
+        if not mm_batch.rows:
+            return None
+        inputs = self._backend.prepare(mm_batch, owned, plan.faults)
+        if not faults:
+            return self._backend.execute(inputs)
+        with injected(faults, self.model.layers, [len(row.token_ids) for row in plan.rows], self.context.collectives):
+            return self._backend.execute(inputs)
 
-    def _layers(self, x: Tensor, step: StepContext) -> Tensor:
-        return self._model.forward(x, self._caches, step)
+    # The rest is called by the backends, which capture parts of it in graphs.
 
-    def _forward(self, mm_batch: MultimodalBatch, layers: Layers) -> tuple[Tensor, HostFloats]:
-        """Fill the cache. Return the last hidden states, and logits [rows that sample, vocabulary]."""
-        kernels, model, batch = self._kernels, self._model, Batch.of(mm_batch.rows)
-        inputs = kernels.prepare_attention(self._shape, batch, *self._rotary.cos_sin(batch.positions))
-        tiles = kernels.prepare_tiles(self._adapters.tiles_for(batch.rows)) if has_adapters(batch.rows) else None
-        images = kernels.prepare_images(self._shape, mm_batch.mask) if mm_batch.mask else None
-        hidden = layers(
-            mm_batch.insert_into(model.embedding.embed(batch.token_ids)), StepContext(inputs, tiles, images)
-        )
-        if not batch.sampled_tokens:
-            return hidden, np.empty((0, 0), np.float32)
-        return hidden, kernels.to_host(model.head.logits(hidden[batch.sampled_tokens]))
+    def replace_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
+        num_planes = self.context.shard.spec.num_cache_planes
+        planes = self.context.kernels.allocate_cache(self.attention_shape, num_planes, num_blocks, num_swap_blocks)
+        self.caches = self.model.caches_in(planes)
 
-    def _sample(
-        self, rows: Sequence[Row], samplers: Sequence[SequenceSampler], hidden: Tensor, logits: HostFloats
-    ) -> dict[int, RowResult]:
-        samples: dict[int, RowResult] = {}
-        own_logits, end, num_sampling = {}, 0, 0
-        for index, row in enumerate(rows):
-            end, num_sampling = end + len(row.token_ids), num_sampling + row.samples
-            if not self._context.owns_row(index):
-                continue
-            # Under a window, a NaN that a chunk has stored need not reach its last token. Logits are checked anyway.
-            start, stop = end - len(row.token_ids), end - row.samples
-            if start < stop and not np.isfinite(self._kernels.to_host(hidden[start:stop])).all():
-                samples[index] = not_finite("hidden state", row)
-            elif row.samples:
-                own_logits[index] = logits[num_sampling - 1]
-        return samples | sample_rows(rows, samplers, own_logits, self._context.progress_slot.count_work)
+    def embed(self, token_ids: Tensor, mm_batch: MultimodalBatch) -> Tensor:
+        return mm_batch.insert_into(self.model.embedding.embed(token_ids))
+
+    def run_layers(self, x: Tensor, step: StepContext) -> Tensor:
+        return self.model.forward(x, self.caches, step)
+
+    def compute_logits(self, last_hidden: Tensor) -> Tensor:
+        """Run the head, if there are any rows, and enter the sampling phase. A GPU enters it in stream order."""
+        logits = self.model.head.logits(last_hidden) if len(last_hidden) else last_hidden
+        self.context.progress_slot.set_phase(Phase.SAMPLING)
+        return logits
+
+    def launch(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that queues device work. If it raises, wait for the device first."""
+        try:
+            return work(*arguments)
+        except Exception:
+            # A GPU may still be in an earlier collective, where this error would be taken for the echo of a peer's.
+            with contextlib.suppress(Exception):
+                self._backend.wait()
+            raise

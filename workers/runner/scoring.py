@@ -1,54 +1,43 @@
-"""The log-probabilities of a prompt's own tokens. Logits are made for a few positions at a time, to bound memory."""
+"""Prompt logprobs. Logits are computed for a few positions at a time, to bound memory."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 
 import numpy as np
 from msgspec.structs import replace
 
 from engine_wire.messages.rank_messages import Row
-from engine_wire.messages.row_results import (
-    Deferred,
-    Prefilled,
-    PromptLogprob,
-    RowError,
-    RowResult,
-)
+from engine_wire.messages.row_results import RowError, RowResult
 from workers.backends.kernels import HostFloats, Tensor
-from workers.layers import RankContext
-from workers.layers.token_table import Head
+from workers.runner.owned_rows import OwnedRows
 from workers.sampling.sampler import SequenceSampler, not_finite
 
 _POSITIONS_AT_ONCE = 32
 
 
 def score_prompts(
-    context: RankContext,
-    head: Head,
-    to_host: Callable[[Tensor], HostFloats],
-    hidden: Tensor,
-    rows: Sequence[Row],
-    samplers: Sequence[SequenceSampler],
-    samples: dict[int, RowResult],
-) -> dict[int, RowResult]:
-    """Every rank helps with the logits, and scores the rows of its turn. A row that fails says so in `samples`."""
-    scores: dict[int, list[PromptLogprob]] = {}
+    owned: OwnedRows, hidden: Tensor, head: Callable[[Tensor], Tensor], to_host: Callable[[Tensor], HostFloats]
+) -> None:
+    """Add prompt logprobs to the owned rows' results. The head is sharded, so every rank runs it for every row."""
     end_in_step = 0
-    for index, row in enumerate(rows):
+    for index, row in enumerate(owned.rows):
         end_in_step += len(row.token_ids)
-        start, end = row.scored or (0, 0)
-        for first in range(start, end, _POSITIONS_AT_ONCE):
-            positions, offset = range(first, min(first + _POSITIONS_AT_ONCE, end)), end_in_step - row.end
-            logits = head.logits(hidden[offset + positions.start : offset + positions.stop])
-            if context.owns_row(index):
-                if np.isfinite(logits := to_host(logits)).all():
-                    scores.setdefault(index, []).extend(map(samplers[index].score, positions, logits))
-                else:
-                    samples[index] = not_finite("output", row)
-            context.progress_slot.count_work()
-    results: dict[int, RowResult] = {}
-    for index in filter(context.owns_row, range(len(rows))):
-        result = samples.get(index) or (Deferred() if rows[index].samples else Prefilled())
-        if index in scores and not isinstance(result, RowError):
-            result = replace(result, prompt_logprobs=tuple(scores[index]))
-        results[index] = result
-    return results
+        if not row.scored:
+            continue
+        positions, offset = range(*row.scored), end_in_step - row.end
+        for first in positions[::_POSITIONS_AT_ONCE]:
+            logits = head(hidden[offset + first : offset + min(first + _POSITIONS_AT_ONCE, positions.stop)])
+            if index in owned.results:
+                owned.for_each([index], functools.partial(_add_scores, owned, first, to_host(logits)))
+            owned.count_work()
+
+
+def _add_scores(
+    owned: OwnedRows, first: int, logits: HostFloats, index: int, row: Row, sampler: SequenceSampler
+) -> RowResult:
+    if not np.isfinite(logits).all():
+        return not_finite("output", row)
+    if isinstance(result := owned.results[index], RowError):
+        return result
+    scores = (sampler.score(position, each) for position, each in enumerate(logits, first))
+    return replace(result, prompt_logprobs=(*result.prompt_logprobs, *scores))

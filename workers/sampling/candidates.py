@@ -1,4 +1,4 @@
-"""The tokens that are still in the running for one draw."""
+"""The candidate tokens of one draw, and their scores: the logits as the samplers have changed them so far."""
 
 import functools
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ MAX_SCORE = 1e30  # scores are clipped to it, so that no difference overflows an
 
 @dataclass(frozen=True)
 class Candidates:
-    """At least one token id, in rising order, and a finite score for each. Neither array is ever changed."""
+    """At least one token id, in ascending order, and a finite score for each. Neither array is ever changed."""
 
     token_ids: TokenIds
     scores: HostFloats
@@ -31,12 +31,12 @@ class Candidates:
 
     @functools.cached_property
     def shifted(self) -> HostFloats:
-        """The scores, less the highest."""
+        """The scores minus the highest."""
         return self.scores - float(self.scores.max())
 
     @functools.cached_property
     def weights(self) -> HostFloats:
-        """The probabilities, over the highest."""
+        """The probabilities divided by the highest."""
         return np.exp(self.shifted)
 
     @functools.cached_property
@@ -51,12 +51,12 @@ class Candidates:
         return Candidates(self.token_ids, scores.clip(-MAX_SCORE, MAX_SCORE))
 
     def keep(self, kept: Mask | TokenIds) -> "Candidates":
-        """By a mask, or by rising places. What would leave nothing has no effect."""
-        places = np.flatnonzero(kept) if kept.dtype == bool else kept
-        return Candidates(self.token_ids[places], self.scores[places]) if 0 < len(places) < len(self) else self
+        """Select by a mask or by ascending indices. A selection that would leave nothing has no effect."""
+        indices = np.flatnonzero(kept) if kept.dtype == bool else kept
+        return Candidates(self.token_ids[indices], self.scores[indices]) if 0 < len(indices) < len(self) else self
 
     def only(self, token_ids: TokenIds) -> "Candidates":
-        """`token_ids` is rising."""
+        """Keep only `token_ids`, which are sorted."""
         return self.keep(self.find(token_ids)[0])
 
     def without(self, token_ids: TokenIds) -> "Candidates":
@@ -67,27 +67,27 @@ class Candidates:
         return self.keep(kept)
 
     def minus(self, token_ids: TokenIds, amounts: Amounts) -> "Candidates":
-        """`token_ids` has no duplicates."""
-        places, found = self.find(token_ids)
-        return self.with_scores_at(places, self.scores[places] - amounts[found]) if len(places) else self
+        """Subtract from the scores of `token_ids`, which has no duplicates."""
+        indices, found = self.find(token_ids)
+        return self.with_scores_at(indices, self.scores[indices] - amounts[found]) if len(indices) else self
 
-    def with_scores_at(self, places: TokenIds, values: Amounts) -> "Candidates":
+    def with_scores_at(self, indices: TokenIds, values: Amounts) -> "Candidates":
         scores = self.scores.copy()
-        scores[places] = values.clip(-MAX_SCORE, MAX_SCORE)
+        scores[indices] = values.clip(-MAX_SCORE, MAX_SCORE)
         return Candidates(self.token_ids, scores)
 
     def find(self, token_ids: TokenIds) -> tuple[TokenIds, Mask]:
-        """The places of those that are candidates, and which of them they are. No id is used as an index unchecked."""
+        """Return the indices of the ids that are candidates, and a mask of those ids. An id may be out of range."""
         if self.token_ids[-1] == len(self) - 1:  # none is missing
             found = token_ids < len(self)
             return token_ids[found], found
-        places = np.searchsorted(self.token_ids, token_ids).clip(max=len(self) - 1)
-        found = self.token_ids[places] == token_ids
-        return places[found], found
+        indices = np.searchsorted(self.token_ids, token_ids).clip(max=len(self) - 1)
+        found = self.token_ids[indices] == token_ids
+        return indices[found], found
 
 
 def highest(values: HostFloats, count: int) -> TokenIds:
-    """The places of the `count` highest values, in rising order. Ties go to the lowest place."""
+    """Return the indices of the `count` highest values, in ascending order. Ties go to the lowest index."""
     count = min(count, len(values))
     if count <= 1:
         return np.array([values.argmax()][:count], np.intp)

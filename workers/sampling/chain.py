@@ -1,9 +1,9 @@
-"""One request's way from logits to a token: the stages that are on, in its order, and then the draw.
+"""The sampler chain: one request's logits processors, in its order, and the seeded draw.
 
 Randomness is a pure function of the request's seed, the choice and the token's position, so a step can be
 run again. Rows are sampled one at a time, so nothing in a result can depend on the batch.
 
-Stages do not see the logits. Each says what is to be done to them, so that either the host or a GPU can do it.
+Stages do not see the logits. Each yields operations on them, which either the host or a GPU applies.
 """
 
 import functools
@@ -18,28 +18,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine_wire.messages.rank_messages import SamplingMetadata
-from engine_wire.messages.row_results import (
-    Sample,
-    Sampled,
-    SequenceState,
-)
+from engine_wire.messages.row_results import Sample, Sampled, SequenceState
+from engine_wire.options.sampler_settings import SAMPLERS, SamplerSpec
+from engine_wire.options.sampling_params import SamplingParams
 from workers.backends.kernels import HostFloats
-from workers.sampling import filters, repetition, shaping
+from workers.sampling import operations, repetition
 from workers.sampling.candidates import Candidates, TokenIds
 from workers.sampling.logprobs import logprobs_of
 
 MAX_BIAS = 100.0
-_IDLE_WHEN_GREEDY = frozenset(["temperature", "top_k", "top_p", "top_a", "min_p"])
-_PLAIN_STAGES = ["temperature", "top_k", "top_p"]
+_PLAIN = [each for each in SAMPLERS if each.on_gpu == "plain"]
 
 
 def _no_tokens() -> TokenIds:
     return np.empty(0, np.intp)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SamplingContext:
-    """Where a sequence stands when a token is drawn for it. Its tokens are given only if a sampler reads them."""
+    """The state of a sequence at one draw. Its tokens are filled in only if a sampler reads them."""
 
     position: int
     choice: int = 0
@@ -62,35 +59,25 @@ Stage = Callable[[SamplingContext], Iterable[Operation]]
 
 
 def uniform(seed: int, choice: int, position: int, *, purpose: bytes = b"") -> float:
-    """A number in [0, 1)."""
+    """Return a number in [0, 1)."""
     digest = hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=8, salt=purpose).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
 class SamplerChain:
+    """Turns one row of logits into a token, with one request's settings."""
+
     def __init__(self, metadata: SamplingMetadata) -> None:
-        self._metadata = metadata
-        self._params = params = metadata.params
-        self._limits = self._build_limits()
-        available = self._build_stages()
-        names = [name for name in params.stage_order() if not (params.is_greedy and name in _IDLE_WHEN_GREEDY)]
-        self._stages = {name: stage for name in names if (stage := available[name])}
-
-    @functools.cached_property
-    def is_plain(self) -> bool:
-        """It is no more than a temperature, then top-k, then top-p."""
-        params = self._params
-        has_more = self._limits or self._metadata.rules.grammar or params.skew or params.mirostat_mode
-        in_order = [name for name in _PLAIN_STAGES if name in self._stages]
-        return not (has_more or params.has_dynatemp) and list(self._stages) == in_order
-
-    @property
-    def needs_sorting(self) -> bool:
-        """It looks at all tokens in order of probability."""
-        return "tfs" in self._stages or bool(self._params.skew and not self._params.is_greedy)
+        self._metadata, self._params = metadata, metadata.params
+        active, limits = self._params.active_samplers(), self._build_limits()
+        self._stages = limits + [self._build_stage(each) for each in active if each.stage]
+        # The plain GPU kernel runs its samplers in their default order.
+        self.is_plain = not (limits or metadata.rules.grammar) and active == [s for s in _PLAIN if s in active]
+        self.needs_host = any(each.on_gpu == "host" for each in active)
+        self._is_argmax = self._params.is_greedy and self.is_plain
 
     def sample(self, logits: HostFloats, context: SamplingContext) -> Sampled:
-        """`logits` must be finite. Among equals, the lowest token id counts as the likeliest."""
+        """Draw a token from finite logits. Ties go to the lowest token id."""
         token_id, state = (
             (int(logits.argmax()), None) if self._is_argmax else self._draw(self.narrow(logits, context), context)
         )
@@ -99,7 +86,7 @@ class SamplerChain:
         return Sampled(Sample(token_id, *logprobs_of(logits, token_id, num_likeliest)), state)
 
     def narrow(self, logits: HostFloats, context: SamplingContext) -> Candidates:
-        """What is left to draw from."""
+        """Apply the operations, and return what is left to draw from."""
         candidates = Candidates.of(logits)
         with np.errstate(over="ignore"):  # what overflows is clipped
             for function, arguments in self.operations(context):
@@ -107,26 +94,23 @@ class SamplerChain:
         return candidates
 
     def operations(self, context: SamplingContext) -> Iterator[Operation]:
-        """All that comes before the draw. The grammar is first, so that nothing can overrule it."""
+        """Yield all that precedes the draw. The grammar mask is first, so that nothing can overrule it."""
         if context.allowed_by_grammar is not None:
             yield Operation(Candidates.only, (context.allowed_by_grammar,))
-        for stage in (*self._limits, *self._stages.values()):
+        for stage in self._stages:
             yield from stage(context)
         if (bound := self._surprise_bound(context.state)) is not None:
-            yield Operation(filters.within_surprise, (bound,))
+            yield Operation(operations.epsilon, (2 ** -max(bound, 0.0),))
 
     def state_after(self, state: SequenceState | None, surprise_bits: float) -> SequenceState | None:
-        """The sampler's next state, once a token has been drawn with this surprise."""
-        params, bound = self._params, self._surprise_bound(state)
-        return (
-            None
-            if bound is None
-            else SequenceState(bound - params.mirostat_eta * (surprise_bits - params.mirostat_tau))
-        )
+        """Return Mirostat's next state, once a token has been drawn with this surprise."""
+        if (bound := self._surprise_bound(state)) is None:
+            return None
+        return SequenceState(bound - self._params.mirostat_eta * (surprise_bits - self._params.mirostat_tau))
 
-    @functools.cached_property
-    def _is_argmax(self) -> bool:
-        return self._params.is_greedy and self.is_plain
+    def uniform_at(self, choice: int, position: int) -> float:
+        assert self._params.seed is not None
+        return uniform(self._params.seed, choice, position)
 
     def _surprise_bound(self, state: SequenceState | None) -> float | None:
         if self._params.is_greedy or not self._params.mirostat_mode:
@@ -134,13 +118,12 @@ class SamplerChain:
         return 2 * self._params.mirostat_tau if state is None else state.mirostat_mu
 
     def _draw(self, candidates: Candidates, context: SamplingContext) -> tuple[int, SequenceState | None]:
-        """The token, and the sampler's next state."""
         if self._params.is_greedy:
             return int(candidates.token_ids[candidates.scores.argmax()]), None
-        place, state = self._pick(candidates.weights, self._uniform(context)), None
+        index, state = self._pick(candidates.weights, self.uniform_at(context.choice, context.position)), None
         if self._params.mirostat_mode:
-            state = self.state_after(context.state, math.log2(candidates.total / float(candidates.weights[place])))
-        return int(candidates.token_ids[place]), state
+            state = self.state_after(context.state, math.log2(candidates.total / float(candidates.weights[index])))
+        return int(candidates.token_ids[index]), state
 
     def _pick(self, weights: HostFloats, point: float) -> int:
         """A token whose weight is 0 is never picked."""
@@ -148,25 +131,21 @@ class SamplerChain:
         order = np.argsort(-weights, kind="stable") if skew else None
         edges = (weights if order is None else weights[order]).cumsum(dtype=np.float64)
         target = min(point ** math.exp(-skew) * edges[-1], np.nextafter(edges[-1], 0))
-        place = int(np.searchsorted(edges, target, side="right"))
-        return place if order is None else int(order[place])
-
-    def _uniform(self, context: SamplingContext, purpose: bytes = b"") -> float:
-        assert self._params.seed is not None
-        return uniform(self._params.seed, context.choice, context.position, purpose=purpose)
+        index = int(np.searchsorted(edges, target, side="right"))
+        return index if order is None else int(order[index])
 
     def _build_limits(self) -> list[Stage]:
-        """They come before all stages. One that would leave no token gives way to those before it."""
+        """Return the bans and biases. One that would leave no token is skipped, so the earlier ones win."""
         params, metadata = self._params, self._metadata
         limits: list[Stage] = []
         if params.allowed_token_ids:
-            limits.append(_simply(Candidates.only, _distinct(params.allowed_token_ids)))
+            limits.append(_fixed(Candidates.only, _distinct(params.allowed_token_ids)))
         if params.custom_token_bans:
-            limits.append(_simply(Candidates.without, _distinct(params.custom_token_bans)))
+            limits.append(_fixed(Candidates.without, _distinct(params.custom_token_bans)))
         if metadata.rules.banned_sequences:
             limits.append(_BannedSequences(metadata.rules.banned_sequences))
         if params.ban_eos_token:
-            limits.append(_simply(Candidates.without, _distinct(metadata.eos_token_ids)))
+            limits.append(_fixed(Candidates.without, _distinct(metadata.eos_token_ids)))
         if min_tokens := params.min_tokens:
             ends = _distinct([*metadata.eos_token_ids, *(params.stop_token_ids or ())])
             limits.append(
@@ -174,68 +153,59 @@ class SamplerChain:
             )
         if params.logit_bias:
             biases = np.fromiter(params.logit_bias.values(), np.float64).clip(-MAX_BIAS, MAX_BIAS)
-            limits.append(_simply(Candidates.minus, np.fromiter(params.logit_bias, np.intp), -biases))
+            limits.append(_fixed(Candidates.minus, np.fromiter(params.logit_bias, np.intp), -biases))
         return limits
 
-    def _build_stages(self) -> dict[str, Stage | None]:
-        """By name, and None where it is off."""
-        params, on = self._params, set(self._params.switched_on())
+    def _build_stage(self, sampler: SamplerSpec) -> Stage:
+        if (function := _FUNCTIONS.get(sampler.name)) is None:
+            stage: Stage = getattr(ContextSamplers(self._metadata, self._params), sampler.name)
+            return stage
+        names = *sampler.switches, *sampler.tuning
+        return _fixed(function, *(getattr(self._params, name) * sampler.unit for name in names))
 
-        def tuned(switch: str, function: Callable[..., Candidates], *tuning: float) -> Stage | None:
-            return _simply(function, getattr(params, switch), *tuning) if switch in on else None
 
-        has_penalties = on & {"repetition_penalty", "presence_penalty", "frequency_penalty"}
-        dynamic = params.dynatemp_min, params.dynatemp_max, params.dynatemp_exponent
-        return {
-            "dry": self._dry if params.dry_multiplier else None,
-            "penalties": self._penalties if has_penalties else None,
-            "no_repeat_ngram": self._no_repeat_ngram if params.no_repeat_ngram_size else None,
-            "temperature": (
-                _simply(shaping.dynamic_temperature, *dynamic)
-                if params.has_dynatemp
-                else tuned("temperature", shaping.temperature)
-            ),
-            "top_nsigma": tuned("nsigma", filters.top_nsigma),
-            "top_k": tuned("top_k", filters.top_k),
-            "top_p": tuned("top_p", filters.top_p),
-            "top_a": tuned("top_a", filters.top_a),
-            "min_p": tuned("min_p", filters.min_p),
-            "tfs": tuned("tfs", filters.tail_free),
-            "eta_cutoff": tuned("eta_cutoff", filters.eta),
-            "epsilon_cutoff": tuned("epsilon_cutoff", filters.epsilon),
-            "typical_p": tuned("typical_p", filters.typical),
-            "quadratic": tuned("smoothing_factor", shaping.smoothing, params.smoothing_curve),
-            "xtc": self._xtc if params.xtc_probability else None,
-        }
+@dataclass
+class ContextSamplers:
+    """The host forms of the samplers whose operations depend on the sequence. Each has its name in `SAMPLERS`."""
+
+    metadata: SamplingMetadata
+    params: SamplingParams
 
     @functools.cached_property
     def _breakers(self) -> TokenIds:
-        return _distinct(self._metadata.rules.dry_breaker_ids)
+        return _distinct(self.metadata.rules.dry_breaker_ids)
 
-    def _dry(self, context: SamplingContext) -> Iterator[Operation]:
-        params, history = self._params, _last(context.history, self._params.dry_range)
+    def dry(self, context: SamplingContext) -> Iterator[Operation]:
+        params, history = self.params, _last(context.history, self.params.dry_range)
         tuning = params.dry_multiplier, params.dry_base, params.dry_allowed_length
         yield Operation(Candidates.minus, repetition.dry_penalties(history, self._breakers, *tuning))
 
-    def _penalties(self, context: SamplingContext) -> Iterator[Operation]:
-        params, window = self._params, self._params.repetition_penalty_range
-        if params.repetition_penalty not in (None, 1):
-            penalty = max(params.repetition_penalty or 0, repetition.MIN_PENALTY)
-            yield Operation(repetition.repetition_penalty, (_last(context.history, window), penalty))
-        amounts = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
-        if any(amounts):
-            yield Operation(Candidates.minus, repetition.count_penalties(_last(context.output, window), *amounts))
+    def repetition_penalty(self, context: SamplingContext) -> Iterator[Operation]:
+        seen = _last(context.history, self.params.repetition_penalty_range)
+        penalty = max(self.params.repetition_penalty or 0, repetition.MIN_PENALTY)
+        yield Operation(operations.repetition_penalty, (seen, penalty))
 
-    def _no_repeat_ngram(self, context: SamplingContext) -> Iterator[Operation]:
-        size = self._params.no_repeat_ngram_size or 0
+    def counts(self, context: SamplingContext) -> Iterator[Operation]:
+        output = _last(context.output, self.params.repetition_penalty_range)
+        amounts = self.params.presence_penalty or 0.0, self.params.frequency_penalty or 0.0
+        yield Operation(Candidates.minus, repetition.count_penalties(output, *amounts))
+
+    def no_repeat_ngram(self, context: SamplingContext) -> Iterator[Operation]:
+        size = self.params.no_repeat_ngram_size or 0
         yield Operation(Candidates.without, (repetition.repeating_ngram(context.history, size),))
 
-    def _xtc(self, context: SamplingContext) -> Iterator[Operation]:
-        if self._uniform(context, b"xtc") < self._params.xtc_probability:
-            yield Operation(filters.exclude_top_choices, (self._params.xtc_threshold,))
+    def xtc(self, context: SamplingContext) -> Iterator[Operation]:
+        assert self.params.seed is not None
+        if uniform(self.params.seed, context.choice, context.position, purpose=b"xtc") < self.params.xtc_probability:
+            yield Operation(operations.xtc, (self.params.xtc_threshold,))
+
+
+_FUNCTIONS = {s.name: getattr(operations, s.name) for s in SAMPLERS if s.stage and not hasattr(ContextSamplers, s.name)}
 
 
 class _BannedSequences:
+    """The stage for `bad_words`."""
+
     def __init__(self, sequences: Iterable[tuple[int, ...]]) -> None:
         self._last_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for *start, last in sequences:
@@ -249,7 +219,7 @@ class _BannedSequences:
         yield Operation(Candidates.without, (banned,))
 
 
-def _simply(function: Callable[..., Candidates], *settings: Any) -> Stage:
+def _fixed(function: Callable[..., Candidates], *settings: Any) -> Stage:
     return lambda _: [Operation(function, settings)]
 
 

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next."""
+"""Structured output: the mask of tokens that a grammar allows next, from llguidance."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,25 +12,25 @@ from workers.sampling.candidates import TokenIds
 
 
 class DeadEndError(Exception):
-    """The grammar allows nothing more, or finding what it allows is over llguidance's limits."""
+    """The grammar allows nothing more, or computing its mask exceeds llguidance's limits."""
 
 
 class Grammars:
-    """Made in the fork server: loading the tokenizer takes long enough to pass for a hang in a step."""
+    """The grammar compiler. The fork server builds it: in a step, loading the tokenizer would look like a hang."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._tokenizer: LLTokenizer | None = None
-        with contextlib.suppress(ValueError, OSError):  # then the client, which fails likewise, refuses constraints
+        with contextlib.suppress(ValueError, OSError):  # then the client, which fails likewise, rejects grammars
             self._tokenizer = load_tokenizer(spec)
 
     def compile(self, grammar: str) -> LLMatcher:
-        """Never for more than one request: even deep copies share a lexer, and one that exhausts it breaks them all."""
+        """Compile for one request only: even deep copies share a lexer, and one that exhausts it breaks them all."""
         assert self._tokenizer is not None
         return new_matcher(self._tokenizer, grammar)
 
 
 class GrammarMatcher:
-    """One sequence's place in a grammar. It is a cache: it catches up with whatever output it has not seen."""
+    """One sequence's position in a grammar. It is a cache: it catches up with whatever output it has not seen."""
 
     def __init__(self, start: LLMatcher, eos_token_ids: frozenset[int]) -> None:
         self._matcher = start.deep_copy()
@@ -38,7 +38,7 @@ class GrammarMatcher:
         self._num_seen = 0
 
     def allowed_after(self, output: TokenIds, count_work: Callable[[], None] = lambda: None) -> TokenIds:
-        """An end of sequence that was ignored is no part of the text, so the matcher is not told of it."""
+        """Return the tokens allowed after `output`. An ignored EOS token is not text, so it is not consumed."""
         unseen, self._num_seen = output[self._num_seen :].tolist(), len(output)
         for token_id in unseen:
             if token_id not in self._eos_token_ids:
@@ -48,6 +48,6 @@ class GrammarMatcher:
         if self._matcher.is_error():
             raise DeadEndError(f"after {len(output)} tokens, {problem_of(self._matcher)}")
         allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little").view(bool))
-        # The matcher knows only the ends in the model's config, and the tokenizer may name another.
+        # The matcher knows only the EOS tokens in the model's config, and the tokenizer may name another.
         others = [each for each in self._eos_token_ids if each not in allowed] if self._matcher.is_accepting() else []
         return np.union1d(allowed, others) if others else allowed

@@ -1,4 +1,4 @@
-"""Log-probabilities, which are always those of the raw model."""
+"""Logprobs, which always come from the raw logits, before any sampler."""
 
 import math
 
@@ -11,7 +11,7 @@ MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot
 
 
 def logprobs_of(logits: HostFloats, token_id: int, num_likeliest: int) -> tuple[float, tuple[tuple[int, float], ...]]:
-    """That of one token, and the likeliest tokens with theirs. Among equals, the lowest id comes first."""
+    """Return one token's logprob, and the top tokens with theirs. Ties go to the lowest id."""
     everything = Candidates.of(logits)
     shifted, log_total = everything.shifted, math.log(everything.total)
 

@@ -36,10 +36,10 @@ def before(owner, name, is_due):
 def sabotage_rank():
     import psutil
 
-    from workers.backends.cpu import exchange
     from workers.layers.mlp import GatedMlp
     from workers.sampling import chain
 
+    exchange = sys.modules.get("workers.backends.cpu.exchange")  # ranks with the Triton kernels have none
     if where == "load":
         before(GatedMlp, "__init__", lambda _, context, *rest: context.rank == int(rank[0]))
     elif where == "context":  # only past the first blocks, and in decoding
@@ -51,6 +51,8 @@ def sabotage_rank():
         chain.uniform = lambda seed, *rest, **keywords: uniform(seed + os.getpid(), *rest, **keywords)
     elif where == "link":
         before(exchange, "meet", lambda control, state, abort_flag, number, *_: number == 96)  # an all-gather
+    elif where == "chain":
+        before(chain.SamplerChain, "__init__", lambda _, metadata: metadata.params.seed == 666)
     elif where == "sampler" and rank:
         before(chain, "uniform", lambda *_: psutil.Process().name() == f"lockstep-rank{rank[0]}")
     elif where == "sampler":

@@ -1,13 +1,13 @@
-"""What a rank asks of CUDA itself, and the same on a CPU for Triton's interpreter."""
+"""The CUDA calls of a rank (streams, events, graphs and memory), and a CPU stand-in for Triton's interpreter."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
 
-from engine_wire.faults.progress import Collective, ProgressSlot
+from engine_wire.faults.progress import Collective, Phase, ProgressSlot
+from workers.runner.timer import Timer
 
 _SPIN_S = 0.1  # longer than most steps, whose end a sleep would notice late
 _SLEEP_S = 0.001
@@ -16,47 +16,58 @@ Work = Callable[[], object]
 
 
 class Device(Protocol):
-    place: torch.device
+    torch_device: torch.device
     num_processors: int
+    timer: Timer
 
     def share(self, words: memoryview) -> torch.Tensor:
-        """Let kernels write to this memory of the host."""
+        """Let kernels write to this host memory."""
 
     def wait(self) -> None:
-        """Until the queued work is done. It raises what the device has to report."""
-
-    def timing(self) -> contextlib.AbstractContextManager[None]:
-        """Time what is queued inside it, by the device's clock."""
-
-    def timed_s(self) -> float:
-        """After a wait."""
+        """Block until the queued work has finished, and raise any device error."""
 
     def capture(self, work: Work) -> Work:
         """Return a function that queues what `work` queues, on the same addresses."""
 
     def peak_bytes(self, work: Work) -> int:
-        """Run it, and return the most memory that it held."""
+        """Run `work`, and return its peak memory use."""
 
     def spare_bytes(self, utilization: float) -> int | None:
-        """What may still be allocated, or None if that is the host's memory."""
+        """Return the memory that may still be allocated, or None if it is the host's."""
+
+
+class _EventTimer(Timer):
+    """Uses the GPU's clock, and is read after a wait. The host's clock would count its work on the samplers."""
+
+    def __init__(self) -> None:
+        self._started, self._stopped = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def start(self) -> None:
+        self._started.record()
+
+    def stop(self) -> None:
+        self._stopped.record()
+
+    def elapsed_s(self) -> float:
+        return float(self._started.elapsed_time(self._stopped)) / 1000
 
 
 class Gpu:
     def __init__(self, index: int, timeout_s: float) -> None:
-        self.place = torch.device("cuda", index)
-        torch.cuda.set_device(self.place)
+        self.torch_device = torch.device("cuda", index)
+        torch.cuda.set_device(self.torch_device)
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-        self.num_processors: int = torch.cuda.get_device_properties(self.place).multi_processor_count
+        self.num_processors: int = torch.cuda.get_device_properties(self.torch_device).multi_processor_count
         self._timeout_s = timeout_s
         self._done = torch.cuda.Event()
-        self._started, self._stopped = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.timer: Timer = _EventTimer()
         self._graph_memory = torch.cuda.graph_pool_handle()  # one graph runs at a time, so all can share it
 
     def require_bytes(self, weight_bytes: int) -> None:
-        free, total = torch.cuda.mem_get_info(self.place)
+        free, total = torch.cuda.mem_get_info(self.torch_device)
         if weight_bytes > free:
             raise MemoryError(
-                f"this rank's weights need {weight_bytes / 2**30:.1f} GiB, and GPU {self.place.index} has "
+                f"this rank's weights need {weight_bytes / 2**30:.1f} GiB, and GPU {self.torch_device.index} has "
                 f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free. Raise --tp, or choose a smaller model."
             )
 
@@ -66,7 +77,7 @@ class Gpu:
         return tensor
 
     def wait(self) -> None:
-        """By polling: a blocking wait has no deadline, and torch's watchdog sees no collective inside a graph."""
+        """Poll, because a blocking wait has no timeout, and torch's watchdog sees no collective inside a graph."""
         self._done.record()
         start = time.monotonic()
         while not self._done.query():
@@ -75,15 +86,6 @@ class Gpu:
                 raise TimeoutError(f"the GPU has not finished after {waited_s:.0f} s")
             if waited_s > _SPIN_S:
                 time.sleep(_SLEEP_S)
-
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        self._started.record()
-        yield
-        self._stopped.record()
-
-    def timed_s(self) -> float:
-        return float(self._started.elapsed_time(self._stopped)) / 1000
 
     def capture(self, work: Work) -> Work:
         # torch.cuda.graph would also empty the allocator's cache, and so give up what the profiling run reserved.
@@ -99,31 +101,22 @@ class Gpu:
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def spare_bytes(self, utilization: float) -> int:
-        free, total = torch.cuda.mem_get_info(self.place)
+        free, total = torch.cuda.mem_get_info(self.torch_device)
         return free - int(total * (1 - utilization))
 
 
 class Interpreter:
     """Kernels run as they are launched, so there is nothing to wait for or to capture."""
 
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
     num_processors = 2
-    _timed_s = 0.0
+    timer = Timer()
 
     def share(self, words: memoryview) -> torch.Tensor:
         return torch.frombuffer(words, dtype=torch.int64)
 
     def wait(self) -> None:
         pass
-
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self._timed_s = time.monotonic() - start
-
-    def timed_s(self) -> float:
-        return self._timed_s
 
     def capture(self, work: Work) -> Work:
         return work
@@ -137,11 +130,15 @@ class Interpreter:
 
 
 class SyncingProgressSlot(ProgressSlot):
-    """For the reference kernels on a GPU. The host writes it, and so must not run ahead across a collective."""
+    """The slot for the reference kernels on a GPU. The host writes it, so it waits at each phase and collective."""
 
     def __init__(self, progress_slot: ProgressSlot, device: Device) -> None:
         super().__init__(progress_slot.words)
         self._device = device
+
+    def set_phase(self, phase: Phase) -> None:
+        self._device.wait()
+        super().set_phase(phase)
 
     def enter(self, collective: Collective, size: int) -> int:
         self._device.wait()

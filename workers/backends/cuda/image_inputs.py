@@ -1,4 +1,4 @@
-"""What the tokens of a step see of their images, as the attention kernel reads it."""
+"""Input preparation for cross-attention on a GPU: the mask, as metadata for the attention kernel."""
 
 import itertools
 from typing import NamedTuple
@@ -11,19 +11,19 @@ from workers.backends.cuda.staging import Staging
 from workers.models.cross_attention_mask import CrossAttentionMask, ImageShape, View
 
 
-class ImageExtent(NamedTuple):
+class ImageSizes(NamedTuple):
     num_tiles: int
     num_pieces: int
 
 
 class StepImages:
-    """Keys are numbered through a row's images, each with all the room that it has. `fills` hides what lies between."""
+    """Keys are numbered across a row's images as if each had the largest size. `fills` masks the unused ones."""
 
     def __init__(
-        self, tiling: Tiling, shape: ImageShape, max_rows: int, max_tokens: int, max_images: int, place: torch.device
+        self, tiling: Tiling, shape: ImageShape, max_rows: int, max_tokens: int, max_images: int, device: torch.device
     ) -> None:
         self._tiling, self._shape = tiling, shape
-        self._room = shape.planes * shape.blocks * tiling.shape.block_size
+        self._keys_per_image = shape.planes * shape.blocks * tiling.shape.block_size
         capacities = {
             "exposures": max_tokens,
             "piece_edges": max_rows + 1,
@@ -32,9 +32,9 @@ class StepImages:
             "block_ids": max_rows * max_images * shape.blocks,
             "fills": max_tokens * max_images,
         }
-        self._staging = Staging(capacities, place)
+        self._staging = Staging(capacities, device)
 
-    def stage(self, mask: CrossAttentionMask, lengths: list[int], num_padding: int) -> ImageExtent:
+    def stage(self, mask: CrossAttentionMask, lengths: list[int], num_padding: int) -> ImageSizes:
         """`lengths` is each row's number of tokens."""
         tiling, staging = self._tiling, self._staging
         table_starts = [0, *itertools.accumulate(map(len, mask.tables))]
@@ -44,18 +44,18 @@ class StepImages:
         pieces: list[Span] = []
         counts = [0] * (len(lengths) + num_padding)
         for view, fill_start in zip(mask.views, fill_starts, strict=False):
-            keys, places = self._keys(view), (fill_start, table_starts[view.row])
+            keys, offsets = self._keys(view), (fill_start, table_starts[view.row])
             if lengths[view.row] == 1:
                 starts = keys[::piece_length]
                 pieces += [
-                    Span(view.first_token, 1, *places, key, min(key + piece_length, keys.stop)) for key in starts
+                    Span(view.first_token, 1, *offsets, key, min(key + piece_length, keys.stop)) for key in starts
                 ]
                 counts[view.row] = len(starts)
             else:
                 tokens = range(view.first_token, view.first_token + view.num_tokens)
                 for first in tokens[:: tiling.tile_tokens]:
                     tiles.append(
-                        Span(first, min(tiling.tile_tokens, tokens.stop - first), *places, keys.start, keys.stop)
+                        Span(first, min(tiling.tile_tokens, tokens.stop - first), *offsets, keys.start, keys.stop)
                     )
         if pieces:
             pieces += [NO_SPAN] * (tiling.max_pieces(len(counts)) - len(pieces))
@@ -66,18 +66,18 @@ class StepImages:
         staging.put("block_ids", *mask.tables)
         staging.put("fills", *(view.fills for view in mask.views))
         staging.upload()
-        return ImageExtent(len(tiles), len(pieces))
+        return ImageSizes(len(tiles), len(pieces))
 
-    def for_attention(self, extent: ImageExtent, of_tokens: Division) -> ImageInputs:
+    def for_attention(self, sizes: ImageSizes, of_tokens: Division) -> ImageInputs:
         get = self._staging.get
         division = of_tokens._replace(
             block_ids=get("block_ids"),
-            tiles=get("tiles").view(-1, SPAN_WORDS)[: extent.num_tiles],
-            pieces=get("pieces").view(-1, SPAN_WORDS)[: extent.num_pieces],
+            tiles=get("tiles").view(-1, SPAN_WORDS)[: sizes.num_tiles],
+            pieces=get("pieces").view(-1, SPAN_WORDS)[: sizes.num_pieces],
             piece_edges=get("piece_edges"),
         )
         return ImageInputs(division, self._shape, get("fills"), get("exposures"))
 
     def _keys(self, view: View) -> range:
         seen = [image for image, fill in enumerate(view.fills) if fill]
-        return range(seen[0] * self._room, seen[-1] * self._room + view.fills[seen[-1]])
+        return range(seen[0] * self._keys_per_image, seen[-1] * self._keys_per_image + view.fills[seen[-1]])

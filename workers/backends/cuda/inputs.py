@@ -1,4 +1,4 @@
-"""A step's rows as the kernels read them."""
+"""Input preparation for a GPU step: token ids, positions, KV slots, block tables and attention metadata."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _NO_TILE = (0, 0, 0)
 
 @dataclass(frozen=True)
 class Limits:
-    """Of any one step."""
+    """The largest that a step can be."""
 
     num_rows: int
     num_tokens: int
@@ -27,23 +27,23 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Extent:
-    """All that a step's launches depend on. The rest is in the buffer."""
+class StepSizes:
+    """All that a step's kernel launches depend on. The rest is in the staging buffer."""
 
     num_rows: int
     num_tokens: int
     num_tiles: int
     num_pieces: int
-    num_adapter_tiles: int
+    num_lora_tiles: int
 
 
 class StepInputs:
-    def __init__(self, tiling: Tiling, limits: Limits, rotary: Rotary, place: torch.device) -> None:
+    def __init__(self, tiling: Tiling, limits: Limits, rotary: Rotary, device: torch.device) -> None:
         self._tiling = tiling
-        self._frequencies = torch.from_numpy(rotary.frequencies).to(place)
+        self._frequencies = torch.from_numpy(rotary.frequencies).to(device)
         self._amplitude = rotary.amplitude
         self._num_adapters = limits.num_adapters
-        self._first_heads = torch.tensor(tiling.shape.first_heads, dtype=torch.int32, device=place)
+        self._first_heads = torch.tensor(tiling.shape.first_heads, dtype=torch.int32, device=device)
         capacities = {
             "token_ids": limits.num_tokens,
             "positions": limits.num_tokens,
@@ -52,55 +52,55 @@ class StepInputs:
             "piece_edges": limits.num_rows + 1,
             "tiles": SPAN_WORDS * tiling.max_tiles(limits.num_rows, limits.num_tokens),
             "pieces": SPAN_WORDS * tiling.max_pieces(limits.num_rows),
-            "adapter_tiles": len(_NO_TILE) * max_tiles(limits.num_adapters, limits.num_tokens),
+            "lora_tiles": len(_NO_TILE) * max_tiles(limits.num_adapters, limits.num_tokens),
             "block_ids": limits.num_rows * -(-limits.context_len // tiling.shape.block_size),
         }
-        self._staging = Staging(capacities, place)
+        self._staging = Staging(capacities, device)
 
-    def stage(self, rows: Sequence[Row], num_padding: int = 0, adapter_tiles: Sequence[Tile] = ()) -> Extent:
-        """Queue the copy. Padding is rows of one token that store nothing and attend to nothing."""
+    def stage(self, rows: Sequence[Row], num_padding: int = 0, lora_tiles: Sequence[Tile] = ()) -> StepSizes:
+        """Queue the upload. Padding is rows of one token that store nothing and attend to nothing."""
         last_tokens = [
             end - 1 for end in itertools.accumulate([len(row.token_ids) for row in rows] + [1] * num_padding)
         ]
         tiles, pieces, piece_edges = self._divide(rows)
         if pieces:
             pieces += [NO_SPAN] * (self._tiling.max_pieces(len(last_tokens)) - len(pieces))
-        num_adapter_tiles = max_tiles(self._num_adapters, last_tokens[-1] + 1) if adapter_tiles else 0
-        assert len(adapter_tiles) <= num_adapter_tiles, "the rows are not sorted by adapter"
+        num_lora_tiles = max_tiles(self._num_adapters, last_tokens[-1] + 1) if lora_tiles else 0
+        assert len(lora_tiles) <= num_lora_tiles, "the rows are not sorted by adapter"
         size, put = self._tiling.shape.block_size, self._staging.put
-        places = [(row.block_ids, position) for row in rows for position in range(row.start, row.end)]
+        tokens = [(row.block_ids, position) for row in rows for position in range(row.start, row.end)]
 
         put("token_ids", *(row.token_ids for row in rows), [0] * num_padding)
-        put("positions", [position for _, position in places], [0] * num_padding)
-        put("slots", [blocks[at // size] * size + at % size for blocks, at in places], [-1] * num_padding)
+        put("positions", [position for _, position in tokens], [0] * num_padding)
+        put("slots", [blocks[at // size] * size + at % size for blocks, at in tokens], [-1] * num_padding)
         put("last_tokens", last_tokens)
         put("piece_edges", piece_edges, piece_edges[-1:] * num_padding)
         put("tiles", *tiles)
         put("pieces", *pieces)
-        put("adapter_tiles", *adapter_tiles, _NO_TILE * (num_adapter_tiles - len(adapter_tiles)))
+        put("lora_tiles", *lora_tiles, _NO_TILE * (num_lora_tiles - len(lora_tiles)))
         put("block_ids", *(row.block_ids for row in rows))
         self._staging.upload()
-        return Extent(len(last_tokens), last_tokens[-1] + 1, len(tiles), len(pieces), num_adapter_tiles)
+        return StepSizes(len(last_tokens), last_tokens[-1] + 1, len(tiles), len(pieces), num_lora_tiles)
 
-    def token_ids(self, extent: Extent) -> torch.Tensor:
-        return self._staging.get("token_ids")[: extent.num_tokens]
+    def token_ids(self, sizes: StepSizes) -> torch.Tensor:
+        return self._staging.get("token_ids")[: sizes.num_tokens]
 
-    def adapter_tiles(self, extent: Extent) -> torch.Tensor | None:
-        count = extent.num_adapter_tiles
-        return self._staging.get("adapter_tiles").view(-1, len(_NO_TILE))[:count] if count else None
+    def lora_tiles(self, sizes: StepSizes) -> torch.Tensor | None:
+        count = sizes.num_lora_tiles
+        return self._staging.get("lora_tiles").view(-1, len(_NO_TILE))[:count] if count else None
 
-    def for_attention(self, extent: Extent) -> AttentionInputs:
+    def for_attention(self, sizes: StepSizes) -> AttentionInputs:
         # The product is rounded to float32, as it was when the model was trained.
-        angles = self._staging.get("positions")[: extent.num_tokens, None] * self._frequencies
+        angles = self._staging.get("positions")[: sizes.num_tokens, None] * self._frequencies
         cos, sin = (each if self._amplitude == 1 else each * self._amplitude for each in (angles.cos(), angles.sin()))
         division = Division(
             self._tiling,
             self._first_heads,
             self._staging.get("block_ids"),
-            self._staging.get("tiles").view(-1, SPAN_WORDS)[: extent.num_tiles],
-            self._staging.get("pieces").view(-1, SPAN_WORDS)[: extent.num_pieces],
+            self._staging.get("tiles").view(-1, SPAN_WORDS)[: sizes.num_tiles],
+            self._staging.get("pieces").view(-1, SPAN_WORDS)[: sizes.num_pieces],
             self._staging.get("piece_edges"),
-            self._staging.get("last_tokens")[: extent.num_rows],
+            self._staging.get("last_tokens")[: sizes.num_rows],
         )
         return AttentionInputs(division, cos, sin, self._staging.get("slots"))
 

@@ -1,8 +1,7 @@
-"""Progress written by the GPU.
+"""The progress slot of a GPU rank, written by the device.
 
-The host queues a whole step and knows nothing of how far it has got, so tiny kernels write the slot, in
-stream order. Inside a graph they are replayed with the rest. They fill the same words as the host would, and
-the engine's verdict needs no case for GPUs.
+The host queues a whole step and cannot tell how far it has got, so tiny kernels write the slot in stream order, inside
+graphs too. They fill the same words as the host would, so the engine's diagnosis needs no case for GPUs.
 """
 
 import time
@@ -13,15 +12,16 @@ import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
 from engine_wire.faults import progress
-from engine_wire.faults.progress import Collective, ProgressSlot
+from engine_wire.faults.progress import Collective, Phase, ProgressSlot
 from workers.backends.cuda.device import Device
 
-_LAYER, _WAITED_NS = map(tl.constexpr, (progress.LAYER, progress.WAITED_NS))
+_FORWARD = tl.constexpr(int(Phase.FORWARD))
+_PHASE, _LAYER, _WAITED_NS = map(tl.constexpr, (progress.PHASE, progress.LAYER, progress.WAITED_NS))
 _ENTERED, _LEFT = map(tl.constexpr, (progress.ENTERED, progress.LEFT))
 _RING, _RING_LENGTH, _RECORD_WORDS = map(tl.constexpr, (progress.RING, progress.RING_LENGTH, progress.RECORD_WORDS))
 _KIND, _SIZE, _AT_LAYER = map(tl.constexpr, (progress.KIND, progress.SIZE, progress.AT_LAYER))
 _ENTERED_NS, _LEFT_NS = map(tl.constexpr, (progress.ENTERED_NS, progress.LEFT_NS))
-# The GPU keeps its own copy of what it has to read, since a read across the bus is slow.
+# The GPU keeps its own copy of what each collective reads, since a read across the bus is slow.
 _NUMBER, _SINCE_NS, _TOTAL_NS = map(tl.constexpr, range(3))
 _HAS_CLOCK = tl.constexpr(not triton.knobs.runtime.interpret)
 
@@ -30,18 +30,22 @@ class StreamProgressSlot(ProgressSlot):
     def __init__(self, progress_slot: ProgressSlot, device: Device) -> None:
         super().__init__(progress_slot.words)
         self._shared = device.share(progress_slot.words)
-        self._own = torch.zeros(3, dtype=torch.int64, device=device.place)
+        self._own = torch.zeros(3, dtype=torch.int64, device=device.torch_device)
         self._layer = 0
-        clock = torch.zeros(1, dtype=torch.int64, device=device.place)
+        clock = torch.zeros(1, dtype=torch.int64, device=device.torch_device)
         _read_clock[(1,)](clock, num_warps=1)
         self._clock_offset_ns = -int(clock) + time.monotonic_ns()
+
+    def set_phase(self, phase: Phase) -> None:
+        """Queue the end of the forward pass. Warm-up runs this too, and must stay in the loading phase."""
+        _end_forward[(1,)](self._shared, int(phase), num_warps=1)
 
     def set_layer(self, layer: int) -> None:
         self._layer = layer
         _set_layer[(1,)](self._shared, layer, num_warps=1)
 
     def enter(self, collective: Collective, size: int) -> int:
-        """Only the GPU knows the number, since each replay of a graph takes new ones. This returns 0."""
+        """Return 0: only the GPU knows the collective's number, which differs in each replay of a graph."""
         _enter[(1,)](self._shared, self._own, int(collective), size, self._layer, self._offset_ns(), num_warps=1)
         return 0
 
@@ -49,8 +53,14 @@ class StreamProgressSlot(ProgressSlot):
         _leave[(1,)](self._shared, self._own, self._offset_ns(), num_warps=1)
 
     def _offset_ns(self) -> int:
-        """From the GPU's clock to the host's. The interpreter's clock stands at zero."""
+        """Return the offset from the GPU's clock to the host's. The interpreter's clock stands at zero."""
         return self._clock_offset_ns if _HAS_CLOCK else time.monotonic_ns()
+
+
+@triton.jit(do_not_specialize=["phase"])
+def _end_forward(words: tl.tensor, phase: tl.int32) -> None:
+    if tl.load(words + _PHASE, volatile=True) == _FORWARD:
+        tl.store(words + _PHASE, phase)
 
 
 @triton.jit(do_not_specialize=["layer"])

@@ -1,4 +1,4 @@
-"""Sampling in Triton, with one program for each row. It follows `Chain`, ties included.
+"""The GPU sampler, in Triton. It matches `SamplerChain`, ties included.
 
-`plain` ends every step's graph. It draws for the commonest chains, and sets the other rows aside for `chains`.
+`plain` ends every step's graph. It samples the commonest settings, and saves the other rows' logits for `chains`.
 """

@@ -1,4 +1,4 @@
-"""Passes over one row of logits or scores.
+"""Reductions and searches over one row of logits, for both sampling kernels.
 
 Nothing is sorted. Take the tokens in order of falling logit, then rising id: top-k and top-p each keep a
 prefix of that order, and a prefix is known by its last logit (`floor`) and last id. The floor is found by
@@ -27,7 +27,7 @@ def store_logprobs(
     best: tl.tensor,
     best_id: tl.tensor,
     token_id: tl.tensor,
-    num_likeliest: tl.tensor,
+    num_top: tl.tensor,
     result: tl.tensor,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -35,9 +35,9 @@ def store_logprobs(
     log_total = tl.log(weigh(row, best, 1.0, -INFINITY, VOCAB, VOCAB, WIDTH))
     tl.store(result + 1, tl.maximum(tl.load(row + token_id).to(tl.float32) - best - log_total, _MIN_LOGPROB))
     logit, likely_id = best, best_id
-    for place in range(1, num_likeliest + 1):
-        tl.store(result + 2 * place, likely_id)
-        tl.store(result + 2 * place + 1, tl.maximum(logit - best - log_total, _MIN_LOGPROB))
+    for index in range(1, num_top + 1):
+        tl.store(result + 2 * index, likely_id)
+        tl.store(result + 2 * index + 1, tl.maximum(logit - best - log_total, _MIN_LOGPROB))
         logit, likely_id = next_likeliest(row, logit, likely_id, VOCAB, WIDTH)
 
 
@@ -45,7 +45,7 @@ def store_logprobs(
 def next_likeliest(
     row: tl.tensor, floor: tl.tensor, last_id: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The logit and id that follow a prefix. Any logit that is not finite counts as infinity."""
+    """Return the logit and id that follow a prefix. Any logit that is not finite counts as infinity."""
     highest, highest_ids = tl.full([WIDTH], -INFINITY, tl.float32), tl.zeros([WIDTH], tl.int32)
     for start in range(0, VOCAB, WIDTH):
         ids, logits = read(row, start, VOCAB, WIDTH)
@@ -66,7 +66,7 @@ def shortest_prefix(
     WIDTH: tl.constexpr,
     SPARE_BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The floor and last id of the shortest prefix that weighs at least `wanted`."""
+    """Return the floor and last id of the shortest prefix that weighs at least `wanted`."""
     high = tl.full([], INFINITY_BITS >> SPARE_BITS, tl.int64)
     low, above = -high, tl.full([], 0, tl.float32)  # the logits from `high` up weigh `above`, which is too little
     while high - low > 1:
@@ -110,7 +110,7 @@ def first_past(
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Add up, by id, a prefix's tokens no higher than `ceiling`. The id that passes `target`, or else VOCAB."""
+    """Sum the weights of a prefix's tokens up to `ceiling`, by id. Return the id that passes `target`, or VOCAB."""
     found, start, left = tl.full([], VOCAB, tl.int32), tl.full([], 0, tl.int32), target.to(tl.float64)
     while (found == VOCAB) & (start < VOCAB):
         ids, logits = read(row, tl.multiple_of(start, WIDTH), VOCAB, WIDTH)
@@ -142,7 +142,7 @@ def weight_of(logits: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tl.tensor
 
 @triton.jit
 def nth_float(n: tl.tensor, SPARE_BITS: tl.constexpr) -> tl.tensor:
-    """Floats of one sign are in the order of their bits."""
+    """Return the nth float from zero. Floats of one sign are ordered as their bits are."""
     magnitude = (tl.abs(n) << SPARE_BITS).to(tl.int32).to(tl.float32, bitcast=True)
     return tl.where(n < 0, -magnitude, magnitude)
 

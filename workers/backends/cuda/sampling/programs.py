@@ -1,28 +1,22 @@
-"""A step's chains, written out as the words that the kernel reads."""
+"""Encodes a step's sampler chains as programs for the chain kernel: lists of opcodes and their arguments."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_wire.options.sampler_settings import CUTOFF_UNIT
-from workers.backends.cuda.sampling.chains import HEAD_WORDS
-from workers.backends.cuda.sampling.operations import OPERATION_WORDS, Code
-from workers.sampling import filters, repetition, shaping
+from engine_wire.options.sampler_settings import SAMPLERS
+from workers.backends.cuda.sampling.chains import HEADER_WORDS
+from workers.backends.cuda.sampling.operations import OPERATION_WORDS, Opcode
+from workers.sampling import operations
 from workers.sampling.candidates import Amounts, Candidates, TokenIds
 from workers.sampling.chain import Operation
 
-_AS_GIVEN: dict[Callable[..., Candidates], Code] = {
-    shaping.temperature: Code.TEMPERATURE,
-    shaping.dynamic_temperature: Code.DYNAMIC_TEMPERATURE,
-    shaping.smoothing: Code.SMOOTHING,
-    filters.min_p: Code.MIN_P,
-    filters.top_a: Code.TOP_A,
-    filters.top_nsigma: Code.NSIGMA,
-    filters.typical: Code.TYPICAL,
-    filters.top_k: Code.TOP_K,
-    filters.top_p: Code.TOP_P,
-    filters.exclude_top_choices: Code.XTC,
+_OPCODES = {
+    getattr(operations, each.name): Opcode[each.name.upper()]
+    for each in SAMPLERS
+    if hasattr(operations, each.name) and each.on_gpu != "host"
 }
 
 
@@ -31,41 +25,36 @@ class _FullError(Exception):
 
 
 class Programs:
-    """There is a fixed number of words, so that no request can take memory from the GPU."""
+    """The programs of one step. The buffer has a fixed size, so that no request can exhaust GPU memory."""
 
     def __init__(self, words: NDArray[np.float64], max_count: int, vocab_size: int) -> None:
         self._words = words
-        self._heads = words[: max_count * HEAD_WORDS].reshape(max_count, HEAD_WORDS)
+        self._headers = words[: max_count * HEADER_WORDS].reshape(max_count, HEADER_WORDS)
         self._vocab_size = vocab_size
-        self._encoders: dict[Callable[..., Candidates], Callable[..., tuple[float, ...]]] = {
-            Candidates.only: lambda token_ids: (Code.KEEP, self._put_set(token_ids)),
-            Candidates.without: lambda token_ids: (Code.KEEP, self._put_set(token_ids, inverted=True)),
-            Candidates.minus: lambda token_ids, amounts: (Code.MINUS, *self._put_amounts(token_ids, amounts)),
-            repetition.repetition_penalty: lambda seen, penalty: (Code.PENALIZE, self._put_set(seen), penalty),
-            filters.epsilon: lambda cutoff: (Code.EPSILON, cutoff * CUTOFF_UNIT),
-            filters.eta: lambda cutoff: (Code.ETA, cutoff * CUTOFF_UNIT),
-            filters.within_surprise: lambda bits: (Code.EPSILON, 2 ** -max(bits, 0.0)),
-        }
         self.clear()
 
     def clear(self) -> None:
-        self.count, self.num_words = 0, self._heads.size
+        self.count, self.num_words = 0, self._headers.size
 
-    def add(self, index: int, place: int, operations: Iterable[Operation], point: float, num_likeliest: int) -> bool:
-        """Return whether there was room."""
+    def add(self, index: int, saved_at: int, chain: Iterable[Operation], point: float, num_top: int) -> bool:
+        """Append one row's program, and return whether it fitted."""
         num_words = self.num_words
         try:
-            encoded = [(*self._encode(*each), 0, 0)[: OPERATION_WORDS.value] for each in operations]
+            encoded = [(*self._encode(*each), 0, 0)[: OPERATION_WORDS.value] for each in chain]
             start = self._put(np.array(encoded, np.float64).ravel())
         except _FullError:
             self.num_words = num_words
             return False
-        self._heads[self.count] = index, place, start, self.num_words, point, num_likeliest
+        self._headers[self.count] = index, saved_at, start, self.num_words, point, num_top
         self.count += 1
         return True
 
-    def _encode(self, function: Callable[..., Candidates], arguments: tuple[float, ...]) -> tuple[float, ...]:
-        return (_AS_GIVEN[function], *arguments) if function in _AS_GIVEN else self._encoders[function](*arguments)
+    def _encode(self, function: Callable[..., Candidates], arguments: tuple[Any, ...]) -> tuple[float, ...]:
+        if function is Candidates.minus:
+            return Opcode.MINUS, *self._put_amounts(*arguments)
+        if function in (Candidates.only, Candidates.without):
+            return Opcode.KEEP, self._put_set(*arguments, inverted=function is Candidates.without)
+        return _OPCODES[function], *(self._put_set(x) if isinstance(x, np.ndarray) else x for x in arguments)
 
     def _put_set(self, token_ids: TokenIds, *, inverted: bool = False) -> int:
         bits = np.full(self._vocab_size + -self._vocab_size % 64, inverted)
@@ -78,7 +67,7 @@ class Programs:
         return self._put(pairs), len(pairs) // 2
 
     def _put(self, values: NDArray[np.float64]) -> int:
-        """Return where they start. They are copied as integers, since a set's bits may spell any NaN."""
+        """Append the values, and return their offset. Copy them as integers: a set's bits may spell any NaN."""
         start, end = self.num_words, self.num_words + len(values)
         if end > len(self._words):
             raise _FullError

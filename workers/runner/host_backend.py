@@ -1,0 +1,62 @@
+"""The model runner's backend for the Numba and reference kernels: NumPy inputs, CPU graphs and the host sampler."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from engine_wire.faults.injection import PlannedFault
+from workers.backends.kernels import HostKernels, Tensor
+from workers.layers import StepContext
+from workers.models.vision import MultimodalBatch
+from workers.runner.batch import Batch
+from workers.runner.lora_slots import has_adapters
+from workers.runner.model_runner import ModelRunner
+from workers.runner.owned_rows import OwnedRows
+from workers.runner.timer import Timer
+from workers.sampling.sampler import not_finite, within_budget
+
+Layers = Callable[[Tensor, StepContext], Tensor]
+_Inputs = tuple[MultimodalBatch, Batch, StepContext, Layers]
+
+
+class HostBackend:
+    def __init__(self, kernels: HostKernels, with_graphs: Callable[[Layers], Layers] | None, runner: ModelRunner):
+        """`with_graphs` wraps the layers in a function that captures and replays their kernels."""
+        self._kernels, self._with_graphs, self._runner = kernels, with_graphs, runner
+        self._layers: Layers = runner.run_layers
+        self.timer, self.to_host, self.profile_memory = Timer(), kernels.to_host, kernels.finish_loading
+
+    def prepare_graphs(self) -> None:
+        if self._with_graphs:
+            self._layers = self._with_graphs(self._runner.run_layers)
+
+    def prepare(self, mm_batch: MultimodalBatch, owned: OwnedRows, faults: Sequence[PlannedFault]) -> _Inputs:
+        kernels, runner, batch = self._kernels, self._runner, Batch.of(mm_batch.rows)
+        attention = kernels.prepare_attention(runner.attention_shape, batch, *runner.rotary.cos_sin(batch.positions))
+        tiles = kernels.prepare_tiles(runner.lora_slots.tiles_for(batch.rows)) if has_adapters(batch.rows) else None
+        images = kernels.prepare_images(runner.attention_shape, mm_batch.mask) if mm_batch.mask else None
+        is_eager = faults and any(planned.fault.rank == runner.context.rank for planned in faults)
+        return mm_batch, batch, StepContext(attention, tiles, images), runner.run_layers if is_eager else self._layers
+
+    def execute(self, inputs: _Inputs) -> tuple[Tensor, Tensor]:
+        """The logits are [rows that sample, vocabulary]."""
+        mm_batch, batch, step, layers = inputs
+        hidden = layers(self._runner.embed(batch.token_ids, mm_batch), step)
+        return hidden, self.to_host(self._runner.compute_logits(hidden[batch.sampled_tokens]))
+
+    def sample(self, owned: OwnedRows, hidden: Tensor, logits: Tensor) -> None:
+        own_logits, end, num_sampling = {}, 0, 0
+        for index, row in enumerate(owned.rows):
+            start, end, num_sampling = end, end + len(row.token_ids), num_sampling + row.samples
+            if index not in owned.results:
+                continue
+            # With a sliding window, a NaN that a chunk has stored need not reach the logits of its last token.
+            if start < (stop := end - row.samples) and not np.isfinite(self.to_host(hidden[start:stop])).all():
+                owned.results[index] = not_finite("hidden state", row)
+            elif row.samples:
+                own_logits[index] = logits[num_sampling - 1]
+        indices = within_budget(owned.samplers, own_logits)
+        owned.for_each(indices, lambda index, row, sampler: sampler.sample(row, own_logits[index], owned.count_work))
+
+    def wait(self) -> None:
+        """Nothing is queued."""
