@@ -37,7 +37,7 @@ def main() -> int:
 
     with contextlib.ExitStack() as running:
         server = running.enter_context(launch(["--tp", str(arguments.tp)]))
-        expected = [SeededStream(server, seed, *shape).answer() for seed, shape in enumerate(_SHAPES)]
+        expected = [SeededStream(server, seed, *shape).result() for seed, shape in enumerate(_SHAPES)]
         running.enter_context(busy_processes(arguments.busy))
         streams = [SeededStream(server, seed, *shape) for seed, shape in enumerate(_SHAPES)]
         finished, num_changed, num_pauses, start = [0] * len(streams), 0, 0, time.monotonic()
@@ -50,7 +50,7 @@ def main() -> int:
             streams[seed].join(0.2)
             if not streams[seed].is_alive():
                 finished[seed] += 1
-                num_changed += streams[seed].answer() != expected[seed] or bool(streams[seed].error)
+                num_changed += streams[seed].result() != expected[seed] or bool(streams[seed].error)
                 streams[seed] = SeededStream(server, seed, *_SHAPES[seed])
         incidents, status = server.json("/incidents"), server.json("/status")
 

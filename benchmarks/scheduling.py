@@ -11,11 +11,7 @@ from benchmarks.servers import launch
 from engine_proc.core.faults.recovery import Recovery
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.messages.client_messages import Request, Vocabulary
-from engine_wire.messages.row_results import (
-    Prefilled,
-    Sample,
-    Sampled,
-)
+from engine_wire.messages.row_results import Prefilled, Sample, Sampled
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 from launcher.drill.streams import SeededStream
@@ -49,13 +45,15 @@ class _Load:
         start = time.perf_counter()
         plan = self._recovery.plan(0, tp=1)
         planning_s = time.perf_counter() - start
-        results = [Sampled(self._sample()) if row.samples else Prefilled() for row in plan.rows]
+        results = [Sampled(self._sample()) if row.do_sample else Prefilled() for row in plan.rows]
         start = time.perf_counter()
         self._recovery.commit(plan, results)
         return planning_s + time.perf_counter() - start, len(msgspec.msgpack.encode(plan))
 
     def _sample(self) -> Sample:
-        logprobs = sorted((-self._rng.expovariate(0.2) for _ in range(self._params.num_likeliest or 0)), reverse=True)
+        logprobs = sorted(
+            (-self._rng.expovariate(0.2) for _ in range(self._params.num_top_logprobs or 0)), reverse=True
+        )
         return Sample(1, None, tuple(enumerate(logprobs, 1)))
 
 
@@ -96,9 +94,9 @@ def _time_pauses() -> None:
         with launch(["--max-num-batched-tokens", str(budget)]) as server:
             (stream := SeededStream(server, 0, 16, 100)).reach(4)
             start = time.monotonic()
-            SeededStream(server, 1, _PROMPT_TOKENS, 1).answer()
+            SeededStream(server, 1, _PROMPT_TOKENS, 1).result()
             prefill_s = time.monotonic() - start
-            stream.answer()
+            stream.result()
         pause_s = stream.longest_pause_s(start)
         print(f"Budget {budget:,}: the prompt takes {prefill_s:.1f} s, and a stream pauses for {pause_s:.2f} s.")
 

@@ -17,7 +17,7 @@ import msgspec
 from llguidance import LLTokenizer
 
 from benchmarks import parser_for
-from client.inputs.grammar.checker import answer
+from client.inputs.grammar.checker import compile_query
 from client.inputs.grammar.checker_link import CompileResult
 from engine_wire.errors import InvalidRequestError
 from engine_wire.options.config import EngineConfig
@@ -39,7 +39,7 @@ def compile_schema_of(tokenizer: LLTokenizer, schema: Any, *, is_strict: bool) -
         guide = SamplingParams.parse({"guided_json": schema}).guided_json
     except InvalidRequestError as error:
         return CompileResult(problem=str(error))
-    return answer(tokenizer, msgspec.json.encode(("guided_json", guide, is_strict)))
+    return compile_query(tokenizer, msgspec.json.encode(("guided_json", guide, is_strict)))
 
 
 def outcome_of(tokenizer: LLTokenizer, grammar: str, instance: Any, *, is_valid: bool) -> str:

@@ -6,10 +6,10 @@ import traceback
 from engine_proc.busy_loop import run_engine
 from engine_wire.messages.launch import EngineLaunch
 from engine_wire.system.processes import become_child
-from engine_wire.system.stacks import offer_stack
+from engine_wire.system.stacks import enable_stack_dumps
 
 launch = become_child("lockstep-engine", EngineLaunch)
-offer_stack(launch.stack_file)
+enable_stack_dumps(launch.stack_file)
 try:
     run_engine(launch)
 except Exception:

@@ -23,11 +23,11 @@ from launcher.flags import NOT_FOR_GENERATE, add_flags, read_flags
 from launcher.logs import LogConfig, set_up_logging
 
 _COMMANDS = [
-    ("status", status.declare, "Show a running server's ranks."),
-    ("incidents", incidents.declare, "List incidents, or show one."),
-    ("replay", replay.declare, "Run an incident's step again on fresh ranks, and say whether its fault repeats."),
-    ("doctor", doctor.declare, "Check this host, and a real all-reduce between ranks."),
-    ("drill", drill.declare, "Start a server, cause each kind of fault under load, and report what callers saw."),
+    ("status", status.add_arguments, "Show a running server's ranks."),
+    ("incidents", incidents.add_arguments, "List incidents, or show one."),
+    ("replay", replay.add_arguments, "Run an incident's step again on fresh ranks, and say whether its fault repeats."),
+    ("doctor", doctor.add_arguments, "Check this host, and a real all-reduce between ranks."),
+    ("drill", drill.add_arguments, "Start a server, cause each kind of fault under load, and report what callers saw."),
 ]
 
 
@@ -72,8 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     add_flags(generate, "engine", EngineConfig())
     add_flags(generate, "log", LogConfig())
 
-    for name, declare, description in _COMMANDS:
-        declare(commands.add_parser(name, allow_abbrev=False, description=description))
+    for name, add_arguments, description in _COMMANDS:
+        add_arguments(commands.add_parser(name, allow_abbrev=False, description=description))
     return parser
 
 

@@ -18,7 +18,7 @@ from launcher.output import add_json_flag, print_json
 from launcher.remote import Remote
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     parser.add_argument("id", nargs="?", metavar="ID", help="Show this one in full: its id, or the path of its file.")
     parser.add_argument(
@@ -28,10 +28,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="Write it as a standalone web page, for a bug report: to ID.html, to FILE, or with - to stdout.",
     )
-    declare_source(parser)
+    add_source_arguments(parser)
 
 
-def declare_source(parser: argparse.ArgumentParser) -> None:
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--incident-dir", metavar="TEXT", help="The folder to read. By default the server's default.")
     add_json_flag(parser)
     add_flags(parser, "a running server, in place of the folder", Remote())

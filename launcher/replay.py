@@ -15,11 +15,11 @@ from launcher.output import print_json
 REPEATS = 3  # the exit code; 1 and 2 are for errors
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     parser.epilog = f"The exit code is {REPEATS} if the fault repeats, and 0 if it does not."
     parser.add_argument("id", metavar="ID", help="The incident's id, or the path of its file.")
-    incidents.declare_source(parser)
+    incidents.add_source_arguments(parser)
     add_flags(
         parser, "engine, in place of what was recorded", EngineConfig(), omit=["incident_dir"], has_defaults=False
     )

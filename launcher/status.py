@@ -29,7 +29,7 @@ class _Snapshot:
         return msgspec.json.encode(msgspec.to_builtins(self.status) | stacks).decode()
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     parser.add_argument("--watch", action="store_true", help="Refresh every second, until Ctrl-C.")
     parser.add_argument("--stacks", action="store_true", help="Add each rank's Python stack.")

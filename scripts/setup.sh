@@ -23,4 +23,6 @@ echo "Installing into $PWD/.venv; the first time takes a few minutes." >&2
 target=.
 [[ $kind == base ]] || target=".[$kind]"
 .venv/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable "$target" >&2
+# Without this, a script beside a checkout named lockstep would import that folder instead of the package inside it.
+pwd >"$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/lockstep-checkout.pth"
 echo "$wanted" >".venv/installed-$kind"

@@ -15,7 +15,7 @@ from engine_wire.messages.client_messages import Failure, Notice
 from engine_wire.messages.launch import MAX_PACKET_BYTES, Fork, Forked, FromForkServer, Prepared, RankLaunch
 from engine_wire.messages.status import Backends
 from engine_wire.system.processes import die_with, importing, keep_shared_memory_out_of_core_dumps
-from engine_wire.system.stacks import offer_stack
+from engine_wire.system.stacks import enable_stack_dumps
 from workers.backends.selection import prepare_backends
 from workers.rank import Rank
 from workers.sampling.grammar import Grammars
@@ -85,7 +85,7 @@ def _become_rank(launch: RankLaunch, backends: Backends, grammars: Grammars, req
         _await_adoption(progress_table.slots[request.rank])
         die_with(launch.parent_pid, f"lockstep-rank{request.rank}")
         keep_shared_memory_out_of_core_dumps()
-        offer_stack(launch.files.stacks[request.rank])
+        enable_stack_dumps(launch.files.stacks[request.rank])
         Rank(launch, backends, grammars, progress_table, request.rank, request.epoch).run()
     except BaseException:
         traceback.print_exc()

@@ -103,7 +103,9 @@ class Rank:
     def _step(self, runner: Runner, plan: StepPlan) -> StepDone:
         if plan.block_copies:
             runner.copy_blocks(self._counting_work(plan.block_copies))
-        return StepDone(self._epoch, self._rank, *runner.run(self._tables.complete(plan), self._samplers.follow(plan)))
+        return StepDone(
+            self._epoch, self._rank, *runner.run(self._tables.complete(plan), self._samplers.for_plan(plan))
+        )
 
     def _counting_work(self, block_copies: Iterable[BlockCopy]) -> Iterator[BlockCopy]:
         for block_copy in block_copies:

@@ -78,6 +78,7 @@ def soak(server: Server, minutes: float, seed: int, profile: str) -> list[str]:
             for miss in misses[num_printed:]:
                 print(f"At {time.monotonic() - start:.0f} s: {miss}", flush=True)
                 num_printed += 1
+        injector.settle()
     callers.ask_again()
     injector.finish()
     after, status = _levels(server), status_of(server)

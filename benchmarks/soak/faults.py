@@ -30,12 +30,13 @@ class FaultInjector:
         self._misses = misses
         self._seen = {each.id for each in incidents_of(server)}
         self._pending: list[str] = []
+        self._last = ""
 
     def inject_next(self) -> None:
         """Inject the next fault, and return when the server has handled it."""
         self.processes |= set(self._server.processes)
         self._pending = self._pending or self._rng.sample([*NAMES, "kill_fork_server", "fail_canary"], len(NAMES) + 2)
-        name = self._pending.pop()
+        name = self._last = self._pending.pop()
         self.counts[name] += 1
         if name == "poison":
             self._poison()
@@ -45,6 +46,11 @@ class FaultInjector:
             self._await_process("lockstep-forks", set()).kill()
         else:
             self._run_scenario(msgspec.convert(name, Name))
+
+    def settle(self) -> None:
+        """Restart ranks that have outlived their fork server: they share no pages with the new one, as in a leak."""
+        if self._last == "kill_fork_server":
+            self._run_scenario("kill")
 
     def finish(self) -> None:
         self._check("The end", "none", "; ".join(each.summary for each in self._new_incidents()) or "none")
@@ -87,7 +93,7 @@ class FaultInjector:
         server.json("/faults", {"kind": kind, "rank": scenario.rank, "token": self._poison_token})
         prompt = [*server.common_tokens[:3], self._poison_token]
         stream = SeededStream(server, self._rng.getrandbits(32), 1, 4, prompt=prompt)
-        stream.answer()
+        stream.result()
         incidents = self._await_recovery()
         server.json("/faults", method="DELETE")
         *faults, last = [scenario.diagnosis_of([each]) for each in incidents] or ["none"]
@@ -104,7 +110,7 @@ class FaultInjector:
         self._check("Three crashes", "; ".join([scenario.expected] * 3), scenario.diagnosis_of(incidents), incidents)
 
     def _expect_success(self, stream: SeededStream) -> None:
-        stream.answer()
+        stream.result()
         if stream.error:
             self._misses.append(f"An innocent request failed: {stream.error}")
 

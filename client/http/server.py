@@ -17,7 +17,7 @@ from engine_wire.errors import StartupError
 from engine_wire.system.processes import importing
 
 from ..async_engine import AsyncEngine
-from ..models.hub import hang_up_on_hub
+from ..models.hub import close_hub_session
 from ..telemetry.log import log
 from .app import create_app
 from .config import ServerConfig
@@ -74,7 +74,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
             await asyncio.wait([signalled, started], return_when=asyncio.FIRST_COMPLETED)
         if not started.cancel():
             started.result()
-            hang_up_on_hub()
+            close_hub_session()
             log.info("Serving %s at %s/v1", config.served_model_name or engine.session.config.model, url)
             failed = asyncio.wrap_future(engine.session.ended)
             either: list[asyncio.Future[Any]] = [signalled, failed]

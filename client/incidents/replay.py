@@ -120,7 +120,7 @@ def _request_of(record: RequestRecord, session: Session) -> Request:
         prompt_token_ids=prompt,
         unfinished={record.choice: output},
         states={} if record.sampler_state is None else {record.choice: SequenceState(record.sampler_state)},
-        num_scores=max(record.start, 0),
+        num_prompt_logprobs=max(record.start, 0),
         images=images,
         num_image_slots=sum(each.num_slots for each in images) if spec.cross_layers else 0,
     )
@@ -159,7 +159,7 @@ def _resubmit(rows: tuple[ReplayRow, ...], session: Session) -> Callable[[], boo
         if isinstance(event, Output):
             remaining[event.request_id] -= 1
 
-    session.submit([replace(each, unfinished={}, states={}, num_scores=0) for each in requests], count)
+    session.submit([replace(each, unfinished={}, states={}, num_prompt_logprobs=0) for each in requests], count)
     return lambda: max(remaining.values()) <= 0 or not session.num_outstanding
 
 

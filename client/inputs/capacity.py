@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine_wire.errors import ContextLengthError, InvalidRequestError
 from engine_wire.options.sampling_params import SamplingParams
 
-MAX_ANSWER_ENTRIES = 2**21  # tokens and their alternatives, in a response with several choices
+MAX_RESPONSE_ENTRIES = 2**21  # tokens and their alternatives, in a response with several choices
 MAX_TABLE_ENTRIES = 2**21  # block table entries; other requests wait while a fork copies them
 
 
@@ -63,7 +63,7 @@ class Capacity:
                 "max_tokens" if most else width_field,
             )
         if params.width > 1:
-            most = min(most, MAX_ANSWER_ENTRIES // (params.width * (1 + (params.logprobs or 0))))
+            most = min(most, MAX_RESPONSE_ENTRIES // (params.width * (1 + (params.logprobs or 0))))
         return most if params.max_tokens is None else params.max_tokens
 
     def _blocks(self, prompt_len: int, max_tokens: int, params: SamplingParams) -> int:

@@ -68,7 +68,7 @@ def fetch_file(model: str, name: str, snapshot: Path) -> None:
         raise StartupError(f"Cannot download {name} of {model}: {first_line(error)}") from None
 
 
-def hang_up_on_hub() -> None:
+def close_hub_session() -> None:
     """Close idle connections, which would end in CLOSE_WAIT. They are process-wide, so only a server may do it."""
     if hub := sys.modules.get("huggingface_hub"):
         hub.close_session()

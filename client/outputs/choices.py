@@ -30,9 +30,9 @@ class ChoiceReader:
         self.num_unfinished -= output.finish_reason is not None
         if self.num_cached_tokens is None:
             self.num_cached_tokens = output.num_cached_tokens
-        if output.prompt_scores:
+        if output.prompt_logprobs:
             assert self.prompt_logprobs is not None
-            for position, score in enumerate(output.prompt_scores, len(self.prompt_logprobs)):
+            for position, score in enumerate(output.prompt_logprobs, len(self.prompt_logprobs)):
                 self.prompt_logprobs.append(token_logprob(self._tokenizer, self._prompt[position], score))
             return iter(())
         if not self._held:

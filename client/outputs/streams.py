@@ -104,6 +104,6 @@ class AsyncStream(_Call, AsyncIterator[Delta]):
             if not self._unfinished:
                 raise StopAsyncIteration
             self._take(event := await self._events.get())
-            if not isinstance(event, LockstepError) and event.prompt_scores:  # these take time but yield no delta
+            if not isinstance(event, LockstepError) and event.prompt_logprobs:  # these take time but yield no delta
                 await asyncio.sleep(0)
         return delta

@@ -70,7 +70,7 @@ class EngineProcess:
         reactor.watch(self._channel.socket, self._read)
         reactor.every(1, self._check)
         reactor.every(HEARTBEAT_TICKS, lambda: self.send(ClientHeartbeat()))
-        reactor.every(_OOM_TICKS, self._oom_monitor.look)
+        reactor.every(_OOM_TICKS, self._oom_monitor.poll)
 
     @property
     def pid(self) -> int:

@@ -65,7 +65,7 @@ class _Entry:
     sink: Sink
     unfinished: dict[int, list[int]]  # by choice, the tokens so far
     states: dict[int, SequenceState] = field(default_factory=dict)
-    num_scores: int = 0
+    num_prompt_logprobs: int = 0
     search: _BeamProgress = field(default_factory=_BeamProgress)
 
 
@@ -113,7 +113,10 @@ class Journal:
         entry = self._entries[request_id]
         unfinished = {choice: tuple(token_ids) for choice, token_ids in entry.unfinished.items()}
         return msgspec.structs.replace(
-            entry.request, unfinished=unfinished, states=dict(entry.states), num_scores=entry.num_scores
+            entry.request,
+            unfinished=unfinished,
+            states=dict(entry.states),
+            num_prompt_logprobs=entry.num_prompt_logprobs,
         )
 
     def on_engine_lost(self, request_id: str) -> dict[int, int]:
@@ -134,8 +137,8 @@ class Journal:
         if error := _error_of(entry.request, output):
             self.fail(output.request_id, error)
             return 0
-        if output.prompt_scores:
-            entry.num_scores += len(output.prompt_scores)
+        if output.prompt_logprobs:
+            entry.num_prompt_logprobs += len(output.prompt_logprobs)
             entry.sink(output)
             return 0
         if self._observer:

@@ -20,9 +20,7 @@ from engine_wire.messages.rank_messages import (
     StepPlan,
     ToRank,
 )
-from engine_wire.messages.row_results import (
-    RowResult,
-)
+from engine_wire.messages.row_results import RowResult
 from engine_wire.messages.status import RankStatus
 from engine_wire.transport.channel import Listener, PeerGoneError
 from engine_wire.transport.reactor import TICK_S, Reactor

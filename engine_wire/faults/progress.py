@@ -1,7 +1,7 @@
-"""Progress slots: each rank's position in shared memory, readable without that rank's help.
+"""The progress table: each rank's position in shared memory, which the watchdog reads without that rank's help.
 
-A rank writes only its own slot, one aligned word at a time. A reader may see words from two moments,
-which is harmless: a verdict is made only on slots that have stopped changing.
+A rank writes only its own slot, one aligned word at a time. A reader may see words from two moments, which is
+harmless: a diagnosis is made only on slots that have stopped changing.
 """
 
 import enum
@@ -70,7 +70,7 @@ class ProgressSlot:
 
     @classmethod
     def copied(cls, data: bytes | None) -> "ProgressSlot":
-        """To be read, from the bytes of another's `words`. With none, it is as a rank finds it."""
+        """Return a read-only slot from the bytes of another's `words`, or a blank one."""
         return cls(memoryview(data or bytes(8 * _SLOT_WORDS)).cast("q"))
 
     @property
@@ -80,7 +80,7 @@ class ProgressSlot:
 
     @property
     def waited_ns(self) -> int:
-        """Inside collectives, in this epoch."""
+        """The time spent inside collectives in this epoch."""
         return self.words[WAITED_NS]
 
     def assign_to(self, pid: int) -> None:
@@ -132,7 +132,7 @@ class ProgressSlot:
         return Progress(epoch, step, phase_name, max(layer, ~layer), entered, left, *collective, work)
 
     def recent_collectives(self) -> tuple[CollectiveRecord, ...]:
-        """Oldest first."""
+        """Return the records of the latest collectives, oldest first."""
         entered, left = self.words[ENTERED], self.words[LEFT]
         records = []
         for number in range(max(1, entered - RING_LENGTH + 1), entered + 1):
@@ -145,7 +145,7 @@ class ProgressSlot:
 
 
 def _name(kind: type[enum.IntEnum], value: int) -> str:
-    """A rank that is crashing may have written anything."""
+    """Return the name of an enum value, or "unknown": a rank that is crashing may have written anything."""
     try:
         return kind(value).name.lower().replace("_", "-")
     except ValueError:

@@ -10,11 +10,7 @@ from msgspec import Struct, field
 from engine_wire.faults.incidents import ImageRecord, Incident, RequestRecord
 from engine_wire.faults.injection import Fault
 from engine_wire.messages.rank_messages import TokenRules
-from engine_wire.messages.row_results import (
-    PromptLogprob,
-    Sample,
-    SequenceState,
-)
+from engine_wire.messages.row_results import PromptLogprob, Sample, SequenceState
 from engine_wire.messages.status import Status
 from engine_wire.model.images import Image
 from engine_wire.model.lora import AdapterRef
@@ -41,7 +37,7 @@ class Request(Struct, frozen=True, tag="request"):
     # When it resumes on a new engine: the tokens so far of each unfinished choice. A beam search starts over.
     unfinished: dict[int, tuple[int, ...]] = {}
     states: dict[int, SequenceState] = {}  # of those choices
-    num_scores: int = 0  # prompt logprobs that the client has already
+    num_prompt_logprobs: int = 0  # prompt logprobs that the client has already
     rules: TokenRules = TokenRules()
     adapter: AdapterRef | None = None
     images: tuple[Image, ...] = ()  # in order of position
@@ -123,7 +119,9 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     num_cached_tokens: int = 0  # the prompt's prefix-cache hit
     state: SequenceState | None = None  # of the choice, after this token
     search_length: int = 0  # set alone, to say how far a beam search has come
-    prompt_scores: tuple[PromptLogprob, ...] = ()  # the next ones. All come before any token, and belong to no choice.
+    prompt_logprobs: tuple[
+        PromptLogprob, ...
+    ] = ()  # the next ones. All come before any token, and belong to no choice.
     dead_end: str | None = None  # set alone: the whole request has ended, because its constraint cannot go on
     outgrown_blocks: int = 0  # set alone: the whole request has ended, because the cache has shrunk to so many
 

@@ -36,15 +36,15 @@ class Row(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     start: int  # the position of the first token; the cache holds everything before it
     token_ids: tuple[int, ...]
     block_ids: tuple[int, ...]  # the block table, after the first num_kept_blocks
-    samples: bool = False  # whether a token is sampled after the last of these
+    do_sample: bool = False  # whether a token is sampled after the last of these
     choice: int = 0  # which of the request's choices or beams
     num_kept_blocks: int = 0  # blocks unchanged since the plan before. If 0, the sequence may be new to the ranks.
     output: tuple[int, ...] = ()  # for such a new sequence, its output so far, if a sampler reads that
     state: SequenceState | None = None  # as last committed
-    scored: tuple[int, int] | None = None  # the range of positions whose logits give prompt logprobs
+    logprob_range: tuple[int, int] | None = None  # the range of positions whose logits give prompt logprobs
     adapter: int | None = None  # the LoRA adapter's offset in the store. A plan's rows are sorted by it.
     images: tuple[Image, ...] = ()  # to be encoded now
-    attended: tuple[tuple[int, int], ...] = ()  # the position and tiles of each cross-attention image
+    cross_images: tuple[tuple[int, int], ...] = ()  # the position and tiles of each cross-attention image
 
     @property
     def end(self) -> int:

@@ -32,7 +32,7 @@ class PromptLogprob(Struct, frozen=True, array_like=True, gc=False):
 class _Computed(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True, kw_only=True, tag=True):
     """The base of the results whose row has written its tokens to the KV cache."""
 
-    prompt_logprobs: tuple[PromptLogprob, ...] = ()  # for the positions in Row.scored
+    prompt_logprobs: tuple[PromptLogprob, ...] = ()  # for the positions in Row.logprob_range
 
 
 class Sampled(_Computed, frozen=True, tag=0):

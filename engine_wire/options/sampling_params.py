@@ -23,7 +23,7 @@ from engine_wire.options.sampler_settings import (
 MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
 MAX_BEAMS = 64
-MAX_LIKELIEST = 2 * MAX_BEAMS
+MAX_TOP_LOGPROBS = 2 * MAX_BEAMS
 _EOS_ALLOWANCE = 8  # a beam must be able to continue even if the model's top tokens are all EOS
 # The engine matches stop strings inside its loop, so their number and length are bounded.
 MAX_STOP_STRINGS = 256
@@ -116,7 +116,7 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
         return self.n if self.use_beam_search else self.width
 
     @property
-    def num_likeliest(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         """How many top logprobs the sampler reports, or None if no logprob is needed at all."""
         if self.use_beam_search:
             return max(2 * self.width, self.width + _EOS_ALLOWANCE, self.logprobs or 0)
@@ -163,10 +163,9 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
             raise InvalidRequestError(f"{' and '.join(guides)} are set, and only one constraint can hold", guides[-1])
         for stage in self.sampler_priority or ():
             if stage not in STAGES_BY_NAME:
-                raise InvalidRequestError(
-                    f"sampler_priority holds {reprlib.repr(stage)}. It takes 0 to 13 and {', '.join(STAGE_NUMBERS)}.",
-                    "sampler_priority",
-                )
+                known = f"0 to {max(STAGE_NUMBERS.values())} and {', '.join(STAGE_NUMBERS)}"
+                message = f"sampler_priority holds {reprlib.repr(stage)}. It takes {known}."
+                raise InvalidRequestError(message, "sampler_priority")
         if self.logit_bias and not all(map(math.isfinite, self.logit_bias.values())):
             raise InvalidRequestError("logit_bias holds a number that is not finite", "logit_bias")
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:

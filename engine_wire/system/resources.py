@@ -46,7 +46,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 class OomMonitor:
-    """Detects that the OOM killer has just run. Call `look` about every second."""
+    """Detects that the OOM killer has just run. Call `poll` about every second."""
 
     def __init__(self, root: Path = _ROOT) -> None:
         names = ("memory.events", "memory.oom_control")
@@ -55,7 +55,7 @@ class OomMonitor:
             del self._paths[0]
         self._older = self._newer = self._count(unknown=0)
 
-    def look(self) -> None:
+    def poll(self) -> None:
         self._older, self._newer = self._newer, self._count(unknown=self._newer)
 
     def explains(self, exit_code: int) -> bool:

@@ -37,7 +37,7 @@ def create_stack_file() -> int:
     return fd
 
 
-def offer_stack(fd: int) -> None:
+def enable_stack_dumps(fd: int) -> None:
     """Let the parent dump this process's stack, by either method."""
     allow_tracing_by(os.getppid())
     faulthandler.enable(fd)

@@ -20,10 +20,10 @@ def load_tokenizer(spec: ModelSpec) -> LLTokenizer:
 
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """Create a grammar matcher. An invalid grammar does not raise: `problem_of` returns the error."""
+    """Create a grammar matcher. An invalid grammar does not raise: `matcher_error` returns the error."""
     return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
-def problem_of(matcher: LLMatcher) -> str:
+def matcher_error(matcher: LLMatcher) -> str:
     error = matcher.get_error().replace("<non-verbose/>", "").strip()
     return "no text satisfies it" if error.startswith("NoExtension") else error[:MAX_PROBLEM_CHARS]

@@ -27,7 +27,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": 
 _RANKS_REMEDY = "Fix any failure above, or else report what it printed."
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     parser.epilog = (
         "Give it the flags that you will serve with. It loads no weights. The exit code is 1 after a failure."

@@ -42,7 +42,7 @@ class _Report(Struct, frozen=True, kw_only=True):
     trials: list[Trial]
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     parser.epilog = "The exit code is 1 after a miss. Incidents are kept only if --incident-dir is given."
     add_json_flag(parser)

@@ -42,7 +42,7 @@ class SeededStream(threading.Thread):
     def reach(self, num_tokens: int) -> None:
         self._server.wait_for(lambda: self.has_reached(num_tokens), f"token {num_tokens}")
 
-    def answer(self) -> StreamOutput:
+    def result(self) -> StreamOutput:
         """Wait for the stream to end."""
         self._server.wait_for(lambda: not self.is_alive(), "a request to end")
         return self._text, self._tokens

@@ -100,7 +100,7 @@ class Drill:
     def _run_baseline(self) -> float:
         """Record the expected outputs, and return how long the shortest stream ran."""
         streams = self._begin()
-        self._expected = [stream.answer() for stream in streams]
+        self._expected = [stream.result() for stream in streams]
         if errors := _errors_of(streams):
             raise LockstepError(f"A request failed with no fault injected: {errors[0]}")
         return min(stream.arrivals[-1] - stream.arrivals[0] for stream in streams)
@@ -119,8 +119,8 @@ class Drill:
         time.sleep(self._rng.uniform(0, _MAX_WAIT_S))
         injected_at, injected_unix = time.monotonic(), time.time()
         follow_up = scenario.inject(server, self._layer_delay_s, seed=self._rng.getrandbits(32))
-        follow_up.answer()
-        has_changed = [stream.answer() for stream in streams] != self._expected
+        follow_up.result()
+        has_changed = [stream.result() for stream in streams] != self._expected
         errors = _errors_of(streams if scenario.name == "poison" else [*streams, follow_up])
         if errors and not server.is_healthy():
             raise NoResponseError(errors[0])

@@ -54,7 +54,7 @@ def test_a_rank_that_misbehaves_is_named_with_its_stack(server, fault, kind, wor
     [incident] = incidents
     assert words in incident["summary"]
     assert len(incident["requests"]) == 3
-    assert kind == "desync" or "_strike" in incident["stacks"]["2"]
+    assert kind == "desync" or "_trigger_fault" in incident["stacks"]["2"]
     if kind == "rank_hung":
         assert incident["collectives"]["2"][-1]["left_ns"] is not None
         assert incident["collectives"]["0"][-1] | {"entered_ns": 0} == {
@@ -119,7 +119,7 @@ def test_one_rank_of_four_never_enters_the_step(tiny):
         quitters = [server.endless_stream() for _ in range(4)]
         with unharmed_streams(server) as incidents:
             server.inject(kind="hang", rank=3)
-            wait_for(lambda: "_strike" in server.get("/stacks")[1]["3"])
+            wait_for(lambda: "_trigger_fault" in server.get("/stacks")[1]["3"])
             for stream in quitters:
                 stream.close()
             wait_for(lambda: all(each.status != psutil.CONN_CLOSE_WAIT for each in launcher.net_connections()), 1)
@@ -132,7 +132,7 @@ def test_one_rank_of_four_never_enters_the_step(tiny):
         entered = incident["progress"]["0"]["entered"]
         assert f"step {incident['step']:,}, layer 1, and never entered all-reduce {entered:,}." in incident["summary"]
         assert f"Ranks 0, 1 and 2 have waited in all-reduce {entered:,} for 2" in incident["summary"]
-        assert server.log.index("Rank 3:\n    _strike") < server.log.index("Ranks 0, 1, 2:\n")
+        assert server.log.index("Rank 3:\n    _trigger_fault") < server.log.index("Ranks 0, 1, 2:\n")
 
 
 @pytest.mark.slow

@@ -159,9 +159,9 @@ def test_only_a_sigkill_just_after_the_oom_count_rose_is_put_down_to_it(tmp_path
     witness = OomMonitor(tmp_path)
     assert not witness.explains(-signal.SIGKILL)
     events.write_text("oom 4\noom_kill 4\n")
-    witness.look()
+    witness.poll()
     assert (witness.explains(-signal.SIGKILL), witness.explains(-signal.SIGSEGV)) == (True, False)
-    witness.look()
+    witness.poll()
     assert not witness.explains(-signal.SIGKILL)
 
 

@@ -52,7 +52,7 @@ def call_attention(dtype, head_size, is_fp8=False, window=0):
     rotary = Rotary(Rope("default", 1e4), head_size)
     tiling, cache = Tiling(shape, ITEM_BYTES[dtype], 100), kernels.allocate_cache(shape, 1, 2)
     inputs = StepInputs(tiling, Limits(2, 3, 16), rotary, HOST)
-    rows = [Row("", 0, (0, 0), (0,), attended=((0, 1),)), Row("", 0, (0,), (1,), attended=((0, 1),))]
+    rows = [Row("", 0, (0, 0), (0,), cross_images=((0, 1),)), Row("", 0, (0,), (1,), cross_images=((0, 1),))]
     extent = inputs.stage(rows)
     qkv = torch.zeros(3, 48 * head_size, dtype=getattr(torch, dtype))
     kernels.attention(qkv, cache[0], inputs.for_attention(extent), torch.ones(16), window)
@@ -61,8 +61,8 @@ def call_attention(dtype, head_size, is_fp8=False, window=0):
         images = StepImages(tiling, ImageShape(1, 1), 2, 3, 1, HOST)
         seen = images.stage(CrossAttentionMask.of(rows, ImageShape(1, 1), 16, 1), [2, 1], 0)
         prepared = images.for_attention(seen, inputs.for_attention(extent).division)
-        attended = kernels.cross_attention(qkv[:, : 32 * head_size].contiguous(), cache, prepared, torch.ones(16))
-        kernels.gate(attended, attended[0, :1], prepared, Exposure.AFTER_AN_IMAGE)
+        cross_images = kernels.cross_attention(qkv[:, : 32 * head_size].contiguous(), cache, prepared, torch.ones(16))
+        kernels.gate(cross_images, cross_images[0, :1], prepared, Exposure.AFTER_AN_IMAGE)
 
 
 def call_all():

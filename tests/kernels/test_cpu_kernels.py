@@ -215,8 +215,8 @@ def test_the_reference_reports_progress_inside_long_operations(cpu, dtype, monke
     shape = SHAPES[0]
     qkv = qkv_for(shape, 300)
     expected = attend(cpu, cpu.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [300])
-    attended = attend(pieces, pieces.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [10, 290], torch.tensor)
-    np.testing.assert_allclose(attended, expected, atol=1e-5)
+    cross_images = attend(pieces, pieces.allocate_cache(shape, 1, NUM_BLOCKS), shape, qkv, [10, 290], torch.tensor)
+    np.testing.assert_allclose(cross_images, expected, atol=1e-5)
     assert len(work) == 7 + 3 * shape.num_heads
 
 

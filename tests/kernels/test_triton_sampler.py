@@ -71,7 +71,7 @@ class Step:
             str(n): SamplingMetadata(each, rules, {EOS}, True, tuple(PROMPT)) for n, each in enumerate(each_params)
         }
         plan = StepPlan(0, 0, self.rows, sampling_metadata=sampling_metadata)
-        self.samplers = sampling.Samplers(SimpleNamespace(compile=str)).follow(plan)
+        self.samplers = sampling.Samplers(SimpleNamespace(compile=str)).for_plan(plan)
         self.logits = logits
         self.device = device_sampling.DeviceSampler(len(self.rows), logits.shape[1], 1, PLACE)
 
@@ -85,7 +85,7 @@ class Step:
         if ON_GPU:
             torch.cuda.synchronize()
         self.device.collect(owned)
-        unsampled = [Deferred() if row.samples else Prefilled() for row in self.rows]
+        unsampled = [Deferred() if row.do_sample else Prefilled() for row in self.rows]
         return {index: result for index, result in owned.results.items() if result != unsampled[index]}
 
     def on_host(self, index):

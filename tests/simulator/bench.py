@@ -79,7 +79,7 @@ class Bench:
             context = [slots[slot(row, position)] for position in range(row.end)]
             if self.is_bad(row):
                 return RowError("NaN")
-            return Sampled(Sample(self.next_token(context))) if row.samples else Prefilled()
+            return Sampled(Sample(self.next_token(context))) if row.do_sample else Prefilled()
 
         self.plans.append(plan)
         rows, slots = self._tables.complete(plan).rows, self._kv_slots

@@ -32,14 +32,14 @@ def contents(request: Request, token_ids: Sequence[int]) -> list[int]:
     """By slot. The tenant, the salt and the adapter are mixed in, so that a hit across them reads as wrong."""
     value = hash((len(request.params.cache_salt or "") + 100 * len(request.tenant), int(request.params.adapter or -9)))
     vectors = [[hash((value, *image.digest, n)) for n in range(image.num_slots)] for image in request.images]
-    inputs, attended = list(token_ids), []
+    inputs, cross_images = list(token_ids), []
     if request.num_image_slots:  # every token depends on all of them
-        attended = [vector for each in vectors for vector in each]
-        value = hash(tuple(attended))
+        cross_images = [vector for each in vectors for vector in each]
+        value = hash(tuple(cross_images))
     else:
         for image, own in zip(request.images, vectors, strict=True):
             inputs[image.position : image.position + len(own)] = own
-    return attended + [value := hash((value, each)) for each in inputs[: len(token_ids)]]
+    return cross_images + [value := hash((value, each)) for each in inputs[: len(token_ids)]]
 
 
 def sample_from(content: int, params: SamplingParams, choice: int, state: SequenceState | None = None) -> Sampled:
@@ -50,9 +50,9 @@ def sample_from(content: int, params: SamplingParams, choice: int, state: Sequen
     mu = (state and state.mirostat_mu) or 0
     place = hash((content, params.seed, choice, mu)) % 8 if params.temperature else 0
     state = SequenceState(mu + place) if params.mirostat_mode else None
-    if params.num_likeliest is None:
+    if params.num_top_logprobs is None:
         return Sampled(Sample(likeliest[place][0]), state)
-    return Sampled(Sample(*likeliest[place], tuple(likeliest[: params.num_likeliest])), state)
+    return Sampled(Sample(*likeliest[place], tuple(likeliest[: params.num_top_logprobs])), state)
 
 
 def score_from(content: int, next_token_id: int) -> PromptLogprob:
@@ -92,18 +92,20 @@ class Ranks:
         results: list[RowResult] = [
             RowError("not finite") if index in failing_rows else Prefilled() for index in range(len(rows))
         ]
-        for index, (row, sampler) in enumerate(zip(rows, self._samplers.follow(plan), strict=True)):
+        for index, (row, sampler) in enumerate(zip(rows, self._samplers.for_plan(plan), strict=True)):
             if index not in failing_rows:
                 found = [slot for block in row.block_ids for slot in blocks[block]][: self._slots(row).stop]
                 assert found == expected[index], f"wrong read: {row}"
                 metadata = sampler.request.metadata
-                if row.samples:
+                if row.do_sample:
                     _check_history(sampler, row, truths[index][1])
                     results[index] = sample_from(expected[index][-1], metadata.params, row.choice, row.state)
-                if row.scored:
-                    assert row.start <= row.scored[0] < row.scored[1] <= row.end, f"it has no such logits: {row}"
+                if row.logprob_range:
+                    assert row.start <= row.logprob_range[0] < row.logprob_range[1] <= row.end, (
+                        f"it has no such logits: {row}"
+                    )
                     prompt, by_position = metadata.prompt_token_ids, expected[index][-row.end :]
-                    scores = tuple(score_from(by_position[at], prompt[at + 1]) for at in range(*row.scored))
+                    scores = tuple(score_from(by_position[at], prompt[at + 1]) for at in range(*row.logprob_range))
                     results[index] = replace(results[index], prompt_logprobs=scores)
         return results
 
@@ -125,7 +127,7 @@ class Ranks:
         before, self._encoded = self._encoded, {}
         for row, request in zip(rows, requests, strict=True):
             if request.num_image_slots:
-                assert row.attended == tuple((image.position, image.num_tiles) for image in request.images)
+                assert row.cross_images == tuple((image.position, image.num_tiles) for image in request.images)
                 index, within = divmod(self._slots(row).start, self._slots_per_image)
                 assert row.token_ids or not within, f"part of an image: {row}"
                 assert row.images == request.images[index : index + 1], f"wrong image: {row}"
@@ -136,7 +138,7 @@ class Ranks:
                 self._encoded[row.request_id, row.choice] = {image.position for image in needed}
 
     def _slots(self, row: Row) -> range:
-        offset = len(row.attended) * self._slots_per_image
+        offset = len(row.cross_images) * self._slots_per_image
         return range(offset + row.start, offset + row.end)
 
     def _write(self, row: Row, values: Sequence[int] | None) -> None:

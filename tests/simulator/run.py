@@ -31,14 +31,7 @@ from tests.simulator.engine import HANG_TIMEOUT_TICKS, SimulatedEngine
 from tests.simulator.executor import FaultKind, RankFault
 from tests.simulator.oracle import Answer, answer_of, scores_of
 from tests.simulator.ranks import VOCABULARY, Ranks
-from tests.simulator.workload import (
-    CANARY,
-    Machine,
-    Scenario,
-    random_machine,
-    random_requests,
-    random_scenario,
-)
+from tests.simulator.workload import CANARY, Machine, Scenario, random_machine, random_requests, random_scenario
 
 # In one fault isolation. More, or a later one that a request could have caused, could rightly accuse anyone.
 _MAX_RANDOM_FAULTS, _MAX_STRONG_FAULTS = 4, 2
@@ -226,9 +219,9 @@ class Server:
             self.cut_short.add(request_id)
         elif not isinstance(event, Output) or event.finish_reason == "abort":
             assert request_id in self.cut_short, f"request {request_id} ends for no reason: {event}"
-        elif event.prompt_scores:
+        elif event.prompt_logprobs:
             assert not self.answers[request_id], f"scores after tokens: {event}"
-            self.scores[request_id] += event.prompt_scores
+            self.scores[request_id] += event.prompt_logprobs
             self.events["scored chunks"] += 1
         else:
             so_far = self.answers[request_id][event.choice]
@@ -314,7 +307,7 @@ class Server:
 
     def _effect_of(self, row: Row) -> str | None:
         poison, defect = self._scenario.poison.get(row.request_id), self._defect
-        if poison and row.samples and (row.choice, row.end) == (poison.choice, poison.end):
+        if poison and row.do_sample and (row.choice, row.end) == (poison.choice, poison.end):
             return poison.effect
         return (
             defect.effect if defect and self.events["steps"] > defect.first_step and row.end > defect.position else None

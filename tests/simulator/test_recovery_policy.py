@@ -15,9 +15,7 @@ from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_wire.errors import EngineFailedError, RequestFailedError
 from engine_wire.faults.poison_streak import PoisonStreak
 from engine_wire.messages.client_messages import Abort, Output, Request
-from engine_wire.messages.row_results import (
-    Sample,
-)
+from engine_wire.messages.row_results import Sample
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 from tests.simulator.bench import CANARIES, Bench, next_token

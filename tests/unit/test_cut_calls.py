@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from client.http.apis.formats import ChatFormat
-from client.http.apis.requests import ApiRequest, Common
+from client.http.apis.requests import ApiRequest, CommonFields
 from client.http.apis.tool_use import ToolUse
 from client.inputs.chat import Chat
 from client.outputs.results import CompletionOutput, Delta
@@ -23,8 +23,8 @@ TOKENIZER = SimpleNamespace(vocabulary=SimpleNamespace(eos_token_ids={EOS}), tok
 def respond(form, text, reason, stop_reason=None, start="", last=None):
     """Return the content, the calls and the finish reason, and check that streaming gives the same."""
     tool_use = ToolUse([], form, frozenset(name for name, _ in CALLS), True, start)
-    chat = Chat([last or {"role": "user"}], continue_final_message=bool(last), answer_start=start)
-    order = ApiRequest(Common(), [chat], SamplingParams(), tool_use)
+    chat = Chat([last or {"role": "user"}], continue_final_message=bool(last), response_prefix=start)
+    order = ApiRequest(CommonFields(), [chat], SamplingParams(), tool_use)
     whole = ChatFormat(order, [], TOKENIZER).choice(0, CompletionOutput(0, text, [], None, reason, stop_reason), None)
     calls = [
         (each["function"]["name"], each["function"]["arguments"]) for each in whole["message"].get("tool_calls", ())

@@ -222,11 +222,11 @@ def test_slow_constraints_share_a_budget_and_take_turns(monkeypatch):
     clock = itertools.count(step=0.03)
     monkeypatch.setattr(sampling.time, "perf_counter", lambda: next(clock))
     monkeypatch.setattr(sampling, "GrammarMatcher", lambda *_: SimpleNamespace(allowed_after=lambda *_: np.array([3])))
-    rows = tuple(Row(str(n), 0, (1,), (), samples=True) for n in range(5))
+    rows = tuple(Row(str(n), 0, (1,), (), do_sample=True) for n in range(5))
     sampling_metadata = {
         str(n): SamplingMetadata(SamplingParams(seed=0), TokenRules("slow" if n < 4 else None)) for n in range(5)
     }
-    samplers = sampling.Samplers(SimpleNamespace(compile=str)).follow(
+    samplers = sampling.Samplers(SimpleNamespace(compile=str)).for_plan(
         StepPlan(0, 0, rows, sampling_metadata=sampling_metadata)
     )
 
@@ -243,7 +243,7 @@ def test_an_error_in_scoring_one_prompt_fails_only_its_row():
     rows = tuple(Row(name, 0, (0,) * 40, (), scored=(0, 40)) for name in ("short", "whole"))
     params = SamplingParams(prompt_logprobs=0)
     metadata = {name: SamplingMetadata(params, prompt_token_ids=(1,) * n) for name, n in [("short", 9), ("whole", 41)]}
-    samplers = sampling.Samplers().follow(StepPlan(0, 0, rows, sampling_metadata=metadata))
+    samplers = sampling.Samplers().for_plan(StepPlan(0, 0, rows, sampling_metadata=metadata))
     owned = OwnedRows(rows, samplers, lambda _: True, lambda: None)
     score_prompts(owned, np.tile(LOGITS, (80, 1)), head=np.asarray, to_host=np.asarray)
     assert isinstance(owned.results[0], RowError)

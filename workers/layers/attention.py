@@ -25,8 +25,8 @@ class Attention:
         qkv = self.qkv.forward(x, step)
         if self._norm:
             self._norm.forward(qkv)
-        attended = self._kernels.attention(qkv, cache, step.attention, self._cache_scales, self._window)
-        return self._collectives.all_reduce(self.out.forward(attended, step))
+        cross_images = self._kernels.attention(qkv, cache, step.attention, self._cache_scales, self._window)
+        return self._collectives.all_reduce(self.out.forward(cross_images, step))
 
 
 def load_cache_scales(context: RankContext, checkpoint: Checkpoint, name: str) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 
 from workers.backends.kernels import Tensor
 from workers.layers import Module, RankContext, StepContext
-from workers.layers.low_rank import LowRank
+from workers.layers.lora import LoraLinear
 from workers.weights.checkpoint import Checkpoint, Weight
 
 
@@ -29,7 +29,7 @@ class Linear:
             self._matmuls = [Matmul(context, checkpoint, [m], s) for m, s in zip(modules, scales, strict=True)]
 
         self._bias = load_bias(context, checkpoint, modules) if names[0] in spec.biased else None
-        self.low_rank = LowRank(context, modules, gated=gated) if context.config.enable_lora else None
+        self.low_rank = LoraLinear(context, modules, gated=gated) if context.config.enable_lora else None
 
     def forward(self, x: Tensor, step: StepContext) -> Tensor:
         addend = self._bias

@@ -57,7 +57,7 @@ class CrossAttentionMask:
         end_in_step = 0
         for index, row in enumerate(rows):
             end_in_step += len(row.token_ids)
-            edges = [0, *(position for position, _ in row.attended), row.end] if row.attended else []
+            edges = [0, *(position for position, _ in row.cross_images), row.end] if row.cross_images else []
             for num_passed in range(len(edges) - 1):
                 start, end = max(row.start, edges[num_passed]), min(row.end, edges[num_passed + 1])
                 if start < end:
@@ -66,15 +66,15 @@ class CrossAttentionMask:
                     views.append(View(index, first, end - start, fills))
                     exposure = Exposure.AFTER_AN_IMAGE if num_passed else Exposure.BEFORE_IMAGES
                     exposures[first : first + end - start] = exposure
-        return cls(shape, [row.block_ids[: len(row.attended) * shape.blocks] for row in rows], views, exposures)
+        return cls(shape, [row.block_ids[: len(row.cross_images) * shape.blocks] for row in rows], views, exposures)
 
 
 def _tiles_seen(row: Row, num_passed: int, max_tiles: int) -> list[int]:
     """Return how many tiles of each image are visible to a token that follows `num_passed` images."""
     if not num_passed:
-        return [max_tiles] * len(row.attended)
-    last_position = row.attended[num_passed - 1][0]
+        return [max_tiles] * len(row.cross_images)
+    last_position = row.cross_images[num_passed - 1][0]
     return [
         num_tiles if index < num_passed and last_position - position == num_passed - 1 - index else 0
-        for index, (position, num_tiles) in enumerate(row.attended)
+        for index, (position, num_tiles) in enumerate(row.cross_images)
     ]

@@ -6,10 +6,10 @@ from workers.backends.kernels import LayerCache, Tensor
 from workers.layers import RankContext, StepContext
 from workers.layers.attention import Attention
 from workers.layers.cross_attention import CrossAttentionLayer
-from workers.layers.low_rank import LowRank
+from workers.layers.embedding import Embedding, LmHead
+from workers.layers.lora import LoraLinear
 from workers.layers.mlp import GatedMlp
 from workers.layers.norm import AddNorm
-from workers.layers.token_table import Embedding, Head
 from workers.weights.checkpoint import Checkpoint
 
 
@@ -41,10 +41,10 @@ class Decoder:
             kind = CrossAttentionLayer if index in spec.cross_layers else DecoderLayer
             self.layers.append(kind(context, checkpoint, index))
         self.norm = AddNorm(context, checkpoint, f"{spec.prefix}.norm")
-        self.head = Head(context, checkpoint, self.embedding)
+        self.head = LmHead(context, checkpoint, self.embedding)
         checkpoint.close()
 
-    def low_ranks(self) -> list[LowRank]:
+    def lora_layers(self) -> list[LoraLinear]:
         """Return every layer's LoRA modules."""
         layers = [each for each in self.layers if isinstance(each, DecoderLayer)]
         linears = [(each.attention.qkv, each.attention.out, each.mlp.gate_up, each.mlp.down) for each in layers]

@@ -24,6 +24,6 @@ class Batch:
         for row in rows:
             token_ids += row.token_ids
             positions += range(row.start, row.end)
-            if row.samples:
+            if row.do_sample:
                 sampled_tokens.append(len(token_ids) - 1)
         return cls(rows, np.array(token_ids, np.int64), np.array(positions, np.int64), sampled_tokens)

@@ -47,13 +47,13 @@ class HostBackend:
     def sample(self, owned: OwnedRows, hidden: Tensor, logits: Tensor) -> None:
         own_logits, end, num_sampling = {}, 0, 0
         for index, row in enumerate(owned.rows):
-            start, end, num_sampling = end, end + len(row.token_ids), num_sampling + row.samples
+            start, end, num_sampling = end, end + len(row.token_ids), num_sampling + row.do_sample
             if index not in owned.results:
                 continue
             # With a sliding window, a NaN that a chunk has stored need not reach the logits of its last token.
-            if start < (stop := end - row.samples) and not np.isfinite(self.to_host(hidden[start:stop])).all():
+            if start < (stop := end - row.do_sample) and not np.isfinite(self.to_host(hidden[start:stop])).all():
                 owned.results[index] = not_finite("hidden state", row)
-            elif row.samples:
+            elif row.do_sample:
                 own_logits[index] = logits[num_sampling - 1]
         indices = within_budget(owned.samplers, own_logits)
         owned.for_each(indices, lambda index, row, sampler: sampler.sample(row, own_logits[index], owned.count_work))

@@ -34,7 +34,7 @@ def injected(
     """
     healthy = list(layers)
     for planned in faults:
-        trigger = functools.partial(_strike, planned, lengths, collectives)
+        trigger = functools.partial(_trigger_fault, planned, lengths, collectives)
         for index in range(len(layers)) if planned.fault.kind == "slow" else [len(layers) // 2]:
             layers[index] = _FaultyLayer(layers[index], trigger)
     try:
@@ -43,7 +43,7 @@ def injected(
         layers[:] = healthy
 
 
-def _strike(planned: PlannedFault, lengths: Sequence[int], collectives: Collectives, x: Tensor) -> None:
+def _trigger_fault(planned: PlannedFault, lengths: Sequence[int], collectives: Collectives, x: Tensor) -> None:
     match planned.fault.kind:
         case "hang":
             while True:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from engine_wire.messages.rank_messages import Row
 from workers.backends.kernels import LORA_TILE_TOKENS
 from workers.layers import RankContext
-from workers.layers.low_rank import LowRank
+from workers.layers.lora import LoraLinear
 from workers.weights.lora_store import StoredAdapter
 
 Tile = tuple[int, int, int]  # a slot, the first token and the number of tokens
@@ -16,9 +16,9 @@ Tile = tuple[int, int, int]  # a slot, the first token and the number of tokens
 class LoraSlots:
     """The engine never plans more adapters in a step than there are slots. It does not track the slots."""
 
-    def __init__(self, context: RankContext, low_ranks: Sequence[LowRank], store_fd: int) -> None:
+    def __init__(self, context: RankContext, lora_layers: Sequence[LoraLinear], store_fd: int) -> None:
         self._context = context
-        self._low_ranks = low_ranks
+        self._lora_layers = lora_layers
         self._store_fd = store_fd
         self._num_slots = context.config.max_loras
         self._slots: OrderedDict[int, int] = OrderedDict()  # by adapter, the least recently used first
@@ -43,7 +43,7 @@ class LoraSlots:
     def _load(self, adapter: int) -> None:
         slot = len(self._slots) if len(self._slots) < self._num_slots else self._slots.popitem(last=False)[1]
         stored = StoredAdapter(self._store_fd, adapter, self._context.shard.spec.dtype)
-        for low_rank in self._low_ranks:
+        for low_rank in self._lora_layers:
             low_rank.load(slot, stored)
             self._context.progress_slot.count_work()
         self._slots[adapter] = slot

@@ -67,7 +67,7 @@ class ModelRunner:
         self.context = context
         self.model = Decoder(context)
         self.vision = load_vision(context, self.model)
-        self.lora_slots = LoraSlots(context, self.model.low_ranks(), lora_fd)
+        self.lora_slots = LoraSlots(context, self.model.lora_layers(), lora_fd)
         self.rotary = Rotary(spec.rope, spec.head_size)
         self.attention_shape = AttentionShape.of(context.shard, context.config.block_size)
         self.caches: list[LayerCache] = []

@@ -24,7 +24,7 @@ class OwnedRows:
     ) -> None:
         self.rows, self.samplers, self.count_work = rows, samplers, count_work
         self.results: dict[int, RowResult] = {
-            index: _DEFERRED if row.samples else _PREFILLED for index, row in enumerate(rows) if owns_row(index)
+            index: _DEFERRED if row.do_sample else _PREFILLED for index, row in enumerate(rows) if owns_row(index)
         }
 
     def for_each(self, indices: Iterable[int], work: Callable[[int, Row, SequenceSampler], RowResult | None]) -> None:

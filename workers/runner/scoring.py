@@ -22,9 +22,9 @@ def score_prompts(
     end_in_step = 0
     for index, row in enumerate(owned.rows):
         end_in_step += len(row.token_ids)
-        if not row.scored:
+        if not row.logprob_range:
             continue
-        positions, offset = range(*row.scored), end_in_step - row.end
+        positions, offset = range(*row.logprob_range), end_in_step - row.end
         for first in positions[::_POSITIONS_AT_ONCE]:
             logits = head(hidden[offset + first : offset + min(first + _POSITIONS_AT_ONCE, positions.stop)])
             if index in owned.results:

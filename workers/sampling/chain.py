@@ -81,9 +81,9 @@ class SamplerChain:
         token_id, state = (
             (int(logits.argmax()), None) if self._is_argmax else self._draw(self.narrow(logits, context), context)
         )
-        if (num_likeliest := self._params.num_likeliest) is None:
+        if (num_top_logprobs := self._params.num_top_logprobs) is None:
             return Sampled(Sample(token_id), state)
-        return Sampled(Sample(token_id, *logprobs_of(logits, token_id, num_likeliest)), state)
+        return Sampled(Sample(token_id, *logprobs_of(logits, token_id, num_top_logprobs)), state)
 
     def narrow(self, logits: HostFloats, context: SamplingContext) -> Candidates:
         """Apply the operations, and return what is left to draw from."""

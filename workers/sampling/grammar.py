@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from engine_wire.model.spec import ModelSpec
-from engine_wire.text.grammars import load_tokenizer, new_matcher, problem_of
+from engine_wire.text.grammars import load_tokenizer, matcher_error, new_matcher
 from workers.sampling.candidates import TokenIds
 
 
@@ -46,7 +46,7 @@ class GrammarMatcher:
                 count_work()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise DeadEndError(f"after {len(output)} tokens, {problem_of(self._matcher)}")
+            raise DeadEndError(f"after {len(output)} tokens, {matcher_error(self._matcher)}")
         allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little").view(bool))
         # The matcher knows only the EOS tokens in the model's config, and the tokenizer may name another.
         others = [each for each in self._eos_token_ids if each not in allowed] if self._matcher.is_accepting() else []

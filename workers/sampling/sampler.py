@@ -98,7 +98,7 @@ class Samplers:
         self._grammars = grammars
         self._last: dict[tuple[str, int], SequenceSampler] = {}
 
-    def follow(self, plan: StepPlan) -> list[SequenceSampler]:
+    def for_plan(self, plan: StepPlan) -> list[SequenceSampler]:
         """Return a sampler for each row. It must be called with every plan, as the engine sent it."""
         requests = {
             request_id: RequestSampler(metadata, self._grammars)

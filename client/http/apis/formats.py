@@ -121,7 +121,7 @@ class ChatFormat:
                 echo = tool_use.form.unfinished_call(prefix)
         self._request = api_request
         self._tokenizer = tokenizer
-        self._starts = dict.fromkeys(indexes, echo + chat.answer_start)  # until each choice has begun
+        self._starts = dict.fromkeys(indexes, echo + chat.response_prefix)  # until each choice has begun
         self._readers: dict[int, CallReader] = {each: tool_use.reader() for each in indexes if tool_use}
 
     def opening_choices(self) -> list[Json]:

@@ -13,7 +13,7 @@ from engine_wire.errors import InvalidRequestError, StartupError, UnknownModelEr
 from engine_wire.options.fields import convert
 
 from ...background import in_thread
-from ...models.hub import hang_up_on_hub
+from ...models.hub import close_hub_session
 from ...session import Session
 from ..bodies import parse_body, read_body
 from ..config import ServerConfig
@@ -74,7 +74,7 @@ class Models:
         finally:
             self._num_loading -= 1
             if not self._num_loading:
-                hang_up_on_hub()
+                close_hub_session()
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     async def unload(self, request: Request) -> Response:

@@ -11,7 +11,7 @@ from engine_wire.messages.client_messages import Request
 from engine_wire.options.fields import convert
 from engine_wire.options.sampling_params import NumLogprobs, SamplingParams
 
-from ...inputs.capacity import MAX_ANSWER_ENTRIES
+from ...inputs.capacity import MAX_RESPONSE_ENTRIES
 from ...inputs.chat import Chat
 from ...inputs.prompt_types import Input, as_prompts
 from ...inputs.request_builder import RequestBuilder
@@ -29,7 +29,7 @@ class StreamOptions(Struct, frozen=True):
     continuous_usage_stats: bool | None = None
 
 
-class Common(Struct, kw_only=True):
+class CommonFields(Struct, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -39,7 +39,7 @@ class Common(Struct, kw_only=True):
     prompt_logprobs: NumLogprobs | None = None
 
 
-class _Completion(Common):
+class _Completion(CommonFields):
     prompt: str | list[Any]
 
 
@@ -66,7 +66,7 @@ CHAT_FIELDS = {*COMPLETION_FIELDS - {"prompt"}, *ChatFields.__struct_fields__, *
 class ApiRequest:
     """A parsed completion or chat request, not yet tokenized."""
 
-    common: Common
+    common: CommonFields
     prompts: list[Input]
     params: SamplingParams
     tool_use: ToolUse | None = None
@@ -87,11 +87,11 @@ def parse_completion(fields: Fields, _builder: RequestBuilder) -> ApiRequest:
 
 
 def parse_chat(fields: Fields, builder: RequestBuilder) -> ApiRequest:
-    common, body = convert(fields.values, Common), convert(fields.values, ChatFields)
+    common, body = convert(fields.values, CommonFields), convert(fields.values, ChatFields)
     if fields.sent_as.get("add_special_tokens") == "add_bos_token":  # chat templates write their own BOS
         del fields.values["add_special_tokens"]
     tool_use = plan_tool_use(fields, builder)
-    chat = replace(body.chat(tool_use.tools), answer_start=tool_use.answer_start) if tool_use else body.chat(None)
+    chat = replace(body.chat(tool_use.tools), response_prefix=tool_use.response_prefix) if tool_use else body.chat(None)
     params = SamplingParams.parse({"max_tokens": None} | fields.values | {"logprobs": _num_logprobs(common)})
     return _checked(ApiRequest(common, [chat], params, tool_use))
 
@@ -107,10 +107,10 @@ def check_copies(api_request: ApiRequest, requests: list[Request]) -> None:
     if api_request.common.echo or params.prompt_logprobs is not None:
         count = sum(len(each.prompt_token_ids) for each in requests) * params.n * (1 + (params.prompt_logprobs or 0))
         field = "echo" if api_request.common.echo else "prompt_logprobs"
-        _check_count(f"With {field}, prompt tokens * n * (1 + logprobs)", count, MAX_ANSWER_ENTRIES, field)
+        _check_count(f"With {field}, prompt tokens * n * (1 + logprobs)", count, MAX_RESPONSE_ENTRIES, field)
 
 
-def _num_logprobs(common: Common) -> int | None:
+def _num_logprobs(common: CommonFields) -> int | None:
     """Read `logprobs` as a number (completions) or a flag with `top_logprobs` (chat). Both routes accept both."""
     if common.logprobs is False and common.top_logprobs:
         message = f"top_logprobs is {common.top_logprobs}, and needs logprobs to be true"
@@ -125,7 +125,7 @@ def _checked(api_request: ApiRequest) -> ApiRequest:
     if (num_sequences := len(api_request.prompts) * params.width) > 1:
         num_entries = num_sequences * (params.max_tokens or 0) * (1 + (params.logprobs or 0))
         _check_count("prompts * choices", num_sequences, MAX_SEQUENCES, field)
-        _check_count("prompts * choices * max_tokens * (1 + logprobs)", num_entries, MAX_ANSWER_ENTRIES, field)
+        _check_count("prompts * choices * max_tokens * (1 + logprobs)", num_entries, MAX_RESPONSE_ENTRIES, field)
     return api_request
 
 

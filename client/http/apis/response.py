@@ -19,7 +19,7 @@ from ...telemetry.log import log
 from ..errors import describe, json_response
 from .aliases import in_callers_words
 from .formats import Format, Json
-from .requests import Common
+from .requests import CommonFields
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _KEEP_ALIVE_S = 1.0
@@ -52,7 +52,7 @@ class ApiResponse(Response):
     """A response that aborts its requests if the caller disconnects, streamed or not."""
 
     def __init__(
-        self, stream: AsyncStream, common: Common, formatter: Format, model_name: str, sent_as: Mapping[str, str]
+        self, stream: AsyncStream, common: CommonFields, formatter: Format, model_name: str, sent_as: Mapping[str, str]
     ) -> None:
         super().__init__()
         self._stream = stream

@@ -50,7 +50,7 @@ class ToolUse:
     form: CallFormat
     names: frozenset[str]
     is_parallel: bool
-    answer_start: str = ""  # a required call is begun in the prompt
+    response_prefix: str = ""  # a required call is begun in the prompt
 
     def reader(self) -> CallReader:
         return CallReader(self.form, self.names, is_parallel=self.is_parallel)
@@ -75,15 +75,15 @@ def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
     if fields.sent_as.get("guided_json") == "response_format":
         reply = RuleSchema(values.pop("guided_json"), values.get("guided_json_strict") is True)
     is_strict = any(tool.function.strict for tool in body.tools) and values.keys().isdisjoint(GUIDES)
-    answer_start = ""
+    response_prefix = ""
     if choice != "auto":
-        answer_start, lark = grammar.required() if choice == "required" else grammar.named()
+        response_prefix, lark = grammar.required() if choice == "required" else grammar.named()
         fields.set_guide("guided_grammar", lark, "tools")
     elif reply is not None or is_strict:
         fields.set_guide("guided_grammar", grammar.optional(reply), "tools" if reply is None else "response_format")
     if any(marker.encode() in tokenizer.vocabulary.special_bytes.values() for marker in form.markers):
         values |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-    return ToolUse(values["tools"], form, frozenset(schemas), body.parallel_tool_calls, answer_start)
+    return ToolUse(values["tools"], form, frozenset(schemas), body.parallel_tool_calls, response_prefix)
 
 
 def _openai_choice(values: dict[str, Any]) -> dict[str, Any]:

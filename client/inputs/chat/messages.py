@@ -38,7 +38,7 @@ class Chat:
     add_generation_prompt: bool | None = None  # by default, unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
-    answer_start: str = ""  # appended to the rendered prompt, to start the model's response
+    response_prefix: str = ""  # appended to the rendered prompt, to start the model's response
     may_name_files: bool = False  # whether an image may be a file path
 
 

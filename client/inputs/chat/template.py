@@ -81,7 +81,7 @@ class ChatTemplate:
                 exact = self._renderer.render(rewritten(plain, rewrites, form), plain_options)
                 if exact != prompt and self._escaper.turn_tokens_in(exact) == self._escaper.turn_tokens_in(prompt):
                     prompt = exact
-        prompt += chat.answer_start
+        prompt += chat.response_prefix
         check_length(len(prompt) - len(MARK) * prompt.count(MARK))
         return prompt
 

@@ -21,7 +21,7 @@ from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 from engine_wire.errors import InvalidRequestError
 from engine_wire.model.spec import ModelSpec
 from engine_wire.system.processes import become_child, die_with
-from engine_wire.text.grammars import MAX_PROBLEM_CHARS, load_tokenizer, new_matcher, problem_of
+from engine_wire.text.grammars import MAX_PROBLEM_CHARS, load_tokenizer, matcher_error, new_matcher
 
 from ..json_text import decode_json
 from .checker_link import MAX_COMPILE_S, MAX_SEARCH_S, CompileResult, RuleSchema, SchemaGrammar
@@ -41,12 +41,12 @@ def main() -> None:
     # A dying client hangs up a moment before the kernel kills us.
     with contextlib.suppress(ConnectionError), socket.socket(fileno=0).makefile("rwb") as link:
         for line in link:
-            result = tokenizer if isinstance(tokenizer, CompileResult) else answer(tokenizer, line)
+            result = tokenizer if isinstance(tokenizer, CompileResult) else compile_query(tokenizer, line)
             link.write(msgspec.json.encode(result) + b"\n")
             link.flush()
 
 
-def answer(tokenizer: LLTokenizer, query: bytes) -> CompileResult:
+def compile_query(tokenizer: LLTokenizer, query: bytes) -> CompileResult:
     """Compile one query: a field, its value and whether it is strict. Only forked children parse the value."""
     field, guide, is_strict = msgspec.json.decode(query)
     if field != "guided_json" and not (field == "guided_grammar" and guide.startswith("{")):
@@ -55,7 +55,7 @@ def answer(tokenizer: LLTokenizer, query: bytes) -> CompileResult:
 
     def trial(grammar: str) -> str:
         signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)  # the limit is for each compilation
-        return problem_of(_started(tokenizer, grammar))
+        return matcher_error(_started(tokenizer, grammar))
 
     def isolated_trial(grammar: str) -> str:
         return _in_child(lambda: CompileResult(problem=trial(grammar)), MAX_COMPILE_S).problem
@@ -122,7 +122,7 @@ def _try_guide(tokenizer: LLTokenizer, field: str, guide: Any) -> CompileResult:
         return CompileResult(problem=str(error)[:MAX_PROBLEM_CHARS] or type(error).__name__)
     matcher = _started(tokenizer, grammar)
     # A warning says that some part would be approximated or ignored.
-    problem = problem_of(matcher) or "; ".join(matcher.get_grammar_warnings())
+    problem = matcher_error(matcher) or "; ".join(matcher.get_grammar_warnings())
     return CompileResult(problem=problem[:MAX_PROBLEM_CHARS]) if problem else CompileResult(grammar)
 
 

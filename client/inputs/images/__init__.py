@@ -70,7 +70,7 @@ class ImageReader:
             )
         expanded = list(token_ids)
         for position, picture in zip(positions[::-1], pictures[::-1], strict=True):
-            expanded[position : position + 1] = self._tokenizer.encode(picture.stand_in, add_special_tokens=False)
+            expanded[position : position + 1] = self._tokenizer.encode(picture.replacement, add_special_tokens=False)
         return expanded
 
     def place(self, token_ids: list[int], pictures: Sequence[Picture]) -> tuple[Image, ...] | None:

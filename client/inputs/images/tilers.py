@@ -20,7 +20,7 @@ _IDEFICS3_FRAME = "<fake_token_around_image>"
 
 class Picture(NamedTuple):
     images: Sequence[Image]  # with no position yet
-    stand_in: str  # the text that replaces its placeholder in the prompt
+    replacement: str  # the text that replaces its placeholder in the prompt
 
 
 class Idefics3Tiler:

@@ -33,7 +33,7 @@ class CanaryRun:
             chunk = self._token_ids[start : min(start + max_tokens, prefill_end)]
             return (Row(_REQUEST_ID, start, chunk, self._block_ids),)
         output = self._token_ids[len(self.prompt) : start + 1] if self.metadata.reads_history else ()
-        row = Row(_REQUEST_ID, start, (self._token_ids[start],), self._block_ids, samples=True, output=output)
+        row = Row(_REQUEST_ID, start, (self._token_ids[start],), self._block_ids, do_sample=True, output=output)
         return (row,) * min(num_ranks, max_tokens)
 
     def commit(self, row: Row) -> bool:

@@ -33,5 +33,5 @@ def plans_for(replay: Replay, vocabulary: Vocabulary, config: EngineConfig, epoc
             row = row_until(sequence, recorded.start, config.max_num_batched_tokens)
             yield StepPlan(epoch, next(steps), (row,), sampling_metadata={row.request_id: group.metadata})
         row = row_until(sequence, recorded.end, _NO_LIMIT)
-        last_rows.append(replace(row, scored=None) if sequence.output else row)
+        last_rows.append(replace(row, logprob_range=None) if sequence.output else row)
     yield StepPlan(epoch, max(replay.step, next(steps)), tuple(last_rows), sampling_metadata=sampling_metadata)

@@ -13,10 +13,7 @@ from engine_proc.core.scheduler.group import SequenceGroup
 from engine_proc.core.scheduler.sequence import Sequence
 from engine_proc.core.scheduler.stop_checker import Finish
 from engine_wire.messages.client_messages import Output, Request, Vocabulary
-from engine_wire.messages.row_results import (
-    Sample,
-    Sampled,
-)
+from engine_wire.messages.row_results import Sample, Sampled
 
 
 class _Candidate(NamedTuple):

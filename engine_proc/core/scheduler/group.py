@@ -20,12 +20,7 @@ from engine_proc.core.scheduler.sequence import Sequence
 from engine_proc.core.scheduler.stop_checker import Finish, StopChecker
 from engine_wire.messages.client_messages import Output, Request, Vocabulary
 from engine_wire.messages.rank_messages import SamplingMetadata
-from engine_wire.messages.row_results import (
-    PromptLogprob,
-    Sample,
-    Sampled,
-    SequenceState,
-)
+from engine_wire.messages.row_results import PromptLogprob, Sample, Sampled, SequenceState
 from engine_wire.options.sampling_params import TEXT_FIELDS
 
 
@@ -66,8 +61,8 @@ class SequenceGroup(ABC):
     def append_prompt_logprobs(
         self, sequence: Sequence, scores: Iterable[PromptLogprob], outputs: list[Output]
     ) -> None:
-        output = Output(self.request_id, num_cached_tokens=self._num_cached_tokens, prompt_scores=tuple(scores))
-        sequence.unscored = sequence.unscored[len(output.prompt_scores) :]
+        output = Output(self.request_id, num_cached_tokens=self._num_cached_tokens, prompt_logprobs=tuple(scores))
+        sequence.pending_logprobs = sequence.pending_logprobs[len(output.prompt_logprobs) :]
         outputs.append(output)
 
     def all_sequences(self) -> list[Sequence]:
@@ -119,7 +114,9 @@ class SequenceGroup(ABC):
         """Set up the forks. The first sequence computes any prompt logprobs, before any sequence has output."""
         self._order_forks(sequences)
         if self.request.params.prompt_logprobs is not None:
-            self.sequences[0].unscored = range(self.request.num_scores, len(self.request.prompt_token_ids) - 1)
+            self.sequences[0].pending_logprobs = range(
+                self.request.num_prompt_logprobs, len(self.request.prompt_token_ids) - 1
+            )
 
     def _order_forks(self, sequences: Iterable[Sequence]) -> None:
         line = sorted(sequences, key=lambda each: each.output)

@@ -16,7 +16,7 @@ class Prompt:
         images = self._images = request.images
         self.offset = request.num_image_slots  # the slot of position 0
         self.token_ids = (0,) * self.offset + request.prompt_token_ids
-        self.attended = tuple((image.position, image.num_tiles) for image in images) if self.offset else ()
+        self.cross_images = tuple((image.position, image.num_tiles) for image in images) if self.offset else ()
         self._starts = [image.position for image in images]
         if self.offset:
             self._starts = [0, *itertools.accumulate(image.num_slots for image in images[:-1])]

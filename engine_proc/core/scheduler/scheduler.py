@@ -143,7 +143,7 @@ class Scheduler:
             if isinstance(result, RowError):
                 continue  # the sequence stays where it was, and so runs again
             cache.advance(sequence, sequence.prompt.offset + row.end - isinstance(result, Deferred))
-            if row.scored:
+            if row.logprob_range:
                 group.append_prompt_logprobs(sequence, result.prompt_logprobs, outputs)
             if isinstance(result, Sampled):
                 group.append(sequence, result, cache, outputs)

@@ -23,7 +23,7 @@ class Sequence:
         self.tail = b""  # the end of its text, where a stop string may have begun
         self.fork_at = 0  # if set, it computes no further until a sibling has forked there
         self.state = request.states.get(choice)
-        self.unscored = range(0)  # positions of the prompt whose prompt logprobs are still due
+        self.pending_logprobs = range(0)  # positions of the prompt whose prompt logprobs are still due
 
         # Only KvCacheManager changes these.
         self.block_ids: list[int] = []
@@ -38,7 +38,7 @@ class Sequence:
     @property
     def max_cached_tokens(self) -> int:
         """The longest usable prefix-cache hit. The cache holds no logits, so positions that need them are computed."""
-        return self.prompt.offset + self.unscored.start if self.unscored else self.num_tokens - 1
+        return self.prompt.offset + self.pending_logprobs.start if self.pending_logprobs else self.num_tokens - 1
 
     def token_ids(self, start: int, end: int) -> tuple[int, ...]:
         prompt_len = len(self.prompt.token_ids)
@@ -53,7 +53,7 @@ class Sequence:
             end = start + max_tokens
         kept = self.num_sent_blocks if self._last_plan == plan_number - 1 else 0
         self.num_sent_blocks, self._last_plan = len(self.block_ids), plan_number
-        prompt, unscored = self.prompt, self.unscored
+        prompt, pending_logprobs = self.prompt, self.pending_logprobs
         images: tuple[Image, ...] = ()
         if start < prompt.images_end:
             end, images = prompt.cut(start, end, max_tokens, was_in_last_plan=kept > 0)
@@ -70,8 +70,10 @@ class Sequence:
             kept,
             tuple(self.output) if with_output and not kept else (),
             self.state,
-            (unscored.start, min(stop, unscored.stop)) if unscored and stop > unscored.start else None,
+            (pending_logprobs.start, min(stop, pending_logprobs.stop))
+            if pending_logprobs and stop > pending_logprobs.start
+            else None,
             self.adapter,
             images,
-            prompt.attended,
+            prompt.cross_images,
         )

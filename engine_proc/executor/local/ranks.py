@@ -86,7 +86,7 @@ class LocalRanks:
 
     def maintain(self) -> None:
         """Replace a lost fork server now, so that no recovery has to wait for that."""
-        self._oom_monitor.look()
+        self._oom_monitor.poll()
         # One that never became ready is replaced only when needed, since a new one might fail too.
         is_spare = not (self._is_starting or self._is_closed) and self._fork_server.backends
         if is_spare and (loss := self._fork_server.loss()):

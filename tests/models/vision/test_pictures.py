@@ -161,7 +161,7 @@ def test_idefics3_tiles_are_those_of_transformers(width, height, longest, is_spl
         [[picture(width, height)]], return_tensors="np", return_row_col_info=True
     )
     assert np.array_equal(pixels_of(found.images, 16), expected["pixel_values"][0].transpose(0, 2, 3, 1))
-    assert found.stand_in.count("_col_1>") == expected["rows"][0][0]
+    assert found.replacement.count("_col_1>") == expected["rows"][0][0]
 
 
 @more_examples(3)

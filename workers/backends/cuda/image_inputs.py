@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from workers.backends.cuda.kernels.attention import Division, ImageInputs
+from workers.backends.cuda.kernels.attention import AttentionWork, ImageInputs
 from workers.backends.cuda.kernels.tiling import NO_SPAN, SPAN_WORDS, Span, Tiling
 from workers.backends.cuda.staging import Staging
 from workers.models.cross_attention_mask import CrossAttentionMask, ImageShape, View
@@ -68,7 +68,7 @@ class StepImages:
         staging.upload()
         return ImageSizes(len(tiles), len(pieces))
 
-    def for_attention(self, sizes: ImageSizes, of_tokens: Division) -> ImageInputs:
+    def for_attention(self, sizes: ImageSizes, of_tokens: AttentionWork) -> ImageInputs:
         get = self._staging.get
         division = of_tokens._replace(
             block_ids=get("block_ids"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from engine_wire.messages.rank_messages import Row
-from workers.backends.cuda.kernels.attention import AttentionInputs, Division
+from workers.backends.cuda.kernels.attention import AttentionInputs, AttentionWork
 from workers.backends.cuda.kernels.tiling import NO_SPAN, SPAN_WORDS, Span, Tiling
 from workers.backends.cuda.staging import Staging
 from workers.layers.rotary import Rotary
@@ -93,7 +93,7 @@ class StepInputs:
         # The product is rounded to float32, as it was when the model was trained.
         angles = self._staging.get("positions")[: sizes.num_tokens, None] * self._frequencies
         cos, sin = (each if self._amplitude == 1 else each * self._amplitude for each in (angles.cos(), angles.sin()))
-        division = Division(
+        division = AttentionWork(
             self._tiling,
             self._first_heads,
             self._staging.get("block_ids"),

@@ -91,7 +91,7 @@ class TritonBackend:
         self._sampler.write_arguments(owned, len(rows))
         self._host_slot.set_phase(Phase.FORWARD)
         # A graph keeps no hidden states and runs no Python. If one rank cannot replay it, none may.
-        is_eager = faults or mm_batch.inserts or any(row.scored for row in rows)
+        is_eager = faults or mm_batch.inserts or any(row.logprob_range for row in rows)
         if is_eager or not (size := size_for(rows, self._graph_sizes)):
             return self._upload(mm_batch, with_lora)
         self._upload(mm_batch, with_lora, size - len(rows))
@@ -140,8 +140,8 @@ class TritonBackend:
         """Run dummy rows of these lengths in block 0, which no request holds yet. Return what launched them."""
         runner, context, size = self._runner, self._context, self._context.config.block_size
         image_blocks = context.shard.spec.blocks_per_image(size) if variant else 0
-        attended = ((0, 1),) if image_blocks else ()
-        rows = [Row("", 0, (0,) * n, (0,) * (image_blocks + -(-n // size)), attended=attended) for n in lengths]
+        cross_images = ((0, 1),) if image_blocks else ()
+        rows = [Row("", 0, (0,) * n, (0,) * (image_blocks + -(-n // size)), cross_images=cross_images) for n in lengths]
         mm_batch = runner.vision.encode_images(rows, (), runner.caches)
         self._sampler.write_arguments(OwnedRows(rows, (), context.owns_row, lambda: None), len(rows))
         launch = functools.partial(self._launch, self._upload(mm_batch, variant and context.config.enable_lora))

@@ -115,14 +115,14 @@ class _CrossAttentionImages:
         num_blocks, vision = self._shape.blocks, self._vision
         for index, row in enumerate(rows):
             for image in row.images:
-                first = len(row.attended) * num_blocks + row.start // self._attention.block_size
+                first = len(row.cross_images) * num_blocks + row.start // self._attention.block_size
                 self._store(self._runner.run(image, faults, index), caches, row.block_ids[first : first + num_blocks])
         rows = [row for row in rows if row.token_ids]
-        if not any(row.attended for row in rows):
+        if not any(row.cross_images for row in rows):
             return MultimodalBatch(rows)
         mask = CrossAttentionMask.of(rows, self._shape, vision.vectors_per_tile, vision.max_tiles)
         return MultimodalBatch(
-            [replace(row, block_ids=row.block_ids[len(row.attended) * num_blocks :]) for row in rows], (), mask
+            [replace(row, block_ids=row.block_ids[len(row.cross_images) * num_blocks :]) for row in rows], (), mask
         )
 
     def warm_up(self, caches: Sequence[LayerCache]) -> None:

@@ -88,10 +88,10 @@ class EncoderLayer:
     def forward(self, x: Tensor, num_real: int) -> None:
         """Update x in place. The vectors after the first `num_real` are padding."""
         kernels, vision = self._kernels, self._vision
-        attended = kernels.encoder_attention(
+        cross_images = kernels.encoder_attention(
             self._qkv.forward(self._attention_norm.forward(x)), vision.head_size, num_real
         )
-        self._add(x, self._out.forward(attended), self._attention_gain)
+        self._add(x, self._out.forward(cross_images), self._attention_gain)
         inner = kernels.gelu(self._up.forward(self._mlp_norm.forward(x)), vision.has_tanh_gelu)
         self._add(x, self._down.forward(inner), self._mlp_gain)
 

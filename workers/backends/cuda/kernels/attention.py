@@ -21,7 +21,7 @@ _PIECES_PER_ROUND = 32
 _LOWEST_PEAK = tl.constexpr(-1e30)
 
 
-class Division(NamedTuple):
+class AttentionWork(NamedTuple):
     """A step's attention work, as int32 tensors on the device."""
 
     tiling: Tiling
@@ -34,21 +34,26 @@ class Division(NamedTuple):
 
 
 class AttentionInputs(NamedTuple):
-    division: Division
+    division: AttentionWork
     cos: Tensor  # [tokens, head_size / 2]
     sin: Tensor
     slots: Tensor  # [tokens]: KV slots, or -1 for padding
 
 
 class ImageInputs(NamedTuple):
-    division: Division
+    division: AttentionWork
     shape: ImageShape
     fills: Tensor  # View.fills of all views
     exposures: Tensor  # [tokens]
 
 
 def attend(
-    qkv: Tensor, cache: Tensor, inputs: Division, scales: Tensor, window: int = 0, images: ImageInputs | None = None
+    qkv: Tensor,
+    cache: Tensor,
+    inputs: AttentionWork,
+    scales: Tensor,
+    window: int = 0,
+    images: ImageInputs | None = None,
 ) -> Tensor:
     """Attend with the rotated queries that begin each row of `qkv`. The output for padding is undefined.
 

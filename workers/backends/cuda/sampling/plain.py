@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine_wire.options.sampling_params import MAX_LIKELIEST
+from engine_wire.options.sampling_params import MAX_TOP_LOGPROBS
 from workers.backends.cuda.sampling.passes import (
     INFINITY,
     first_past,
@@ -20,7 +20,7 @@ from workers.backends.cuda.sampling.passes import (
 # Both are rows of float64. The arguments are 1 / temperature (0 for greedy), top-k, top-p, the random number, and the
 # number of top logprobs (-1 for no logprobs). A result is pairs of token and logprob, the sampled one first, and its
 # last word is the surprise of the draw.
-ARGUMENT_WORDS, RESULT_WORDS = 5, 2 * (1 + MAX_LIKELIEST) + 1
+ARGUMENT_WORDS, RESULT_WORDS = 5, 2 * (1 + MAX_TOP_LOGPROBS) + 1
 SKIP, SAVE_LOGITS = -1, -2  # in place of 1 / temperature. The second is followed by the row to copy to.
 NOT_FINITE = -1  # in place of the token
 

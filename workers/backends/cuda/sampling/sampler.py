@@ -54,7 +54,7 @@ class DeviceSampler:
         indices = [index for index in owned.results if index < num_rows]
         self._arguments.host[:, 0] = plain.SKIP
         self._arguments.host[indices] = _CHECK_ONLY
-        owned.for_each((index for index in indices if owned.rows[index].samples), self._write_row)
+        owned.for_each((index for index in indices if owned.rows[index].do_sample), self._write_row)
 
     def upload_arguments(self, num_padding: int = 0) -> None:
         self._arguments.upload(self._num_rows + num_padding)
@@ -79,7 +79,7 @@ class DeviceSampler:
         failed = {index for index in owned.results if index < len(tokens) and tokens[index] == plain.NOT_FINITE}
         owned.for_each((index for index in self._on_host if index not in failed), self._sample_on_host)
         owned.for_each((index for index in self._on_device if index not in failed), self._read_result)
-        owned.for_each(failed, lambda _, row, __: not_finite("output" if row.samples else "hidden state", row))
+        owned.for_each(failed, lambda _, row, __: not_finite("output" if row.do_sample else "hidden state", row))
 
     def _write_row(self, index: int, row: Row, sampler: SequenceSampler) -> None:
         chain, params = sampler.request.chain, sampler.request.metadata.params
@@ -123,4 +123,4 @@ class DeviceSampler:
         return Sampled(Sample(token_id, float(result[1]), tuple((int(each), value) for each, value in pairs)), state)
 
     def _num_top_logprobs(self, params: SamplingParams) -> int:
-        return _NO_LOGPROBS if params.num_likeliest is None else min(params.num_likeliest, self._vocab_size)
+        return _NO_LOGPROBS if params.num_top_logprobs is None else min(params.num_top_logprobs, self._vocab_size)

@@ -12,7 +12,7 @@ from workers.layers import Module, RankContext
 from workers.weights.lora_store import StoredAdapter
 
 
-class LowRank:
+class LoraLinear:
     def __init__(self, context: RankContext, modules: Sequence[Module], *, gated: bool) -> None:
         config, first = context.config, modules[0]
         self._kernels, self._collectives = context.kernels, context.collectives

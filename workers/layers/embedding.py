@@ -24,7 +24,7 @@ class Embedding:
         return self._collectives.all_reduce(self._kernels.embed(self.table, token_ids - self._first_token_id))
 
 
-class Head:
+class LmHead:
     def __init__(self, context: RankContext, checkpoint: Checkpoint, embedding: Embedding) -> None:
         spec, name, own = context.shard.spec, context.shard.spec.head_name, context.shard.vocab
         self._collectives = context.collectives
