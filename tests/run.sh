@@ -3,7 +3,7 @@
 # A leading --all adds the slow tests, more random examples and a minute of the soak. Other arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
-quick=(-m "not slow and not emulated" --hypothesis-profile quick)
+quick=(-m "not slow" --hypothesis-profile quick)
 if [[ ${1:-} == --all ]]; then
     quick=()
     shift

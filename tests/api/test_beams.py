@@ -9,6 +9,7 @@ import transformers
 from client import Engine, SamplingParams
 from tests.support.checkpoints import PIECES
 from tests.support.engine_checks import assert_engine_stopped
+from tests.support.marks import slow
 from tests.support.parity import oracle, tiny_prompt
 from tests.support.servers import REAL_MODEL
 
@@ -52,7 +53,7 @@ def assert_matches(result, params, expected):
     assert scores == pytest.approx(expected[1], rel=1e-4)
 
 
-@pytest.mark.parametrize("early_stopping", [False, True, "never"])
+@pytest.mark.parametrize("early_stopping", [False, *slow(True, "never")])
 def test_results_and_scores_are_those_of_transformers(engine, tiny, early_stopping):
     cases = list(itertools.product([(2, None), (3, 5), (12, None)], [-0.5, 0.0, 1.0, 2.5]))
     prompts = [tiny_prompt(1 + 3 * number) for number in range(len(cases))]
@@ -109,7 +110,7 @@ def test_a_search_that_outgrows_the_cache_ends_with_length(tiny):
     assert alone.outputs == crowded[0].outputs == crowded[2].outputs == shorter.outputs
 
 
-@pytest.mark.parametrize("extra", [{}, {"ignore_eos": True}])
+@pytest.mark.parametrize("extra", [{"ignore_eos": True}, *slow({})])
 def test_incident_2_a_search_that_is_aborted_at_any_step_frees_each_block_once(engine, extra):
     def is_idle():
         status = engine.status()

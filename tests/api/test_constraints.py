@@ -9,6 +9,7 @@ import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.support.marks import slow
 from tests.support.servers import CHAT, COMPLETIONS, REAL_MODEL, is_alive, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
@@ -28,6 +29,7 @@ WEATHER = {"type": "function", "function": {"name": "weather", "parameters": Pla
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 
 
+@pytest.mark.slow
 def test_the_openai_package_parses_an_answer_into_its_model(client):
     reply = client.chat.completions.parse(model=REAL_MODEL, messages=QUESTION, response_format=Trip, n=3, seed=1)
     assert [(type(choice.message.parsed), choice.finish_reason) for choice in reply.choices] == [(Trip, "stop")] * 3
@@ -39,9 +41,10 @@ GUIDES = [
     ({"response_format": {"type": "json_object"}, "allowed_token_ids": [107, 109, 32]}, r"\{\}"),
     ({"guided_json": '{"type": "boolean"}'}, "true|false"),
     ({"guided_regex": "[0-9]{2}/[é漢]{2}", "temperature": 5, "top_k": 2}, "[0-9]{2}/[é漢]{2}"),
-    (
+    pytest.param(
         {"guided_json": PASSWORD, "allowed_token_ids": [18, 33, 49, 81], "logit_bias": {18: 100}},
         r'"(?=.*[A-Z])(?=.*[0-9])(?=.*[a-z]).{8,}"',
+        marks=pytest.mark.slow,
     ),
     ({"guided_regex": "ab?", "min_tokens": 10, "custom_token_bans": [81]}, "ab"),
     ({"guided_choice": ["a", 'a "🙂"\n', *map(str, range(5000))]}, r'a|a "🙂"\n|\d+'),
@@ -51,7 +54,7 @@ GUIDES = [
 ]
 
 
-@pytest.mark.parametrize(("fields", "pattern"), GUIDES, ids=[each[1] for each in GUIDES])
+@pytest.mark.parametrize(("fields", "pattern"), GUIDES, ids=lambda value: value if isinstance(value, str) else "")
 def test_every_choice_meets_its_constraint(server, fields, pattern):
     reply = server.post(
         COMPLETIONS, prompt="Answer:", n=4, seed=1, max_tokens=70 if "guided_json" in fields else 12, **fields
@@ -118,6 +121,7 @@ def test_a_named_tool_is_called_with_arguments_that_fit(client):
     assert Place.model_validate_json(arguments).city == "Paris"
 
 
+@pytest.mark.slow
 def test_a_required_call_is_one_of_the_tools(client):
     content, [(name, arguments)], reason = message_of(client, tool_choice="required", parallel_tool_calls=False)
     assert (content, reason) == (None, "tool_calls")
@@ -133,12 +137,13 @@ CHOICES = ["any", "ANY", {"type": "any"}, {"type": "required"}, "clock"]
 CHOICES += [{"type": kind, "name": "clock"} for kind in ("tool", "function")]
 
 
-@pytest.mark.parametrize("choice", CHOICES, ids=str)
+@pytest.mark.parametrize("choice", [CHOICES[-1], *slow(*CHOICES[:-1])], ids=str)
 def test_other_spellings_of_tool_choice_force_a_call_too(client, choice):
     found = message_of(client, tools=[CLOCK], tool_choice=choice, parallel_tool_calls=False)
     assert found == (None, [("clock", "{}")], "tool_calls")
 
 
+@pytest.mark.slow
 def test_a_loose_tool_that_cannot_be_enforced_fails_no_other(client):
     address = {"type": "string", "pattern": "^(?!-)[a-z]{1,3}$"}
     parameters = {"properties": {"to": address, "cc": {"$ref": "#/lost"}}, "required": ["to"], "maxProperties": 1}

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.marks import slow
 from tests.support.servers import CHAT, COMPLETIONS, wait_for
 
 COUNTING = {"prompt": "1, 2, 3, 4, 5, 6, 7,", "temperature": 0, "max_tokens": 8}
@@ -48,7 +49,9 @@ def test_special_tokens_can_be_shown_spaced_and_stopped_at(server):
     assert choice_of(server, **body, stop="> <") == ("<|im_start|", "stop", "> <")
 
 
-@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict"])
+@pytest.mark.parametrize(
+    "name", ["max_tokens", *slow("max_completion_tokens", "max_new_tokens", "n_predict", "num_predict")]
+)
 def test_a_limit_of_minus_one_is_no_limit(server, name):
     body = {name: -1, "guided_choice": [text := " apple" * 20]}
     assert text_of(server, prompt="a", **body) == text
@@ -143,6 +146,7 @@ PANEL = {
 PLAIN = {"max_tokens": 6, "seed": 4, "temperature": 1.5, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.1}
 
 
+@pytest.mark.slow
 def test_sillytaverns_whole_panel_means_what_its_few_active_settings_mean(server):
     def texts(fields):
         return [choice["text"] for choice in server.post(COMPLETIONS, prompt="Keeper:", n=4, **fields)["choices"]]

@@ -108,6 +108,7 @@ def test_a_connection_that_brings_no_request_is_closed(server, sent):
         wait_for(lambda: not is_held(server, link))
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_delays_nobody_and_is_cut_off(server):
     body = {"prompt": "a", "max_tokens": 5000, "n": 19, "logprobs": 19, "ignore_eos": True, "stream": True}
     with socket.socket() as link:

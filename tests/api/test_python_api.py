@@ -74,6 +74,7 @@ def test_numpy_values_and_subclasses_count_as_plain_ones(engine):
     assert engine.chat(QUESTION, params)[0].outputs[0].text == expected.text.partition(stop[0])[0]
 
 
+@pytest.mark.slow
 def test_threads_share_an_engine(engine):
     def complete(seed):
         return engine.generate("Once", SamplingParams(seed=seed, max_tokens=6, logprobs=1))[0].outputs
@@ -192,6 +193,7 @@ def test_closing_fails_unfinished_requests_and_ends_every_process(tiny):
     engine.close()
 
 
+@pytest.mark.slow
 def test_an_engine_that_is_dropped_ends(tiny):
     pids = pids_of(Engine(tiny).status())
     gc.collect()

@@ -97,6 +97,7 @@ def test_an_abort_ends_every_choice_once(engine, params):
     assert_engine_stopped(engine)
 
 
+@pytest.mark.slow
 def test_incident_1_a_fork_of_more_blocks_than_python_can_recurse(tmp_path):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     prompt, params = tiny_prompt(24_000), replace(sampled(1, 5), n=3)
@@ -138,7 +139,8 @@ def test_choices_beams_and_swapped_requests_come_through_a_kill_unchanged(tiny, 
         assert incident["step"] < engine.status()["step"]
 
 
-@pytest.mark.parametrize("kernels", ["reference", *slow("triton")])
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+@pytest.mark.slow
 def test_the_torch_back_ends_copy_and_swap_blocks_and_score_prompts(tmp_path, kernels):
     model = write_checkpoint(tmp_path, num_hidden_layers=2, num_key_value_heads=1, num_attention_heads=2)
     options = {"block_size": 2, "num_kv_blocks": 8, "max_num_seqs": 3, "max_num_batched_tokens": 8}

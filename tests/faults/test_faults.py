@@ -69,7 +69,6 @@ def test_a_rank_that_misbehaves_is_named_with_its_stack(server, fault, kind, wor
         assert has_records[:2] == ([True, True] if incident["config"]["collectives"] == "gloo" else [])
 
 
-@pytest.mark.parametrize("server", ["shm", "gloo"], indirect=True)  # the quick run's one recovery over gloo
 def test_several_culprits_are_named_at_once(server):
     with unharmed_streams(server) as incidents:
         for rank in (0, 2):
@@ -112,6 +111,7 @@ def test_a_lost_fork_server_is_replaced_unnoticed(server):
     assert verdicts(incidents) == [("rank_dead", [2])]
 
 
+@pytest.mark.slow
 def test_one_rank_of_four_never_enters_the_step(tiny):
     """The peers wait in all-reduce, callers give up meanwhile, and others arrive."""
     with Server(tiny, "--tp", 4, "--enable-fault-injection") as server:
@@ -227,7 +227,7 @@ def test_a_lost_engine_is_replaced(tiny):
                 assert (health["state"], server.get("/live")[0]) == ("recovering", 200)
                 assert server.request("POST", "/v1/completions", {"prompt": "a"})[0] == 200
             assert verdicts(incidents) == [(kind, [])]
-            assert kind == "engine_dead" or "engine.py" in incidents[0]["engine_stack"]
+            assert kind == "engine_dead" or "busy_loop.py" in incidents[0]["engine_stack"]
             assert server.status()["epoch"] == before["epoch"] + 1
         assert watched.hang_up().num_comments > 0
         assert len(server.processes()) == 5

@@ -75,6 +75,7 @@ def test_prompts_are_recorded_on_request(tiny):
         assert (request["token_ids"], request["params"]["seed"]) == (SECRET, 5)
 
 
+@pytest.mark.slow
 def test_the_incidents_command_reads_a_folder_a_file_or_a_server(server):
     name, folder = server.incident["id"], ("--incident-dir", server.incident_dir)
     for source in (folder, ("--port", server.port)):

@@ -33,8 +33,8 @@ def assert_one_clear_error(run, *words):
     ("settings", "flags", "words"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, [], ["GPT2LMHeadModel", "LlamaForCausalLM"]),
-        ({"intermediate_size": 2**30, "num_hidden_layers": 1000}, [], ["Too little memory", "GiB"]),
         *slow(
+            ({"intermediate_size": 2**30, "num_hidden_layers": 1000}, [], ["Too little memory", "GiB"]),
             ({"quantization_config": {"quant_method": "awq"}}, [], ["quantization_config", "awq"]),
             ({"rope_parameters": {"rope_type": "dynamic"}}, [], ["dynamic"]),
             ({"hidden_size": "wide"}, [], ["hidden_size"]),
@@ -68,9 +68,9 @@ def drop_a_tensor(path):
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [
-        ("model.safetensors", drop_a_tensor, "model.norm.weight"),
+        ("model.safetensors", Path.unlink, "has no model.safetensors"),
         *slow(
-            ("model.safetensors", Path.unlink, "has no model.safetensors"),
+            ("model.safetensors", drop_a_tensor, "model.norm.weight"),
             ("model.safetensors", lambda path: os.truncate(path, 9000), "model.safetensors"),
             ("tokenizer.json", Path.unlink, "has no tokenizer.json"),
             ("tokenizer.json", lambda path: path.write_text("{"), "tokenizer"),

@@ -51,6 +51,7 @@ def test_a_poison_request_fails_alone_and_is_then_refused_at_once(server, fault,
     assert (again.value.body["incident"], server.status()["step"]) == (incidents[-1]["id"], step)
 
 
+@pytest.mark.slow
 def test_two_old_requests_turn_out_to_be_poison(server):
     old = [Story(server, seed, prompt=[POISON, seed]).goes_on() for seed in (1, 2)]
     with unharmed_streams(server, count=4) as incidents:

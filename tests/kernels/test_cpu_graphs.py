@@ -95,7 +95,7 @@ def test_a_workspace_that_cannot_allocate_raises_memory_error():
         Workspace().empty((2**60,), np.dtype(np.uint8))
 
 
-@pytest.mark.parametrize(("tp", "quantization"), [(1, "auto"), *slow((3, "int8"))])
+@pytest.mark.parametrize(("tp", "quantization"), [(3, "int8"), *slow((1, "auto"))])
 def test_graphs_change_no_bit(tiny, tp, quantization):
     """Streams end one by one, and the longest outgrows the width of its table."""
     prompts, outputs = [tiny_prompt(length) for length in (1, 16, 37, 37)], []

@@ -44,7 +44,7 @@ MARKERS = {"_set_layer", "_end_forward", "_enter", "_leave", "_read_clock"}
 ONE_SHORT_REQUEST = {"max_num_seqs": 1, "max_model_len": 8, "num_kv_blocks": 1, "hang_timeout": HANG_TIMEOUT_S}
 
 
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_every_kernel_compiles_for_ampere_and_hopper_within_their_shared_memory():
     with contextlib.ExitStack() as running:
         compilers = [
@@ -60,7 +60,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper_within_their_shared_memory(
         assert 0 < max(needs[str(capability)].values()) <= 1024 * limit_kib
 
 
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_a_tiny_model_matches_transformers_through_the_triton_kernels_and_padded_graphs(tmp_path):
     """Three rows decode in the graph for four, then two in theirs, then one. Each rank has uneven groups."""
     model = write_checkpoint(tmp_path, num_hidden_layers=2, num_key_value_heads=3)
@@ -71,7 +71,7 @@ def test_a_tiny_model_matches_transformers_through_the_triton_kernels_and_padded
     assert max(largest_error(model, result) for result in results) < 1e-4
 
 
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_a_kernel_that_never_ends_is_named_with_its_rank_and_layer(tmp_path, plant):
     plant("hang")
     model = write_checkpoint(tmp_path, num_hidden_layers=2)
@@ -82,7 +82,7 @@ def test_a_kernel_that_never_ends_is_named_with_its_rank_and_layer(tmp_path, pla
     assert largest_error(model, result) < 1e-4
 
 
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_a_sampling_kernel_that_never_ends_is_reported_as_sampling(tmp_path, plant):
     plant("hang_in_sampler")
     model = write_checkpoint(tmp_path, num_hidden_layers=2)
@@ -95,7 +95,7 @@ def test_a_sampling_kernel_that_never_ends_is_reported_as_sampling(tmp_path, pla
 @pytest.mark.parametrize(
     ("what", "words"), [("raise_error", "The sampler raised"), ("sleep_for_ever", "while sampling")]
 )
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_a_fault_in_building_a_chain_is_put_down_to_the_sampler(tmp_path, monkeypatch, what, words):
     """The host builds it before the forward pass. An error there fails the row, and the rank lives on."""
     for name, value in sabotaged(f"chain:{what}").items():
@@ -113,7 +113,7 @@ def test_a_fault_in_building_a_chain_is_put_down_to_the_sampler(tmp_path, monkey
 
 
 @pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.emulated
+@pytest.mark.slow
 def test_a_step_waits_once_compiles_nothing_and_keeps_to_its_device(tmp_path, plant, tp):
     """With all formats at once, through graphs and eager steps, copies, swaps, scoring and each way of sampling."""
     plant("dry_run")

@@ -32,7 +32,7 @@ from workers.sampling import sampler as sampling
 from workers.sampling.grammar import DeadEndError
 
 # The warnings are the interpreter's, about lanes that are masked.
-pytestmark = [pytest.mark.emulated, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 PLAIN = [
     {"temperature": 0},

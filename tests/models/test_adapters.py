@@ -97,6 +97,7 @@ def test_a_busy_adapter_keeps_no_other_from_its_slot_and_the_base_model_never_wa
     latecomer.abort()
 
 
+@pytest.mark.slow
 def test_an_adapter_outlives_its_folder_and_its_name_while_a_request_needs_it(engine, folders, tmp_path):
     expected, copy = answer(engine, "d"), shutil.copytree(folders["d"], tmp_path / "copy")
     engine.load_adapter("gone", copy)
@@ -113,6 +114,7 @@ def test_an_adapter_outlives_its_folder_and_its_name_while_a_request_needs_it(en
     wait_for(lambda: stored_bytes(engine) < before)
 
 
+@pytest.mark.slow
 def test_a_request_that_is_being_prepared_keeps_the_adapter_that_is_replaced(engine, folders):
     engine.load_adapter("changing", folders["c"])
     requests = engine._session.prepare([[3, 4, 5]], params("changing"))

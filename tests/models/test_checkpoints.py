@@ -21,6 +21,7 @@ from client.models.tied_head import with_stored_head
 from engine_wire.model.spec import Int8
 from engine_wire.options.config import EngineConfig
 from tests.support.checkpoints import edit_tensors, edited_copy, write_checkpoint
+from tests.support.marks import slow
 from tests.support.parity import largest_error, sampled, tiny_prompt
 from workers.layers.rotary import Rotary
 from workers.weights.checkpoint import Checkpoint, CheckpointError
@@ -170,7 +171,7 @@ def test_a_truncated_shard_names_the_tensor_that_it_ends_in(tmp_path):
         Engine(model, tp=2)
 
 
-@pytest.mark.parametrize("stored", ["both", "both, equal", "only the head"])
+@pytest.mark.parametrize("stored", ["both", *slow("both, equal", "only the head")])
 def test_a_config_that_says_tied_yields_to_the_tensors(tiny, tmp_path, stored):
     model, name = edited_copy(tiny, tmp_path, tie_word_embeddings=True), "model.embed_tokens.weight"
     head = safetensors.torch.load_file(tiny / "model.safetensors")["lm_head.weight"]

@@ -13,8 +13,11 @@ from tests.support.formats import CASES, EVERYTHING, Built, assert_matches
 from tests.support.marks import slow
 from tests.support.parity import outputs_of, sampled, tiny_prompt
 
+# Other cases already give the quick run these families and formats.
+REPEATS = [name for name in CASES if name.startswith(("llama 2", "llama 3.2", "W8A8 ", "W8A8: two", "int8", "fp8"))]
 
-@pytest.fixture(scope="module", params=CASES)
+
+@pytest.fixture(scope="module", params=[*(name for name in CASES if name not in REPEATS), *slow(*REPEATS)])
 def case(request):
     return CASES[request.param]
 

@@ -21,6 +21,7 @@ from client.http.apis.aliases import Fields
 from client.inputs.chat.template_files import read_template
 from client.models.generation_config import GenerationDefaults
 from tests.support.checkpoints import edited_copy, tokenizer_and_spec, write_checkpoint
+from tests.support.marks import slow
 from tests.support.servers import Launched
 
 REPO, COMMIT = "some/model", "c" * 40
@@ -85,6 +86,7 @@ def open_model(cache, address, **variables):
         return Path(run.out.strip()) if run.finish() == 0 else run.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_partly_cached_model_is_completed_and_then_needs_no_hub(model, tmp_path):
     snapshot = cached(model, tmp_path / "cache")
     with hub_of(model) as (address, asked):
@@ -123,6 +125,7 @@ def test_a_template_that_the_shell_read_from_a_windows_file_loses_its_mark():
     assert read_template(f"\ufeff{TEMPLATE}") == TEMPLATE
 
 
+@pytest.mark.slow
 def test_files_that_windows_saved_give_the_same_prompt_and_answer(model):
     def answer():
         with Engine(model) as engine:
@@ -149,6 +152,7 @@ def test_a_tokenizer_file_that_cannot_be_read_is_named(model, name, damage):
         tokenizer_and_spec(model)
 
 
+@pytest.mark.slow
 def test_a_constraint_can_name_a_token_that_only_the_tokenizers_config_adds(tiny, tmp_path):
     added = {"12": {"content": "<tool_call>", "special": False, "normalized": False}}
     with Engine(edited_copy(tiny, tmp_path, "tokenizer_config.json", added_tokens_decoder=added)) as engine:
@@ -181,7 +185,7 @@ def write_tekken(folder):
     return transformers.AutoTokenizer.from_pretrained(folder).encode
 
 
-@pytest.mark.parametrize("write", [write_sentencepiece, write_tekken])
+@pytest.mark.parametrize("write", [write_sentencepiece, *slow(write_tekken)])
 def test_a_tokenizer_without_a_tokenizer_json_is_converted(tmp_path, write):
     (write_checkpoint(tmp_path, family="Mistral", vocab_size=300) / "tokenizer.json").unlink()
     encode, text = write(tmp_path), "the tea café 🙂"

@@ -11,7 +11,7 @@ from tests.support.servers import REAL_MODEL
 LAYOUTS = [(4, "shm"), *slow((1, "shm"), (2, "shm"), (3, "shm"), (2, "gloo"), (3, "gloo"), (4, "gloo"))]
 
 
-@pytest.mark.parametrize(("tp", "collectives"), [*LAYOUTS, (6, "shm")])
+@pytest.mark.parametrize(("tp", "collectives"), [*LAYOUTS, *slow((6, "shm"))])
 def test_a_tiny_model_matches_transformers_and_ignores_its_batch(tiny, tp, collectives):
     prompts = [tiny_prompt(length) for length in (1, 16, 37, 70)]
     params = [sampled(seed, 8) for seed in range(4)]
@@ -25,6 +25,7 @@ def test_a_tiny_model_matches_transformers_and_ignores_its_batch(tiny, tp, colle
 
 
 @pytest.mark.parametrize(("tp", "collectives"), LAYOUTS)
+@pytest.mark.slow
 def test_the_real_model_matches_transformers_and_ignores_its_batch(tp, collectives):
     with Engine(
         REAL_MODEL, tp=tp, collectives=collectives, max_num_batched_tokens=32, enable_prefix_caching=False

@@ -63,6 +63,7 @@ def test_the_first_forks_16000_tokens_under_an_adapter_beside_other_streams(fold
         assert server.finish(20) == 0
 
 
+@pytest.mark.slow
 def test_the_fourth_runs_dry_under_an_adapter_and_recovers_without_its_files(folder, tmp_path):
     with start(shutil.copytree(folder, tmp_path / "copy"), FOURTH) as server:
         assert "W8A8, with an fp8 KV cache: tp 4" in server.ready().log

@@ -43,6 +43,7 @@ def test_the_doctor_times_a_real_all_reduce(tiny, collectives):
     assert {checks[name]["result"] for name in ("package names", "folders", "devices", "memory")} == {"ok"}
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_each_thing_that_is_wrong(tiny, tmp_path):
     (tmp_path / "workers.py").write_text("raise SystemExit")
     (spy := tmp_path / "py-spy").write_text("#!/bin/sh\necho Permission Denied; exit 1")

@@ -99,6 +99,7 @@ def test_a_program_runs_and_prints_what_it_says(example, server, folder, tmp_pat
 
 
 @each_of(CURLS)
+@pytest.mark.slow
 def test_curl_gets_an_answer(example, server):
     assert ADDRESS in example.text
     done = run_curl(example, server)
@@ -106,6 +107,7 @@ def test_curl_gets_an_answer(example, server):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_the_readmes_curl_gives_the_same_sensible_answer_every_time(server):
     example = next(each for each in CURLS if each.page == "README.md")
     body = json.loads(example.words[-1])
@@ -126,6 +128,7 @@ def test_generate_gives_the_same_sensible_answer_every_time(example):
         assert "Paris" in run.out
 
 
+@pytest.mark.slow
 def test_the_status_has_the_fields_that_are_shown(server):
     def paths(value, path=""):
         if isinstance(value, dict):

@@ -238,6 +238,7 @@ def tls_proxy(server, tmp_path):
         proxy.shutdown()
 
 
+@pytest.mark.slow
 def test_behind_a_tls_proxy_the_page_works_and_only_its_own_origin_may_post(browser, server, tls_proxy):
     def status_of_post(url):
         with page.expect_response(url) as answer:
@@ -283,6 +284,7 @@ def test_a_hang_opens_as_a_lane_for_each_rank_above_the_stuck_ones_stack(page, s
     expect(page.locator("#ranks")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_a_link_to_an_unknown_incident_says_where_to_look(page, server):
     unlock(page, server, "#incident=%3Cu%3Egone%")
     expect(page.locator("#incident")).to_contain_text("This server has no incident <u>gone%.")
@@ -295,6 +297,7 @@ def test_a_link_to_an_unknown_incident_says_where_to_look(page, server):
         ({"kind": "raise", "rank": 0}, "Rank 0 raised an error", "Raised an error in layer 1", "fault was injected"),
     ],
 )
+@pytest.mark.slow
 def test_other_faults_mark_their_own_rank(server, open_saved, fault, headline, fate, in_stack):
     page = open_saved(server.run_fault(**fault))
     expect(page.locator("h1")).to_have_text(headline)
@@ -318,6 +321,7 @@ def test_every_kind_has_words_and_a_culprit_even_without_evidence_and_fits_a_pho
             assert not overflows(page), kind
 
 
+@pytest.mark.slow
 def test_hosts_are_named_only_when_they_differ(page, server, hang, open_saved):
     incident, status = hang[0], server.status()
     assert incident["hosts"] == {str(rank["rank"]): rank["host"] for rank in status["ranks"]}
@@ -360,6 +364,7 @@ def test_the_export_is_the_same_view_in_one_private_file_with_no_key_or_prompt(s
     assert_shows_the_hang(open_saved())
 
 
+@pytest.mark.slow
 def test_a_file_from_an_earlier_version_exports(open_saved, tmp_path):
     assert lockstep_incidents(OLD_FILE, "--html", "saved.html", cwd=tmp_path).returncode == 0
     expect(open_saved().locator(".lane.is-failed .who strong")).to_have_text(["Rank 1"])

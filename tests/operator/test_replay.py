@@ -38,9 +38,8 @@ def caused(server, **fault):
     return incident
 
 
-@pytest.mark.parametrize(
-    "fault", [{"kind": "crash", "rank": 1}, *slow({"kind": "engine_raise"})], ids=["rank", "engine"]
-)
+@pytest.mark.parametrize("fault", [{"kind": "crash", "rank": 1}, {"kind": "engine_raise"}], ids=["rank", "engine"])
+@pytest.mark.slow
 def test_a_fault_that_came_once_does_not_repeat(server, folder, fault):
     incident = caused(server, **fault)
     files = set(folder.iterdir())

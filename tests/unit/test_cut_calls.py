@@ -12,6 +12,7 @@ from client.inputs.chat import Chat
 from client.outputs.results import CompletionOutput, Delta
 from client.parsers.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BARE
 from engine_wire.options.sampling_params import SamplingParams
+from tests.support.marks import slow
 
 FORMATS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "bare": MISTRAL_BARE}
 CALLS = [("météo", {"at": ["Zürich <", "[x]"]}), ("clock", {})]
@@ -56,8 +57,8 @@ def outputs(form, choice):
     return start, "", form.write(CALLS[:1] if choice == "named" else CALLS).removeprefix(start)
 
 
-@pytest.mark.parametrize("reason", ["length", "deadline", "abort", "stop"])
-@pytest.mark.parametrize("choice", ["auto", "auto, after a marker", "required", "named"])
+@pytest.mark.parametrize("reason", ["stop", "length", *slow("deadline", "abort")])
+@pytest.mark.parametrize("choice", ["auto", "named", *slow("auto, after a marker", "required")])
 @pytest.mark.parametrize("name", FORMATS)
 def test_no_cut_leaks_markup_or_claims_a_finished_call(name, choice, reason):
     form = FORMATS[name]

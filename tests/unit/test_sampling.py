@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from client.models.generation_config import GenerationDefaults
@@ -17,6 +17,7 @@ from engine_wire.messages.row_results import Deferred, RowError, Sampled
 from engine_wire.options.sampler_settings import SAMPLERS
 from engine_wire.options.sampling_params import SamplingParams
 from tests.support import naive_samplers as naive
+from tests.support.marks import more_examples
 from tests.support.sampling_cases import (
     ANY_LOGITS,
     ANY_SETTINGS,
@@ -251,7 +252,7 @@ def test_an_error_in_scoring_one_prompt_fails_only_its_row():
 
 
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=500)
+@more_examples(5)
 @example([3e38, -3e38], {"temperature": 1e-6, "logprobs": 2}, [0], [])
 @example([1, 1, 1], {"tfs": 0.5, "dynatemp_max": 1, "top_a": 9, "nsigma": 1, "logprobs": 0}, [0], [])
 @example([0, 1], {"dry_multiplier": 1e6, "dry_base": 1000, "repetition_penalty": 5e-324, "logprobs": 0}, [0] * 60, [])

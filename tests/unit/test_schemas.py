@@ -221,6 +221,7 @@ def test_loose_tools_change_nothing_for_their_neighbours(checker):
     assert allows("odd0", {"a": [1]})
 
 
+@pytest.mark.slow
 def test_a_loose_tool_that_stalls_the_compiler_fails_no_other(checker):
     chain = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}]} for n in range(10_000)} | {"10000": INTEGER}
     deep = RuleSchema({"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": chain})
