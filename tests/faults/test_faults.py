@@ -14,7 +14,7 @@ import pytest
 from tests.support.checkpoints import edited_copy
 from tests.support.marks import slow
 from tests.support.servers import Server, sabotaged, wait_for
-from tests.support.streams import Story, unharmed_streams, verdicts
+from tests.support.streams import SeededStream, diagnoses, unharmed_streams
 
 FLAGS = ("--enable-fault-injection", "--hang-timeout", 1)
 
@@ -30,7 +30,7 @@ def test_a_rank_that_gets_a_signal_is_named_and_replaced(server, number, kind):
     epoch, pid = server.status()["epoch"], server.rank_pid(1)
     with unharmed_streams(server) as incidents:
         os.kill(pid, number)
-    assert verdicts(incidents) == [(kind, [1])]
+    assert diagnoses(incidents) == [(kind, [1])]
     assert incidents[0]["summary"].startswith(f"Rank 1 (pid {pid}) {'is stopped' if kind == 'rank_hung' else 'was'}")
     assert incidents[0]["summary"].endswith("3 requests continued.")
     assert server.status()["epoch"] == epoch + 1
@@ -50,7 +50,7 @@ def test_a_rank_that_gets_a_signal_is_named_and_replaced(server, number, kind):
 def test_a_rank_that_misbehaves_is_named_with_its_stack(server, fault, kind, words):
     with unharmed_streams(server) as incidents:
         server.inject(kind=fault, rank=2)
-    assert verdicts(incidents) == [(kind, [2])]
+    assert diagnoses(incidents) == [(kind, [2])]
     [incident] = incidents
     assert words in incident["summary"]
     assert len(incident["requests"]) == 3
@@ -73,14 +73,14 @@ def test_several_culprits_are_named_at_once(server):
     with unharmed_streams(server) as incidents:
         for rank in (0, 2):
             psutil.Process(server.rank_pid(rank)).suspend()
-    assert verdicts(incidents) == [("rank_hung", [0, 2])]
+    assert diagnoses(incidents) == [("rank_hung", [0, 2])]
 
 
 def test_a_fault_that_comes_twice_and_then_stops_blames_no_request(server):
     with unharmed_streams(server, count=1) as incidents:
         server.inject(kind="hang", rank=0)
         server.inject(kind="hang", rank=0)
-    assert verdicts(incidents) == [("rank_hung", [0])] * 2
+    assert diagnoses(incidents) == [("rank_hung", [0])] * 2
     assert 1 <= incidents[0]["detected_after_s"] < 2 <= incidents[1]["detected_after_s"]
 
 
@@ -88,7 +88,7 @@ def test_a_row_with_nan_runs_again_on_the_same_ranks(server):
     epoch = server.status()["epoch"]
     with unharmed_streams(server) as incidents:
         server.inject(kind="nan", rank=1)
-    assert verdicts(incidents) == [("rank_error", [])]
+    assert diagnoses(incidents) == [("rank_error", [])]
     assert server.status()["epoch"] == epoch
 
 
@@ -108,7 +108,7 @@ def test_a_lost_fork_server_is_replaced_unnoticed(server):
     assert len(server.incidents()) == seen
     with unharmed_streams(server, count=1) as incidents:
         os.kill(server.rank_pid(2), signal.SIGKILL)
-    assert verdicts(incidents) == [("rank_dead", [2])]
+    assert diagnoses(incidents) == [("rank_dead", [2])]
 
 
 @pytest.mark.slow
@@ -123,7 +123,7 @@ def test_one_rank_of_four_never_enters_the_step(tiny):
             for stream in quitters:
                 stream.close()
             wait_for(lambda: all(each.status != psutil.CONN_CLOSE_WAIT for each in launcher.net_connections()), 1)
-            latecomer = Story(server, 9, max_tokens=5)
+            latecomer = SeededStream(server, 9, max_tokens=5)
             latecomer.join(30)
         latecomer.assert_undisturbed()
         assert (len(latecomer.tokens), latecomer.is_done) == (5, True)
@@ -149,41 +149,41 @@ def test_without_ptrace_or_checkpoint_ranks_still_give_stacks_and_come_back(tiny
         with unharmed_streams(server, count=1) as stopped:
             os.kill(server.rank_pid(0), signal.SIGSTOP)
         assert "It is spinning in `injection.py:" in spun[0]["summary"]
-        assert verdicts(stopped) == [("rank_hung", [0])]
+        assert diagnoses(stopped) == [("rank_hung", [0])]
         assert "in _serve\n" in stopped[0]["stacks"]["0"]
 
 
 @pytest.mark.slow
 def test_ranks_whose_cache_dies_with_them_recompute_it(tiny):
     with Server(tiny, "--kernels", "reference", *FLAGS) as server:
-        story = Story(server.ready(), 1, temperature=0).goes_on()
+        stream = SeededStream(server.ready(), 1, temperature=0).advance()
         server.inject(kind="spin")
         [incident] = wait_for(lambda: [each for each in server.incidents() if each["recovered_after_s"]])
-        tokens, logprobs = zip(*story.goes_on().hang_up().tokens, strict=True)
-        answer = server.request("POST", "/v1/completions", story.body | {"max_tokens": len(tokens)})[1]
+        tokens, logprobs = zip(*stream.advance().disconnect().tokens, strict=True)
+        answer = server.request("POST", "/v1/completions", stream.body | {"max_tokens": len(tokens)})[1]
         assert answer["choices"][0]["logprobs"]["tokens"] == list(tokens)
         assert answer["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-4)
-        assert verdicts([incident]) == [("rank_hung", [0])]
+        assert diagnoses([incident]) == [("rank_hung", [0])]
 
 
 def test_a_collective_that_all_enter_and_none_leaves_is_the_link(tiny):
     with Server(tiny, "--tp", 2, *FLAGS, env=sabotaged("link:sleep_for_ever")) as server:
-        story = Story(server.ready(), 0, max_tokens=20)
-        story.join(30)
+        stream = SeededStream(server.ready(), 0, max_tokens=20)
+        stream.join(30)
         (server.folder / "healthy").touch()
-        story.assert_undisturbed()
-        assert (len(story.tokens), verdicts(server.incidents())) == (20, [("link", [])])
+        stream.assert_undisturbed()
+        assert (len(stream.tokens), diagnoses(server.incidents())) == (20, [("link", [])])
 
 
 def test_a_rank_that_cannot_be_brought_back_is_done_without(tiny):
     with Server(tiny, "--tp", 3, env=sabotaged("load:raise_error:2"), is_healthy=True) as server:
-        story = Story(server.ready(), 0).goes_on()
+        stream = SeededStream(server.ready(), 0).advance()
         (server.folder / "healthy").unlink()
         os.kill(server.rank_pid(0), signal.SIGKILL)
         wait_for(lambda: server.incidents() and server.get("/health")[0] == 200)
-        story.goes_on().hang_up()
+        stream.advance().disconnect()
         assert len(server.status()["ranks"]) == 2
-        assert verdicts(server.incidents()) == [("rank_dead", [0]), ("rank_error", [2]), ("rank_error", [2])]
+        assert diagnoses(server.incidents()) == [("rank_dead", [0]), ("rank_error", [2]), ("rank_error", [2])]
         assert "Went on at --tp 2" in server.incidents()[0]["summary"]
         wait_for(lambda: len(server.processes()) == 5)
         server.assert_idle()
@@ -194,11 +194,11 @@ def test_a_rank_that_fails_whatever_it_runs_ends_the_server_and_blames_no_reques
     with Server(tiny, "--tp", 2, *FLAGS) as server:
         for _ in range(10):
             server.ready().inject(kind=fault, rank=1)
-        story = Story(server, 0)
-        story.join(60)
+        stream = SeededStream(server, 0)
+        stream.join(60)
         assert server.finish(20) == 1
-        [error] = story.errors
-        assert story.is_done
+        [error] = stream.errors
+        assert stream.is_done
         assert error["code"] == ("rank_dead" if fault == "crash" else "rank_error")
         assert "Gave up" in error["message"]
         assert server.log.splitlines()[-1] == f"lockstep: error: {error['message']}"
@@ -212,13 +212,13 @@ def test_a_rank_that_cannot_sample_is_named_and_blames_no_request(tiny):
         status, answer = server.ready().request("POST", "/v1/completions", {"prompt": ["a", "b"], "ignore_eos": True})
         assert (status, server.finish(20)) == (503, 1)
         incident = json.loads((server.folder / f"lockstep/incidents/{answer['error']['incident']}.json").read_text())
-        assert verdicts([incident]) == [("rank_error", [1])]
+        assert diagnoses([incident]) == [("rank_error", [1])]
         assert "bad_request" not in server.log
 
 
 def test_a_lost_engine_is_replaced(tiny):
     with Server(tiny, "--tp", 2, "--incident-dir", "/dev/null/incidents") as server:
-        watched = Story(server.ready(), 5, stop="never").goes_on()
+        watched = SeededStream(server.ready(), 5, stop="never").advance()
         for number, kind in [(signal.SIGKILL, "engine_dead"), (signal.SIGSTOP, "engine_hung")]:
             before = server.status()
             with unharmed_streams(server, count=2, beside=1) as incidents:
@@ -226,10 +226,10 @@ def test_a_lost_engine_is_replaced(tiny):
                 health = wait_for(lambda: (answer := server.get("/health"))[0] == 503 and answer[1])
                 assert (health["state"], server.get("/live")[0]) == ("recovering", 200)
                 assert server.request("POST", "/v1/completions", {"prompt": "a"})[0] == 200
-            assert verdicts(incidents) == [(kind, [])]
+            assert diagnoses(incidents) == [(kind, [])]
             assert kind == "engine_dead" or "busy_loop.py" in incidents[0]["engine_stack"]
             assert server.status()["epoch"] == before["epoch"] + 1
-        assert watched.hang_up().num_comments > 0
+        assert watched.disconnect().num_comments > 0
         assert len(server.processes()) == 5
         assert "Cannot write incident" in server.log
 
@@ -249,7 +249,7 @@ def test_an_engine_lost_in_a_recovery_and_out_of_descriptors_is_replaced_and_eve
             for idler in idlers:
                 idler.close()
             wait_for(lambda: launcher.num_fds() < limit - 80)
-        assert verdicts(incidents) == [("rank_hung", [1]), ("engine_dead", [])]
+        assert diagnoses(incidents) == [("rank_hung", [1]), ("engine_dead", [])]
         assert all(incident["summary"].endswith("1 request continued.") for incident in incidents)
 
 
@@ -258,7 +258,7 @@ def test_weights_that_have_changed_are_not_reloaded_though_size_and_mtime_are_th
     """The reference kernels read the checkpoint for every new rank."""
     path, flags = tmp_path / "model/model.safetensors", ["--kernels", "reference"] * (lost == "rank")
     with Server(shutil.copytree(tiny, tmp_path / "model"), *flags) as server:
-        story, before = Story(server.ready(), 0).goes_on(), path.stat()
+        stream, before = SeededStream(server.ready(), 0).advance(), path.stat()
         with open(path, "r+b") as file:
             file.seek(before.st_size // 3)
             byte = os.pread(file.fileno(), 1, file.tell())[0]
@@ -266,8 +266,8 @@ def test_weights_that_have_changed_are_not_reloaded_though_size_and_mtime_are_th
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         os.kill(server.status()["engine"]["pid"] if lost == "engine" else server.rank_pid(0), signal.SIGKILL)
         assert server.finish(120) == 1
-        story.join(10)
-        assert "have changed on disk" in story.errors[0]["message"]
+        stream.join(10)
+        assert "have changed on disk" in stream.errors[0]["message"]
 
 
 @pytest.mark.slow
@@ -280,7 +280,7 @@ def test_a_new_engine_needs_only_the_same_weights_and_no_other_file(tiny, tmp_pa
             shutil.copy(tiny / "model.safetensors", model)
             server.named("lockstep-guides").kill()
             os.kill(server.status()["engine"]["pid"], signal.SIGKILL)
-        assert verdicts(incidents) == [("engine_dead", [])]
+        assert diagnoses(incidents) == [("engine_dead", [])]
         assert server.post("/v1/completions", prompt="a", guided_choice=["cc"])["choices"][0]["text"] == "cc"
 
 
@@ -296,16 +296,16 @@ def test_an_engine_that_spins_is_replaced(tiny):
 @pytest.mark.slow
 def test_engines_that_fail_whatever_they_run_end_the_server(tiny):
     with Server(tiny, "--drain-timeout", 200) as server:
-        story = Story(server.ready(), 0).goes_on()
+        stream = SeededStream(server.ready(), 0).advance()
         server.process.terminate()  # the exit code must tell of the failure even so
         for _ in range(6):
             pid = wait_for(lambda: server.status()["engine"]["pid"])
             os.kill(pid, signal.SIGKILL)
             wait_for(lambda pid=pid: server.get("/status")[0] != 200 or server.status()["engine"]["pid"] != pid)
         assert server.finish(20) == 1
-        story.join(10)
-        assert story.errors[0]["code"] == "engine_dead"
-        assert "Gave up" in story.errors[0]["message"]
+        stream.join(10)
+        assert stream.errors[0]["code"] == "engine_dead"
+        assert "Gave up" in stream.errors[0]["message"]
 
 
 def test_slow_is_not_stuck_and_a_straggler_is_reported_once(tiny):
@@ -319,7 +319,7 @@ def test_slow_is_not_stuck_and_a_straggler_is_reported_once(tiny):
         server.inject(kind="slow", rank=1, seconds=0.01, token=9)
         body = {"prompt": [9], "max_tokens": 50, "ignore_eos": True}
         assert server.request("POST", "/v1/completions", body)[0] == 200
-        assert verdicts(server.get("/incidents")[1]) == [("straggler", [1])]
+        assert diagnoses(server.get("/incidents")[1]) == [("straggler", [1])]
         assert server.status()["epoch"] == 0
 
 
@@ -328,7 +328,7 @@ def test_a_request_that_needs_the_longer_timeout_keeps_it(tiny, tmp_path):
     with Server(edited_copy(tiny, tmp_path, num_hidden_layers=1), *FLAGS) as server:
         server.ready().inject(kind="slow", seconds=1.5, token=9)
         assert server.request("POST", "/v1/completions", {"prompt": [9], "max_tokens": 2, "ignore_eos": True})[0] == 200
-        assert verdicts(server.incidents()) == [("rank_hung", [0])]
+        assert diagnoses(server.incidents()) == [("rank_hung", [0])]
 
 
 @pytest.mark.slow

@@ -157,13 +157,13 @@ def test_only_a_sigkill_just_after_the_oom_count_rose_is_put_down_to_it(tmp_path
     events = tmp_path / "sys/fs/cgroup/pod/memory.events"
     events.parent.mkdir(parents=True)
     events.write_text("oom 3\noom_kill 3\n")
-    witness = OomMonitor(tmp_path)
-    assert not witness.explains(-signal.SIGKILL)
+    monitor = OomMonitor(tmp_path)
+    assert not monitor.explains(-signal.SIGKILL)
     events.write_text("oom 4\noom_kill 4\n")
-    witness.poll()
-    assert (witness.explains(-signal.SIGKILL), witness.explains(-signal.SIGSEGV)) == (True, False)
-    witness.poll()
-    assert not witness.explains(-signal.SIGKILL)
+    monitor.poll()
+    assert (monitor.explains(-signal.SIGKILL), monitor.explains(-signal.SIGSEGV)) == (True, False)
+    monitor.poll()
+    assert not monitor.explains(-signal.SIGKILL)
 
 
 def test_a_report_tells_the_choices_of_a_request_apart():

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.marks import slow
 from tests.support.servers import Server, sabotaged
-from tests.support.streams import Story, unharmed_streams, verdicts
+from tests.support.streams import SeededStream, diagnoses, unharmed_streams
 
 POISON = 17
 
@@ -53,26 +53,26 @@ def test_a_poison_request_fails_alone_and_is_then_refused_at_once(server, fault,
 
 @pytest.mark.slow
 def test_two_old_requests_turn_out_to_be_poison(server):
-    old = [Story(server, seed, prompt=[POISON, seed]).goes_on() for seed in (1, 2)]
+    old = [SeededStream(server, seed, prompt=[POISON, seed]).advance() for seed in (1, 2)]
     with unharmed_streams(server, count=4) as incidents:
         server.inject(kind="raise", rank=0, token=POISON)
-        for story in old:
-            story.join(60)
+        for stream in old:
+            stream.join(60)
     poisoned = [incident["id"] for incident in incidents if incident["kind"] == "bad_request"]
-    assert sorted(poisoned) == sorted(story.errors[0]["incident"] for story in old)
-    assert all(story.is_done for story in old)
+    assert sorted(poisoned) == sorted(stream.errors[0]["incident"] for stream in old)
+    assert all(stream.is_done for stream in old)
 
 
 def test_a_sampler_that_raises_costs_one_request_and_no_rank(server):
     epoch = server.status()["epoch"]
     with unharmed_streams(server) as incidents:
-        story = Story(server, 666, prompt=[4, 4])
-        story.join(30)
-    assert verdicts(incidents) == [("bad_request", [])]
-    assert len(story.tokens) == 3
-    assert "The sampler raised ZeroDivisionError('planted')" in story.errors[0]["message"]
+        stream = SeededStream(server, 666, prompt=[4, 4])
+        stream.join(30)
+    assert diagnoses(incidents) == [("bad_request", [])]
+    assert len(stream.tokens) == 3
+    assert "The sampler raised ZeroDivisionError('planted')" in stream.errors[0]["message"]
     assert server.status()["epoch"] == epoch
-    assert server.request("POST", "/v1/completions", story.body | {"seed": 667})[0] == 200
+    assert server.request("POST", "/v1/completions", stream.body | {"seed": 667})[0] == 200
 
 
 @pytest.mark.parametrize(

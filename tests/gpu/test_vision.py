@@ -5,10 +5,10 @@ import torch
 
 from tests.support.parity import sampled
 from tests.support.vision_checkpoints import FAMILIES, write_vision_checkpoint
-from tests.support.vision_oracle import SCENES, largest_error, prompts_for
+from tests.support.vision_oracle import IMAGE_PROMPTS, largest_error, prompts_for
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
-PARAMS = [sampled(seed, 6 + 3 * seed) for seed in range(len(SCENES))]
+PARAMS = [sampled(seed, 6 + 3 * seed) for seed in range(len(IMAGE_PROMPTS))]
 
 
 @pytest.mark.parametrize(

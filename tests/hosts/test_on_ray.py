@@ -13,7 +13,7 @@ from tests.hosts.cluster import FABRIC
 from tests.support.checkpoints import edit_tensors, write_checkpoint
 from tests.support.parity import largest_error, oracle, outputs_of, tiny_prompt
 from tests.support.servers import COMPLETIONS, Server, is_alive, wait_for
-from tests.support.streams import Story, unharmed_streams, verdicts
+from tests.support.streams import SeededStream, diagnoses, unharmed_streams
 
 pytestmark = pytest.mark.slow
 ON_RAY = {"distributed_executor_backend": "ray"}
@@ -133,7 +133,7 @@ class TestFourRanksOnTwoOfThreeHosts:
         node = self.node_of(2, server, cluster)
         with unharmed_streams(server) as incidents:
             node.processes("lockstep-rank2")[0].send_signal(number)
-        assert verdicts(incidents) == [(kind, [2])]
+        assert diagnoses(incidents) == [(kind, [2])]
         assert f"/{node.address})" in incidents[0]["summary"]
         assert all("rank.py" in incidents[0]["stacks"][rank] for rank in ("013" if kind == "rank_dead" else "0123"))
         assert any("the old weights and cache" in event["text"] for event in incidents[0]["timeline"])
@@ -142,7 +142,7 @@ class TestFourRanksOnTwoOfThreeHosts:
     def test_the_place_and_stack_of_a_fault_reach_the_incident(self, server, fault, kind):
         with unharmed_streams(server) as incidents:
             server.inject(kind=fault, rank=3)
-        assert verdicts(incidents) == [(kind, [3])]
+        assert diagnoses(incidents) == [(kind, [3])]
         assert f"in step {incidents[0]['step']:,}, layer 1" in incidents[0]["summary"]
         assert "injection.py" in incidents[0]["stacks"]["3"]
 
@@ -152,7 +152,7 @@ class TestFourRanksOnTwoOfThreeHosts:
         lost, [agent] = self.ranks_on(node, server), node.processes("lockstep-agent")
         with unharmed_streams(server) as incidents:
             agent.send_signal(number)
-        assert verdicts(incidents) == [(kind, lost)]
+        assert diagnoses(incidents) == [(kind, lost)]
         assert "Our agent on host" in incidents[0]["summary"]
         assert not is_alive(agent.pid)
 
@@ -161,7 +161,7 @@ class TestFourRanksOnTwoOfThreeHosts:
         lost = self.ranks_on(node, server)
         with unharmed_streams(server) as incidents:
             node.kill()
-        assert verdicts(incidents) == [("host_dead", lost)]
+        assert diagnoses(incidents) == [("host_dead", lost)]
         assert f"/{node.address} is down" in incidents[0]["summary"]
         assert (len(server.status()["ranks"]), self.ranks_on(node, server)) == (4, [])
 
@@ -170,7 +170,7 @@ class TestFourRanksOnTwoOfThreeHosts:
         lost = self.ranks_on(node, server)
         with unharmed_streams(server) as incidents:
             node.cut_off()
-        assert verdicts(incidents) == [("link", lost)]
+        assert diagnoses(incidents) == [("link", lost)]
         assert f"/{node.address} for" in incidents[0]["summary"]
         wait_for(lambda: not node.processes("lockstep"))
 
@@ -181,22 +181,26 @@ class TestFourRanksOnTwoOfThreeHosts:
             one.cut_off(other)
             wait_for(lambda: server.incidents()[seen:])
             one.revive()
-        [(kind, lost)] = verdicts(incidents)
+        [(kind, lost)] = diagnoses(incidents)
         assert (kind, len(lost)) == ("link", 2)
         assert all(f"/{node.address}" in incidents[0]["summary"] for node in (one, other))
 
     def test_with_no_spare_host_it_shrinks_and_later_grows_back(self, server, cluster):
-        kept, story, before = self.node_of(0, server, cluster), Story(server, 0).goes_on(), len(server.incidents())
+        kept, stream, before = (
+            self.node_of(0, server, cluster),
+            SeededStream(server, 0).advance(),
+            len(server.incidents()),
+        )
         for node in cluster.workers:
             if node is not kept:
                 node.kill()
         wait_for(lambda: any("Went on at --tp 2" in each["summary"] for each in server.incidents()[before:]), 90)
         assert len(server.status()["ranks"]) == len(self.ranks_on(kept, server)) == 2
         seen = server.incidents()
-        story.goes_on()
+        stream.advance()
         cluster.mend()
         wait_for(lambda: len(server.status()["ranks"]) == 4, 90)
-        story.goes_on().hang_up()
+        stream.advance().disconnect()
         server.assert_idle()
         assert server.incidents() == seen
 
@@ -213,10 +217,10 @@ class TestFourRanksOnTwoOfThreeHosts:
         [spare] = (node for node in cluster.workers if node not in (victim, kept))
         script = spare.disk / "sitecustomize.py"
         script.write_text(f"import os, sys\nif 'workers' in sys.orig_argv:\n    {flaw}")
-        story, before = Story(server, 0).goes_on(), len(server.incidents())
+        stream, before = SeededStream(server, 0).advance(), len(server.incidents())
         victim.kill()
         wait_for(lambda: any("Went on at --tp 2" in each["summary"] for each in server.incidents()[before:]), 90)
-        story.goes_on().hang_up()
+        stream.advance().disconnect()
         assert (self.ranks_on(kept, server), server.status()["backends"]["kernels"]) == ([0, 1], "numba")
         assert f"/{spare.address} cannot be used: {words}" in server.log
         script.unlink()

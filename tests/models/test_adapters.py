@@ -13,9 +13,9 @@ from benchmarks.derived import write_adapter
 from client import Engine, InvalidRequestError, SamplingParams, StartupError, UnknownModelError
 from client.outputs.streams import Stream
 from tests.support.checkpoints import edit_tensors, edited_copy
-from tests.support.parity import STORY, largest_error
+from tests.support.parity import PASSAGE, largest_error
 from tests.support.servers import COMPLETIONS, REAL_MODEL, Server, wait_for
-from tests.support.streams import Story
+from tests.support.streams import SeededStream
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -59,7 +59,7 @@ def stored_bytes(engine):
 def test_the_real_model_with_an_adapter_matches_peft(tmp_path):
     folder = write_adapter(REAL_MODEL, tmp_path, 0, spread=0.04, r=16, lora_alpha=32)
     with Engine(REAL_MODEL, tp=2, enable_lora=True, lora_modules=[f"a={folder}"]) as engine:
-        [result] = engine.generate(STORY, params("a"))
+        [result] = engine.generate(PASSAGE, params("a"))
     assert largest_error(REAL_MODEL, result, folder) < 0.15 < largest_error(REAL_MODEL, result) / 4
 
 
@@ -244,22 +244,22 @@ def test_adapters_are_models_that_come_and_go(server, folders):
 
 
 def test_streams_with_adapters_survive_the_loss_of_ranks_and_of_the_engine(server):
-    stories = [Story(server, seed, model=name).goes_on() for seed, name in enumerate(["a", "base", "b"])]
+    streams = [SeededStream(server, seed, model=name).advance() for seed, name in enumerate(["a", "base", "b"])]
     for victim in (lambda: server.rank_pid(1), lambda: server.status()["engine"]["pid"]):
         seen = len(server.incidents())
         os.kill(victim(), signal.SIGKILL)
         wait_for(lambda seen=seen: server.incidents()[seen:] and server.get("/health")[0] == 200, 90)
-        for story in stories:
-            story.goes_on()
-    for story in stories:
-        story.hang_up().assert_undisturbed()
+        for stream in streams:
+            stream.advance()
+    for stream in streams:
+        stream.disconnect().assert_undisturbed()
 
 
 def test_an_adapter_that_overflows_fails_its_own_requests_alone(server, folders, tmp_path):
     folder = edit_tensors(shutil.copytree(folders["a"], tmp_path / "huge"), lambda _, each: each * 1e30, WEIGHTS)
-    story = Story(server, 1, model="a").goes_on()
+    stream = SeededStream(server, 1, model="a").advance()
     assert change(server, LOAD, lora_name="huge", lora_path=str(folder))[0] == 200
-    status, reply = server.request("POST", COMPLETIONS, {"model": "huge", "prompt": story.body["prompt"]})
+    status, reply = server.request("POST", COMPLETIONS, {"model": "huge", "prompt": stream.body["prompt"]})
     assert (status, reply["error"]["code"]) == (500, "bad_request")
-    story.goes_on().hang_up().assert_undisturbed()
+    stream.advance().disconnect().assert_undisturbed()
     assert change(server, UNLOAD, lora_name="huge")[0] == 200

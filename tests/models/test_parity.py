@@ -5,7 +5,7 @@ import pytest
 from client import Engine
 from tests.support.checkpoints import write_checkpoint
 from tests.support.marks import slow
-from tests.support.parity import STORY, largest_error, outputs_of, sampled, tiny_prompt
+from tests.support.parity import PASSAGE, largest_error, outputs_of, sampled, tiny_prompt
 from tests.support.servers import REAL_MODEL
 
 LAYOUTS = [(4, "shm"), *slow((1, "shm"), (2, "shm"), (3, "shm"), (2, "gloo"), (3, "gloo"), (4, "gloo"))]
@@ -30,8 +30,8 @@ def test_the_real_model_matches_transformers_and_ignores_its_batch(tp, collectiv
     with Engine(
         REAL_MODEL, tp=tp, collectives=collectives, max_num_batched_tokens=32, enable_prefix_caching=False
     ) as engine:
-        [alone] = engine.generate(STORY, sampled(1, 4))
-        batched = engine.generate(["One, two, three,", STORY], [sampled(2, 4), sampled(1, 4)])
+        [alone] = engine.generate(PASSAGE, sampled(1, 4))
+        batched = engine.generate(["One, two, three,", PASSAGE], [sampled(2, 4), sampled(1, 4)])
     # The cache and the inputs of products are bfloat16, the oracle's float32; the next test shows that this is all.
     assert max(largest_error(REAL_MODEL, result) for result in batched) < 0.1
     assert batched[1].outputs == alone.outputs
@@ -40,12 +40,12 @@ def test_the_real_model_matches_transformers_and_ignores_its_batch(tp, collectiv
 @pytest.mark.slow
 def test_the_real_model_in_float32_matches_closely():
     with Engine(REAL_MODEL, tp=4, dtype="float32") as engine:
-        assert largest_error(REAL_MODEL, engine.generate(STORY * 4, sampled(1, 8))[0]) < 5e-4
+        assert largest_error(REAL_MODEL, engine.generate(PASSAGE * 4, sampled(1, 8))[0]) < 5e-4
 
 
 @pytest.mark.slow
 def test_chunking_blocks_threads_and_preemption_change_no_bit():
-    prompts, params = [STORY, STORY[:70], "Once"], [sampled(seed, 24) for seed in range(3)]
+    prompts, params = [PASSAGE, PASSAGE[:70], "Once"], [sampled(seed, 24) for seed in range(3)]
     answers, preemptions = [], []
     for options in (
         {},

@@ -9,7 +9,7 @@ from benchmarks.derived import write_adapter, write_quantized
 from tests.support.checkpoints import LLAMA3, write_checkpoint
 from tests.support.parity import tiny_prompt
 from tests.support.servers import COMPLETIONS, Server, wait_for
-from tests.support.streams import Story
+from tests.support.streams import SeededStream
 
 FIRST = """
 --swap-space 2 --gpu-memory-utilization 0.94 --max-model-len 24576 --max-seq-len-to-capture 24576
@@ -48,14 +48,14 @@ def test_the_first_forks_16000_tokens_under_an_adapter_beside_other_streams(fold
     with start(folder, FIRST) as server:
         assert [each.id for each in server.ready().client().models.list()] == ["NAME", "a", "b"]
         assert len(server.status()["ranks"]) == 8
-        stories = [Story(server, 0, model=name, max_tokens=20_000).goes_on() for name in ("NAME", "b")]
+        streams = [SeededStream(server, 0, model=name, max_tokens=20_000).advance() for name in ("NAME", "b")]
         body = {"model": "a", "prompt": tiny_prompt(16_000), "n": 3, "seed": 1, "max_tokens": 4, "ignore_eos": True}
         first, again = (server.post(COMPLETIONS, **body) for _ in range(2))
         assert first["usage"]["completion_tokens"] == 12
         assert first["choices"] == again["choices"]
         assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 15_984
-        for story in stories:
-            story.hang_up().assert_undisturbed()
+        for stream in streams:
+            stream.disconnect().assert_undisturbed()
         server.assert_idle()
         assert not server.incidents()
         assert server.log.count("--max-seq-len-to-capture has no effect") == 1
@@ -67,7 +67,7 @@ def test_the_first_forks_16000_tokens_under_an_adapter_beside_other_streams(fold
 def test_the_fourth_runs_dry_under_an_adapter_and_recovers_without_its_files(folder, tmp_path):
     with start(shutil.copytree(folder, tmp_path / "copy"), FOURTH) as server:
         assert "W8A8, with an fp8 KV cache: tp 4" in server.ready().log
-        story = Story(server, 1, model="a", max_tokens=20_000).goes_on()
+        stream = SeededStream(server, 1, model="a", max_tokens=20_000).advance()
         body = {"model": "a", "prompt": "a b a b a b a", "max_tokens": 16} | DRY
         events = server.events(COMPLETIONS, **body)
         assert (events[-1]["model"], events[-1]["choices"][0]["finish_reason"]) == ("a", "length")
@@ -77,5 +77,5 @@ def test_the_fourth_runs_dry_under_an_adapter_and_recovers_without_its_files(fol
         shutil.rmtree(tmp_path / "copy")
         server.named("lockstep-rank2").kill()
         wait_for(lambda: server.incidents() and server.get("/health")[0] == 200)
-        story.goes_on().hang_up().assert_undisturbed()
+        stream.advance().disconnect().assert_undisturbed()
         assert server.post(COMPLETIONS, **body)["choices"][0]["text"] == with_dry

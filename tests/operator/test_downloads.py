@@ -83,7 +83,7 @@ def test_a_download_shows_its_progress_in_log_lines_and_prints_nothing_else(hub,
 
 @pytest.mark.parametrize(
     ("command", "number", "exit_code"),
-    [(SERVE, signal.SIGTERM, 0), (GENERATE, signal.SIGINT, 130)],
+    [(SERVE, signal.SIGTERM, 0), *slow((GENERATE, signal.SIGINT, 130))],
     ids=["term", "int"],
 )
 def test_a_signal_stops_the_launcher_in_the_middle_of_a_download(hub, tmp_path, command, number, exit_code):

@@ -19,7 +19,7 @@ from client.telemetry.history import History
 from client.telemetry.log import MAX_QUEUED_RECORDS, log, log_queue
 from engine_wire.messages.status import RequestCounts, Status
 from tests.support.servers import COMPLETIONS, ROOT, Launched, Server, wait_for
-from tests.support.streams import Story, unharmed_streams
+from tests.support.streams import SeededStream, unharmed_streams
 
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
 ALERTS = ROOT / "deploy/alerts.yml"
@@ -60,12 +60,12 @@ def test_the_counts_agree_with_the_usage_that_callers_see(server):
 
 
 def test_the_gauges_that_the_inference_gateway_reads(server):
-    story = Story(server, 0, model="a").goes_on()
+    stream = SeededStream(server, 0, model="a").advance()
     assert (value(server, "vllm:num_requests_running"), value(server, "vllm:num_requests_waiting")) == (1, 0)
     assert 0 < value(server, "vllm:kv_cache_usage_perc") < 1
     assert value(server, "vllm:lora_requests_info", running_lora_adapters="a", max_lora="4") > 1e9
     assert value(server, "vllm:cache_config_info", num_gpu_blocks=str(server.status()["kv"]["total_blocks"])) == 1
-    story.hang_up()
+    stream.disconnect()
     server.assert_idle()
     assert value(server, "vllm:num_requests_running") == value(server, "vllm:kv_cache_usage_perc") == 0
 

@@ -310,9 +310,13 @@ def test_every_kind_has_words_and_a_culprit_even_without_evidence_and_fits_a_pho
     bare = {name: hang[0][name] for name in ("epoch", "step", "summary", "detected_after_s")}
     for kind in typing.get_args(IncidentKind):
         has_rank = kind.startswith("rank_") or kind in ("desync", "straggler", "host_dead")
-        verdict = {"kind": kind, "ranks": [2] * has_rank, "guilty_request": "r" * 80 if kind == "bad_request" else None}
+        diagnosis = {
+            "kind": kind,
+            "ranks": [2] * has_rank,
+            "guilty_request": "r" * 80 if kind == "bad_request" else None,
+        }
         for evidence in (hang[0], bare):
-            page = open_saved(evidence | verdict)
+            page = open_saved(evidence | diagnosis)
             page.set_viewport_size(NARROW)
             assert " " in page.locator("h1").inner_text(), kind
             assert page.locator(".lane.is-failed").count() >= 1, kind

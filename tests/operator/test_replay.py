@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.marks import slow
 from tests.support.servers import COMPLETIONS, Launched, Server, sabotaged, wait_for
-from tests.support.streams import Story
+from tests.support.streams import SeededStream
 
 POISON = 17
 
@@ -30,10 +30,10 @@ def replayed(incident, folder, *flags, **settings):
 
 
 def caused(server, **fault):
-    seen, story = len(server.incidents()), Story(server, 1).goes_on()
+    seen, stream = len(server.incidents()), SeededStream(server, 1).advance()
     server.inject(**fault)
     [incident] = wait_for(lambda: server.incidents()[seen:])
-    story.goes_on().hang_up()
+    stream.advance().disconnect()
     server.assert_idle()
     return incident
 

@@ -9,7 +9,7 @@ import transformers
 
 from client import SamplingParams
 
-STORY = "The lighthouse keeper climbed the stairs, lit the lamp and looked out over the harbour. " * 2
+PASSAGE = "The lighthouse keeper climbed the stairs, lit the lamp and looked out over the harbour. " * 2
 
 
 def oracle(model, adapter=None):

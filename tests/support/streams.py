@@ -12,7 +12,7 @@ from tests.support.servers import wait_for
 KINDS = [{}, {"mirostat_mode": 2, "mirostat_tau": 2, "dry_multiplier": 1}, {"guided_regex": "(a[bc]{3} |é)*"}]
 
 
-class Story(threading.Thread):
+class SeededStream(threading.Thread):
     """A seeded, sampled stream with logprobs, so any change in its logits shows. It runs until it is ended."""
 
     def __init__(self, server, seed, **fields):
@@ -37,7 +37,7 @@ class Story(threading.Thread):
                     else:
                         self.tokens += _tokens(event)
 
-    def goes_on(self):
+    def advance(self):
         """Wait for a few more tokens."""
         wanted = len(self.tokens) + 4
         wait_for(lambda: len(self.tokens) >= wanted or not self.is_alive(), 90)
@@ -45,7 +45,7 @@ class Story(threading.Thread):
         assert self.is_alive()
         return self
 
-    def hang_up(self):
+    def disconnect(self):
         self._is_wanted = False
         self.join(60)
         return self
@@ -66,16 +66,16 @@ def _tokens(event):
 def unharmed_streams(server, count=3, beside=0):
     """Check that a fault caused inside the block changes no stream. The yielded list then holds the new incidents."""
     seen, incidents = len(server.incidents()), []
-    stories = [story.goes_on() for story in [Story(server, seed, **KINDS[seed % 3]) for seed in range(count)]]
+    streams = [stream.advance() for stream in [SeededStream(server, seed, **KINDS[seed % 3]) for seed in range(count)]]
     yield incidents
     wait_for(lambda: server.incidents()[seen:] and server.get("/health")[0] == 200, 90)
-    for story in stories:
-        story.goes_on()
+    for stream in streams:
+        stream.advance()
     with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda story: story.hang_up().assert_undisturbed(), stories))
+        list(pool.map(lambda stream: stream.disconnect().assert_undisturbed(), streams))
     server.assert_idle(beside)
     incidents += [server.get(f"/incidents/{each['id']}")[1] for each in server.incidents()[seen:]]
 
 
-def verdicts(incidents):
+def diagnoses(incidents):
     return [(incident["kind"], incident["ranks"]) for incident in incidents]

@@ -9,7 +9,7 @@ from tests.support.parity import error_against
 from tests.support.vision_checkpoints import PLACEHOLDERS, picture
 
 # A star is an image, of the next of these sizes.
-SCENES = [
+IMAGE_PROMPTS = [
     ("*abc", [(12, 12)]),
     ("a b c ab a * b a c", [(40, 9)]),
     ("abc cab", []),
@@ -18,13 +18,13 @@ SCENES = [
 ]
 
 
-def prompts_for(family, scenes=SCENES):
+def prompts_for(family, cases=IMAGE_PROMPTS):
     return [
         {
             "prompt": "<s>" + text.replace("*", PLACEHOLDERS[family]),
             "multi_modal_data": {"image": [picture(*size, seed) for size in sizes]},
         }
-        for seed, (text, sizes) in enumerate(scenes)
+        for seed, (text, sizes) in enumerate(cases)
     ]
 
 

@@ -25,14 +25,14 @@ def respond(form, text, reason, stop_reason=None, start="", last=None):
     """Return the content, the calls and the finish reason, and check that streaming gives the same."""
     tool_use = ToolUse([], form, frozenset(name for name, _ in CALLS), True, start)
     chat = Chat([last or {"role": "user"}], continue_final_message=bool(last), response_prefix=start)
-    order = ApiRequest(CommonFields(), [chat], SamplingParams(), tool_use)
-    whole = ChatFormat(order, [], TOKENIZER).choice(0, CompletionOutput(0, text, [], None, reason, stop_reason), None)
+    request = ApiRequest(CommonFields(), [chat], SamplingParams(), tool_use)
+    whole = ChatFormat(request, [], TOKENIZER).choice(0, CompletionOutput(0, text, [], None, reason, stop_reason), None)
     calls = [
         (each["function"]["name"], each["function"]["arguments"]) for each in whole["message"].get("tool_calls", ())
     ]
     found = whole["message"]["content"] or "", calls, whole["finish_reason"]
 
-    stream, content, streamed = ChatFormat(order, [], TOKENIZER), "", {}
+    stream, content, streamed = ChatFormat(request, [], TOKENIZER), "", {}
     for delta in [
         *(Delta("", 0, each, [], None, None) for each in text),
         Delta("", 0, "", [], None, reason, stop_reason),

@@ -8,10 +8,10 @@ from client import Engine, SamplingParams
 from tests.support.marks import slow
 from tests.support.parity import outputs_of, sampled
 from tests.support.vision_checkpoints import FAMILIES, PLACEHOLDERS, picture, write_vision_checkpoint
-from tests.support.vision_oracle import SCENES, largest_error, logprobs_of, prompts_for
+from tests.support.vision_oracle import IMAGE_PROMPTS, largest_error, logprobs_of, prompts_for
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
-PARAMS = [sampled(seed, 5) for seed in range(len(SCENES))]
+PARAMS = [sampled(seed, 5) for seed in range(len(IMAGE_PROMPTS))]
 
 
 @pytest.mark.parametrize("tp", [2, *slow(1, 3)])
