@@ -33,20 +33,14 @@ class Rank:
     """Replies to each command with a result, or with the error that has failed the rank."""
 
     def __init__(
-        self,
-        launch: RankLaunch,
-        backends: Backends,
-        grammars: Grammars,
-        progress_table: ProgressTable,
-        rank: int,
-        epoch: int,
+        self, launch: RankLaunch, backends: Backends, grammars: Grammars, table: ProgressTable, rank: int, epoch: int
     ) -> None:
         self._launch = launch
         self._backends = backends
         self._rank = rank
         self._epoch = epoch
-        self._progress_table = progress_table
-        self._progress_slot = progress_table.slots[rank]
+        self._progress_table = table
+        self._progress_slot = table.slots[rank]
         self._channel: Dialer[FromRank, ToRank] = Dialer(launch.engine_address, ToRank, launch.engine_keys)
         self._tables = BlockTables()
         self._samplers = Samplers(grammars)
@@ -103,9 +97,8 @@ class Rank:
     def _step(self, runner: Runner, plan: StepPlan) -> StepDone:
         if plan.block_copies:
             runner.copy_blocks(self._counting_work(plan.block_copies))
-        return StepDone(
-            self._epoch, self._rank, *runner.run(self._tables.complete(plan), self._samplers.for_plan(plan))
-        )
+        output = runner.run(self._tables.complete(plan), self._samplers.for_plan(plan))
+        return StepDone(self._epoch, self._rank, *output)
 
     def _counting_work(self, block_copies: Iterable[BlockCopy]) -> Iterator[BlockCopy]:
         for block_copy in block_copies:

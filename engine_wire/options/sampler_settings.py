@@ -79,6 +79,7 @@ _READ_HISTORY = {name for each in SAMPLERS if each.reads_history for name in eac
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
+UpTo100 = Annotated[float, Meta(ge=0, le=100)]
 Length = Annotated[int, Meta(ge=0, le=MAX_INT)]
 Window = Annotated[int, Meta(ge=-1, le=MAX_INT)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -105,15 +106,15 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     dynatemp_min: Annotated[Amount, about("If either bound is set, the temperature when the model is sure.")] = 0.0
     dynatemp_max: Annotated[Amount, about("The temperature when all tokens are equally likely.")] = 0.0
-    dynatemp_exponent: Annotated[Annotated[float, Meta(gt=0, le=100)], about("Bends the line between them.")] = 1.0
+    dynatemp_exponent: Annotated[float, Meta(gt=0, le=100), about("Bends the line between them.")] = 1.0
     smoothing_factor: Annotated[Amount, about("Replace each logit by a parabola around the highest.")] = 0.0
-    smoothing_curve: Annotated[Annotated[float, Meta(ge=0, le=100)], about("Above 1, it turns cubic.")] = 1.0
+    smoothing_curve: Annotated[UpTo100, about("Above 1, it turns cubic.")] = 1.0
     skew: Annotated[
-        Annotated[float, Meta(ge=-100, le=100)], about("Above 0, the draw favours unlikely tokens; below, likely ones.")
+        float, Meta(ge=-100, le=100), about("Above 0, the draw favours unlikely tokens; below, likely ones.")
     ] = 0.0
     mirostat_mode: Annotated[Literal[0, 2], about("2 turns on Mirostat 2, which holds the surprise steady.")] = 0
-    mirostat_tau: Annotated[Annotated[float, Meta(ge=0, le=100)], about("The surprise to aim at, in bits.")] = 5.0
-    mirostat_eta: Annotated[Annotated[float, Meta(ge=0, le=100)], about("How quickly it corrects.")] = 0.1
+    mirostat_tau: Annotated[UpTo100, about("The surprise to aim at, in bits.")] = 5.0
+    mirostat_eta: Annotated[UpTo100, about("How quickly it corrects.")] = 0.1
 
     repetition_penalty: Annotated[
         Annotated[float, Meta(gt=0, le=1e6)] | None,
@@ -129,7 +130,7 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ] = None
     dry_multiplier: Annotated[Amount, about("DRY's penalty for a token that would extend a repeated run.")] = 0.0
     dry_base: Annotated[
-        Annotated[float, Meta(ge=1, le=1000)], about("It grows by this factor with each further token of the run.")
+        float, Meta(ge=1, le=1000), about("It grows by this factor with each further token of the run.")
     ] = 1.75
     dry_allowed_length: Annotated[Length, about("Shorter runs may be extended freely.")] = 2
     dry_range: Annotated[Window, about("DRY sees this many of the last tokens. 0 and -1 mean all.")] = 0

@@ -25,7 +25,6 @@ from workers.runner.model_runner import Backend, ModelRunner
 
 if TYPE_CHECKING:
     from workers.backends.cpu.jit import Ints
-    from workers.backends.cuda.device import Gpu
 
 Runner = ModelRunner | DoctorRunner
 
@@ -51,9 +50,8 @@ def prepare_backends(launch: RankLaunch, notify: Callable[[Notice], None]) -> Ba
     if backends.kernels == "reference":
         importlib.import_module("workers.backends.reference.kernels")
     if config.tp > 1:
-        importlib.import_module(
-            f"workers.collectives.{'shared_memory' if backends.collectives == 'shm' else 'distributed'}"
-        )
+        transport = "shared_memory" if backends.collectives == "shm" else "distributed"
+        importlib.import_module(f"workers.collectives.{transport}")
     return backends
 
 
@@ -116,10 +114,12 @@ def create_runner(launch: RankLaunch, backends: Backends, rank: int, table: Prog
 
     import torch
 
-    from workers.backends.cuda.device import Interpreter, SyncingProgressSlot
+    from workers.backends.cuda.device import Gpu, Interpreter, SyncingProgressSlot
 
     torch.set_num_threads(launch.num_threads)
-    gpu = _open_gpu(launch, rank, shards[rank]) if launch.device == "cuda" else None
+    gpu = Gpu(launch.device_index(rank), _timeout_s(launch)) if launch.device == "cuda" else None
+    if gpu:
+        gpu.require_bytes(shards[rank].weight_bytes(ITEM_BYTES[launch.spec.dtype]) + shards[rank].adapter_bytes(config))
     if backends.kernels == "reference":
         from workers.backends.reference.kernels import ReferenceKernels
 
@@ -152,23 +152,14 @@ def _create_doctor(launch: RankLaunch, backends: Backends, rank: int, table: Pro
     return DoctorRunner(launch, rank, Collectives(_transport(launch, backends, rank, slot, table, None)), gpu)
 
 
-def _open_gpu(launch: RankLaunch, rank: int, shard: Shard) -> "Gpu":
-    from workers.backends.cuda.device import Gpu
-
-    gpu = Gpu(launch.device_index(rank), _timeout_s(launch))
-    gpu.require_bytes(shard.weight_bytes(ITEM_BYTES[launch.spec.dtype]) + shard.adapter_bytes(launch.config))
-    return gpu
-
-
 def _cpu_kernels(launch: RankLaunch, rank: int, shard: Shard, pool: "Ints") -> HostKernels:
     from workers.backends.cpu.arena import Arena
     from workers.backends.cpu.kernels import CpuKernels
 
     # Room for any padding, which costs nothing where it goes unused.
     capacity_bytes = 2 * shard.num_weights * ITEM_BYTES[launch.spec.dtype] + _PADDING_BYTES
-    return CpuKernels(
-        launch.spec.dtype, pool, Arena(launch.files.weights[rank], capacity_bytes), launch.files.caches[rank]
-    )
+    weights = Arena(launch.files.weights[rank], capacity_bytes)
+    return CpuKernels(launch.spec.dtype, pool, weights, launch.files.caches[rank])
 
 
 def _transport(
@@ -182,22 +173,13 @@ def _transport(
         from workers.collectives.shared_memory import SharedMemoryTransport
 
         pool = start_pool(1) if pool is None else pool
-        return SharedMemoryTransport(
-            launch.files.exchange,
-            rank,
-            launch.config.tp,
-            slot,
-            pool,
-            max_columns=launch.spec.vocab_size,
-            abort_flag=table.abort_flag,
-            timeout_s=timeout_s,
-        )
+        return SharedMemoryTransport(launch, rank, slot, pool, table.abort_flag, timeout_s)
     import torch
 
     from workers.collectives.distributed import DistributedTransport
 
     torch.set_num_threads(launch.num_threads if backends.kernels == "reference" else 1)
-    return DistributedTransport(launch, rank, slot, backend=backends.collectives, timeout_s=timeout_s)
+    return DistributedTransport(launch, rank, slot, backends.collectives, timeout_s)
 
 
 def _timeout_s(launch: RankLaunch) -> float:

@@ -37,9 +37,7 @@ def _open_store(launch: RankLaunch, timeout: timedelta) -> Store:
 
 
 class DistributedTransport:
-    def __init__(
-        self, launch: RankLaunch, rank: int, progress_slot: ProgressSlot, *, backend: str, timeout_s: float
-    ) -> None:
+    def __init__(self, launch: RankLaunch, rank: int, slot: ProgressSlot, backend: str, timeout_s: float) -> None:
         tp, interface = launch.config.tp, launch.rendezvous.interface if launch.rendezvous else "lo"
         os.environ.update(_VARIABLES, GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
         if launch.config.ranks_per_gpu > 1:  # NCCL rejects two ranks on a GPU, unless they seem to be on two hosts
@@ -52,7 +50,7 @@ class DistributedTransport:
             backend, store=store, rank=rank, world_size=tp, timeout=timeout, device_id=device
         )
         self._tp = tp
-        self._progress_slot = progress_slot
+        self._progress_slot = slot
         self._backend = backend
 
     def reduce(self, x: Tensor, kind: Collective) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine_wire.faults.progress import Collective, ProgressSlot
+from engine_wire.messages.launch import RankLaunch
 from workers.backends.cpu import exchange
 from workers.backends.cpu.jit import Ints
 from workers.backends.cpu.waiting import SLEEP_NS
@@ -19,18 +20,10 @@ _ALL_GATHER = int(Collective.ALL_GATHER)
 
 class SharedMemoryTransport:
     def __init__(
-        self,
-        fd: int,
-        rank: int,
-        tp: int,
-        progress_slot: ProgressSlot,
-        pool: Ints,
-        *,
-        max_columns: int,
-        abort_flag: memoryview,
-        timeout_s: float,
+        self, launch: RankLaunch, rank: int, slot: ProgressSlot, pool: Ints, abort_flag: memoryview, timeout_s: float
     ) -> None:
-        """Map `fd`, an empty memfd that all ranks hold. An all-gather has at most `max_columns`."""
+        """Map the exchange file, an empty memfd that all ranks hold. No all-gather is wider than the logits."""
+        fd, tp, max_columns = launch.files.exchange, launch.config.tp, launch.spec.vocab_size
         control_shape = exchange.control_shape(tp)
         buffers_shape = (2, tp, max(exchange.ROUND_FLOATS, -(-_ROWS_IN_A_ROUND * max_columns // tp)))
         control_bytes = 8 * math.prod(control_shape)
@@ -39,8 +32,8 @@ class SharedMemoryTransport:
         memory = mmap.mmap(fd, size)
         self._rank = rank
         self._pool = pool
-        self._progress_slot = progress_slot
-        self._progress_words = np.frombuffer(progress_slot.words, np.int64)
+        self._progress_slot = slot
+        self._progress_words = np.frombuffer(slot.words, np.int64)
         self._buffers = np.ndarray(buffers_shape, np.float32, memory, control_bytes)
         self._state = np.zeros(exchange.STATE_WORDS, np.int64)
         self._state[exchange.RANK], self._state[exchange.MAX_SLEEPS] = rank, timeout_s * 1e9 / SLEEP_NS

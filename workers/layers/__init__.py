@@ -1,19 +1,22 @@
 """Tensor-parallel layers. This file defines what they share: RankContext, StepContext and Module."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine_wire.faults.progress import ProgressSlot
 from engine_wire.model.sharding import Shard
+from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
 from workers.backends.kernels import AttentionInputs, ImageInputs, Kernels, Tensor
 from workers.collectives import Collectives
+from workers.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
 class RankContext:
-    """A rank's config, shard, kernels and collectives, from which layers are built."""
+    """A rank's config, shard, checkpoint, kernels and collectives, from which layers are built."""
 
     config: EngineConfig
     rank: int
@@ -25,6 +28,18 @@ class RankContext:
     @property
     def shard(self) -> Shard:
         return self.shards[self.rank]
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.shard.spec
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.spec.weight_files, self.spec.dtype, self.progress_slot.count_work)
+
+    def load_vector(self, name: str, size: int) -> Tensor:
+        """Load a vector of the checkpoint that every rank holds whole."""
+        return self.kernels.load_vector(self.checkpoint.weight(name, (size,)))
 
     def owns_row(self, row_index: int) -> bool:
         """Return whether this rank samples the row. All ranks get all logits, and share the rows round-robin."""

@@ -10,26 +10,25 @@ from workers.layers.linear import Linear, load_gain
 from workers.layers.mlp import GatedMlp
 from workers.layers.norm import AddNorm, HeadNorm
 from workers.models.cross_attention_mask import Exposure
-from workers.weights.checkpoint import Checkpoint
 
 _NO_STEP = StepContext(None, None)
 
 
 class CrossAttentionLayer:
-    def __init__(self, context: RankContext, checkpoint: Checkpoint, index: int) -> None:
-        name = context.shard.spec.layer_name(index)
+    def __init__(self, context: RankContext, index: int) -> None:
+        name = context.spec.layer_name(index)
         self._kernels, self._collectives = context.kernels, context.collectives
-        self._cache_scales = load_cache_scales(context, checkpoint, f"{name}.cross_attn")
-        self._keys_and_values = Linear(context, checkpoint, index, QKV[1:])
-        self._key_norm = HeadNorm(context, checkpoint, f"{name}.cross_attn", "k")
-        self._attention_norm = AddNorm(context, checkpoint, f"{name}.input_layernorm")
-        self._queries = Linear(context, checkpoint, index, QKV[:1])
-        self._query_norm = HeadNorm(context, checkpoint, f"{name}.cross_attn", "q")
-        self._out = Linear(context, checkpoint, index, [ATTENTION_OUT])
-        self._attention_gain = load_gain(context, checkpoint, f"{name}.cross_attn_attn_gate")
-        self._mlp_norm = AddNorm(context, checkpoint, f"{name}.post_attention_layernorm")
-        self._mlp = GatedMlp(context, checkpoint, index)
-        self._mlp_gain = load_gain(context, checkpoint, f"{name}.cross_attn_mlp_gate")
+        self._cache_scales = load_cache_scales(context, f"{name}.cross_attn")
+        self._keys_and_values = Linear(context, index, QKV[1:])
+        self._key_norm = HeadNorm(context, f"{name}.cross_attn", "k")
+        self._attention_norm = AddNorm(context, f"{name}.input_layernorm")
+        self._queries = Linear(context, index, QKV[:1])
+        self._query_norm = HeadNorm(context, f"{name}.cross_attn", "q")
+        self._out = Linear(context, index, [ATTENTION_OUT])
+        self._attention_gain = load_gain(context, f"{name}.cross_attn_attn_gate")
+        self._mlp_norm = AddNorm(context, f"{name}.post_attention_layernorm")
+        self._mlp = GatedMlp(context, index)
+        self._mlp_gain = load_gain(context, f"{name}.cross_attn_mlp_gate")
 
     def store(self, vectors: Tensor, cache: LayerCache, shape: AttentionShape, block_ids: Sequence[int]) -> None:
         """Project one image's encoder output to keys and values, and store them in the KV cache."""
@@ -46,8 +45,8 @@ class CrossAttentionLayer:
         x, residual = self._attention_norm.forward(x, residual)
         queries = self._queries.forward(x, step)
         self._query_norm.forward(queries)
-        cross_images = kernels.cross_attention(queries, cache, step.images, self._cache_scales)
-        x = self._collectives.all_reduce(self._out.forward(cross_images, step))
+        attended = kernels.cross_attention(queries, cache, step.images, self._cache_scales)
+        x = self._collectives.all_reduce(self._out.forward(attended, step))
         kernels.gate(x, self._attention_gain, step.images, Exposure.BEFORE_IMAGES)
         x, residual = self._mlp_norm.forward(x, residual)
         x = self._mlp.forward(x, step)

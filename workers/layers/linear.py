@@ -7,34 +7,32 @@ import numpy as np
 from workers.backends.kernels import Tensor
 from workers.layers import Module, RankContext, StepContext
 from workers.layers.lora import LoraLinear
-from workers.weights.checkpoint import Checkpoint, Weight
+from workers.weights.checkpoint import Weight
 
 
 class Linear:
     """Modules that share an input (such as QKV), fused into one matmul. If row-parallel, the caller all-reduces."""
 
-    def __init__(
-        self, context: RankContext, checkpoint: Checkpoint, layer: int, names: Sequence[str], *, gated: bool = False
-    ) -> None:
-        spec, kernels = context.shard.spec, context.kernels
+    def __init__(self, context: RankContext, layer: int, names: Sequence[str], *, gated: bool = False) -> None:
+        spec, kernels = context.spec, context.kernels
         shapes, parts = spec.projection_shapes(), context.shard.projections()
         modules = [Module(spec.module_name(layer, name), shapes[name], *parts[name]) for name in names]
         self._kernels, self._gated = kernels, gated
 
-        scales = [load_input_scale(context, checkpoint, module) for module in modules]
+        scales = [load_input_scale(context, module) for module in modules]
         are_int8 = {module.name in spec.int8 for module in modules}
         if len(are_int8) == len({None if scale is None else scale.item() for scale in scales}) == 1:
-            self._matmuls = [Matmul(context, checkpoint, modules, scales[0], gated=gated)]
+            self._matmuls = [Matmul(context, modules, scales[0], gated=gated)]
         else:  # their inputs are quantized differently
-            self._matmuls = [Matmul(context, checkpoint, [m], s) for m, s in zip(modules, scales, strict=True)]
+            self._matmuls = [Matmul(context, [m], s) for m, s in zip(modules, scales, strict=True)]
 
-        self._bias = load_bias(context, checkpoint, modules) if names[0] in spec.biased else None
-        self.low_rank = LoraLinear(context, modules, gated=gated) if context.config.enable_lora else None
+        self._bias = load_bias(context, modules) if names[0] in spec.biased else None
+        self.lora = LoraLinear(context, modules, gated=gated) if context.config.enable_lora else None
 
     def forward(self, x: Tensor, step: StepContext) -> Tensor:
         addend = self._bias
-        if self.low_rank and step.adapter_tiles is not None:
-            addend = self.low_rank.forward(x, step.adapter_tiles, addend)
+        if self.lora and step.adapter_tiles is not None:
+            addend = self.lora.forward(x, step.adapter_tiles, addend)
         if len(self._matmuls) == 1:
             return self._matmuls[0].forward(x, addend)
         return self._kernels.join([matmul.forward(x) for matmul in self._matmuls], addend, gated=self._gated)
@@ -44,19 +42,13 @@ class Matmul:
     """The fused weights of modules that are all float, or all int8 with the same input quantization."""
 
     def __init__(
-        self,
-        context: RankContext,
-        checkpoint: Checkpoint,
-        modules: Sequence[Module],
-        input_scale: Tensor | None,
-        *,
-        gated: bool = False,
+        self, context: RankContext, modules: Sequence[Module], input_scale: Tensor | None, *, gated: bool = False
     ) -> None:
-        kernels, int8 = context.kernels, context.shard.spec.int8
+        kernels, int8 = context.kernels, context.spec.int8
         weights = [
-            checkpoint.int8_weight(name, shape, outputs, inputs, int8[name])
+            context.checkpoint.int8_weight(name, shape, outputs, inputs, int8[name])
             if name in int8
-            else checkpoint.weight(f"{name}.weight", shape, outputs, inputs)
+            else context.checkpoint.weight(f"{name}.weight", shape, outputs, inputs)
             for name, shape, outputs, inputs in modules
         ]
         self._kernels, self._collectives = kernels, context.collectives
@@ -72,23 +64,23 @@ class Matmul:
         return self._multiply(x, self._matrix, addend, scales)
 
 
-def load_bias(context: RankContext, checkpoint: Checkpoint, modules: Sequence[Module]) -> Tensor | None:
+def load_bias(context: RankContext, modules: Sequence[Module]) -> Tensor | None:
     """Load a [1, outputs] bias. Only the first rank of a row-parallel layer has it, so it is added once."""
     if modules[0].inputs.start:
         return None
-    biases = [checkpoint.weight(f"{each.name}.bias", each.shape[:1], each.outputs) for each in modules]
+    biases = [context.checkpoint.weight(f"{each.name}.bias", each.shape[:1], each.outputs) for each in modules]
     return context.kernels.load_vector(Weight.joined(biases))[None]
 
 
-def load_gain(context: RankContext, checkpoint: Checkpoint, name: str) -> Tensor:
+def load_gain(context: RankContext, name: str) -> Tensor:
     """Load the tanh of a learned gate, [1] in float32."""
-    gate = checkpoint.weight(name, (1,))
+    gate = context.checkpoint.weight(name, (1,))
     return context.kernels.load_scales(Weight.computed((1,), lambda: np.tanh(gate.read().astype(np.float32))))
 
 
-def load_input_scale(context: RankContext, checkpoint: Checkpoint, module: Module) -> Tensor | None:
+def load_input_scale(context: RankContext, module: Module) -> Tensor | None:
     """Load the static input scale, [1, 1], if the checkpoint has one."""
-    scheme = context.shard.spec.int8.get(module.name)
+    scheme = context.spec.int8.get(module.name)
     if scheme is None or not scheme.is_static:
         return None
-    return context.kernels.load_scales(checkpoint.scales(f"{module.name}.input_scale", None, range(1)))[None]
+    return context.kernels.load_scales(context.checkpoint.scales(f"{module.name}.input_scale", None, range(1)))[None]

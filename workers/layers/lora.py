@@ -18,9 +18,9 @@ class LoraLinear:
         self._kernels, self._collectives = context.kernels, context.collectives
         self._fully_sharded = config.fully_sharded_loras
         self._modules = modules
-        if config.fully_sharded_loras and first.has_split_inputs:
+        if self._fully_sharded and first.has_split_inputs:
             self._modules = [first._replace(outputs=split(len(first.outputs), config.tp)[context.rank])]
-        elif config.fully_sharded_loras:
+        elif self._fully_sharded:
             self._modules = [each._replace(inputs=split(len(each.inputs), config.tp)[context.rank]) for each in modules]
         own = self._modules[0]
         shape = LoraShape(

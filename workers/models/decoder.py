@@ -10,16 +10,15 @@ from workers.layers.embedding import Embedding, LmHead
 from workers.layers.lora import LoraLinear
 from workers.layers.mlp import GatedMlp
 from workers.layers.norm import AddNorm
-from workers.weights.checkpoint import Checkpoint
 
 
 class DecoderLayer:
-    def __init__(self, context: RankContext, checkpoint: Checkpoint, index: int) -> None:
-        name = context.shard.spec.layer_name(index)
-        self.attention_norm = AddNorm(context, checkpoint, f"{name}.input_layernorm")
-        self.attention = Attention(context, checkpoint, index)
-        self.mlp_norm = AddNorm(context, checkpoint, f"{name}.post_attention_layernorm")
-        self.mlp = GatedMlp(context, checkpoint, index)
+    def __init__(self, context: RankContext, index: int) -> None:
+        name = context.spec.layer_name(index)
+        self.attention_norm = AddNorm(context, f"{name}.input_layernorm")
+        self.attention = Attention(context, index)
+        self.mlp_norm = AddNorm(context, f"{name}.post_attention_layernorm")
+        self.mlp = GatedMlp(context, index)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
@@ -31,24 +30,23 @@ class DecoderLayer:
 
 class Decoder:
     def __init__(self, context: RankContext) -> None:
-        spec = context.shard.spec
-        checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.progress_slot.count_work)
+        spec = context.spec
         self._spec, self._progress_slot = spec, context.progress_slot
-        self.embedding = Embedding(context, checkpoint)
+        self.embedding = Embedding(context)
         self.layers: list[DecoderLayer | CrossAttentionLayer] = []
         for index in range(spec.num_layers):
             self._progress_slot.set_layer(index)
             kind = CrossAttentionLayer if index in spec.cross_layers else DecoderLayer
-            self.layers.append(kind(context, checkpoint, index))
-        self.norm = AddNorm(context, checkpoint, f"{spec.prefix}.norm")
-        self.head = LmHead(context, checkpoint, self.embedding)
-        checkpoint.close()
+            self.layers.append(kind(context, index))
+        self.norm = AddNorm(context, f"{spec.prefix}.norm")
+        self.head = LmHead(context, self.embedding)
+        context.checkpoint.close()
 
     def lora_layers(self) -> list[LoraLinear]:
         """Return every layer's LoRA modules."""
         layers = [each for each in self.layers if isinstance(each, DecoderLayer)]
         linears = [(each.attention.qkv, each.attention.out, each.mlp.gate_up, each.mlp.down) for each in layers]
-        return [linear.low_rank for four in linears for linear in four if linear.low_rank]
+        return [linear.lora for four in linears for linear in four if linear.lora]
 
     def caches_in(self, planes: Tensor) -> list[LayerCache]:
         """Return each layer's KV cache: one plane, or a slice of planes for cross-attention."""

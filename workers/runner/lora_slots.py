@@ -42,9 +42,9 @@ class LoraSlots:
 
     def _load(self, adapter: int) -> None:
         slot = len(self._slots) if len(self._slots) < self._num_slots else self._slots.popitem(last=False)[1]
-        stored = StoredAdapter(self._store_fd, adapter, self._context.shard.spec.dtype)
-        for low_rank in self._lora_layers:
-            low_rank.load(slot, stored)
+        stored = StoredAdapter(self._store_fd, adapter, self._context.spec.dtype)
+        for layer in self._lora_layers:
+            layer.load(slot, stored)
             self._context.progress_slot.count_work()
         self._slots[adapter] = slot
 

@@ -63,12 +63,11 @@ class ModelRunner:
     """Owns the model and the KV cache, and turns a plan into one result for each row that this rank owns."""
 
     def __init__(self, context: RankContext, lora_fd: int, create_backend: Callable[["ModelRunner"], Backend]) -> None:
-        spec = context.shard.spec
         self.context = context
         self.model = Decoder(context)
         self.vision = load_vision(context, self.model)
         self.lora_slots = LoraSlots(context, self.model.lora_layers(), lora_fd)
-        self.rotary = Rotary(spec.rope, spec.head_size)
+        self.rotary = Rotary(context.spec.rope, context.spec.head_size)
         self.attention_shape = AttentionShape.of(context.shard, context.config.block_size)
         self.caches: list[LayerCache] = []
         self._backend = create_backend(self)
@@ -115,7 +114,7 @@ class ModelRunner:
     # The rest is called by the backends, which capture parts of it in graphs.
 
     def replace_cache(self, num_blocks: int, num_swap_blocks: int) -> None:
-        num_planes = self.context.shard.spec.num_cache_planes
+        num_planes = self.context.spec.num_cache_planes
         planes = self.context.kernels.allocate_cache(self.attention_shape, num_planes, num_blocks, num_swap_blocks)
         self.caches = self.model.caches_in(planes)
 

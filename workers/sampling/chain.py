@@ -78,9 +78,7 @@ class SamplerChain:
 
     def sample(self, logits: HostFloats, context: SamplingContext) -> Sampled:
         """Draw a token from finite logits. Ties go to the lowest token id."""
-        token_id, state = (
-            (int(logits.argmax()), None) if self._is_argmax else self._draw(self.narrow(logits, context), context)
-        )
+        token_id, state = (int(logits.argmax()), None) if self._is_argmax else self._draw(logits, context)
         if (num_top_logprobs := self._params.num_top_logprobs) is None:
             return Sampled(Sample(token_id), state)
         return Sampled(Sample(token_id, *logprobs_of(logits, token_id, num_top_logprobs)), state)
@@ -117,7 +115,8 @@ class SamplerChain:
             return None
         return 2 * self._params.mirostat_tau if state is None else state.mirostat_mu
 
-    def _draw(self, candidates: Candidates, context: SamplingContext) -> tuple[int, SequenceState | None]:
+    def _draw(self, logits: HostFloats, context: SamplingContext) -> tuple[int, SequenceState | None]:
+        candidates = self.narrow(logits, context)
         if self._params.is_greedy:
             return int(candidates.token_ids[candidates.scores.argmax()]), None
         index, state = self._pick(candidates.weights, self.uniform_at(context.choice, context.position)), None
@@ -148,9 +147,8 @@ class SamplerChain:
             limits.append(_fixed(Candidates.without, _distinct(metadata.eos_token_ids)))
         if min_tokens := params.min_tokens:
             ends = _distinct([*metadata.eos_token_ids, *(params.stop_token_ids or ())])
-            limits.append(
-                lambda context: [Operation(Candidates.without, (ends,))] if len(context.output) < min_tokens else []
-            )
+            ban = Operation(Candidates.without, (ends,))
+            limits.append(lambda context: [ban] if len(context.output) < min_tokens else [])
         if params.logit_bias:
             biases = np.fromiter(params.logit_bias.values(), np.float64).clip(-MAX_BIAS, MAX_BIAS)
             limits.append(_fixed(Candidates.minus, np.fromiter(params.logit_bias, np.intp), -biases))

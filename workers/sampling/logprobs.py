@@ -10,9 +10,7 @@ from workers.sampling.candidates import Candidates, highest
 MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
-def logprobs_of(
-    logits: HostFloats, token_id: int, num_top_logprobs: int
-) -> tuple[float, tuple[tuple[int, float], ...]]:
+def logprobs_of(logits: HostFloats, token_id: int, num_top: int) -> tuple[float, tuple[tuple[int, float], ...]]:
     """Return one token's logprob, and the top tokens with theirs. Ties go to the lowest id."""
     everything = Candidates.of(logits)
     shifted, log_total = everything.shifted, math.log(everything.total)
@@ -20,7 +18,7 @@ def logprobs_of(
     def logprob(candidate: int) -> float:
         return max(float(shifted[candidate]) - log_total, MIN_LOGPROB)
 
-    likeliest = sorted(highest(shifted, num_top_logprobs).tolist(), key=lambda each: -shifted[each])
+    likeliest = sorted(highest(shifted, num_top).tolist(), key=lambda each: -shifted[each])
     return logprob(token_id), tuple((each, logprob(each)) for each in likeliest)
 
 

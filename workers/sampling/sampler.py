@@ -100,10 +100,7 @@ class Samplers:
 
     def for_plan(self, plan: StepPlan) -> list[SequenceSampler]:
         """Return a sampler for each row. It must be called with every plan, as the engine sent it."""
-        requests = {
-            request_id: RequestSampler(metadata, self._grammars)
-            for request_id, metadata in plan.sampling_metadata.items()
-        }
+        requests = {key: RequestSampler(metadata, self._grammars) for key, metadata in plan.sampling_metadata.items()}
         samplers = []
         for row in plan.rows:
             if row.num_kept_blocks:

@@ -99,6 +99,7 @@ class Checkpoint:
         return Weight(values.shape, values.read_rows, self.scales(f"{name}_scale", count, outputs))
 
     def close(self) -> None:
+        """Unmap the files. A later read maps them again."""
         self._tensors, self._last_read = {}, None
 
     def _slice(self, name: str, shape: tuple[int, ...], parts: Sequence[range], dtype: np.dtype[Any]) -> Weight:

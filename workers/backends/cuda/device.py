@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 
@@ -13,27 +12,6 @@ _SPIN_S = 0.1  # longer than most steps, whose end a sleep would notice late
 _SLEEP_S = 0.001
 
 Work = Callable[[], object]
-
-
-class Device(Protocol):
-    torch_device: torch.device
-    num_processors: int
-    timer: Timer
-
-    def share(self, words: memoryview) -> torch.Tensor:
-        """Let kernels write to this host memory."""
-
-    def wait(self) -> None:
-        """Block until the queued work has finished, and raise any device error."""
-
-    def capture(self, work: Work) -> Work:
-        """Return a function that queues what `work` queues, on the same addresses."""
-
-    def peak_bytes(self, work: Work) -> int:
-        """Run `work`, and return its peak memory use."""
-
-    def spare_bytes(self, utilization: float) -> int | None:
-        """Return the memory that may still be allocated, or None if it is the host's."""
 
 
 class _EventTimer(Timer):
@@ -60,7 +38,7 @@ class Gpu:
         self.num_processors: int = torch.cuda.get_device_properties(self.torch_device).multi_processor_count
         self._timeout_s = timeout_s
         self._done = torch.cuda.Event()
-        self.timer: Timer = _EventTimer()
+        self.timer = _EventTimer()
         self._graph_memory = torch.cuda.graph_pool_handle()  # one graph runs at a time, so all can share it
 
     def require_bytes(self, weight_bytes: int) -> None:
@@ -72,12 +50,14 @@ class Gpu:
             )
 
     def share(self, words: memoryview) -> torch.Tensor:
+        """Let kernels write to this host memory."""
         tensor = torch.frombuffer(words, dtype=torch.int64)
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), words.nbytes, 0))
         return tensor
 
     def wait(self) -> None:
-        """Poll, because a blocking wait has no timeout, and torch's watchdog sees no collective inside a graph."""
+        """Block until the queued work has finished, and raise any device error."""
+        # Poll, because a blocking wait has no timeout, and torch's watchdog sees no collective inside a graph.
         self._done.record()
         start = time.monotonic()
         while not self._done.query():
@@ -88,6 +68,7 @@ class Gpu:
                 time.sleep(_SLEEP_S)
 
     def capture(self, work: Work) -> Work:
+        """Return a function that queues what `work` queues, on the same addresses."""
         # torch.cuda.graph would also empty the allocator's cache, and so give up what the profiling run reserved.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")  # NCCL's threads call CUDA too
@@ -96,6 +77,7 @@ class Gpu:
         return graph.replay
 
     def peak_bytes(self, work: Work) -> int:
+        """Run `work`, and return its peak memory use."""
         torch.cuda.reset_peak_memory_stats()
         work()
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
@@ -106,7 +88,7 @@ class Gpu:
 
 
 class Interpreter:
-    """Kernels run as they are launched, so there is nothing to wait for or to capture."""
+    """Stands in for `Gpu`. Kernels run as they are launched, in host memory: nothing is waited for or captured."""
 
     torch_device = torch.device("cpu")
     num_processors = 2
@@ -127,6 +109,9 @@ class Interpreter:
 
     def spare_bytes(self, utilization: float) -> None:
         return None
+
+
+Device = Gpu | Interpreter
 
 
 class SyncingProgressSlot(ProgressSlot):

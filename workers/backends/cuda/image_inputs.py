@@ -36,7 +36,7 @@ class StepImages:
 
     def stage(self, mask: CrossAttentionMask, lengths: list[int], num_padding: int) -> ImageSizes:
         """`lengths` is each row's number of tokens."""
-        tiling, staging = self._tiling, self._staging
+        tiling, put = self._tiling, self._staging.put
         table_starts = [0, *itertools.accumulate(map(len, mask.tables))]
         fill_starts = itertools.accumulate((len(view.fills) for view in mask.views), initial=0)
         piece_length = tiling.length_for(sum(len(self._keys(view)) for view in mask.views if lengths[view.row] == 1))
@@ -47,25 +47,22 @@ class StepImages:
             keys, offsets = self._keys(view), (fill_start, table_starts[view.row])
             if lengths[view.row] == 1:
                 starts = keys[::piece_length]
-                pieces += [
-                    Span(view.first_token, 1, *offsets, key, min(key + piece_length, keys.stop)) for key in starts
-                ]
+                pieces += [Span(view.first_token, 1, *offsets, at, min(at + piece_length, keys.stop)) for at in starts]
                 counts[view.row] = len(starts)
             else:
                 tokens = range(view.first_token, view.first_token + view.num_tokens)
                 for first in tokens[:: tiling.tile_tokens]:
-                    tiles.append(
-                        Span(first, min(tiling.tile_tokens, tokens.stop - first), *offsets, keys.start, keys.stop)
-                    )
+                    num_tokens = min(tiling.tile_tokens, tokens.stop - first)
+                    tiles.append(Span(first, num_tokens, *offsets, keys.start, keys.stop))
         if pieces:
             pieces += [NO_SPAN] * (tiling.max_pieces(len(counts)) - len(pieces))
-        staging.put("exposures", mask.exposures.tolist(), [0] * num_padding)
-        staging.put("piece_edges", itertools.accumulate(counts, initial=0))
-        staging.put("tiles", *tiles)
-        staging.put("pieces", *pieces)
-        staging.put("block_ids", *mask.tables)
-        staging.put("fills", *(view.fills for view in mask.views))
-        staging.upload()
+        put("exposures", mask.exposures.tolist(), [0] * num_padding)
+        put("piece_edges", itertools.accumulate(counts, initial=0))
+        put("tiles", *tiles)
+        put("pieces", *pieces)
+        put("block_ids", *mask.tables)
+        put("fills", *(view.fills for view in mask.views))
+        self._staging.upload()
         return ImageSizes(len(tiles), len(pieces))
 
     def for_attention(self, sizes: ImageSizes, of_tokens: AttentionWork) -> ImageInputs:

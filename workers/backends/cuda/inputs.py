@@ -59,9 +59,8 @@ class StepInputs:
 
     def stage(self, rows: Sequence[Row], num_padding: int = 0, lora_tiles: Sequence[Tile] = ()) -> StepSizes:
         """Queue the upload. Padding is rows of one token that store nothing and attend to nothing."""
-        last_tokens = [
-            end - 1 for end in itertools.accumulate([len(row.token_ids) for row in rows] + [1] * num_padding)
-        ]
+        lengths = [len(row.token_ids) for row in rows] + [1] * num_padding
+        last_tokens = [end - 1 for end in itertools.accumulate(lengths)]
         tiles, pieces, piece_edges = self._divide(rows)
         if pieces:
             pieces += [NO_SPAN] * (self._tiling.max_pieces(len(last_tokens)) - len(pieces))
@@ -90,19 +89,20 @@ class StepInputs:
         return self._staging.get("lora_tiles").view(-1, len(_NO_TILE))[:count] if count else None
 
     def for_attention(self, sizes: StepSizes) -> AttentionInputs:
+        get = self._staging.get
         # The product is rounded to float32, as it was when the model was trained.
-        angles = self._staging.get("positions")[: sizes.num_tokens, None] * self._frequencies
+        angles = get("positions")[: sizes.num_tokens, None] * self._frequencies
         cos, sin = (each if self._amplitude == 1 else each * self._amplitude for each in (angles.cos(), angles.sin()))
         division = AttentionWork(
             self._tiling,
             self._first_heads,
-            self._staging.get("block_ids"),
-            self._staging.get("tiles").view(-1, SPAN_WORDS)[: sizes.num_tiles],
-            self._staging.get("pieces").view(-1, SPAN_WORDS)[: sizes.num_pieces],
-            self._staging.get("piece_edges"),
-            self._staging.get("last_tokens")[: sizes.num_rows],
+            get("block_ids"),
+            get("tiles").view(-1, SPAN_WORDS)[: sizes.num_tiles],
+            get("pieces").view(-1, SPAN_WORDS)[: sizes.num_pieces],
+            get("piece_edges"),
+            get("last_tokens")[: sizes.num_rows],
         )
-        return AttentionInputs(division, cos, sin, self._staging.get("slots"))
+        return AttentionInputs(division, cos, sin, get("slots"))
 
     def _divide(self, rows: Sequence[Row]) -> tuple[list[Span], list[Span], list[int]]:
         tiling = self._tiling

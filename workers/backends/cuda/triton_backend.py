@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from engine_wire.faults.injection import PlannedFault
 from engine_wire.faults.progress import Phase, ProgressSlot
@@ -27,16 +26,10 @@ from workers.runner.owned_rows import OwnedRows
 _GRAPH_BYTES_PER_LAYER = 2**18  # the driver's own, for the nodes of one graph
 
 
-class _Inputs(NamedTuple):
-    mm_batch: MultimodalBatch
-    sizes: StepSizes
-    image_sizes: ImageSizes | None
-
-
 class TritonBackend:
     def __init__(self, device: Device, use_graphs: bool, runner: ModelRunner) -> None:
         context, target = runner.context, device.torch_device
-        config, spec = context.config, context.shard.spec
+        config, spec = context.config, context.spec
         self._runner, self._context, self._device = runner, context, device
         self.timer, self.wait = device.timer, device.wait
         self._host_slot = ProgressSlot(context.progress_slot.words)  # written at once, not in stream order
@@ -84,8 +77,8 @@ class TritonBackend:
                 if self._graph_sizes:
                     self._graphs[size, variant] = self._device.capture(launch)
 
-    def prepare(self, mm_batch: MultimodalBatch, owned: OwnedRows, faults: Sequence[PlannedFault]) -> _Inputs | Work:
-        """Queue the uploads. Return the graph to replay, or else the inputs of an eager launch."""
+    def prepare(self, mm_batch: MultimodalBatch, owned: OwnedRows, faults: Sequence[PlannedFault]) -> Work:
+        """Queue the uploads. Return a function that replays a graph, or else launches the kernels eagerly."""
         rows, with_lora = mm_batch.rows, has_adapters(mm_batch.rows)
         self._host_slot.set_phase(Phase.SAMPLING)
         self._sampler.write_arguments(owned, len(rows))
@@ -97,12 +90,9 @@ class TritonBackend:
         self._upload(mm_batch, with_lora, size - len(rows))
         return self._graphs[size, with_lora or mm_batch.mask is not None]
 
-    def execute(self, inputs: _Inputs | Work) -> tuple[Tensor, None]:
+    def execute(self, launch: Work) -> tuple[Tensor, None]:
         """The first sampling kernel is queued with the model, so nothing needs the logits later."""
-        if isinstance(inputs, _Inputs):
-            return self._launch(inputs), None
-        inputs()
-        return None, None
+        return launch(), None
 
     def sample(self, owned: OwnedRows, hidden: Tensor, logits: None) -> None:
         self._sampler.launch_chains(owned)
@@ -114,17 +104,17 @@ class TritonBackend:
         floats: HostFloats = x.float().cpu().numpy()
         return floats
 
-    def _upload(self, mm_batch: MultimodalBatch, with_lora: bool, num_padding: int = 0) -> _Inputs:
+    def _upload(self, mm_batch: MultimodalBatch, with_lora: bool, num_padding: int = 0) -> Work:
+        """Queue the uploads, and return the eager launch."""
         rows, mask = mm_batch.rows, mm_batch.mask
         self._sampler.upload_arguments(num_padding)
         tiles = self._runner.lora_slots.tiles_for(rows, num_padding) if with_lora else []
         image_sizes = self._images.stage(mask, [len(row.token_ids) for row in rows], num_padding) if mask else None
-        return _Inputs(mm_batch, self._inputs.stage(rows, num_padding, tiles), image_sizes)
+        return functools.partial(self._launch, mm_batch, self._inputs.stage(rows, num_padding, tiles), image_sizes)
 
-    def _launch(self, inputs: _Inputs) -> Tensor:
+    def _launch(self, mm_batch: MultimodalBatch, sizes: StepSizes, image_sizes: ImageSizes | None) -> Tensor:
         """Queue the model and the plain sampler, and return the hidden states. This is what a graph captures."""
-        runner, (mm_batch, sizes, image_sizes) = self._runner, inputs
-        attention = self._inputs.for_attention(sizes)
+        runner, attention = self._runner, self._inputs.for_attention(sizes)
         images = self._images.for_attention(image_sizes, attention.division) if image_sizes else None
         step = StepContext(attention, self._inputs.lora_tiles(sizes), images)
         embeddings = runner.embed(self._inputs.token_ids(sizes), mm_batch)
@@ -139,12 +129,12 @@ class TritonBackend:
     def _warm_up(self, lengths: Sequence[int], variant: bool) -> Work:
         """Run dummy rows of these lengths in block 0, which no request holds yet. Return what launched them."""
         runner, context, size = self._runner, self._context, self._context.config.block_size
-        image_blocks = context.shard.spec.blocks_per_image(size) if variant else 0
+        image_blocks = context.spec.blocks_per_image(size) if variant else 0
         cross_images = ((0, 1),) if image_blocks else ()
         rows = [Row("", 0, (0,) * n, (0,) * (image_blocks + -(-n // size)), cross_images=cross_images) for n in lengths]
         mm_batch = runner.vision.encode_images(rows, (), runner.caches)
         self._sampler.write_arguments(OwnedRows(rows, (), context.owns_row, lambda: None), len(rows))
-        launch = functools.partial(self._launch, self._upload(mm_batch, variant and context.config.enable_lora))
+        launch = self._upload(mm_batch, variant and context.config.enable_lora)
         runner.launch(launch)
         self.wait()
         context.progress_slot.count_work()

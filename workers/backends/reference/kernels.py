@@ -190,8 +190,8 @@ class ReferenceKernels(TorchEncoder):
                 stored = cache[:, span.slots, kv_heads[:, None]]  # [2, heads, positions, head_size]
                 stored = (_widened(stored) * scales.view(2, -1)[:, kv_heads, None, None]).to(self._dtype)
                 q = queries[None, span.tokens, heads].transpose(1, 2)
-                cross_images = functional.scaled_dot_product_attention(q, stored[:1], stored[1:], visible)
-                out[span.tokens, heads] = cross_images[0].transpose(0, 1)
+                attended = functional.scaled_dot_product_attention(q, stored[:1], stored[1:], visible)
+                out[span.tokens, heads] = attended[0].transpose(0, 1)
         return out.flatten(1)
 
     def store_image(

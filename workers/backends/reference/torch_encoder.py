@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import attention, functional
 
 from workers.backends.kernels import HostFloats
-from workers.backends.reference.torch_weights import TorchLoader
-from workers.weights.checkpoint import Weight
+from workers.backends.reference.torch_weights import Fill, TorchLoader
 
 # Operations run in pieces of about this many multiply-adds, so that a long one shows progress.
 _PIECE_WORK_ON_CPU, _PIECE_WORK_ON_GPU = 2**31, 2**41
@@ -20,11 +19,7 @@ class TorchEncoder(TorchLoader):
     """The base class of the reference and Triton kernels."""
 
     def __init__(
-        self,
-        dtype: torch.dtype,
-        device: torch.device,
-        fill: Callable[[Tensor, Weight], None],
-        count_work: Callable[[], None] = lambda: None,
+        self, dtype: torch.dtype, device: torch.device, fill: Fill, count_work: Callable[[], None] = lambda: None
     ) -> None:
         super().__init__(dtype, device, fill)
         self._count_work = count_work

@@ -11,6 +11,8 @@ from torch import Tensor
 from workers.backends.kernels import LoraShape
 from workers.weights.checkpoint import Weight
 
+Fill = Callable[[Tensor, Weight], None]  # reads a weight into a tensor
+
 
 class Int8Matrix(NamedTuple):
     values: Tensor  # [outputs, inputs]
@@ -40,7 +42,7 @@ class TorchLoraStack:
 class TorchLoader:
     """The loading half of the Kernels interface."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, fill: Callable[[Tensor, Weight], None]) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, fill: Fill) -> None:
         self._dtype = dtype
         self._device = device
         self._fill = fill

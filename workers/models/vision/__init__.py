@@ -4,7 +4,7 @@ engine_wire/model/images.py describes the two designs, inline and cross-attentio
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,7 +19,6 @@ from workers.models.decoder import Decoder
 from workers.models.vision.idefics3 import Idefics3Encoder
 from workers.models.vision.mllama import MllamaEncoder
 from workers.runner.injection import injected
-from workers.weights.checkpoint import Checkpoint
 
 Faults = Sequence[PlannedFault]
 
@@ -37,38 +36,31 @@ class MultimodalBatch(NamedTuple):
         return embeddings
 
 
-class Vision(Protocol):
+class Vision:
+    """The image stage of a step. This base class is for models that take no images."""
+
     def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
         """Encode the rows' images. Call this for every plan. `faults` are those injected into this rank."""
+        return MultimodalBatch(rows)
 
     def warm_up(self, caches: Sequence[LayerCache]) -> None:
         """Encode a blank image, storing any keys and values in block 0."""
 
 
 def load_vision(context: RankContext, model: Decoder) -> Vision:
-    if (vision := context.shard.spec.vision) is None:
-        return _NoImages()
+    if (vision := context.spec.vision) is None:
+        return Vision()
     return _CrossAttentionImages(context, vision, model) if vision.cross_layers else _InlineImages(context, vision)
-
-
-class _NoImages:
-    def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
-        return MultimodalBatch(rows)
-
-    def warm_up(self, caches: Sequence[LayerCache]) -> None:
-        pass
 
 
 class _EncoderRunner:
     def __init__(self, context: RankContext, vision: VisionSpec) -> None:
-        spec = context.shard.spec
-        checkpoint = Checkpoint(spec.weight_files, spec.dtype, context.progress_slot.count_work)
         self._context, self._vision = context, vision
-        self._encoder = (MllamaEncoder if vision.family == "mllama" else Idefics3Encoder)(context, vision, checkpoint)
-        checkpoint.close()
+        self._encoder = (MllamaEncoder if vision.family == "mllama" else Idefics3Encoder)(context, vision)
+        context.checkpoint.close()
 
-    def blank(self) -> Image:
-        return Image(0, 0, 0, b"", bytes(3 * self._vision.tile_size**2))
+    def run_blank(self) -> Tensor:
+        return self.run(Image(0, 0, 0, b"", bytes(3 * self._vision.tile_size**2)))
 
     def run(self, image: Image, faults: Faults = (), row_index: int = 0) -> Tensor:
         """Return [vectors, decoder hidden size]. An injected fault that this row triggers fires here first."""
@@ -79,7 +71,7 @@ class _EncoderRunner:
         return vectors
 
 
-class _InlineImages:
+class _InlineImages(Vision):
     def __init__(self, context: RankContext, vision: VisionSpec) -> None:
         self._kernels, self._runner = context.kernels, _EncoderRunner(context, vision)
         self._cached: dict[tuple[str, int], dict[int, Tensor]] = {}  # by sequence and position, from the last plan
@@ -101,14 +93,14 @@ class _InlineImages:
         return MultimodalBatch(rows, inserts)
 
     def warm_up(self, caches: Sequence[LayerCache]) -> None:
-        self._runner.run(self._runner.blank())
+        self._runner.run_blank()
 
 
-class _CrossAttentionImages:
+class _CrossAttentionImages(Vision):
     def __init__(self, context: RankContext, vision: VisionSpec, model: Decoder) -> None:
         self._vision, self._runner = vision, _EncoderRunner(context, vision)
         self._attention = AttentionShape.of(context.shard, context.config.block_size)
-        self._shape = ImageShape.of(context.shard.spec, context.config.block_size)
+        self._shape = ImageShape.of(context.spec, context.config.block_size)
         self._layers = {i: layer for i, layer in enumerate(model.layers) if isinstance(layer, CrossAttentionLayer)}
 
     def encode_images(self, rows: Sequence[Row], faults: Faults, caches: Sequence[LayerCache]) -> MultimodalBatch:
@@ -121,12 +113,11 @@ class _CrossAttentionImages:
         if not any(row.cross_images for row in rows):
             return MultimodalBatch(rows)
         mask = CrossAttentionMask.of(rows, self._shape, vision.vectors_per_tile, vision.max_tiles)
-        return MultimodalBatch(
-            [replace(row, block_ids=row.block_ids[len(row.cross_images) * num_blocks :]) for row in rows], (), mask
-        )
+        rows = [replace(row, block_ids=row.block_ids[len(row.cross_images) * num_blocks :]) for row in rows]
+        return MultimodalBatch(rows, mask=mask)
 
     def warm_up(self, caches: Sequence[LayerCache]) -> None:
-        self._store(self._runner.run(self._runner.blank()), caches, [0] * self._shape.blocks)
+        self._store(self._runner.run_blank(), caches, [0] * self._shape.blocks)
 
     def _store(self, vectors: Tensor, caches: Sequence[LayerCache], block_ids: Sequence[int]) -> None:
         for index, layer in self._layers.items():

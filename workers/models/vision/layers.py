@@ -12,7 +12,7 @@ from engine_wire.model.images import Image, VisionSpec
 from workers.backends.kernels import HostFloats, Matrix, Tensor
 from workers.layers import Module, RankContext
 from workers.layers.linear import Matmul, load_bias, load_gain
-from workers.weights.checkpoint import Checkpoint, Weight
+from workers.weights.checkpoint import Weight
 
 
 def patches_of(image: Image, vision: VisionSpec) -> HostFloats:
@@ -26,28 +26,26 @@ def patches_of(image: Image, vision: VisionSpec) -> HostFloats:
     return patches.reshape(-1, side, side, 3 * size * size)
 
 
-def load_patch_matrix(context: RankContext, vision: VisionSpec, checkpoint: Checkpoint, name: str) -> Matrix:
-    stored = checkpoint.weight(f"{name}.weight", (vision.hidden_size, 3, vision.patch_size, vision.patch_size))
+def load_patch_matrix(context: RankContext, vision: VisionSpec, name: str) -> Matrix:
+    stored = context.checkpoint.weight(f"{name}.weight", (vision.hidden_size, 3, vision.patch_size, vision.patch_size))
     depth = 3 * vision.patch_size**2
     flat = Weight((vision.hidden_size, depth), lambda rows: stored.read_rows(rows).reshape(-1, depth))
     return context.kernels.load_matrix(flat)
 
 
 class LayerNorm:
-    def __init__(self, context: RankContext, checkpoint: Checkpoint, name: str, size: int, eps: float) -> None:
+    def __init__(self, context: RankContext, name: str, size: int, eps: float) -> None:
         self._kernels, self._eps = context.kernels, eps
-        self._weight, self._bias = (
-            self._kernels.load_vector(checkpoint.weight(f"{name}.{part}", (size,))) for part in ("weight", "bias")
-        )
+        self._weight, self._bias = (context.load_vector(f"{name}.{part}", size) for part in ("weight", "bias"))
 
     def forward(self, x: Tensor) -> Tensor:
         return self._kernels.layer_norm(x, self._weight, self._bias, self._eps)
 
 
 class Dense:
-    def __init__(self, context: RankContext, checkpoint: Checkpoint, modules: Sequence[Module], has_bias: bool) -> None:
-        self._matmul = Matmul(context, checkpoint, modules, None)
-        self._bias = load_bias(context, checkpoint, modules) if has_bias else None
+    def __init__(self, context: RankContext, modules: Sequence[Module], has_bias: bool) -> None:
+        self._matmul = Matmul(context, modules, None)
+        self._bias = load_bias(context, modules) if has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         return self._matmul.forward(x, self._bias)
@@ -64,34 +62,31 @@ class LayerStyle(NamedTuple):
 
 
 class EncoderLayer:
-    def __init__(
-        self, context: RankContext, vision: VisionSpec, checkpoint: Checkpoint, name: str, style: LayerStyle
-    ) -> None:
+    def __init__(self, context: RankContext, vision: VisionSpec, name: str, style: LayerStyle) -> None:
         self._kernels, self._collectives, self._vision = context.kernels, context.collectives, vision
         size, heads, mlp = vision.hidden_size, context.shard.encoder_heads, context.shard.encoder_mlp
         own, whole = range(heads.start * vision.head_size, heads.stop * vision.head_size), range(size)
 
         def norm(part: str) -> LayerNorm:
-            return LayerNorm(context, checkpoint, f"{name}.{part}", size, vision.norm_eps)
+            return LayerNorm(context, f"{name}.{part}", size, vision.norm_eps)
 
         qkv = [Module(f"{name}.self_attn.{kind}_proj", (size, size), own, whole) for kind in "qkv"]
         out = Module(f"{name}.self_attn.{style.attention_out}", (size, size), whole, own)
         up = Module(f"{name}.mlp.fc1", (vision.mlp_size, size), mlp, whole)
         down = Module(f"{name}.mlp.fc2", (size, vision.mlp_size), whole, mlp)
         self._attention_norm, self._mlp_norm = norm(style.attention_norm), norm(style.mlp_norm)
-        self._qkv, self._out = (Dense(context, checkpoint, each, style.has_attention_bias) for each in (qkv, [out]))
-        self._up, self._down = (Dense(context, checkpoint, [each], True) for each in (up, down))
+        self._qkv, self._out = (Dense(context, each, style.has_attention_bias) for each in (qkv, [out]))
+        self._up, self._down = (Dense(context, [each], True) for each in (up, down))
         self._attention_gain, self._mlp_gain = (
-            load_gain(context, checkpoint, f"{name}.{gate}") if gate else None for gate in style.gates
+            load_gain(context, f"{name}.{gate}") if gate else None for gate in style.gates
         )
 
     def forward(self, x: Tensor, num_real: int) -> None:
         """Update x in place. The vectors after the first `num_real` are padding."""
         kernels, vision = self._kernels, self._vision
-        cross_images = kernels.encoder_attention(
-            self._qkv.forward(self._attention_norm.forward(x)), vision.head_size, num_real
-        )
-        self._add(x, self._out.forward(cross_images), self._attention_gain)
+        qkv = self._qkv.forward(self._attention_norm.forward(x))
+        attended = kernels.encoder_attention(qkv, vision.head_size, num_real)
+        self._add(x, self._out.forward(attended), self._attention_gain)
         inner = kernels.gelu(self._up.forward(self._mlp_norm.forward(x)), vision.has_tanh_gelu)
         self._add(x, self._down.forward(inner), self._mlp_gain)
 

@@ -5,8 +5,6 @@ max_tiles, and zero vectors that round each tile up to a multiple of eight. Real
 does not attend to padding. Here the zero vectors follow all tiles, so the real ones come first.
 """
 
-import functools
-
 import numpy as np
 
 from engine_wire.model.images import Image, VisionSpec
@@ -22,29 +20,27 @@ _OUTER_NORM_EPS = 1e-5
 
 
 class MllamaEncoder:
-    def __init__(self, context: RankContext, vision: VisionSpec, checkpoint: Checkpoint) -> None:
+    def __init__(self, context: RankContext, vision: VisionSpec) -> None:
         kernels, size = context.kernels, vision.hidden_size
         self._kernels, self._progress_slot, self._vision = kernels, context.progress_slot, vision
-        self._patch_matrix = load_patch_matrix(context, vision, checkpoint, f"{_PREFIX}.patch_embedding")
-        grids = [_Embeddings(vision, checkpoint, grid) for grid in range(len(vision.grids))]
+        self._patch_matrix = load_patch_matrix(context, vision, f"{_PREFIX}.patch_embedding")
+        grids = [_Embeddings(vision, context.checkpoint, grid) for grid in range(len(vision.grids))]
         self._pos_embed = [kernels.load_vector(each.before_layers()) for each in grids]
         self._tile_embed = [kernels.load_vector(each.between_layers()) for each in grids]
         self._first_norm, self._middle_norm = (
-            LayerNorm(context, checkpoint, f"{_PREFIX}.layernorm_{when}", size, _OUTER_NORM_EPS)
-            for when in ("pre", "post")
+            LayerNorm(context, f"{_PREFIX}.layernorm_{when}", size, _OUTER_NORM_EPS) for when in ("pre", "post")
         )
         self._num_plain = vision.num_layers - vision.num_gated_layers
         self.layers = [
-            EncoderLayer(context, vision, checkpoint, f"{_PREFIX}.{stack}.layers.{index}", style)
+            EncoderLayer(context, vision, f"{_PREFIX}.{stack}.layers.{index}", style)
             for stack, count, style in [
                 ("transformer", self._num_plain, _PLAIN),
                 ("global_transformer", vision.num_gated_layers, _GATED),
             ]
             for index in range(count)
         ]
-        bias = checkpoint.weight(f"{_PROJECTOR}.bias", (context.shard.spec.hidden_size,))
-        self._bias = kernels.load_vector(bias)[None]
-        self._projectors = _load_projectors(context, vision, checkpoint)
+        self._bias = context.load_vector(f"{_PROJECTOR}.bias", context.spec.hidden_size)[None]
+        self._projectors = _load_projectors(context, vision)
 
     def encode(self, image: Image) -> Tensor:
         kernels, vision = self._kernels, self._vision
@@ -98,9 +94,8 @@ class _Embeddings:
         return Weight.computed((vision.vectors_per_image, size), compute)
 
     def between_layers(self) -> Weight:
-        shape = (self._vision.max_tiles, self._vision.hidden_size)
-        gated = functools.partial(self._gated, "post_tile_positional_embedding")
-        return Weight.computed(shape, lambda: gated().reshape(shape).astype(self._checkpoint.dtype))
+        shape, name = (self._vision.max_tiles, self._vision.hidden_size), "post_tile_positional_embedding"
+        return Weight.computed(shape, lambda: self._gated(name).reshape(shape).astype(self._checkpoint.dtype))
 
     def _gated(self, name: str) -> HostFloats:
         return np.tanh(self._read(f"{name}.gate", (1,))) * self._by_tile(f"{name}.embedding", 1)
@@ -114,10 +109,10 @@ class _Embeddings:
         return self._checkpoint.weight(f"{_PREFIX}.{name}", shape, *parts).read().astype(np.float32)
 
 
-def _load_projectors(context: RankContext, vision: VisionSpec, checkpoint: Checkpoint) -> list[tuple[int, Matrix]]:
+def _load_projectors(context: RankContext, vision: VisionSpec) -> list[tuple[int, Matrix]]:
     """Split the projector by source layer. Its inputs are the last layer, then the tapped layers interleaved."""
     size, num_taps = vision.hidden_size, len(vision.tapped_layers)
-    whole = checkpoint.weight(f"{_PROJECTOR}.weight", (context.shard.spec.hidden_size, size * (1 + num_taps)))
+    whole = context.checkpoint.weight(f"{_PROJECTOR}.weight", (context.spec.hidden_size, size * (1 + num_taps)))
 
     def load(columns: slice) -> Matrix:
         part = Weight((whole.shape[0], size), lambda rows: whole.read_rows(rows)[:, columns])

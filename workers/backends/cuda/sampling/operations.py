@@ -53,12 +53,7 @@ _TINY = tl.constexpr(2.0**-125)  # a float32 that is not flushed to zero
 
 @triton.jit
 def apply(
-    row: tl.tensor,
-    operation: tl.tensor,
-    words: tl.tensor,
-    octets: tl.tensor,
-    VOCAB: tl.constexpr,
-    WIDTH: tl.constexpr,
+    row: tl.tensor, operation: tl.tensor, words: tl.tensor, octets: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     """`words` and `octets` are the same memory."""
     code = tl.load(operation).to(tl.int32)
