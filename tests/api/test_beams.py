@@ -110,7 +110,8 @@ def test_a_search_that_outgrows_the_cache_ends_with_length(tiny):
     assert alone.outputs == crowded[0].outputs == crowded[2].outputs == shorter.outputs
 
 
-@pytest.mark.parametrize("extra", [{"ignore_eos": True}, *slow({})])
+@pytest.mark.parametrize("extra", [{}, {"ignore_eos": True}])
+@pytest.mark.slow
 def test_incident_2_a_search_that_is_aborted_at_any_step_frees_each_block_once(engine, extra):
     def is_idle():
         status = engine.status()

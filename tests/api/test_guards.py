@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from client.http.apis import aliases
 from client.http.apis.requests import CHAT_FIELDS
 from tests.support.checkpoints import edited_copy
-from tests.support.marks import more_examples, slow
+from tests.support.marks import more_examples
 from tests.support.servers import CHAT, COMPLETIONS, Launched, Server, wait_for
 
 TEMPLATE = "{{ opening }}{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -71,9 +71,8 @@ def test_a_template_from_a_file_gets_the_requests_variables(server):
     assert server.post("/tokenize", **body, return_token_strs=True)["token_strs"] == ["▁", "c", "b"]
 
 
-@pytest.mark.parametrize(
-    ("template", "words"), [("{% for %}", "error in line 1"), *slow(("missing.jinja", "cannot be read"))]
-)
+@pytest.mark.parametrize(("template", "words"), [("{% for %}", "error in line 1"), ("missing.jinja", "cannot be read")])
+@pytest.mark.slow
 def test_a_wrong_template_stops_the_start(tiny, template, words):
     with Server(tiny, "--chat-template", template) as server:
         assert server.finish() == 1

@@ -162,6 +162,7 @@ def test_the_async_engine_has_the_same_methods(tiny):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_a_request_with_nan_logits_fails_alone(tiny, tmp_path):
     model = edited_copy(tiny, tmp_path)
     weights = safetensors.torch.load_file(tiny / "model.safetensors")

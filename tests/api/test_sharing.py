@@ -127,7 +127,8 @@ def test_preemption_changes_nothing(tiny, undisturbed, options, has_swaps, has_r
     assert (counts["swaps"] > 0, counts["preemptions"] > counts["swaps"]) == (has_swaps, has_recomputes)
 
 
-@pytest.mark.parametrize("victim", ["engine", *slow("rank")])
+@pytest.mark.parametrize("victim", ["rank", "engine"])
+@pytest.mark.slow
 def test_choices_beams_and_swapped_requests_come_through_a_kill_unchanged(tiny, undisturbed, victim):
     with Engine(tiny, tp=2, preemption_mode="swap", **CRAMPED) as engine, ThreadPoolExecutor(1) as pool:
         results = pool.submit(engine.generate, PROMPTS, MIXED)

@@ -189,7 +189,8 @@ def test_a_rank_that_cannot_be_brought_back_is_done_without(tiny):
         server.assert_idle()
 
 
-@pytest.mark.parametrize("fault", ["crash", *slow("nan")])
+@pytest.mark.parametrize("fault", ["crash", "nan"])
+@pytest.mark.slow
 def test_a_rank_that_fails_whatever_it_runs_ends_the_server_and_blames_no_request(tiny, fault):
     with Server(tiny, "--tp", 2, *FLAGS) as server:
         for _ in range(10):

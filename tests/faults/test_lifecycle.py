@@ -95,14 +95,13 @@ def test_a_port_in_use_is_refused_before_the_model_is_looked_for():
     ("name", "number", "words"),
     [
         ("lockstep-rank1", signal.SIGKILL, "was killed by SIGKILL while"),
-        *slow(
-            ("lockstep-rank1", signal.SIGSTOP, "is stopped while"),
-            ("lockstep-forks", signal.SIGKILL, "was killed by SIGKILL. Starting another"),
-            ("lockstep-forks", signal.SIGSTOP, "is stopped. Starting another"),
-            ("lockstep-engine", signal.SIGSTOP, "is stopped, and has sent no heartbeat"),
-        ),
+        ("lockstep-rank1", signal.SIGSTOP, "is stopped while"),
+        ("lockstep-forks", signal.SIGKILL, "was killed by SIGKILL. Starting another"),
+        ("lockstep-forks", signal.SIGSTOP, "is stopped. Starting another"),
+        ("lockstep-engine", signal.SIGSTOP, "is stopped, and has sent no heartbeat"),
     ],
 )
+@pytest.mark.slow
 def test_a_process_lost_at_start_up_is_named_and_replaced(tiny, name, number, words):
     with Server(tiny, "--tp", 2, "--hang-timeout", 1, env=sabotaged("load:sleep_for_ever:1")) as server:
         server.named(name).send_signal(number)

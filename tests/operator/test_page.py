@@ -356,6 +356,7 @@ def test_markup_is_text_in_a_saved_incident(hostile, open_saved):
     assert_markup_is_text(open_saved(hostile), INCIDENT_TEXTS)
 
 
+@pytest.mark.slow
 def test_the_export_is_the_same_view_in_one_private_file_with_no_key_or_prompt(server, hang, open_saved, tmp_path):
     incident, _ = hang
     done = lockstep_incidents(incident["id"], "--html", "--port", server.port, "--api-key", KEY, cwd=tmp_path)

@@ -22,11 +22,11 @@ REAL_MODEL = os.environ.get("LOCKSTEP_TEST_MODEL") or DEFAULT_MODEL
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=30, interval_s=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"not within {seconds} s"
-        time.sleep(0.02)
+        time.sleep(interval_s)
     return value
 
 
@@ -114,7 +114,7 @@ class Server(Launched):
         return int(wait_for(lambda: re.search(r"Listening on http://127.0.0.1:(\d+)", self.log))[1])
 
     def ready(self):
-        wait_for(lambda: self.process.poll() is not None or self.get("/health")[0] == 200, 240)
+        wait_for(lambda: self.process.poll() is not None or self.get("/health")[0] == 200, 240, interval_s=0.1)
         assert self.process.poll() is None, self.log
         return self
 

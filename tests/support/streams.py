@@ -66,6 +66,8 @@ def _tokens(event):
 def unharmed_streams(server, count=3, beside=0):
     """Check that a fault caused inside the block changes no stream. The yielded list then holds the new incidents."""
     seen, incidents = len(server.incidents()), []
+    if count > 2:  # or the other streams make thousands of tokens while the grammar checker starts
+        server.post("/v1/completions", prompt=[3], max_tokens=1, **KINDS[2])
     streams = [stream.advance() for stream in [SeededStream(server, seed, **KINDS[seed % 3]) for seed in range(count)]]
     yield incidents
     wait_for(lambda: server.incidents()[seen:] and server.get("/health")[0] == 200, 90)

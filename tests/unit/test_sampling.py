@@ -241,7 +241,7 @@ def test_slow_constraints_share_a_budget_and_take_turns(monkeypatch):
 
 
 def test_an_error_in_scoring_one_prompt_fails_only_its_row():
-    rows = tuple(Row(name, 0, (0,) * 40, (), scored=(0, 40)) for name in ("short", "whole"))
+    rows = tuple(Row(name, 0, (0,) * 40, (), logprob_range=(0, 40)) for name in ("short", "whole"))
     params = SamplingParams(prompt_logprobs=0)
     metadata = {name: SamplingMetadata(params, prompt_token_ids=(1,) * n) for name, n in [("short", 9), ("whole", 41)]}
     samplers = sampling.Samplers().for_plan(StepPlan(0, 0, rows, sampling_metadata=metadata))

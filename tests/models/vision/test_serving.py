@@ -111,6 +111,7 @@ def test_truncation_never_cuts_off_an_image(server):
     )
 
 
+@pytest.mark.slow
 def test_images_that_overflow_the_context_give_the_error_that_agents_know(models):
     with Engine(models["idefics3"], max_model_len=32) as engine:
         for fields in ({}, {"truncate_prompt_tokens": -1}, {"truncate_prompt_tokens": -1, "truncation_side": "right"}):
