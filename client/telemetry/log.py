@@ -63,7 +63,7 @@ class _LogQueue(QueueHandler):
         return False
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Queue the record unformatted, so that its arguments are rendered on the listener's thread."""
+        """Queue the record unformatted, so that the listener renders it. Its arguments must not change later."""
         if self._records.qsize() < MAX_QUEUED_RECORDS:
             self.enqueue(record)
         else:
