@@ -1,6 +1,7 @@
 """`AsyncEngine`, the asyncio Python API (like vLLM's `AsyncLLM`), which the HTTP server runs on."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
@@ -48,12 +49,9 @@ class AsyncEngine:
     async def stream(
         self, prompt: Prompt | PromptWithImages | Conversation, params: SamplingParams | None = None, **options: Any
     ) -> AsyncIterator[Delta]:
-        stream = await self.submit([as_prompt_or_chat(prompt, **options)], params)
-        try:
+        with contextlib.closing(await self.submit([as_prompt_or_chat(prompt, **options)], params)) as stream:
             async for delta in stream:
                 yield delta
-        finally:
-            stream.abort()
 
     async def submit(self, prompts: Sequence[Input], params: Params = None) -> AsyncStream:
         """Validate and queue several prompts now, and return their deltas as one stream."""
@@ -110,8 +108,5 @@ class AsyncEngine:
         await self.close()
 
     async def _complete(self, prompts: Sequence[Input], params: Params) -> list[RequestOutput]:
-        stream = await self.submit(prompts, params)
-        try:
+        with contextlib.closing(await self.submit(prompts, params)) as stream:
             return stream.gather([delta async for delta in stream])
-        finally:
-            stream.abort()

@@ -1,5 +1,6 @@
 """`Engine`, the blocking Python API (like vLLM's `LLM`)."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any, Self
@@ -82,8 +83,5 @@ class Engine:
         self.close()
 
     def _complete(self, prompts: Sequence[Input], params: Params) -> list[RequestOutput]:
-        stream = Stream(self._session, self._session.prepare(prompts, params))
-        try:
+        with contextlib.closing(Stream(self._session, self._session.prepare(prompts, params))) as stream:
             return stream.gather(stream)
-        finally:
-            stream.abort()

@@ -76,7 +76,7 @@ class Session:
         self._queue_lock = threading.Lock()
         self._num_admitted = self._num_submitted = self._pixel_bytes_submitted = 0
         self._connection: Connection | None = None
-        self._spec: ModelSpec | None = None
+        self.spec: ModelSpec  # set by `start`
         self._builder: RequestBuilder | None = None
         self._state: State = "starting"
 
@@ -94,7 +94,7 @@ class Session:
         own_template = read_template(self.config.chat_template) or (processors_template(files) if spec.vision else None)
         defaults = GenerationDefaults(files.read_settings("generation_config.json"), spec.vocab_size)
         files.fetch_weights()
-        self._spec = spec = msgspec.structs.replace(with_stored_head(spec), tokenizer_fd=create_tokenizer_file())
+        self.spec = spec = msgspec.structs.replace(with_stored_head(spec), tokenizer_fd=create_tokenizer_file())
         with self._lock:
             if self._state != "starting" or self._connection:
                 os.close(spec.tokenizer_fd)
@@ -102,7 +102,7 @@ class Session:
             supervisor = EngineSupervisor(
                 self.config, spec, self.incident_store, self._quarantine, self.adapters, self.telemetry
             )
-            self._connection = connection = Connection(supervisor, self.incident_store, self.adapters)
+            self._connection = connection = Connection(supervisor)
         grammars = GrammarLink(spec)
         connection.ended.add_done_callback(lambda _: grammars.close())
         weakref.finalize(connection, os.close, spec.tokenizer_fd).atexit = False
@@ -113,7 +113,7 @@ class Session:
             images = ImageReader(files, self.config, spec, tokenizer) if spec.vision else None
             placeholder = images.placeholder if images else ""
             template = ChatTemplate(tokenizer.wrapper, own_template, self.config.tool_call_parser, placeholder)
-            self._load_first_adapters(spec)
+            self._load_first_adapters()
             supervisor.ready.result()
             rules = TokenRulesBuilder(tokenizer, grammars)
             builder = RequestBuilder(tokenizer, template, rules, defaults, supervisor.capacity, self.adapters, images)
@@ -180,12 +180,6 @@ class Session:
         return self._builder
 
     @property
-    def spec(self) -> ModelSpec:
-        """Valid only after `start`."""
-        assert self._spec is not None
-        return self._spec
-
-    @property
     def max_model_len(self) -> int | None:
         return self._builder.max_model_len if self._builder else None
 
@@ -219,8 +213,8 @@ class Session:
         self._io.post((requests, sink))
 
     def abort(self, request_id: str) -> None:
-        if self._connection and self._builder and os.getpid() == self._pid:
-            self._connection.post(Abort(str(request_id)))
+        if self._builder and os.getpid() == self._pid:
+            self._io.post(Abort(str(request_id)))
 
     def load_adapter(self, name: str, path: str | os.PathLike[str], replace: bool) -> None:
         if rejection := self.rejection():
@@ -245,8 +239,7 @@ class Session:
         return msgspec.structs.replace(status, state=self.state)
 
     def status(self) -> dict[str, Any]:
-        plain: dict[str, Any] = _as_json(self.snapshot())
-        return plain | ({"adapters": self.adapters.describe()} if self.config.enable_lora else {})
+        return _as_json(self.snapshot()) | ({"adapters": self.adapters.describe()} if self.config.enable_lora else {})
 
     def incidents(self) -> list[dict[str, Any]]:
         return [_as_json(incident) for incident in self.incident_store.all()]
@@ -276,10 +269,10 @@ class Session:
         assert self._connection is not None, "not started"
         return self._connection
 
-    def _load_first_adapters(self, spec: ModelSpec) -> None:
+    def _load_first_adapters(self) -> None:
         try:
             for name, path in self.first_adapters.items():
-                self.adapters.load(name, path, spec)
+                self.adapters.load(name, path, self.spec)
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
 
@@ -302,5 +295,5 @@ class Session:
             )
 
 
-def _as_json(struct: msgspec.Struct) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(struct))
+def _as_json(struct: msgspec.Struct) -> dict[str, Any]:
+    return msgspec.json.decode(msgspec.json.encode(struct), type=dict[str, Any])

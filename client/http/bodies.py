@@ -63,12 +63,10 @@ def parse_embedded(name: str, text: str) -> Any:
 
 
 def _check_depth(name: str, value: Any) -> None:
-    level = [value]
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH + 1):
-        containers = [
-            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
-        ]
-        if not containers:
+        if not level:
             return
+        containers = [each.values() if isinstance(each, dict) else each for each in level]
         level = [item for container in containers for item in container if type(item) in (dict, list)]
     raise InvalidRequestError(f"{name} is nested deeper than the limit of {MAX_DEPTH}", name)

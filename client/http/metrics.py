@@ -42,9 +42,8 @@ class Metrics:
         status, config = self._session.snapshot(), self._session.config
         requests, kv = status.requests, status.kv
         yield GaugeMetricFamily("vllm:num_requests_running", "Requests that hold blocks.", requests.running)
-        yield GaugeMetricFamily(
-            "vllm:num_requests_waiting", "Requests that wait or are swapped out.", requests.waiting + requests.swapped
-        )
+        num_waiting = requests.waiting + requests.swapped
+        yield GaugeMetricFamily("vllm:num_requests_waiting", "Requests that wait or are swapped out.", num_waiting)
         yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", kv.usage)
         yield CounterMetricFamily("vllm:num_preemptions", "Preemptions of requests.", requests.preemptions)
         if kv.total_blocks:
@@ -52,10 +51,8 @@ class Metrics:
             yield _info("vllm:cache_config_info", "The KV cache.", 1, **sizes)
         if config.enable_lora:
             running, waiting = (",".join(sorted(each)) for each in self._session.telemetry.adapters_in_use())
-            adapters = {"running_lora_adapters": running, "waiting_lora_adapters": waiting}
-            yield _info(
-                "vllm:lora_requests_info", "Adapters in use.", time.time(), max_lora=config.max_loras, **adapters
-            )
+            labels = {"max_lora": config.max_loras, "running_lora_adapters": running, "waiting_lora_adapters": waiting}
+            yield _info("vllm:lora_requests_info", "Adapters in use.", time.time(), **labels)
 
         states = GaugeMetricFamily("lockstep_state", "1 for the state that the server is in.", labels=["state"])
         for state in typing.get_args(State):

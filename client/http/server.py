@@ -62,11 +62,10 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
     settings: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+    settings["timeout_graceful_shutdown"] = _FLUSH_TIMEOUT_S
     settings["http"] = functools.partial(WatchedConnection, period_s=config.connection_timeout)
     settings["proxy_headers"] = False  # or X-Forwarded-For would let any local caller pose as another tenant
-    server = _Server(
-        uvicorn.Config(create_app(engine, config, host), timeout_graceful_shutdown=_FLUSH_TIMEOUT_S, **settings)
-    )
+    server = _Server(uvicorn.Config(create_app(engine, config, host), **settings))
     serving = asyncio.create_task(server.serve([listener]))
     try:
         signalled, started = asyncio.create_task(signals.acquire()), asyncio.create_task(engine.start())

@@ -33,7 +33,7 @@ _POLL_S = 0.02
 _NOT_REPLAYED = ("incident_dir", "chat_template", "allowed_media_domains", "lora_modules")
 
 
-class Finding(Struct, frozen=True, kw_only=True):
+class Finding(Struct, frozen=True):
     incident: str
     repeats: bool
     summary: str
@@ -70,14 +70,7 @@ def replay(incident: Incident, options: Mapping[str, Any]) -> Finding:
     notes += ["Pixels are not recorded, so the images were black."] * any(each.images for each in records)
     if new and incident.kind not in (new.kind, "bad_request"):
         notes.append(f"The first verdict was {incident.kind}, and this one is {new.kind}.")
-    return Finding(
-        incident=incident.id,
-        repeats=bool(new or errors),
-        summary=summary,
-        notes=notes,
-        row_errors=errors,
-        new_incident=new,
-    )
+    return Finding(incident.id, bool(new or errors), summary, notes, errors, new)
 
 
 def _records_of(incident: Incident) -> list[RequestRecord]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from engine_wire.faults.incidents import Incident
@@ -24,10 +24,7 @@ def text(value: object, style: str = "") -> Text:
 
 
 def table(*headings: str) -> Table:
-    made = Table(box=None, header_style="bold", pad_edge=False)
-    for heading in headings:
-        made.add_column(heading, overflow="fold")
-    return made
+    return Table(*(Column(each, overflow="fold") for each in headings), box=None, header_style="bold", pad_edge=False)
 
 
 def moment(unix_time: float) -> str:

@@ -20,7 +20,7 @@ CANARY_TEXTS = (
     "beschreibe kurz wie aus mehl wasser und salz ein brot wird ",
     "17+25=42;42-30=12;12*8=96;96/32=3;",
 )
-_TENANT = b"control"
+_TENANT = b"canary"
 
 
 def build_canaries(builder: RequestBuilder, defaults: GenerationDefaults, block_size: int) -> tuple[Request, ...]:
@@ -40,7 +40,7 @@ def _prompt(builder: RequestBuilder, text: str, length: int) -> tuple[int, ...]:
     head = length - length // 4  # room for the template's default system prompt
     for prompt in (Chat([{"role": "user", "content": content}]), content):
         with contextlib.suppress(InvalidRequestError):
-            token_ids = builder.tokenize(prompt, None, must_fit=False)
+            token_ids = builder.tokenize(builder.load_images(prompt), None, must_fit=False)
             if token_ids := [each for each in token_ids if each < len(builder.tokenizer.token_bytes)]:
                 del token_ids[head : max(head, len(token_ids) - length // 4)]
                 return tuple(token_ids)

@@ -8,6 +8,7 @@ import reprlib
 import secrets
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
@@ -29,42 +30,35 @@ from .tokenizer import Tokenizer
 MAX_UNFITTED_CHARS = 2**22  # for a text that may exceed the context, because it is truncated or only counted
 
 
+@dataclass
 class RequestBuilder:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: ChatTemplate,
-        rules: TokenRulesBuilder,
-        defaults: GenerationDefaults,
-        capacity: Capacity,
-        adapters: Adapters,
-        images: ImageReader | None,
-    ) -> None:
-        self.tokenizer = tokenizer
-        self.template = template
-        self.max_model_len = capacity.max_model_len
-        self.rules = rules
-        self._defaults = defaults
-        self._capacity = capacity
-        self._adapters = adapters
-        self._images = images
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    rules: TokenRulesBuilder
+    defaults: GenerationDefaults
+    capacity: Capacity
+    adapters: Adapters
+    images: ImageReader | None
+
+    def __post_init__(self) -> None:
+        self.max_model_len = self.capacity.max_model_len
 
     def build(self, prompts: Sequence[Input], params: SamplingParams) -> list[Request]:
         """Return one request for each prompt, or raise InvalidRequestError."""
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}", "params")
-        params = self._defaults.fill(params.checked())
+        params = self.defaults.fill(params.checked())
         rules = self.rules.rules_for(params)
-        adapter = None if params.adapter is None else self._adapters.use(params.adapter)
+        adapter = None if params.adapter is None else self.adapters.use(params.adapter)
         essential = replace(params, priority=0, deadline_s=None, cache_salt=None, adapter=None)
         key = hashlib.blake2b(msgspec.msgpack.encode((essential, rules, adapter and adapter.digest))).digest()
-        must_fit, requests = params.truncate_prompt_tokens is None, []
+        requests = []
         for prompt in prompts:
             given = self.load_images(prompt)
-            token_ids = self._tokenize(given, params.add_special_tokens, must_fit)
+            token_ids = self.tokenize(given, params.add_special_tokens, must_fit=params.truncate_prompt_tokens is None)
             self._check_tokens(token_ids, given.field)
             token_ids, images = self._truncate(token_ids, given, params)
-            slots = sum(each.num_slots for each in images) if self._images and self._images.has_cross_attention else 0
+            slots = sum(each.num_slots for each in images) if self.images and self.images.has_cross_attention else 0
             max_tokens = self._max_tokens(len(token_ids), params, given.field, slots)
 
             contents = msgspec.msgpack.encode((token_ids, [image.digest for image in images]))
@@ -75,21 +69,18 @@ class RequestBuilder:
             requests.append(replace(request, rules=rules, adapter=adapter, images=images, num_image_slots=slots))
         return requests
 
-    def tokenize(self, prompt: Input, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:
-        """Return only the token ids. With `must_fit`, reject an overlong text before tokenizing."""
-        return self._tokenize(self.load_images(prompt), add_special_tokens, must_fit)
-
     def load_images(self, prompt: Input) -> MultimodalPrompt:
         """Fetch and decode the images, which may block. A loaded prompt is returned as is."""
         if not isinstance(given := prompt, MultimodalPrompt):
             given = MultimodalPrompt(given, self.template.images_in(given) if isinstance(given, Chat) else ())
         if not given.sources:
             return given
-        if self._images is None:
+        if self.images is None:
             raise InvalidRequestError(f"{given.field} has an image; this model reads only text", given.field)
-        return MultimodalPrompt(given.prompt, pictures=self._images.load(given.sources, given.field))
+        return MultimodalPrompt(given.prompt, pictures=self.images.load(given.sources, given.field))
 
-    def _tokenize(self, given: MultimodalPrompt, add_special_tokens: bool | None, must_fit: bool) -> list[int]:
+    def tokenize(self, given: MultimodalPrompt, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:
+        """Tokenize a result of `load_images`. With `must_fit`, reject an overlong text before tokenizing."""
         prompt, field = given.prompt, given.field
         check_length = functools.partial(self._check_length, field=field, must_fit=must_fit)
         if isinstance(prompt, Chat):  # the template writes any special tokens itself
@@ -102,7 +93,7 @@ class RequestBuilder:
             token_ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
         else:
             token_ids = _as_token_ids(prompt)
-        return self._images.expand(token_ids, given.pictures, field) if self._images else token_ids
+        return self.images.expand(token_ids, given.pictures, field) if self.images else token_ids
 
     def _check_length(self, num_chars: int, *, field: str, must_fit: bool) -> None:
         max_token_bytes = self.tokenizer.max_token_bytes
@@ -117,7 +108,7 @@ class RequestBuilder:
     def _check_tokens(self, token_ids: list[int], field: str) -> None:
         if not token_ids:
             raise InvalidRequestError(f"{field} is empty: it must have at least one token", field)
-        text_ids = set(token_ids) - {self._images.token_id} if self._images else token_ids
+        text_ids = set(token_ids) - {self.images.token_id} if self.images else token_ids
         check_token_ids(text_ids, len(self.tokenizer.token_bytes), field)
 
     def _truncate(
@@ -130,7 +121,7 @@ class RequestBuilder:
             num_kept = max(1, self.max_model_len - num_wanted)
         if num_kept:
             kept = token_ids[:num_kept] if params.truncation_side == "right" else token_ids[-num_kept:]
-        if (images := self._images.place(kept, given.pictures) if self._images else ()) is None:
+        if (images := self.images.place(kept, given.pictures) if self.images else ()) is None:
             message = f"truncate_prompt_tokens would keep {num_kept} tokens, and cut off an image or part of one."
             if (num_tokens := len(token_ids) + num_wanted) > self.max_model_len:
                 raise ContextLengthError.of(num_tokens, self.max_model_len, message, "truncate_prompt_tokens")
@@ -138,9 +129,9 @@ class RequestBuilder:
         return kept, images
 
     def _max_tokens(self, prompt_len: int, params: SamplingParams, field: str, image_slots: int) -> int:
-        granted = self._capacity.grant(prompt_len, params, field, image_slots)
-        if params.max_tokens is None and self._defaults.max_tokens:
-            return min(granted, max(self._defaults.max_tokens, params.min_tokens or 0))
+        granted = self.capacity.grant(prompt_len, params, field, image_slots)
+        if params.max_tokens is None and self.defaults.max_tokens:
+            return min(granted, max(self.defaults.max_tokens, params.min_tokens or 0))
         return granted
 
 

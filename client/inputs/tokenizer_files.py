@@ -12,15 +12,8 @@ from engine_wire.errors import StartupError
 
 # Any one will do. transformers converts the last two.
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json")
-_TEXT_FILES = (
-    "config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tekken.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-)
+SETTINGS_FILES = ("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json")
+_TEXT_FILES = (*SETTINGS_FILES, "tekken.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
 
 
 def load_pretrained(folder: Path) -> Any:

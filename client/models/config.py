@@ -64,10 +64,8 @@ def _check_sizes(config: EngineConfig, spec: ModelSpec) -> None:
         )
     shared = [(spec.num_heads, "query heads"), (spec.mlp_size, "MLP columns"), (spec.vocab_size, "tokens")]
     if vision := spec.vision:
-        shared += [
-            (vision.num_heads, "heads in its image encoder"),
-            (vision.mlp_size, "MLP columns in its image encoder"),
-        ]
+        shared.append((vision.num_heads, "heads in its image encoder"))
+        shared.append((vision.mlp_size, "MLP columns in its image encoder"))
     for count, what in shared:
         if config.tp > count:
             raise StartupError(

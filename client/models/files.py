@@ -5,27 +5,19 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
+import huggingface_hub
 import msgspec
 
 from engine_wire.errors import StartupError
 
-from ..inputs.tokenizer_files import VOCABULARY_FILES
+from ..inputs.tokenizer_files import SETTINGS_FILES, VOCABULARY_FILES
 from .hub import cached_snapshot, fetch_file, fetch_files, first_line
 
 Parsed = TypeVar("Parsed")
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    _INDEX,
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "*.jinja",
-    "chat_template.json",
-    "*processor_config.json",
-]
+_TEMPLATE_FILES = ("*.jinja", "chat_template.json")
+_SMALL_FILES = (*SETTINGS_FILES, *_TEMPLATE_FILES, "generation_config.json", "*processor_config.json", _INDEX)
 
 
 class _Index(msgspec.Struct):
@@ -87,8 +79,6 @@ def find_adapter(path: str, names: list[str]) -> Path:
         return local
     if _is_path(path):
         raise ValueError("it is not a folder")
-    import huggingface_hub
-
     try:
         return Path(huggingface_hub.snapshot_download(path, allow_patterns=names))
     except Exception as error:

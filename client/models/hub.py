@@ -1,13 +1,11 @@
-"""Downloads model files from the Hugging Face Hub, through its cache.
-
-huggingface_hub is imported lazily, since a model in a local folder can start without it.
-"""
+"""Downloads model files from the Hugging Face Hub, through its cache."""
 
 import contextlib
-import sys
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+
+import huggingface_hub  # only this: it loads each of its names on first use, which keeps the start fast
 
 from engine_wire.errors import StartupError
 
@@ -18,8 +16,6 @@ _HUB_TIMEOUT_S = 5.0
 
 def cached_snapshot(model: str) -> Path | None:
     """Return the cache's folder for this model, however much of it is there."""
-    import huggingface_hub
-
     with contextlib.suppress(ValueError):  # a malformed id, which the download reports
         if isinstance(config := huggingface_hub.try_to_load_from_cache(model, "config.json"), str):
             return Path(config).parent
@@ -31,8 +27,6 @@ def fetch_files(model: str, patterns: Sequence[str], snapshot: Path | None) -> P
 
     The Hub is not asked if the cache's list of the repository shows that the snapshot has them all.
     """
-    import huggingface_hub
-
     missing = _missing(model, patterns, snapshot) if snapshot else None
     if snapshot and missing == []:
         return snapshot
@@ -59,8 +53,6 @@ def fetch_files(model: str, patterns: Sequence[str], snapshot: Path | None) -> P
 
 def fetch_file(model: str, name: str, snapshot: Path) -> None:
     """Download a weight file on this thread. With snapshot_download's pool, Ctrl-C and exit would wait for it."""
-    import huggingface_hub
-
     log.info("Downloading %s of %s", name, model)
     try:
         huggingface_hub.hf_hub_download(model, name, revision=snapshot.name)
@@ -70,8 +62,7 @@ def fetch_file(model: str, name: str, snapshot: Path) -> None:
 
 def close_hub_session() -> None:
     """Close idle connections, which would end in CLOSE_WAIT. They are process-wide, so only a server may do it."""
-    if hub := sys.modules.get("huggingface_hub"):
-        hub.close_session()
+    huggingface_hub.close_session()
 
 
 def first_line(error: Exception) -> str:
@@ -80,11 +71,9 @@ def first_line(error: Exception) -> str:
 
 def _missing(model: str, patterns: Sequence[str], snapshot: Path) -> list[str] | None:
     """Return the matching files that the snapshot lacks, or None if the cache has no list of the repository."""
-    from huggingface_hub import errors, get_cached_repo_tree
-
     try:
-        names = [file.path for file in get_cached_repo_tree(model, revision=snapshot.name)]
-    except errors.CachedRepoTreeNotFoundError:
+        names = [file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)]
+    except huggingface_hub.errors.CachedRepoTreeNotFoundError:
         return None
     wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
     return [name for name in wanted if not (snapshot / name).is_file()]
@@ -92,10 +81,8 @@ def _missing(model: str, patterns: Sequence[str], snapshot: Path) -> list[str] |
 
 def _why_unreachable(model: str, revision: str) -> str | None:
     """Probe with a timeout. snapshot_download has none, so dropped packets would stall a cached model."""
-    from huggingface_hub import model_info
-
     try:
-        model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S)
+        huggingface_hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S)
     except Exception as error:
         return first_line(error)
     return None
@@ -106,13 +93,11 @@ def _unknown_settings(model: str, snapshot: Path) -> list[str]:
 
     The model would load without them, but with no chat template or the wrong end-of-sequence tokens.
     """
-    from huggingface_hub import try_to_load_from_cache
-
     names, config = ["tokenizer_config.json", "generation_config.json"], snapshot / "tokenizer_config.json"
     has_template = config.exists() and b'"chat_template"' in config.read_bytes()
     if not (has_template or (snapshot / "chat_template.json").exists()):
         names.append("chat_template.jinja")
-    return [name for name in names if not try_to_load_from_cache(model, name, revision=snapshot.name)]
+    return [name for name in names if not huggingface_hub.try_to_load_from_cache(model, name, revision=snapshot.name)]
 
 
 def _incomplete(model: str, snapshot: Path, names: Sequence[str], reason: str) -> StartupError:

@@ -60,6 +60,8 @@ class _Call:
         for request_id in list(self._unfinished):
             self._session.abort(request_id)
 
+    close = abort
+
     def __del__(self) -> None:
         self.abort()
 
@@ -85,9 +87,6 @@ class Stream(_Call, Iterator[Delta]):
                 raise StopIteration
             self._take(self._events.get())
         return delta
-
-    def close(self) -> None:
-        self.abort()
 
 
 class AsyncStream(_Call, AsyncIterator[Delta]):

@@ -16,8 +16,6 @@ from engine_wire.errors import EngineFailedError, LockstepError, StartupError, U
 from engine_wire.messages.client_messages import Abort, Inject, Replay, Request, Setup
 from engine_wire.transport.reactor import Reactor
 
-from ..incidents.store import IncidentStore
-from ..lora.registry import Adapters
 from ..telemetry.log import log, log_queue
 from .engine_supervisor import EngineSupervisor
 from .journal import Sink
@@ -29,13 +27,11 @@ _Work = tuple[Sequence[Request], Sink] | Abort | Inject | Replay | Setup | _Stac
 
 
 class Connection:
-    def __init__(self, supervisor: EngineSupervisor, incident_store: IncidentStore, adapters: Adapters) -> None:
+    def __init__(self, supervisor: EngineSupervisor) -> None:
         self.supervisor = supervisor
         self.error: LockstepError | None = None  # why it has ended
         self.ended: Future[LockstepError] = Future()
         self.ended.set_running_or_notify_cancel()
-        self._incident_store = incident_store
-        self._adapters = adapters
         self._work: queue.SimpleQueue[_Work] = queue.SimpleQueue()
         self._closing = False
         self._wakeup_fd = os.eventfd(0)
@@ -56,29 +52,30 @@ class Connection:
             self._thread.join(_JOIN_TIMEOUT_S)
 
     def _run(self) -> None:
+        supervisor, incident_store = self.supervisor, self.supervisor.incident_store
         error: LockstepError = UnavailableError("The engine was closed.")
-        with self._incident_store.disk:
+        with incident_store.disk:
             try:
                 while not self._closing:
                     reactor = Reactor()
                     reactor.watch(self._wakeup_fd, self._do_work)
-                    reactor.every(1, self.supervisor.dispatcher.end_overdue)
-                    reactor.every(1, lambda: self._adapters.sweep(self._incident_store.disk.do))
-                    self.supervisor.run_engine(reactor, lambda: self._closing)
+                    reactor.every(1, supervisor.dispatcher.end_overdue)
+                    reactor.every(1, lambda: supervisor.adapters.sweep(incident_store.disk.do))
+                    supervisor.run_engine(reactor, lambda: self._closing)
             except EngineFailedError as failure:
-                incident = failure.incident and self._incident_store.find(failure.incident.id)
+                incident = failure.incident and incident_store.find(failure.incident.id)
                 suffix = f" (incident {incident.id})" if incident else ""
                 error = EngineFailedError(f"{failure}{suffix}", incident=incident)
             except Exception as failure:
                 log.exception("The connection to the engine failed")
                 error = EngineFailedError(f"The connection to the engine failed: {failure!r}")
             self.error = error
-            self.supervisor.dispatcher.journal.fail_all(error)
+            supervisor.dispatcher.journal.fail_all(error)
             self._reject_work(error)
         log_queue.drain()
-        self._adapters.close()
-        if not self.supervisor.ready.done():
-            self.supervisor.ready.set_exception(StartupError(str(error), incident=error.incident))
+        supervisor.adapters.close()
+        if not supervisor.ready.done():
+            supervisor.ready.set_exception(StartupError(str(error), incident=error.incident))
         self.ended.set_result(error)
 
     def _do_work(self) -> None:

@@ -61,9 +61,9 @@ class EngineProcess:
         self._close_stack_file = weakref.finalize(self, os.close, self._stack_file)
         self._close_stack_file.atexit = False
         launch = replace(launch, client_address=self._channel.address, stack_file=self._stack_file)
-        self._process = spawn(
-            "engine_proc", launch, fds=[self._stack_file, launch.adapters_fd, launch.spec.tokenizer_fd]
-        )
+        fds = [self._stack_file, launch.adapters_fd, launch.spec.tokenizer_fd]
+        self._process = spawn("engine_proc", launch, fds=fds)
+        self.pid = self._process.pid
         self._peer: bytes | None = None
         self._heard_at = reactor.ticks
         self._when_suspected: ProcessState | None = None
@@ -71,10 +71,6 @@ class EngineProcess:
         reactor.every(1, self._check)
         reactor.every(HEARTBEAT_TICKS, lambda: self.send(ClientHeartbeat()))
         reactor.every(_OOM_TICKS, self._oom_monitor.poll)
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
 
     @property
     def has_spoken(self) -> bool:

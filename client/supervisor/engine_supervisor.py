@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 import msgspec
 import zmq
@@ -48,30 +49,24 @@ _SPAWN_TIMEOUT_S = 60.0
 _SPAWN_RETRY_S = 0.5
 
 
+@dataclass
 class EngineSupervisor:
     """Only the connection's I/O thread calls these methods. Other threads may read the attributes."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        spec: ModelSpec,
-        incident_store: IncidentStore,
-        quarantine: Quarantine,
-        adapters: Adapters,
-        telemetry: Telemetry,
-    ) -> None:
+    config: EngineConfig
+    spec: ModelSpec
+    incident_store: IncidentStore
+    quarantine: Quarantine
+    adapters: Adapters
+    telemetry: Telemetry
+
+    def __post_init__(self) -> None:
         self.ready: Future[Ready] = Future()  # of the first engine
         self.replayed: Future[Replayed] = Future()
         self.status = Status()
-        self.capacity = Capacity(0, config.max_num_seqs, 0, config.block_size)  # known once `ready` is done
+        self.capacity = Capacity(0, self.config.max_num_seqs, 0, self.config.block_size)  # complete once `ready` is
         self.incident_tracker = IncidentTracker(self._on_incident)
-        self.dispatcher = Dispatcher(self.incident_tracker.publish_poison, self._lift_quarantine, telemetry)
-        self._config = config
-        self._spec = spec
-        self._incident_store = incident_store
-        self._quarantine = quarantine
-        self._adapters = adapters
-        self._telemetry = telemetry
+        self.dispatcher = Dispatcher(self.incident_tracker.publish_poison, self._lift_quarantine, self.telemetry)
         self._engine: EngineProcess | None = None
         self._is_ready = False
         self._setup: Setup | None = None
@@ -82,7 +77,7 @@ class EngineSupervisor:
 
     def run_engine(self, reactor: Reactor, is_closing: Callable[[], bool]) -> None:
         """Start an engine, and return when it has ended. Raise EngineFailedError if no other should follow."""
-        reactor.every(1, lambda: self._telemetry.tick(self.snapshot))
+        reactor.every(1, lambda: self.telemetry.tick(self.snapshot))
         engine = self._engine = self._spawn(reactor, is_closing)
         with contextlib.closing(engine):
             try:
@@ -125,16 +120,14 @@ class EngineSupervisor:
 
     def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
         """Start an engine. A replacement is retried, since the embedding program may be out of descriptors for now."""
-        predecessor = (
-            Predecessor(self.status, self.capacity.max_model_len, self._weights) if self.ready.done() else None
-        )
-        launch = EngineLaunch(self._config, self._spec, predecessor, self._adapters.fd)
+        previous = Predecessor(self.status, self.capacity.max_model_len, self._weights) if self.ready.done() else None
+        launch = EngineLaunch(self.config, self.spec, previous, self.adapters.fd)
         start = reactor.ticks
         while True:
             try:
                 return EngineProcess(reactor, launch, self._receive)
             except (OSError, zmq.ZMQError) as error:
-                if predecessor is None or is_closing() or reactor.seconds_since(start) > _SPAWN_TIMEOUT_S:
+                if previous is None or is_closing() or reactor.seconds_since(start) > _SPAWN_TIMEOUT_S:
                     raise EngineFailedError(f"Cannot start an engine process: {error}") from None
                 reactor.run_until(is_closing, _SPAWN_RETRY_S)
 
@@ -142,7 +135,7 @@ class EngineSupervisor:
         match message:
             case Report(status, _, step):
                 if step:
-                    self._telemetry.stepped(step)
+                    self.telemetry.stepped(step)
                 self.status = status
                 self.capacity.num_blocks = status.kv.total_blocks or self.capacity.num_blocks
                 self.dispatcher.on_report(message)
@@ -202,7 +195,7 @@ class EngineSupervisor:
             detected_after_s=loss.detected_after_s,
             requests=tuple(map(self._record, running)),
             engine_stack=loss.stack,
-            config=msgspec.to_builtins(self._config) | (msgspec.to_builtins(self.status.backends) or {}),
+            config=msgspec.to_builtins(self.config) | (msgspec.to_builtins(self.status.backends) or {}),
         )
         for unfinished in self._unfinished.values():
             self.incident_tracker.adopt(unfinished)
@@ -222,14 +215,14 @@ class EngineSupervisor:
         choice, output = next(iter(request.unfinished.items()))
         record = RequestRecord(request.request_id, 0, len(request.prompt_token_ids) + len(output), choice=choice)
         state = request.states.get(choice)
-        return request.disclose(record, output, state) if self._config.record_prompts else record
+        return request.disclose(record, output, state) if self.config.record_prompts else record
 
     def _with_replay_context(self, incident: Incident, before: Incident | None) -> Incident:
         """Add the injected rules and adapter paths that a replay needs, as of the incident's first report."""
         if before:
             return replace(incident, injected=before.injected, adapters=before.adapters)
         names = {each.params.get("adapter") for each in incident.requests if each.params}
-        paths = {name: adapter.path for name, adapter in self._adapters.by_name.items() if name in names}
+        paths = {name: adapter.path for name, adapter in self.adapters.by_name.items() if name in names}
         rules = tuple(fault for fault in self._faults if names and fault.token is not None)
         return replace(incident, injected=rules, adapters=paths)
 
@@ -239,19 +232,18 @@ class EngineSupervisor:
             self.incident_tracker.close("Replaced the engine", len(self.dispatcher.journal))
 
     def _on_incident(self, incident: Incident) -> None:
-        before = self._incident_store.find(incident.id)
-        self._telemetry.count_incident(incident, before)
-        incident = self._incident_store.record(
-            self._with_replay_context(incident, before), is_quiet=not self.ready.done()
-        )
+        before = self.incident_store.find(incident.id)
+        self.telemetry.count_incident(incident, before)
+        incident = self._with_replay_context(incident, before)
+        incident = self.incident_store.record(incident, is_quiet=not self.ready.done())
         if request_id := incident.guilty_request:
             if request_id in self.dispatcher.journal:
-                self._quarantine.add(self.dispatcher.journal.resumed(request_id), incident)
+                self.quarantine.add(self.dispatcher.journal.resumed(request_id), incident)
             message = f"{incident.summary} (incident {incident.id})"
             self.dispatcher.fail(request_id, RequestFailedError(message, incident=incident))
 
     def _lift_quarantine(self) -> None:
-        if count := self._quarantine.clear():
+        if count := self.quarantine.clear():
             log.warning("The server itself is at fault, so quarantined requests are accepted again: %d of them", count)
 
     def _give_stacks(self, by_rank: dict[int, str]) -> None:

@@ -19,7 +19,7 @@ class _Stats:
 
     prompt_len: int
     adapter: str | None
-    arrived_at: float
+    arrived_at: float = field(default_factory=time.monotonic)
     began_at: float | None = None  # its first step
     first_token_at: float | None = None
     last_tokens_at: dict[int, float] = field(default_factory=dict)  # by choice
@@ -29,10 +29,9 @@ class _Stats:
 class Telemetry:
     """The journal's observer. Only the I/O thread updates it; any thread may read."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self) -> None:
         self.instruments = Instruments()
-        self.history = History(log.info, clock())
-        self._clock = clock
+        self.history = History(log.info, time.monotonic())
         self._stats: dict[str, _Stats] = {}
 
     def adapters_in_use(self) -> tuple[set[str], set[str]]:
@@ -41,10 +40,10 @@ class Telemetry:
         return {name for name, began in pairs if began is not None}, {name for name, began in pairs if began is None}
 
     def opened(self, request: Request) -> None:
-        self._stats[request.request_id] = _Stats(len(request.prompt_token_ids), request.params.adapter, self._clock())
+        self._stats[request.request_id] = _Stats(len(request.prompt_token_ids), request.params.adapter)
 
     def stepped(self, step: StepStats) -> None:
-        began_at, fastest_s = self._clock() - step.duration_s, min(step.busy_s)
+        began_at, fastest_s = time.monotonic() - step.duration_s, min(step.busy_s)
         for stats in filter(None, map(self._stats.get, step.new_request_ids)):
             if stats.began_at is None:  # a new engine reports it again
                 stats.began_at = max(began_at, stats.arrived_at)
@@ -54,7 +53,7 @@ class Telemetry:
             self.history.tally.lags_s[rank] += busy_s - fastest_s
 
     def produced(self, output: Output) -> None:
-        stats, now = self._stats[output.request_id], self._clock()
+        stats, now = self._stats[output.request_id], time.monotonic()
         instruments, tally = self.instruments, self.history.tally
         if stats.first_token_at is None and (output.sample or output.finish_reason == "length"):
             stats.first_token_at = now
@@ -74,7 +73,7 @@ class Telemetry:
             stats.last_tokens_at[output.choice] = now
 
     def closed(self, request_id: str, reason: str) -> None:
-        stats, now, instruments = self._stats.pop(request_id), self._clock(), self.instruments
+        stats, now, instruments = self._stats.pop(request_id), time.monotonic(), self.instruments
         instruments.endings.labels(reason).inc()
         instruments.request_s.observe(now - stats.arrived_at)
         instruments.prompt_lengths.observe(stats.prompt_len)
@@ -90,4 +89,4 @@ class Telemetry:
             self.instruments.recovery_s.observe(incident.recovered_after_s)
 
     def tick(self, status: Callable[[], Status]) -> None:
-        self.history.tick(self._clock(), status)
+        self.history.tick(time.monotonic(), status)

@@ -1,7 +1,8 @@
 """Formats the choices of completion and chat responses as JSON, whole or streamed."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from engine_wire.messages.client_messages import Request
 from engine_wire.text.output_bytes import OutputBytes
@@ -17,62 +18,60 @@ Json = dict[str, Any]
 PromptLogprobs = list[TokenLogprob | None] | None
 
 
-class Format(Protocol):
+class Format(ABC):
+    """The formatter of one response."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None: ...
+    def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        self.request, self.engine_requests, self._tokenizer = api_request, requests, tokenizer
 
-    def opening_choices(self) -> list[Json]: ...
+    def opening_choices(self) -> list[Json]:
+        return []
 
+    @abstractmethod
     def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
         """Format a whole choice or one delta. A choice's deltas must come in order."""
 
     def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
         """Return the response's fields beside `choices`."""
+        return {}
 
 
-class CompletionFormat:
+class CompletionFormat(Format):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
-        self._request = api_request
-        self._engine_requests = requests
-        self._tokenizer = tokenizer
+        super().__init__(api_request, requests, tokenizer)
         self._output_bytes = OutputBytes(tokenizer.vocabulary, api_request.params)
         self._echoes = list(map(self._echo_of, api_request.prompts, requests))
         self._ends: dict[int, tuple[int, int | None]] = {}  # by choice: its characters so far, and its last token
 
-    def opening_choices(self) -> list[Json]:
-        return []
-
     def choice(self, index: int, part: CompletionOutput | Delta, prompt_logprobs: PromptLogprobs) -> Json:
-        common, number = self._request.common, index // self._request.params.n
+        common, number = self.request.common, index // self.request.params.n
         echo = "" if index in self._ends else self._echoes[number]
         self._ends.setdefault(index, (len(echo), None))
         entries = part.logprobs
         logprobs = None if entries is None else self._logprobs(entries, self._offsets(index, part.token_ids))
         if logprobs and prompt_logprobs and common.echo:
-            echoed = self._echoed_logprobs(self._engine_requests[number], echo, prompt_logprobs)
+            echoed = self._echoed_logprobs(self.engine_requests[number], echo, prompt_logprobs)
             logprobs = {name: echoed[name] + values for name, values in logprobs.items()}
         choice = {"index": index, "text": echo + part.text, "logprobs": logprobs}
         ending = {"finish_reason": part.finish_reason, "stop_reason": part.stop_reason}
         return choice | ending | _prompt_logprobs(prompt_logprobs, common.prompt_logprobs)
 
-    def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
-        return {}
-
     def _echo_of(self, prompt: object, request: Request) -> str:
-        params = self._request.params
-        if not self._request.common.echo:
+        params = self.request.params
+        if not self.request.common.echo:
             return ""
         if isinstance(prompt, str) and params.truncate_prompt_tokens is None:
             return prompt
         return self._tokenizer.decode(request.prompt_token_ids, skip_special_tokens=params.skip_special_tokens)
 
     def _logprobs(self, entries: Sequence[TokenLogprob], offsets: Iterable[int]) -> dict[str, list[Any]]:
-        count = self._request.params.logprobs
+        count = self.request.params.logprobs
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
@@ -105,10 +104,11 @@ class CompletionFormat:
             at += len(piece)
 
 
-class ChatFormat:
+class ChatFormat(Format):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, api_request: ApiRequest, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        super().__init__(api_request, requests, tokenizer)
         [chat] = api_request.prompts
         assert isinstance(chat, Chat)
         last, indexes, tool_use = chat.messages[-1], range(api_request.params.n), api_request.tool_use
@@ -119,8 +119,6 @@ class ChatFormat:
                 echo = prefix
             elif tool_use and chat.continue_final_message:  # the rest of a call makes sense only with its start
                 echo = tool_use.form.unfinished_call(prefix)
-        self._request = api_request
-        self._tokenizer = tokenizer
         self._starts = dict.fromkeys(indexes, echo + chat.response_prefix)  # until each choice has begun
         self._readers: dict[int, CallReader] = {each: tool_use.reader() for each in indexes if tool_use}
 
@@ -148,14 +146,14 @@ class ChatFormat:
         return {"index": index, **content, "logprobs": logprobs, **ending}
 
     def extras(self, prompt_logprobs: PromptLogprobs) -> Json:
-        return _prompt_logprobs(prompt_logprobs, self._request.common.prompt_logprobs)
+        return _prompt_logprobs(prompt_logprobs, self.request.common.prompt_logprobs)
 
     def _cut_before(self, part: CompletionOutput | Delta) -> str | None:
         """Return the stop text that was cut from the output, or "". Return None if the model ended it with EOS."""
         stop = part.stop_reason
         if part.finish_reason == "stop" and (stop is None or stop in self._tokenizer.vocabulary.eos_token_ids):
             return None
-        if stop is None or self._request.params.include_stop_str_in_output:
+        if stop is None or self.request.params.include_stop_str_in_output:
             return ""
         return stop if isinstance(stop, str) else self._tokenizer.token_bytes[stop].decode(errors="ignore")
 

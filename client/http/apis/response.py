@@ -19,7 +19,6 @@ from ...telemetry.log import log
 from ..errors import describe, json_response
 from .aliases import in_callers_words
 from .formats import Format, Json
-from .requests import CommonFields
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _KEEP_ALIVE_S = 1.0
@@ -51,17 +50,15 @@ class _Events:
 class ApiResponse(Response):
     """A response that aborts its requests if the caller disconnects, streamed or not."""
 
-    def __init__(
-        self, stream: AsyncStream, common: CommonFields, formatter: Format, model_name: str, sent_as: Mapping[str, str]
-    ) -> None:
+    def __init__(self, stream: AsyncStream, formatter: Format, model_name: str, sent_as: Mapping[str, str]) -> None:
         super().__init__()
         self._stream = stream
-        self._common = common
+        self._common = formatter.request.common
         self._formatter = formatter
         self._sent_as = sent_as
         self._head = {
             "id": f"{formatter.id_prefix}-{stream.request_id}",
-            "object": formatter.chunk_object if common.stream else formatter.whole_object,
+            "object": formatter.chunk_object if self._common.stream else formatter.whole_object,
             "created": int(time.time()),
             "model": model_name,
         }
@@ -99,11 +96,10 @@ class ApiResponse(Response):
 
     async def _send_events(self, send: Send) -> None:
         events, options = _Events(send), self._common.stream_options
-        emit = events.emit
         head = self._head | ({"usage": None} if options.include_usage else {})
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         for choice in self._formatter.opening_choices():
-            await emit(head | {"choices": [choice]})
+            await events.emit(head | {"choices": [choice]})
         num_tokens = 0
         keeping_alive = asyncio.create_task(events.keep_alive())
         try:
@@ -111,13 +107,13 @@ class ApiResponse(Response):
                 num_tokens += len(delta.token_ids)
                 chunk = functools.partial(self._chunk, delta)
                 usage = {"usage": self._usage(num_tokens)} if options.continuous_usage_stats else {}
-                await emit(head | (await in_thread(chunk) if delta.prompt_logprobs else chunk()) | usage)
+                await events.emit(head | (await in_thread(chunk) if delta.prompt_logprobs else chunk()) | usage)
             if options.include_usage:
-                await emit(head | {"choices": [], "usage": self._usage(num_tokens)})
+                await events.emit(head | {"choices": [], "usage": self._usage(num_tokens)})
         except Exception as error:  # without this event, clients would take the stream for complete
             if not isinstance(error, LockstepError):
                 log.exception("A stream failed")
-            await emit(describe(error)[1])
+            await events.emit(describe(error)[1])
         finally:
             keeping_alive.cancel()
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

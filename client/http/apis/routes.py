@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection
 from starlette.requests import Request
 from starlette.responses import Response
 
-from engine_wire.messages import client_messages
-
 from ...background import in_thread
 from ...inputs.request_builder import RequestBuilder
 from ...outputs.streams import AsyncStream
@@ -54,7 +52,7 @@ class ApiRoutes:
         known: Collection[str],
         format_type: type[Format],
     ) -> Response:
-        def prepare() -> tuple[Fields, ApiRequest, list[client_messages.Request], Format]:
+        def prepare() -> tuple[Fields, Format]:
             fields, builder = self._fields_of(body), self._session.builder
             self._log_unknown([name for name in fields.values if name not in known])
             with in_callers_words(fields.sent_as):
@@ -66,12 +64,12 @@ class ApiRoutes:
                 with self._lock_for(body):
                     requests = self._session.prepare(prompts, api_request.params, tenant_of(request))
                     check_copies(api_request, requests)
-                    return fields, api_request, requests, format_type(api_request, requests, builder.tokenizer)
+                    return fields, format_type(api_request, requests, builder.tokenizer)
 
         body = await read_body(request)
-        fields, api_request, requests, formatter = await in_thread(prepare)
-        name = api_request.params.adapter or self._models.base_name
-        return ApiResponse(AsyncStream(self._session, requests), api_request.common, formatter, name, fields.sent_as)
+        fields, formatter = await in_thread(prepare)
+        name = formatter.request.params.adapter or self._models.base_name
+        return ApiResponse(AsyncStream(self._session, formatter.engine_requests), formatter, name, fields.sent_as)
 
     async def _compute(self, request: Request, work: Callable[[Fields, RequestBuilder, BodyLock], object]) -> Response:
         def respond() -> Response:

@@ -54,11 +54,9 @@ class TemplateInput:
 def read_chat(chat: Chat, on_image: OnImage | None) -> TemplateInput:
     messages, variables = read_messages(chat.messages, on_image), chat.chat_template_kwargs or {}
     tools = _objects(chat.tools, "tools")
-    _check_size(tools, "tools")
-    _check_size(variables, "chat_template_kwargs")
-    given = TemplateInput(messages, tools or None, _objects(variables.get("documents"), "documents"))
-    check_repeats(given, {"tools": tools, "chat_template_kwargs": variables})
-    return given
+    _check_size(tools, "tools", messages)
+    _check_size(variables, "chat_template_kwargs", messages)
+    return TemplateInput(messages, tools or None, _objects(variables.get("documents"), "documents"))
 
 
 def read_messages(messages: Conversation, on_image: OnImage | None) -> list[Message]:
@@ -80,19 +78,18 @@ def read_messages(messages: Conversation, on_image: OnImage | None) -> list[Mess
     return plain
 
 
-def check_repeats(given: TemplateInput, values: Mapping[str, Any]) -> None:
-    """Limit the size of values that a template may repeat for each user turn, as Mistral's do with tools."""
-    num_turns = sum(message["role"] == "user" for message in given.messages)
-    for name, value in values.items():
-        num_bytes = num_turns * len(_as_json(value, name))
-        _check_count(num_bytes, "bytes if repeated for each user turn", MAX_REPEATED_BYTES, name)
+def check_repeats(text: bytes, name: str, messages: list[Message]) -> None:
+    """Limit the JSON text of a value that a template may repeat for each user turn, as Mistral's do with tools."""
+    num_turns = sum(message["role"] == "user" for message in messages)
+    _check_count(num_turns * len(text), "bytes if repeated for each user turn", MAX_REPEATED_BYTES, name)
 
 
-def _check_size(value: Any, name: str) -> None:
+def _check_size(value: Any, name: str, messages: list[Message]) -> None:
     """Limit the size, since templates amplify it: Llama's indents every value."""
-    text = _as_json(value, name)
+    text = as_json(value, name)
     _check_count(len(text), "bytes", MAX_EXTRA_BYTES, name)
     _check_count(sum(map(text.count, b",[{")), "commas and opening brackets", MAX_EXTRA_VALUES, name)
+    check_repeats(text, name, messages)
 
 
 def _check_count(count: int, what: str, limit: int, name: str) -> None:
@@ -100,7 +97,7 @@ def _check_count(count: int, what: str, limit: int, name: str) -> None:
         raise InvalidRequestError(f"{name} has {count} {what}, over the limit of {limit}", name)
 
 
-def _as_json(value: Any, name: str) -> bytes:
+def as_json(value: Any, name: str) -> bytes:
     try:
         return msgspec.json.encode(value, enc_hook=repr)
     except (ValueError, TypeError, RecursionError) as error:

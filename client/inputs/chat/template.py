@@ -15,7 +15,7 @@ from ...parsers.tools.formats import HERMES
 from ..images.sources import Source
 from .control_tokens import MARK, ControlTokens, Escaper, unmarked
 from .encoder import PromptEncoder
-from .messages import Chat, TemplateInput, check_repeats, read_chat, read_messages
+from .messages import Chat, TemplateInput, as_json, check_repeats, read_chat, read_messages
 from .probes import probe
 from .renderer import Options, Renderer
 from .rewrites import Rewrite, rewritten
@@ -71,7 +71,7 @@ class ChatTemplate:
         trace = Trace(escaped, call_text_is_reasoning=self._traits.call_text_is_reasoning)
         rewrites = self._renderer.fit(trace, options, form, self._traits.rewrites, Rewrite)
         fitted = rewritten(escaped, rewrites, form)
-        check_repeats(fitted, {"tools": fitted.tools})  # rewrites may have added user turns
+        check_repeats(as_json(fitted.tools, "tools"), "tools", fitted.messages)  # rewrites may have added user turns
         prompt = self._renderer.render(fitted, options)
 
         if (escaped, options) != (plain, plain_options) and not self._tokens.are_spelled_in(prompt):

@@ -110,9 +110,8 @@ class GrammarLink:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                process = spawn(
-                    "client.inputs.grammar.checker", self._spec, stdin=theirs.fileno(), fds=[self._spec.tokenizer_fd]
-                )
+                fds = [self._spec.tokenizer_fd]
+                process = spawn("client.inputs.grammar.checker", self._spec, stdin=theirs.fileno(), fds=fds)
             ours.settimeout(_REPLY_TIMEOUT_S)
             link = ours.makefile("rwb")
             try:

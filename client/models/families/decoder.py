@@ -8,12 +8,14 @@ from engine_wire.model.spec import ModelSpec
 
 from .rope import Positive, RopeConfig, Size
 
+Layers = Annotated[int, Meta(ge=1, le=1024)]
+
 
 class DecoderConfig(RopeConfig, kw_only=True):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Annotated[int, Meta(ge=1, le=1024)]
+    num_hidden_layers: Layers
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None

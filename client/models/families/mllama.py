@@ -2,17 +2,15 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 from msgspec.structs import replace
 
-from engine_wire.model.images import VisionSpec
 from engine_wire.model.spec import ModelSpec
 
-from .decoder import DecoderConfig
+from .decoder import DecoderConfig, Layers
 from .rope import Positive, Size
-from .vision import Gelu, Layers, TokenId, VisionModelConfig
+from .vision import EncoderConfig, Gelu, TokenId, VisionModelConfig
 
-_PREFIX = "language_model.model"
 _EXTRA_EMBEDDINGS = 8
 
 
@@ -30,17 +28,16 @@ class _Text(DecoderConfig, kw_only=True):
     cross_attention_layers: Annotated[frozenset[int], Meta(min_length=1)] = frozenset(range(3, 40, 5))
 
 
-class _Encoder(Struct, kw_only=True):
-    num_channels: Literal[3] = 3
+class _Encoder(EncoderConfig, kw_only=True):
     hidden_size: Size = 1280
     intermediate_size: Size = 5120
     num_hidden_layers: Layers = 32
     num_global_layers: Layers = 8
-    attention_heads: Size = 16
+    num_attention_heads: Size = field(name="attention_heads", default=16)
     image_size: Size = 448
     patch_size: Size = 14
     hidden_act: Gelu = "gelu"
-    norm_eps: Positive = 1e-5
+    layer_norm_eps: Positive = field(name="norm_eps", default=1e-5)
     max_num_tiles: Annotated[int, Meta(ge=1, le=64)] = 4
     intermediate_layers_indices: tuple[int, ...] = (3, 7, 15, 23, 30)
 
@@ -58,27 +55,13 @@ class Mllama(VisionModelConfig, kw_only=True):
         ]:
             if not set(indices) <= set(range(count)):
                 raise ValueError(f"{name} is {sorted(indices)}, and the layers are 0 to {count - 1}")
-        vision = VisionSpec(
-            family="mllama",
-            token_id=self.image_token_index,
-            tile_size=encoder.image_size,
-            patch_size=encoder.patch_size,
-            hidden_size=encoder.hidden_size,
-            mlp_size=encoder.intermediate_size,
+        vision = replace(
+            encoder.spec("mllama", self.image_token_index),
             num_layers=encoder.num_hidden_layers + encoder.num_global_layers,
-            num_heads=encoder.attention_heads,
-            norm_eps=encoder.norm_eps,
-            has_tanh_gelu=encoder.hidden_act != "gelu",
             cross_layers=tuple(sorted(text.cross_attention_layers)),
             max_tiles=encoder.max_num_tiles,
             num_gated_layers=encoder.num_global_layers,
             tapped_layers=encoder.intermediate_layers_indices,
         )
-        return replace(
-            self._decoder_spec(text),
-            prefix=_PREFIX,
-            embedding_name=f"{_PREFIX}.embed_tokens",
-            head_name="language_model.lm_head",
-            num_extra_embeddings=_EXTRA_EMBEDDINGS,
-            vision=vision,
-        )
+        spec = self._decoder_spec(text, "language_model.model", vision)
+        return replace(spec, head_name="language_model.lm_head", num_extra_embeddings=_EXTRA_EMBEDDINGS)
