@@ -101,8 +101,9 @@ class Dispatcher:
         if request_id not in journal:
             self._on_left(request_id)
         elif request_id in isolator.failed_at:
+            was_probing = isolator.is_probing  # if not, the engine holds the whole journal already
             isolator.on_progress(request_id, output.choice, position)
-            if request_id not in isolator.failed_at:
+            if was_probing and request_id not in isolator.failed_at:
                 self._reconcile()
 
     def _is_canary(self, request_id: str) -> bool:

@@ -432,3 +432,16 @@ def test_block_copies_that_keep_failing_are_blamed_on_no_request():
 def test_a_straggler_is_late_beyond_its_share_for_many_steps(shares, busy_s_at, late):
     stragglers = StragglerDetector(shares)
     assert [fault.ranks for step in range(100) if (fault := stragglers.observe(busy_s_at(step)))] == late
+
+
+def test_a_plain_retry_does_not_scan_the_journal_for_each_request_that_it_clears(monkeypatch):
+    dispatcher = Dispatcher(lambda request_id: None)
+    dispatcher.attach(lambda message: None, CANARIES)
+    for request_id in "abc":
+        dispatcher.open(Request(request_id, (1,), SamplingParams(seed=0)), lambda event: None)
+    dispatcher.detach("engine_dead", is_weak=False)
+    dispatcher.attach(lambda message: None, CANARIES)
+    monkeypatch.setattr(dispatcher, "_reconcile", lambda: pytest.fail("the engine holds every request already"))
+    for request_id in "abc":
+        dispatcher.on_output(Output(request_id, Sample(1)))
+    assert not dispatcher.isolator.is_open
