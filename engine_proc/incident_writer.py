@@ -10,7 +10,7 @@ from engine_proc.core.faults.row_faults import RowFault
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_proc.executor.deployment import Deployment
 from engine_proc.executor.rank_group import RankFaultError
-from engine_wire.faults.incidents import Event, Incident, RequestRecord
+from engine_wire.faults.incidents import Event, Incident, IncidentKind, RequestRecord
 from engine_wire.messages.rank_messages import Row
 from engine_wire.system.stacks import innermost_line
 
@@ -41,24 +41,23 @@ class IncidentWriter:
         )
         return incident, diagnosis
 
-    def of_straggler(self, diagnosis: Diagnosis, rows: Sequence[Row]) -> Incident:
+    def of_step(self, diagnosis: Diagnosis, rows: Sequence[Row]) -> Incident:
+        """Describe a fault in a step that the ranks completed, such as a straggler."""
         return self._base_incident(diagnosis, self._deployment.group.views(), rows)
 
     def of_poison_row(self, fault: RowFault) -> Incident:
         request_id = fault.row.request_id
         summary = f"Request {request_id} keeps failing at one place, and a canary without it passes. {fault.error}"
-        incident = self._of_rows(
-            Diagnosis("bad_request", (), summary, 0.0), [fault], "It kept failing; failed the request."
-        )
+        incident = self._of_rows("bad_request", summary, [fault], "It kept failing; failed the request.")
         return replace(incident, guilty_request=request_id)
 
     def of_transient_rows(self, faults: Sequence[RowFault]) -> Incident:
         rows = "one row" if len(faults) == 1 else f"{len(faults)} rows"
         summary = f"A step failed in {rows}, which passed when run again; no request is to blame. {faults[0].error}"
-        return self._of_rows(Diagnosis("rank_error", (), summary, 0.0), faults, "They passed.")
+        return self._of_rows("rank_error", summary, faults, "They passed.")
 
-    def _of_rows(self, diagnosis: Diagnosis, faults: Sequence[RowFault], ending: str) -> Incident:
-        incident = self._base_incident(diagnosis, self._deployment.group.views(), [fault.row for fault in faults])
+    def _of_rows(self, kind: IncidentKind, summary: str, faults: Sequence[RowFault], ending: str) -> Incident:
+        incident = self.of_step(Diagnosis(kind, (), summary, 0.0), [fault.row for fault in faults])
         return replace(incident, recovered_after_s=0.0, timeline=(Event(0.0, f"Ran the rows again. {ending}"),))
 
     def _base_incident(self, diagnosis: Diagnosis, views: Sequence[RankView], rows: Sequence[Row]) -> Incident:

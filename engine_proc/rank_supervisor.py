@@ -88,7 +88,7 @@ class RankSupervisor:
                 self._incidents.publish_poison(request_id)
             self._recovery.remove(request_id)
         if diagnosis := self._stragglers.observe(busy_s):
-            self._publish(self._writer.of_straggler(diagnosis, plan.rows))
+            self._publish(self._writer.of_step(diagnosis, plan.rows))
         self.close_incidents()
 
     def close_incidents(self) -> None:

@@ -54,12 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lockstep", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="command")
 
-    serve = commands.add_parser(
-        "serve",
-        allow_abbrev=False,
-        description="Serve a model over OpenAI's protocol. This is the default command.",
-        epilog=f"Other commands, each with its own --help: generate, {', '.join(name for name, *_ in _COMMANDS)}.",
-    )
+    serve = commands.add_parser("serve", allow_abbrev=False)
+    serve.description = "Serve a model over OpenAI's protocol. This is the default command."
+    serve.epilog = f"Other commands, each with its own --help: generate, {', '.join(name for name, *_ in _COMMANDS)}."
     serve.set_defaults(run=_serve)
     add_flags(serve, "server", ServerConfig())
     add_flags(serve, "engine", EngineConfig())

@@ -5,15 +5,13 @@ import contextlib
 import functools
 import json
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from engine_wire.errors import InvalidRequestError, StartupError
-from engine_wire.options.fields import convert, fields_of
-
-Declared = TypeVar("Declared", bound=msgspec.Struct)
+from engine_wire.options.fields import Declared, convert, fields_of
 
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
 # For compatibility with other servers. Not for every switch, since it would swallow the next positional argument.
@@ -32,18 +30,14 @@ class _Switch(argparse.Action):
         flags = [*option_strings, *(f"--no-{flag[2:]}" for flag in option_strings if flag.startswith("--"))]
         super().__init__(flags, dest, "?", default=default, type=str.lower, choices=("true", "false"), help=help)
 
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
-    ) -> None:
+    def __call__(self, _: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         setattr(namespace, self.dest, (value != "false") != str(flag).startswith("--no-"))
 
 
 class _WordsOrJson(argparse.Action):
     """--name A B, --name A --name B, and --name '["A", "B"]'."""
 
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, words: Any, flag: str | None = None
-    ) -> None:
+    def __call__(self, _: object, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
         items = [item for word in words for item in _items(word, is_text=True)]
         setattr(namespace, self.dest, [*(getattr(namespace, self.dest, None) or ()), *items])
 

@@ -62,16 +62,12 @@ def _source(arguments: argparse.Namespace) -> Remote | IncidentFolder:
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.html is None:
         _show(arguments)
-    else:
-        _export(arguments)
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    if arguments.id is None:
+    elif arguments.id is None:
         raise LockstepError("--html needs an id before it: `lockstep incidents ID --html`. Leave it out to list them.")
-    if arguments.json:
+    elif arguments.json:
         raise LockstepError("Give either --html or --json, not both.")
-    save_page(find(arguments), None if arguments.html is True else arguments.html)
+    else:
+        save_page(find(arguments), None if arguments.html is True else arguments.html)
 
 
 def _show(arguments: argparse.Namespace) -> None:

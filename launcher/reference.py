@@ -16,27 +16,25 @@ _UNBOUNDED = 2**31 - 1  # limits this large only keep a number within its type
 
 
 def render() -> str:
-    return "\n".join(
-        [
-            "# Options\n",
-            "Generated from the declarations by `python -m launcher.reference > docs/options.md`.\n",
-            "## Engine\n",
-            "Each flag is also a keyword of `Engine` and `AsyncEngine`: `--max-num-seqs 8` is `max_num_seqs=8`.\n",
-            _table(EngineConfig, flag_of),
-            "## Server\n",
-            _table(ServerConfig, flag_of),
-            "## Log\n",
-            _table(LogConfig, flag_of),
-            "## Sampling\n",
-            "Fields of `SamplingParams` and of a request body. They are flags of `generate` too, except "
-            + ", ".join(f"`{name}`" for name in NOT_FOR_GENERATE)
-            + ".\n",
-            _table(SamplingParams, str),
-        ]
-    )
+    excepted = ", ".join(f"`{name}`" for name in NOT_FOR_GENERATE)
+    parts = [
+        "# Options\n",
+        "Generated from the declarations by `python -m launcher.reference > docs/options.md`.\n",
+        "## Engine\n",
+        "Each flag is also a keyword of `Engine` and `AsyncEngine`: `--max-num-seqs 8` is `max_num_seqs=8`.\n",
+        _table(EngineConfig),
+        "## Server\n",
+        _table(ServerConfig),
+        "## Log\n",
+        _table(LogConfig),
+        "## Sampling\n",
+        f"Fields of `SamplingParams` and of a request body. They are flags of `generate` too, except {excepted}.\n",
+        _table(SamplingParams, format_name=str),
+    ]
+    return "\n".join(parts)
 
 
-def _table(struct: type[msgspec.Struct], format_name: Callable[[str], str]) -> str:
+def _table(struct: type[msgspec.Struct], format_name: Callable[[str], str] = flag_of) -> str:
     lines = ["| name | values | default | meaning |", "|---|---|---|---|"]
     for field in fields_of(struct):
         names = ", ".join(f"`{name}`" for name in (format_name(field.name), *field.aliases))

@@ -30,6 +30,7 @@ class Remote(Struct, frozen=True, kw_only=True):
 
     def get(self, path: str, result_type: type[Result]) -> Result:
         host, port = self.host or ServerConfig().host, self.port or ServerConfig().port
+        place = f"{host} port {port}"
         keys = find_api_keys([self.api_key] if self.api_key else None)
         try:
             name = urllib.parse.quote(host, safe=":")  # so that no character of it ends the URL's host
@@ -37,15 +38,13 @@ class Remote(Struct, frozen=True, kw_only=True):
             status, body = HttpClient(url, _TIMEOUT_S, keys[0] if keys else None).fetch(path)
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
-            raise LockstepError(
-                f"No server answers at {host} port {port} ({cause}). Check --host and --port."
-            ) from None
+            raise LockstepError(f"No server answers at {place} ({cause}). Check --host and --port.") from None
         try:
             if status == 200:
                 return msgspec.json.decode(body, type=result_type)
             message = msgspec.json.decode(body, type=dict[str, dict[str, Any]])["error"]["message"]
         except (msgspec.DecodeError, UnicodeDecodeError, KeyError):
-            raise LockstepError(f"What answers at {host} port {port} is not a Lockstep server.") from None
+            raise LockstepError(f"What answers at {place} is not a Lockstep server.") from None
         if status == 401:
             message = f"The API key is missing or wrong. Give it with --api-key or {API_KEY_VARIABLE}."
         raise LockstepError(message)

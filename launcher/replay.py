@@ -20,9 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"The exit code is {REPEATS} if the fault repeats, and 0 if it does not."
     parser.add_argument("id", metavar="ID", help="The incident's id, or the path of its file.")
     incidents.add_source_arguments(parser)
-    add_flags(
-        parser, "engine, in place of what was recorded", EngineConfig(), omit=["incident_dir"], has_defaults=False
-    )
+    title = "engine, in place of what was recorded"
+    add_flags(parser, title, EngineConfig(), omit=["incident_dir"], has_defaults=False)
 
 
 def _run(arguments: argparse.Namespace) -> int:

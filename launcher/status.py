@@ -2,7 +2,6 @@
 
 import argparse
 import time
-from dataclasses import dataclass
 
 import msgspec
 from rich.console import Console, Group, RenderableType
@@ -18,17 +17,6 @@ from launcher.remote import Remote
 _WATCH_S = 1.0
 
 
-@dataclass(frozen=True)
-class _Snapshot:
-    status: Status
-    incidents: list[IncidentSummary]
-    stacks: dict[int, str] | None
-
-    def as_json(self) -> str:
-        stacks = {} if self.stacks is None else {"stacks": self.stacks}
-        return msgspec.json.encode(msgspec.to_builtins(self.status) | stacks).decode()
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     parser.add_argument("--watch", action="store_true", help="Refresh every second, until Ctrl-C.")
@@ -40,35 +28,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     remote, console = read_flags(arguments, Remote), Console()
 
-    def fetch() -> _Snapshot:
-        stacks = remote.get("/stacks", dict[int, str]) if arguments.stacks else None
-        return _Snapshot(remote.get("/status", Status), remote.get("/incidents", list[IncidentSummary]), stacks)
-
-    def view(snapshot: _Snapshot) -> RenderableType:
-        return text(snapshot.as_json()) if arguments.json else _render(snapshot)
-
-    def show(renderable: RenderableType) -> None:
-        console.print(renderable, soft_wrap=arguments.json)
+    def view() -> RenderableType:
+        stacks = remote.get("/stacks", dict[int, str]) if arguments.stacks else {}
+        status = remote.get("/status", Status)
+        if arguments.json:
+            fields = msgspec.to_builtins(status) | ({"stacks": stacks} if arguments.stacks else {})
+            return text(msgspec.json.encode(fields).decode())
+        return _render(status, remote.get("/incidents", list[IncidentSummary]), stacks)
 
     def next_view() -> RenderableType:
         time.sleep(_WATCH_S)
         try:
-            return view(fetch())
+            return view()
         except LockstepError as error:  # it may be restarting, which is worth watching
             return text(msgspec.json.encode({"error": str(error)}).decode() if arguments.json else error, "red")
 
-    first = view(fetch())
+    first = view()
     if arguments.watch and console.is_terminal and not arguments.json:
         with Live(first, console=console, auto_refresh=False) as live:
             while True:
                 live.update(next_view(), refresh=True)
-    show(first)
+    console.print(first, soft_wrap=arguments.json)
     while arguments.watch:
-        show(next_view())
+        console.print(next_view(), soft_wrap=arguments.json)
 
 
-def _render(snapshot: _Snapshot) -> RenderableType:
-    status, requests, kv = snapshot.status, snapshot.status.requests, snapshot.status.kv
+def _render(status: Status, incidents: list[IncidentSummary], stacks: dict[int, str]) -> RenderableType:
+    requests, kv = status.requests, status.kv
     state = text(status.state, "bold green" if status.state == "serving" else "bold red")
     parts: list[RenderableType] = [
         state + text(f": epoch {status.epoch}, step {status.step:,}, engine pid {status.engine.pid or 'none'}"),
@@ -82,12 +68,10 @@ def _render(snapshot: _Snapshot) -> RenderableType:
     for rank in status.ranks:
         ranks.add_row(*map(text, [rank.rank, rank.pid, rank.host, f"{rank.step:,}", rank.phase, rank.layer]))
     parts.append(ranks)
-    if snapshot.incidents:
-        last = snapshot.incidents[-1]
-        parts.append(
-            text(f"\nincidents: {len(snapshot.incidents):,}; the last is {last.id}, at {moment(last.created)}")
-        )
-        parts.append(text(last.summary))
-    if snapshot.stacks:
-        parts += ["", grouped_stacks(snapshot.stacks)]
+    if incidents:
+        last = incidents[-1]
+        heading = f"\nincidents: {len(incidents):,}; the last is {last.id}, at {moment(last.created)}"
+        parts += [text(heading), text(last.summary)]
+    if stacks:
+        parts += ["", grouped_stacks(stacks)]
     return Group(*parts)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from engine_proc.core.kv_cache.sizing import check_weights_fit, format_bytes, size_cache
+from engine_proc.core.kv_cache.sizing import check_weights_fit, format_bytes, size_cache, weight_bytes_by_rank
 from engine_proc.executor.deployment import create_executor
 from engine_proc.executor.rank_group import RankFaultError, RankGroup
 from engine_wire.errors import StartupError
@@ -15,8 +15,7 @@ from engine_wire.messages.doctor import Check, DoctorLaunch
 from engine_wire.messages.launch import EngineLaunch
 from engine_wire.messages.rank_messages import Loaded, Row, SamplingMetadata, StepPlan
 from engine_wire.messages.status import Backends
-from engine_wire.model.sharding import shards_of
-from engine_wire.model.spec import ITEM_BYTES, ModelSpec, Rope
+from engine_wire.model.spec import ModelSpec, Rope
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 from engine_wire.system.processes import become_child
@@ -75,9 +74,7 @@ def _devices(config: EngineConfig, backends: Backends) -> Check:
 
 def _memory(config: EngineConfig, spec: ModelSpec, loaded: list[Loaded], host_bytes: int, backends: Backends) -> Check:
     is_widened = backends.kernels == "reference" and backends.device == "cpu"
-    weights = [
-        each.weight_bytes(ITEM_BYTES["float32" if is_widened else spec.dtype]) for each in shards_of(spec, config.tp)
-    ]
+    weights = weight_bytes_by_rank(config, spec, widened=is_widened)
     on_gpus = [
         each.device_bytes_for_cache - own
         for each, own in zip(loaded, weights, strict=True)
@@ -104,25 +101,16 @@ def _stacks(stacks: dict[int, str]) -> Check:
 
 
 def _all_reduce(group: RankGroup, backends: Backends) -> Check:
-    def seconds_for(num_tokens: int) -> float:
+    def time_of(num_tokens: int) -> str:
         row = Row("checkup", 0, (0,) * num_tokens, ())
-        plan = StepPlan(
-            group.epoch,
-            num_tokens,
-            (row,),
-            sampling_metadata={row.request_id: SamplingMetadata(SamplingParams(seed=0))},
-        )
-        return max(group.run(plan).busy_s)
+        metadata = {row.request_id: SamplingMetadata(SamplingParams(seed=0))}
+        done = group.run(StepPlan(group.epoch, num_tokens, (row,), sampling_metadata=metadata))
+        return f"{1e6 * max(done.busy_s):,.0f} µs"
 
     if group.tp == 1:
         return Check("all-reduce", "skipped", "One rank has none. Give --tp.")
-    return Check(
-        "all-reduce",
-        "ok",
-        f"{group.tp} ranks over {backends.collectives} got the right sums. {_WIDTH:,} floats take "
-        f"{1e6 * seconds_for(1):,.0f} µs, and {_LONG_STEP_TOKENS} times as many "
-        f"{1e6 * seconds_for(_LONG_STEP_TOKENS):,.0f} µs.",
-    )
+    times = f"{_WIDTH:,} floats take {time_of(1)}, and {_LONG_STEP_TOKENS} times as many {time_of(_LONG_STEP_TOKENS)}."
+    return Check("all-reduce", "ok", f"{group.tp} ranks over {backends.collectives} got the right sums. {times}")
 
 
 def main() -> None:

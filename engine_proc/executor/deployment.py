@@ -22,9 +22,8 @@ from engine_wire.transport.reactor import Reactor
 
 
 def create_executor(reactor: Reactor, launch: EngineLaunch, notify: Callable[[Notice], None]) -> Executor:
-    return (RayExecutor if launch.config.distributed_executor_backend == "ray" else LocalExecutor)(
-        reactor, launch, notify
-    )
+    kind = RayExecutor if launch.config.distributed_executor_backend == "ray" else LocalExecutor
+    return kind(reactor, launch, notify)
 
 
 class Deployment:
@@ -40,16 +39,16 @@ class Deployment:
         self._are_weights_kept = False  # in memory that outlives the ranks, so that new ones read no file
         self._notify = notify
         self.executor = executor
-        for text in () if launch.predecessor else _unused_options(self.config, self.spec, self.executor.device):
+        for text in () if launch.predecessor else _unused_options(self.config, self.spec, executor.device):
             notify(Notice(text, is_warning=True))
         first_epoch = 0
         if launch.predecessor:
             self._require_length(launch.predecessor.max_model_len)
             first_epoch = launch.predecessor.status.epoch + 1
-        hang_timeout_s = self.config.hang_timeout_s(self.executor.device)
-        self.group = RankGroup(reactor, self.executor.channel, self._prepare_ranks(), hang_timeout_s, first_epoch)
+        hang_timeout_s = self.config.hang_timeout_s(executor.device)
+        self.group = RankGroup(reactor, executor.channel, self._prepare_ranks(), hang_timeout_s, first_epoch)
 
-    def start_ranks(self, *, reload: bool = False) -> CacheSize:
+    def start_ranks(self, *, reload: bool = False) -> None:
         """Replace any ranks with ones that can run a step. The first start sizes the KV cache."""
         if reload or not self._are_weights_kept:
             self._are_weights_kept = False
@@ -63,7 +62,6 @@ class Deployment:
         num_blocks = self.size.num_blocks + num_canary_blocks(self.config.block_size)
         self.group.allocate_cache(num_blocks, self.size.num_swap_blocks)
         self.group.ranks.unproven_ranks = ()
-        return self.size
 
     def can_reload(self) -> bool:
         """Return False if the checkpoint has changed or gone, while the weights in memory could still serve."""
@@ -100,12 +98,9 @@ class Deployment:
     def _prepare_ranks(self) -> RankProcesses:
         ranks, backends = self.executor.prepare_ranks()
         self.backends, self.config = backends, msgspec.structs.replace(self.config, tp=ranks.tp)
-        self._notify(
-            Notice(
-                f"Loading {self.config.model} in {_formats(self.spec)}: tp {ranks.tp} on {backends.device}, "
-                f"{backends.kernels} kernels, {backends.collectives} collectives, threads per rank: {ranks.num_threads}"
-            )
-        )
+        model = f"{self.config.model} in {_formats(self.spec)}: tp {ranks.tp} on {backends.device}"
+        means = f"{backends.kernels} kernels, {backends.collectives} collectives"
+        self._notify(Notice(f"Loading {model}, {means}, threads per rank: {ranks.num_threads}"))
         return ranks
 
     def _size_cache(self, loaded: list[Loaded]) -> CacheSize:
@@ -116,9 +111,8 @@ class Deployment:
         num_tokens = size.num_blocks * config.block_size
         block_bytes = sum(block_bytes_by_rank(config, spec))
         num_bytes = size.num_blocks * block_bytes
-        self._notify(
-            Notice(f"KV cache: {size.num_blocks:,} blocks, {num_tokens:,} tokens, up to {format_bytes(num_bytes)}")
-        )
+        text = f"KV cache: {size.num_blocks:,} blocks, {num_tokens:,} tokens, up to {format_bytes(num_bytes)}"
+        self._notify(Notice(text))
         if size.max_model_len < (wanted_len := config.max_model_len or spec.context_len):
             text = f"The KV cache limits a request to {size.max_model_len:,} tokens instead of {wanted_len:,}"
             self._notify(Notice(text, is_warning=True))

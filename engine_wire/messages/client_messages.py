@@ -119,9 +119,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     num_cached_tokens: int = 0  # the prompt's prefix-cache hit
     state: SequenceState | None = None  # of the choice, after this token
     search_length: int = 0  # set alone, to say how far a beam search has come
-    prompt_logprobs: tuple[
-        PromptLogprob, ...
-    ] = ()  # the next ones. All come before any token, and belong to no choice.
+    prompt_logprobs: tuple[PromptLogprob, ...] = ()  # the next ones. All come before any token, and have no choice.
     dead_end: str | None = None  # set alone: the whole request has ended, because its constraint cannot go on
     outgrown_blocks: int = 0  # set alone: the whole request has ended, because the cache has shrunk to so many
 

@@ -6,7 +6,7 @@ sizes differ by at most one. A rank holds every KV head that its query heads rea
 
 from dataclasses import dataclass
 
-from engine_wire.model.spec import ATTENTION_OUT, GATE_UP, HEAD, ITEM_BYTES, MLP_OUT, QKV, ModelSpec
+from engine_wire.model.spec import HEAD, ITEM_BYTES, ModelSpec, projections_of
 from engine_wire.options.config import EngineConfig
 
 
@@ -44,14 +44,9 @@ class Shard:
 
     def projections(self) -> dict[str, tuple[range, range]]:
         """Return this rank's (outputs, inputs) of each linear module of a layer."""
-        size, hidden = self.spec.head_size, range(self.spec.hidden_size)
+        size = self.spec.head_size
         queries, keys = (range(heads.start * size, heads.stop * size) for heads in (self.heads, self.kv_heads))
-        return {
-            **dict(zip(QKV, [(queries, hidden), (keys, hidden), (keys, hidden)], strict=True)),
-            ATTENTION_OUT: (hidden, queries),
-            **dict.fromkeys(GATE_UP, (self.mlp, hidden)),
-            MLP_OUT: (hidden, self.mlp),
-        }
+        return projections_of(range(self.spec.hidden_size), queries, keys, self.mlp)
 
     @property
     def num_weights(self) -> int:

@@ -1,11 +1,12 @@
 """ModelSpec: a model's architecture and quantization. The client builds it from config.json for all processes."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
 from engine_wire.model.images import VisionSpec
 
+Axis = TypeVar("Axis", int, range)
 DType = Literal["bfloat16", "float16", "float32"]
 CacheDType = Literal[DType, "float8_e4m3fn"]
 ITEM_BYTES: dict[CacheDType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1}
@@ -14,6 +15,16 @@ ITEM_BYTES: dict[CacheDType, int] = {"bfloat16": 2, "float16": 2, "float32": 4, 
 QKV, ATTENTION_OUT = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "self_attn.o_proj"
 GATE_UP, MLP_OUT = ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+def projections_of(hidden: Axis, queries: Axis, keys: Axis, mlp: Axis) -> dict[str, tuple[Axis, Axis]]:
+    """Return (outputs, inputs) of each linear module of a layer: as sizes, or as one rank's ranges."""
+    return {
+        **dict(zip(QKV, [(queries, hidden), (keys, hidden), (keys, hidden)], strict=True)),
+        ATTENTION_OUT: (hidden, queries),
+        **dict.fromkeys(GATE_UP, (mlp, hidden)),
+        MLP_OUT: (hidden, mlp),
+    }
 
 
 class Rope(Struct, frozen=True):
@@ -97,14 +108,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return f"{self.layer_name(index)}.{own}"
 
     def projection_shapes(self) -> dict[str, tuple[int, int]]:
-        """Return (outputs, inputs) of each linear module of a layer."""
-        hidden, q_size, kv_size = self.hidden_size, self.num_heads * self.head_size, self.num_kv_heads * self.head_size
-        return {
-            **dict(zip(QKV, [(q_size, hidden), (kv_size, hidden), (kv_size, hidden)], strict=True)),
-            ATTENTION_OUT: (hidden, q_size),
-            **dict.fromkeys(GATE_UP, (self.mlp_size, hidden)),
-            MLP_OUT: (hidden, self.mlp_size),
-        }
+        queries, keys = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
+        return projections_of(self.hidden_size, queries, keys, self.mlp_size)
 
     def linear_modules(self) -> dict[str, tuple[int, int]]:
         """Return the projection shapes of all layers, by full name."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from engine_wire.messages.status import Device
 from engine_wire.options.fields import about
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,9 +35,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             "--tensor-parallel-size",
         ),
     ] = 1
-    device: Annotated[Literal["auto", "cpu", "cuda"], about("Where to compute; auto uses GPUs if there are any.")] = (
-        "auto"
-    )
+    device: Annotated[Literal["auto", Device], about("Where to compute; auto uses GPUs if there are any.")] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         about("Format of the weights and the KV cache; auto follows the checkpoint."),
@@ -75,7 +74,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_num_seqs: Annotated[Count, about("Most sequences that run at once, counting each choice and beam.")] = 128
     max_waiting_requests: Annotated[Count, about("While this many requests wait, new ones are rejected.")] = 4096
     max_num_batched_tokens: Annotated[Count, about("Most tokens in a step. Longer prompts use chunked prefill.")] = 512
-    block_size: Annotated[Annotated[int, Meta(ge=1, le=1024)], about("Tokens per block of the paged KV cache.")] = 16
+    block_size: Annotated[int, Meta(ge=1, le=1024), about("Tokens per block of the paged KV cache.")] = 16
     num_kv_blocks: Annotated[
         Count | None, about("Blocks in the KV cache. By default it is sized from the memory available.")
     ] = None
@@ -89,8 +88,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about("GiB of host memory that each rank may swap to, by default 4. When it is full, requests are recomputed."),
     ] = None
     gpu_memory_utilization: Annotated[
-        Annotated[float, Meta(gt=0, le=1)],
-        about("Share of each GPU's memory to fill. The KV cache gets what is left of it."),
+        float, Meta(gt=0, le=1), about("Share of each GPU's memory to fill. The KV cache gets what is left of it.")
     ] = 0.9
     enforce_eager: Annotated[bool, about("Run Python in every layer: no CUDA or CPU graphs. Slower.")] = False
     max_seq_len_to_capture: Annotated[
@@ -104,10 +102,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         tuple[str, ...] | None,
         about('Adapters to load at the start, each NAME=PATH or {"name": …, "path": …}: a PEFT folder or a Hub id.'),
     ] = None
-    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], about("The highest LoRA rank of any adapter.")] = 16
-    max_loras: Annotated[
-        Annotated[int, Meta(ge=1, le=256)], about("Most adapters in one step. Others wait for a slot.")
-    ] = 4
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512), about("The highest LoRA rank of any adapter.")] = 16
+    max_loras: Annotated[int, Meta(ge=1, le=256), about("Most adapters in one step. Others wait for a slot.")] = 4
     max_cpu_loras: Annotated[
         Count | None,
         about("Most adapters kept in the host's memory, by default twice --max-loras. Others wait on disk."),
@@ -124,7 +120,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about('Most images in one prompt, as {"image": N} or image=N. By default 8.'),
     ] = None
     max_image_pixels: Annotated[
-        Annotated[int, Meta(ge=1, le=80_000_000)], about("Most pixels in one image, before it is scaled.")
+        int, Meta(ge=1, le=80_000_000), about("Most pixels in one image, before it is scaled.")
     ] = 64_000_000
     allowed_media_domains: Annotated[
         tuple[str, ...] | None,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
-import msgspec.inspect
+from msgspec import inspect
 
 from engine_wire.errors import InvalidRequestError
 
@@ -19,7 +19,7 @@ MAX_INT = 2**63 - 1
 @dataclass(frozen=True)
 class Field:
     name: str
-    kind: msgspec.inspect.Type  # without None
+    kind: inspect.Type  # without None
     default: Any
     help: str
     aliases: tuple[str, ...]
@@ -31,13 +31,13 @@ def about(text: str, *aliases: str) -> msgspec.Meta:
 
 
 def fields_of(struct: type[msgspec.Struct]) -> list[Field]:
-    info = msgspec.inspect.type_info(struct)
-    assert isinstance(info, msgspec.inspect.StructType)
+    info = inspect.type_info(struct)
+    assert isinstance(info, inspect.StructType)
     found = []
     for field in info.fields:
-        assert isinstance(field.type, msgspec.inspect.Metadata), f"{field.name} has no help text"
+        assert isinstance(field.type, inspect.Metadata), f"{field.name} has no help text"
         kind = field.type.type
-        if isinstance(kind, msgspec.inspect.UnionType):
+        if isinstance(kind, inspect.UnionType):
             kind = kind.types[0]
         text = (field.type.extra_json_schema or {})["description"]
         found.append(Field(field.name, kind, field.default, text, (field.type.extra or {})["aliases"]))
@@ -87,18 +87,16 @@ def convert(values: Mapping[str, Any], struct: type[Declared]) -> Declared:
 
 def _choices_of(struct: type[msgspec.Struct], name: str) -> list[Any]:
     """Return the literal values that a field accepts, at any depth."""
-    info = msgspec.inspect.type_info(struct)
-    assert isinstance(info, msgspec.inspect.StructType)
     choices: list[Any] = []
-    kinds = [field.type for field in info.fields if field.name == name]
+    kinds = [inspect.type_info(field.type) for field in msgspec.structs.fields(struct) if field.name == name]
     for kind in kinds:
         match kind:
-            case msgspec.inspect.LiteralType(values):
+            case inspect.LiteralType(values):
                 choices += values
-            case msgspec.inspect.Metadata(inner) | msgspec.inspect.ListType(inner):
+            case inspect.Metadata(inner) | inspect.ListType(inner):
                 kinds.append(inner)
-            case msgspec.inspect.UnionType(members):
+            case inspect.UnionType(members):
                 kinds += members
-            case msgspec.inspect.StructType(fields=fields):
+            case inspect.StructType(fields=fields):
                 kinds += (field.type for field in fields)
     return choices

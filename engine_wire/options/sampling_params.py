@@ -66,7 +66,7 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
         about("Report each token's log-probability under the raw model, and this many likeliest tokens."),
     ] = None
     prompt_logprobs: Annotated[NumLogprobs | None, about("The same for each token of the prompt but the first.")] = None
-    n: Annotated[Annotated[int, Meta(ge=1, le=MAX_CHOICES)], about("Choices to return for each prompt.")] = 1
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES), about("Choices to return for each prompt.")] = 1
     best_of: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None,
         about("Generate this many choices, and return the `n` with the highest log-probability per token."),
@@ -75,7 +75,8 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
         bool, about("Search instead of sampling, with `best_of` beams, or else `n`: at most 64.")
     ] = False
     length_penalty: Annotated[
-        Annotated[float, Meta(ge=-10, le=10)],
+        float,
+        Meta(ge=-10, le=10),
         about("A beam scores its log-probability over its length to this power. Higher favours longer ones."),
     ] = 1.0
     early_stopping: Annotated[
@@ -86,7 +87,7 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
         ),
     ] = False
     priority: Annotated[
-        Annotated[int, Meta(ge=-1000, le=1000)], about("Lower goes first. Each point is worth 10,000 arrivals.")
+        int, Meta(ge=-1000, le=1000), about("Lower goes first. Each point is worth 10,000 arrivals.")
     ] = 0
     deadline_s: Annotated[
         Annotated[float, Meta(gt=0, le=1e9)] | None,
@@ -142,10 +143,7 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
 
     def stop_bytes(self) -> tuple[bytes, ...]:
         """Return the non-empty stop strings in UTF-8."""
-        return _encoded(self._stop_strings())
-
-    def _stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        return _encoded((self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
 
     def _check_text(self) -> None:
         for name in TEXT_FIELDS:
@@ -172,9 +170,8 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
             message = f"min_tokens is {self.min_tokens}, and must be at most max_tokens, {self.max_tokens}"
             raise InvalidRequestError(message, "min_tokens")
         if self.truncate_prompt_tokens == 0:
-            raise InvalidRequestError(
-                "truncate_prompt_tokens is 0, and must be at least 1, or -1", "truncate_prompt_tokens"
-            )
+            name = "truncate_prompt_tokens"
+            raise InvalidRequestError(f"{name} is 0, and must be at least 1, or -1", name)
 
     def _check_beam_search(self) -> None:
         if self.width > MAX_BEAMS:

@@ -139,7 +139,7 @@ class Dialer(_End[Outgoing, Incoming]):
 
     def receive(self) -> Iterator[Incoming]:
         while self._has_message():
-            yield self._decoder.decode(self.socket.recv())
+            yield self.wait()
 
     def wait(self) -> Incoming:
         """Block until the next message. Only for an idle child, which dies with its parent."""

@@ -39,26 +39,23 @@ class Reactor:
     def seconds_since(self, tick: int) -> float:
         return (self.ticks - tick) * TICK_S
 
-    def run_until(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
+    def run_until(self, done: Callable[[], object], timeout_s: float = math.inf, every_s: float = TICK_S) -> bool:
         """Run until `done()` is true, and return False on a timeout. Without one, some timer must end the wait."""
-        return self._run(done, timeout_s, TICK_S)
+        start = self.ticks
+        while not done():
+            if self.seconds_since(start) >= timeout_s:
+                return False
+            self._poll(min(every_s, max(0.0, self._next_tick - time.monotonic())))
+        return True
 
     def poll_until(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
         """Like `run_until`, for a short wait whose end no socket announces."""
-        return self._run(done, timeout_s, _POLL_S)
+        return self.run_until(done, timeout_s, _POLL_S)
 
     def keep_up(self) -> None:
         """Run any timers that are due, without waiting, so that heartbeats go on during a long computation."""
         if time.monotonic() >= self._next_tick:
             self._poll(0)
-
-    def _run(self, done: Callable[[], object], timeout_s: float, longest_wait_s: float) -> bool:
-        start = self.ticks
-        while not done():
-            if self.seconds_since(start) >= timeout_s:
-                return False
-            self._poll(min(longest_wait_s, max(0.0, self._next_tick - time.monotonic())))
-        return True
 
     def _poll(self, wait_s: float) -> None:
         for source, _ in self._poller.poll(math.ceil(1000 * wait_s)):

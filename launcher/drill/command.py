@@ -10,7 +10,6 @@ from rich.padding import Padding
 from rich.table import Table
 
 from client.incidents.report import table, text
-from engine_wire.messages.status import Backends
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.fields import about
 from launcher.drill.scenarios import NAMES, Name
@@ -29,17 +28,8 @@ class DrillConfig(Struct, frozen=True, kw_only=True):
         about(f"The faults to cause, in this order. By default all: {', '.join(NAMES)}."),
     ] = None
     timeout: Annotated[
-        Annotated[float, Meta(gt=0, le=86_400)], about("Seconds to wait for a recovery or response. Longer is a miss.")
+        float, Meta(gt=0, le=86_400), about("Seconds to wait for a recovery or response. Longer is a miss.")
     ] = 300.0
-
-
-class _Report(Struct, frozen=True, kw_only=True):
-    passed: bool
-    model: str
-    tp: int
-    backends: Backends
-    promises_same_bits: bool
-    trials: list[Trial]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,16 +58,9 @@ def _run(arguments: argparse.Namespace) -> int:
     if counts["miss"] and not config.incident_dir:
         console.print(text("To keep the incidents with their stacks, run it again with --incident-dir."))
     if arguments.json:
-        print_json(
-            _Report(
-                passed=not counts["miss"],
-                model=config.model,
-                tp=config.tp,
-                backends=drill.backends,
-                promises_same_bits=drill.promises_same_bits,
-                trials=trials,
-            )
-        )
+        setup = {"model": config.model, "tp": config.tp, "backends": drill.backends}
+        findings = {"promises_same_bits": drill.promises_same_bits, "trials": trials}
+        print_json({"passed": not counts["miss"], **setup, **findings})
     return 1 if counts["miss"] else 0
 
 

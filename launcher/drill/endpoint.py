@@ -43,7 +43,7 @@ class Endpoint(HttpClient):
                 used.update(self.json("/tokenize", body)["tokens"])
         return next(each for each in itertools.count(1) if each not in used)
 
-    def wait_for(self, condition: Callable[[], Value], what: str, every_s: float = _POLL_S) -> Value:
+    def wait_for(self, condition: Callable[[], Value | None], what: str, every_s: float = _POLL_S) -> Value:
         deadline = time.monotonic() + self.timeout_s
         while not (value := condition()):
             if time.monotonic() > deadline:

@@ -85,9 +85,7 @@ def choose_scenario(name: Name, server: Endpoint, rng: random.Random) -> Scenari
     if name.removesuffix("_engine") not in _SIGNALS:
         return Scenario(name, None if name == "engine_raise" else rng.choice(status.ranks).rank)
     # Just after a recovery, the status may still list the old processes.
-    scenario = server.wait_for(lambda: _choose_signal(name, status_of(server), rng), "/status to list live processes")
-    assert scenario is not None
-    return scenario
+    return server.wait_for(lambda: _choose_signal(name, status_of(server), rng), "/status to list live processes")
 
 
 def status_of(server: Endpoint) -> Status:

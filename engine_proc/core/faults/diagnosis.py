@@ -49,10 +49,8 @@ def diagnose(views: Sequence[RankView], silent_ranks: Sequence[int], after_s: fl
     if plain := {view.rank: reason for view in views if (reason := _plain_failure(view))}:
         is_stopped = any(view.process.is_stopped for view in views)
         return _blame("rank_dead" if dead else "rank_hung" if is_stopped else "rank_error", plain, views, after_s)
-    if outside := {
-        view.rank: _stuck(view, views) for view in views if view.owes_reply and not view.progress.in_collective
-    }:
-        return _blame("rank_hung", outside, views, after_s)
+    if outside := [view for view in views if view.owes_reply and not view.progress.in_collective]:
+        return _blame("rank_hung", {view.rank: _stuck(view, views) for view in outside}, views, after_s)
     if desync:
         return desync
     if silent := {rank: f"has stopped its heartbeat {_where(views[rank])}" for rank in silent_ranks}:
@@ -82,16 +80,9 @@ def _blame(kind: IncidentKind, reasons: dict[int, str], views: Sequence[RankView
         verb = "has" if len(waiting) == 1 else "have"
         sentences.append(f"{_name(waiting)} {verb} waited in {_collective(waiting[0])} for {after_s:.1f} s.")
     culprits = [views[rank] for rank in reasons]
-    return Diagnosis(
-        kind,
-        tuple(reasons),
-        " ".join(sentences),
-        after_s,
-        is_from_outside=all(view.process.was_signalled_from_outside for view in culprits),
-        is_out_of_memory=any(
-            view.process.near_oom_kill or (view.failure and view.failure.is_out_of_memory) for view in culprits
-        ),
-    )
+    is_from_outside = all(view.process.was_signalled_from_outside for view in culprits)
+    is_oom = any(view.process.near_oom_kill or (view.failure and view.failure.is_out_of_memory) for view in culprits)
+    return Diagnosis(kind, tuple(reasons), " ".join(sentences), after_s, is_from_outside, is_oom)
 
 
 def _plain_failure(view: RankView) -> str | None:
@@ -158,13 +149,10 @@ def _error(failure: RankFailed) -> str:
 
 def _where(view: RankView) -> str:
     progress = view.progress
-    if progress.phase == "forward":
-        return f"in step {progress.step:,}, layer {progress.layer}"
-    if progress.phase == "encoding":
-        return f"in step {progress.step:,}, layer {progress.layer} of the image encoder"
-    if progress.phase == "sampling":
-        return f"in step {progress.step:,}, while sampling"
-    return f"while {progress.phase}"
+    layer = f"layer {progress.layer}"
+    places = {"forward": layer, "encoding": f"{layer} of the image encoder", "sampling": "while sampling"}
+    place = places.get(progress.phase)
+    return f"in step {progress.step:,}, {place}" if place else f"while {progress.phase}"
 
 
 def _collective(view: RankView) -> str:

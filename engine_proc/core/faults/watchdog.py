@@ -48,10 +48,9 @@ class Watchdog:
         if any(view.process.exit_code is not None for view in views):
             return self._tick_s
         if self._failed_at is not None:
-            if any(view.failure and not view.failure.in_collective for view in views):
-                return self._age_s(self._failed_at - 1)
+            is_own_error = any(view.failure and not view.failure.in_collective for view in views)
             # An error inside a collective is often the echo of a peer's death: let that show first.
-            if self._ticks > self._failed_at and not any(view.owes_reply for view in views):
+            if is_own_error or (self._ticks > self._failed_at and not any(view.owes_reply for view in views)):
                 return self._age_s(self._failed_at - 1)
         # A busy rank may hold the GIL and miss heartbeats. An idle or a stopped one has no reason to.
         for rank, silence_s in silences.items():
@@ -61,13 +60,12 @@ class Watchdog:
 
     def _stall_s(self, views: Sequence[RankView]) -> float | None:
         tick, before = self._last_progress
-        busy = [view for view in views if view.owes_reply]
+        if not (busy := [view for view in views if view.owes_reply]):
+            return None
         is_loading = any(view.progress.phase in ("starting", "loading") for view in busy)
         timeout_s = self._hang_timeout_s * (START_UP_TIMEOUT_MULTIPLIER if is_loading else self.timeout_multiplier)
-        self.has_needed_longer_timeout |= (
-            bool(busy) and self.timeout_multiplier > 1 and self._age_s(tick) >= self._hang_timeout_s
-        )
-        if not busy or self._age_s(tick) < timeout_s:
+        self.has_needed_longer_timeout |= self.timeout_multiplier > 1 and self._age_s(tick) >= self._hang_timeout_s
+        if self._age_s(tick) < timeout_s:
             return None
         # If every rank is inside a collective, one of them may have lost its core there.
         working = [view for view in busy if not view.progress.in_collective] or busy

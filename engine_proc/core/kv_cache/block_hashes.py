@@ -5,7 +5,6 @@ root's if it affects the whole sequence, as a LoRA adapter does, or a block's if
 """
 
 import hashlib
-from collections.abc import Sequence
 
 import msgspec
 
@@ -13,12 +12,8 @@ from engine_wire.messages.client_messages import Request
 
 
 def root_hash(request: Request) -> bytes:
-    return _hash("root", request.tenant, request.params.cache_salt, request.adapter and request.adapter.digest)
+    return hash_link("root", request.tenant, request.params.cache_salt, request.adapter and request.adapter.digest)
 
 
-def hash_block(previous: bytes, token_ids: Sequence[int], images: Sequence[tuple[int, bytes]]) -> bytes:
-    return _hash(previous, token_ids, images)
-
-
-def _hash(*fields: object) -> bytes:
+def hash_link(*fields: object) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(fields)).digest()

@@ -8,6 +8,7 @@ A block is in exactly one state:
     blank     free
 """
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
@@ -33,9 +34,8 @@ class BlockPool:
         return self.num_blocks - len(self.num_holders) - len(self._pending)
 
     def unheld(self) -> Iterator[int]:
-        """Yield every block that is pending or free, for the simulator's audit."""
-        for blocks in (self._pending, self._cached, self._blank, self._untouched):
-            yield from blocks
+        """Return every block that is pending or free, for the simulator's audit."""
+        return itertools.chain(self._pending, self._cached, self._blank, self._untouched)
 
     def take(self) -> int:
         if self._blank:

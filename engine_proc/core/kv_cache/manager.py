@@ -11,7 +11,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
-from engine_proc.core.kv_cache.block_hashes import hash_block
+from engine_proc.core.kv_cache.block_hashes import hash_link
 from engine_proc.core.kv_cache.block_pool import BlockPool
 from engine_proc.core.scheduler.sequence import Sequence
 from engine_wire.faults.canary import num_canary_blocks
@@ -85,9 +85,8 @@ class KvCacheManager:
         num_blocks = num_tokens // self.block_size if self._caches_prefixes else 0
         known = sequence.block_hashes[1 : num_blocks + 1]
         self._keep_alive()
-        found = self.pool.find(
-            itertools.chain(known, (self._block_hash(sequence, i) for i in range(len(known), num_blocks)))
-        )
+        unknown = (self._block_hash(sequence, index) for index in range(len(known), num_blocks))
+        found = self.pool.find(itertools.chain(known, unknown))
         return found[: sequence.prompt.resumable(len(found) * self.block_size) // self.block_size]
 
     def start(self, sequence: Sequence, prefix: list[int]) -> None:
@@ -184,10 +183,8 @@ class KvCacheManager:
         return index if filled else None
 
     def _block_hash(self, sequence: Sequence, index: int) -> bytes:
-        block_hashes, size = sequence.block_hashes, self.block_size
-        while len(block_hashes) <= index + 1:
-            slots = (len(block_hashes) - 1) * size, len(block_hashes) * size
-            block_hashes.append(
-                hash_block(block_hashes[-1], sequence.token_ids(*slots), sequence.prompt.digests_in(*slots))
-            )
-        return block_hashes[index + 1]
+        hashes, size = sequence.block_hashes, self.block_size
+        while len(hashes) <= index + 1:
+            slots = (len(hashes) - 1) * size, len(hashes) * size
+            hashes.append(hash_link(hashes[-1], sequence.token_ids(*slots), sequence.prompt.digests_in(*slots)))
+        return hashes[index + 1]

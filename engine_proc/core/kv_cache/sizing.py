@@ -24,17 +24,21 @@ class CacheSize:
 def check_weights_fit(
     config: EngineConfig, spec: ModelSpec, available_bytes: int, *, widened: bool, ranks: Collection[int] = ()
 ) -> None:
-    """Check the memory for these CPU `ranks`, or all. The reference kernels hold weights `widened` to float32."""
-    float_bytes = ITEM_BYTES["float32" if widened else spec.dtype]
-    shards = [shard for rank, shard in enumerate(shards_of(spec, config.tp)) if rank in ranks or not ranks]
-    weight_bytes = sum(shard.weight_bytes(float_bytes) for shard in shards)
-    needed_bytes = weight_bytes + _IMPORTS_BYTES + len(shards) * _WORKING_BYTES_PER_RANK
+    """Check the memory for these CPU `ranks`, or all."""
+    ranks, by_rank = ranks or range(config.tp), weight_bytes_by_rank(config, spec, widened=widened)
+    weight_bytes = sum(by_rank[rank] for rank in ranks)
+    needed_bytes = weight_bytes + _IMPORTS_BYTES + len(ranks) * _WORKING_BYTES_PER_RANK
     if needed_bytes > available_bytes:
         raise StartupError(
             f"Too little memory: {config.model} needs {format_bytes(needed_bytes)} at --tp {config.tp}, "
             f"{format_bytes(weight_bytes)} of it for weights, and {format_bytes(available_bytes)} is available. "
             "Free some memory, raise the container's limit, or choose a smaller model."
         )
+
+
+def weight_bytes_by_rank(config: EngineConfig, spec: ModelSpec, *, widened: bool) -> list[int]:
+    """Return each rank's bytes of weights. The reference kernels hold them `widened` to float32."""
+    return [each.weight_bytes(ITEM_BYTES["float32" if widened else spec.dtype]) for each in shards_of(spec, config.tp)]
 
 
 def block_bytes_by_rank(config: EngineConfig, spec: ModelSpec) -> list[int]:

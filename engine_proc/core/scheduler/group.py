@@ -58,12 +58,9 @@ class SequenceGroup(ABC):
         """Fail the request, because it needs more than the whole cache, which has shrunk to `num_blocks`."""
         outputs.append(Output(self.request_id, outgrown_blocks=num_blocks))
 
-    def append_prompt_logprobs(
-        self, sequence: Sequence, scores: Iterable[PromptLogprob], outputs: list[Output]
-    ) -> None:
-        output = Output(self.request_id, num_cached_tokens=self._num_cached_tokens, prompt_logprobs=tuple(scores))
-        sequence.pending_logprobs = sequence.pending_logprobs[len(output.prompt_logprobs) :]
-        outputs.append(output)
+    def commit_prompt_logprobs(self, sequence: Sequence, logprobs: tuple[PromptLogprob, ...]) -> Output:
+        sequence.pending_logprobs = sequence.pending_logprobs[len(logprobs) :]
+        return Output(self.request_id, num_cached_tokens=self._num_cached_tokens, prompt_logprobs=logprobs)
 
     def all_sequences(self) -> list[Sequence]:
         return [*self.sequences, *(sequence for _, sequence in self.forks)]
@@ -113,10 +110,9 @@ class SequenceGroup(ABC):
     def _begin(self, sequences: Iterable[Sequence]) -> None:
         """Set up the forks. The first sequence computes any prompt logprobs, before any sequence has output."""
         self._order_forks(sequences)
-        if self.request.params.prompt_logprobs is not None:
-            self.sequences[0].pending_logprobs = range(
-                self.request.num_prompt_logprobs, len(self.request.prompt_token_ids) - 1
-            )
+        request = self.request
+        if request.params.prompt_logprobs is not None:
+            self.sequences[0].pending_logprobs = range(request.num_prompt_logprobs, len(request.prompt_token_ids) - 1)
 
     def _order_forks(self, sequences: Iterable[Sequence]) -> None:
         line = sorted(sequences, key=lambda each: each.output)
@@ -158,9 +154,8 @@ class ParallelSampling(SequenceGroup):
     def append(self, sequence: Sequence, sampled: Sampled, cache: KvCacheManager, outputs: list[Output]) -> None:
         sample, sequence.state = sampled.sample, sampled.state
         finish = self._stop_checker.check(sequence, sample.token_id)
-        outputs.append(
-            self._output(sequence.choice, sample if self._stop_checker.max_tokens else None, finish, sampled.state)
-        )
+        shown = sample if self._stop_checker.max_tokens else None
+        outputs.append(self._output(sequence.choice, shown, finish, sampled.state))
         self._stop_checker.append_token(sequence, sample.token_id)
         if finish:
             cache.release(sequence)

@@ -24,13 +24,10 @@ class LoraScheduler:
         """Yield the waiting requests that may start, in order."""
         is_slot_awaited = False
         for group in waiting:
+            adapter = group.adapter
             if not self.has_slot(group):
                 is_slot_awaited = True
-            elif (
-                not is_slot_awaited
-                or group.adapter is None
-                or group.priority_key[1] <= self._last_arrivals[group.adapter]
-            ):
+            elif not is_slot_awaited or adapter is None or group.priority_key[1] <= self._last_arrivals[adapter]:
                 yield group
 
     def begin(self, group: SequenceGroup, num_arrivals: int) -> None:

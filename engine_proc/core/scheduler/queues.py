@@ -40,10 +40,8 @@ class RequestQueues:
 
     def add(self, group: SequenceGroup) -> None:
         self._num_arrivals += 1
-        group.priority_key = (
-            self._num_arrivals + ARRIVALS_PER_PRIORITY * group.request.params.priority,
-            self._num_arrivals,
-        )
+        delay = ARRIVALS_PER_PRIORITY * group.request.params.priority
+        group.priority_key = (self._num_arrivals + delay, self._num_arrivals)
         self._enter(group, GroupStatus.WAITING)
 
     def remove(self, group: SequenceGroup) -> None:

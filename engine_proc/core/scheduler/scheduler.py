@@ -9,7 +9,6 @@ nothing needs the old content of a KV slot that a plan writes, however much of t
 
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Ordered
-from typing import NamedTuple
 
 from engine_proc.core.kv_cache.manager import KvCacheManager
 from engine_proc.core.scheduler.beams import BeamSearch
@@ -23,11 +22,6 @@ from engine_wire.messages.status import RequestCounts, Status
 from engine_wire.options.config import EngineConfig
 
 _Member = tuple[SequenceGroup, Sequence]
-
-
-class _OpenStep(NamedTuple):
-    plan: StepPlan
-    members: list[_Member]  # by row; none in a canary step
 
 
 class Scheduler:
@@ -45,10 +39,10 @@ class Scheduler:
         self.groups: dict[str, SequenceGroup] = {}
         self._config = config
         self._keep_alive = keep_alive
-        self._queues = RequestQueues(
-            config, KvCacheManager(config, num_blocks, num_swap_blocks, keep_alive), before.requests
-        )
-        self._open: _OpenStep | None = None
+        cache = KvCacheManager(config, num_blocks, num_swap_blocks, keep_alive)
+        self._queues = RequestQueues(config, cache, before.requests)
+        self._open: StepPlan | None = None
+        self._members: list[_Member] = []  # of the open plan, by row; none in a canary step
         self._epoch = -1
         self._plan_number = 0  # skips one wherever the ranks may not have seen the last plan
 
@@ -121,12 +115,13 @@ class Scheduler:
         if self._queues.loras or not all(row.token_ids for row in rows):
             order = sorted(range(len(rows)), key=lambda index: _row_order(rows[index]))
             rows, members = [rows[index] for index in order], [members[index] for index in order]
-        return self._publish(epoch, tuple(rows), members, sampling_metadata)
+        self._members = members
+        return self._publish(tuple(rows), sampling_metadata)
 
     def plan_canary(self, epoch: int, rows: tuple[Row, ...], metadata: SamplingMetadata) -> StepPlan:
         """Plan a canary step. It carries any pending block copies, so that no request is blamed if those fail."""
         self._begin(epoch)
-        return self._publish(epoch, rows, [], {row.request_id: metadata for row in rows})
+        return self._publish(rows, {row.request_id: metadata for row in rows})
 
     def commit_canary(self, plan: StepPlan) -> None:
         self._close(plan)
@@ -144,7 +139,7 @@ class Scheduler:
                 continue  # the sequence stays where it was, and so runs again
             cache.advance(sequence, sequence.prompt.offset + row.end - isinstance(result, Deferred))
             if row.logprob_range:
-                group.append_prompt_logprobs(sequence, result.prompt_logprobs, outputs)
+                outputs.append(group.commit_prompt_logprobs(sequence, result.prompt_logprobs))
             if isinstance(result, Sampled):
                 group.append(sequence, result, cache, outputs)
                 if not group.sequences:
@@ -173,18 +168,14 @@ class Scheduler:
         self._queues.outgrown.clear()
         self._queues.loras.end_idle(self._queues.running)
 
-    def _publish(
-        self, epoch: int, rows: tuple[Row, ...], members: list[_Member], sampling_metadata: dict[str, SamplingMetadata]
-    ) -> StepPlan:
-        plan = StepPlan(
-            epoch, self.num_steps + 1, rows, tuple(self.cache.block_copies), sampling_metadata=sampling_metadata
-        )
-        self._open = _OpenStep(plan, members)
-        return plan
+    def _publish(self, rows: tuple[Row, ...], metadata: dict[str, SamplingMetadata]) -> StepPlan:
+        copies = tuple(self.cache.block_copies)
+        self._open = StepPlan(self._epoch, self.num_steps + 1, rows, copies, sampling_metadata=metadata)
+        return self._open
 
     def _close(self, plan: StepPlan) -> list[_Member]:
-        assert self._open and plan is self._open.plan, "not the open plan"
-        members, self._open = self._open.members, None
+        assert plan is self._open, "not the open plan"
+        members, self._members, self._open = self._members, [], None
         return members
 
     def _schedule_all(self, budget: int) -> Iterator[_Member]:
@@ -220,13 +211,9 @@ class Scheduler:
         for group in running:  # preemption may shorten the list meanwhile
             if not group.has_blocks() and not try_allocate(group):
                 break  # the free blocks are kept for this request
-        while (
-            running
-            and (first := queues.first_waiting())
-            and first.priority_key < running[-1].priority_key
-            and try_allocate(first)
-        ):
-            pass
+        while running and (first := queues.first_waiting()) and first.priority_key < running[-1].priority_key:
+            if not try_allocate(first):
+                break
 
     def _schedule_only(self, request_ids: Ordered[str]) -> Iterator[_Member]:
         for number, request_id in enumerate(request_ids):

@@ -3,15 +3,18 @@
 import contextlib
 import socket
 from collections.abc import Callable
+from typing import TypeVar, cast
 
 import msgspec
 
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Failure, Notice
-from engine_wire.messages.launch import MAX_PACKET_BYTES, Fork, FromForkServer, Prepared, RankLaunch
+from engine_wire.messages.launch import MAX_PACKET_BYTES, Fork, Forked, FromForkServer, Prepared, RankLaunch
 from engine_wire.messages.status import Backends
 from engine_wire.system.processes import describe_exit, process_state, spawn
 from engine_wire.transport.reactor import Reactor
+
+Reply = TypeVar("Reply")
 
 _PREPARE_SILENCE_S = 180.0  # for the imports, or for compiling one kernel
 _FORK_SILENCE_S = 10.0
@@ -49,9 +52,7 @@ class ForkServerLink:
         return self._describe("is stopped") if is_frozen else None
 
     def await_backends(self) -> Backends:
-        self._await(lambda: self.backends, _PREPARE_SILENCE_S)
-        assert self.backends is not None
-        return self.backends
+        return self._await(lambda: self.backends, _PREPARE_SILENCE_S)
 
     def fork(self, request: Fork) -> int:
         """Start a rank, which becomes a child of this process, and return its pid."""
@@ -59,9 +60,7 @@ class ForkServerLink:
         fds = [request.rendezvous.listener_fd] if request.rendezvous and request.rank == 0 else []
         with contextlib.suppress(OSError):  # it has died, which the wait below reports
             socket.send_fds(self._socket, [msgspec.msgpack.encode(request)], fds)
-        self._await(lambda: self._forked_pid, _FORK_SILENCE_S)
-        assert self._forked_pid is not None
-        return self._forked_pid
+        return self._await(lambda: self._forked_pid, _FORK_SILENCE_S)
 
     def kill(self) -> None:
         """Kill the fork server without waiting for it."""
@@ -86,17 +85,17 @@ class ForkServerLink:
             self._disconnect()
             return
         self._heard_at = self._reactor.ticks
-        message = msgspec.msgpack.decode(packet, type=FromForkServer)
-        if isinstance(message, Notice):
-            self._notify(message)
-        elif isinstance(message, Failure):
-            self._failure = message.message
-        elif isinstance(message, Prepared):
-            self.backends = message.backends
-        else:
-            self._forked_pid = message.pid
+        match msgspec.msgpack.decode(packet, type=FromForkServer):
+            case Notice() as notice:
+                self._notify(notice)
+            case Failure(message):
+                self._failure = message
+            case Prepared(backends):
+                self.backends = backends
+            case Forked(pid):
+                self._forked_pid = pid
 
-    def _await(self, reply: Callable[[], object], silence_s: float) -> None:
+    def _await(self, reply: Callable[[], Reply | None], silence_s: float) -> Reply:
         def has_replied() -> bool:
             if reply():
                 return True
@@ -110,6 +109,7 @@ class ForkServerLink:
 
         self._heard_at = self._reactor.ticks
         self._reactor.run_until(has_replied)
+        return cast(Reply, reply())
 
     def _describe(self, what: str) -> str:
         return f"The process that starts the ranks (pid {self._process.pid}) {what}."

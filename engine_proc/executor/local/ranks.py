@@ -81,7 +81,7 @@ class LocalRanks:
             os.ftruncate(fd, 0)
         self.pids, self._exits = {}, {}
         for rank in self.launch.device_slots:
-            self.pids[rank] = self._fork(Fork(rank, epoch, rendezvous))
+            self.pids[rank] = self._with_fork_server(self._fork, Fork(rank, epoch, rendezvous))
             self.progress_slot(rank).assign_to(self.pids[rank])
 
     def maintain(self) -> None:
@@ -157,39 +157,34 @@ class LocalRanks:
             os.close(fd)
 
     def _check_memory(self, *, widened: bool) -> None:
-        launch = self.launch
+        launch, free_bytes = self.launch, self._free_bytes_at_start
         if launch.device == "cpu":
-            check_weights_fit(
-                launch.config, launch.spec, self._free_bytes_at_start, widened=widened, ranks=launch.device_slots
-            )
+            check_weights_fit(launch.config, launch.spec, free_bytes, widened=widened, ranks=launch.device_slots)
 
     def _cancel_dump(self) -> None:
         if self._dump:
             self._dump.cancel()
 
-    def _await_backends(self, server: ForkServerLink) -> Backends:
-        backends = server.await_backends()
+    def _await_backends(self) -> Backends:
+        backends = self._fork_server.await_backends()
         if backends != (self._backends or backends):
             raise StartupError(f"New ranks would use {backends}, and not the {self._backends} of the old ones.")
         self._backends = backends
         return backends
 
     def _fork(self, request: Fork) -> int:
-        def fork(server: ForkServerLink) -> int:
-            self._await_backends(server)
-            return server.fork(request)
+        self._await_backends()
+        return self._fork_server.fork(request)
 
-        return self._with_fork_server(fork)
-
-    def _with_fork_server(self, use: Callable[[ForkServerLink], Result]) -> Result:
+    def _with_fork_server(self, use: Callable[..., Result], *arguments: object) -> Result:
         self._is_starting = True
         try:
             for _ in range(_FORK_SERVER_ATTEMPTS - 1):
                 try:
-                    return use(self._fork_server)
+                    return use(*arguments)
                 except ForkServerLostError as loss:
                     self._replace_fork_server(str(loss))
-            return use(self._fork_server)
+            return use(*arguments)
         finally:
             self._is_starting = False
 

@@ -19,20 +19,14 @@ class LockstepHost:
     def describe(self, files: tuple[str, ...], interface: str | None) -> tuple[dict[str, str], bytes]:
         """Return this host's fingerprint and public key, in plain types, since the caller's version may differ."""
         self._interface, self._ip = find_interface(interface, ray.util.get_node_ip_address())
-        self._public_key, self._secret_key = zmq.curve_keypair()
-        return fingerprint(files), self._public_key
+        public_key, _ = self._keys = zmq.curve_keypair()
+        return fingerprint(files), public_key
 
     def start_agent(self, config: bytes) -> None:
         # Ray makes its workers, and so their children, the OOM killer's first choice.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("0")
-        launch = AgentLaunch(
-            msgspec.msgpack.decode(config, type=AgentConfig),
-            self._ip,
-            self._interface,
-            self._public_key,
-            self._secret_key,
-        )
+        launch = AgentLaunch(msgspec.msgpack.decode(config, type=AgentConfig), self._ip, self._interface, *self._keys)
         agent = spawn("engine_proc.executor.ray.agent", launch)
         threading.Thread(target=_exit_with, args=[agent], daemon=True).start()
 

@@ -132,9 +132,8 @@ class Agent:
     def _check_weights(self, paths: tuple[str, ...], digest: str) -> None:
         self._weights = self._weights or WeightsGuard(self._reactor, paths, WeightsId(digest))
         if not self._weights.are_unchanged():
-            raise StartupError(
-                f"its weights in {os.path.dirname(paths[0])} differ from those that the server started with"
-            )
+            folder = os.path.dirname(paths[0])
+            raise StartupError(f"its weights in {folder} differ from those that the server started with")
 
     def _put_adapter(self, command: PutAdapter) -> Stored:
         for offset, num_bytes in command.evicted:

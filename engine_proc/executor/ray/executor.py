@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from engine_proc.core.faults.diagnosis import name_ranks
-from engine_proc.executor.ray.host import Host
 from engine_proc.executor.ray.host_pool import HostPool
 from engine_proc.executor.ray.ranks import RankPlacement, RemoteRanks
 from engine_wire.errors import StartupError
@@ -37,7 +36,7 @@ class RayExecutor:
 
     @property
     def has_lost_device_slots(self) -> bool:
-        return not all(_is_usable(*place) for place in self._placement.values())
+        return any(host.loss or slot not in host.device_slots for host, slot in self._placement.values())
 
     @property
     def can_grow(self) -> bool:
@@ -110,7 +109,3 @@ class RayExecutor:
         if not self._is_placing and len(self._placement) < self._launch.config.tp and not self.has_lost_device_slots:
             self._pool.release_lost()
             self._pool.request_slots(allow_partial=False)
-
-
-def _is_usable(host: Host, device_slot: int) -> bool:
-    return not host.loss and device_slot in host.device_slots

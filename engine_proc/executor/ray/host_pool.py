@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -101,9 +102,9 @@ class HostPool:
         self._excluded = {node: each for node, each in self._excluded.items() if each.cause != "link"}
 
     def release_lost(self) -> None:
-        for number, host in list(self.hosts.items()):
+        for host in list(self.hosts.values()):
             if host.loss:
-                self._release(number)
+                self._release(host, host.loss)
 
     def close(self) -> None:
         for host in self.hosts.values():
@@ -117,19 +118,18 @@ class HostPool:
             summary = f"Our agent on host {host.name} ends with the process that placed it."
             host.loss = host.loss or HostLoss("rank_dead", summary, is_host_healthy=True)
 
-    def _release(self, number: int) -> None:
-        host = self.hosts.pop(number)
-        assert host.loss is not None
+    def _release(self, host: Host, loss: HostLoss) -> None:
+        del self.hosts[host.number]
         host.shut_down()
         self._channel.admitted.discard(host.public_key)
-        self._placer.send(Release(number))
-        if not host.loss.is_host_healthy:
+        self._placer.send(Release(host.number))
+        if not loss.is_host_healthy:
             period_s = min(_FIRST_EXCLUSION_S * 2 ** min(self._num_losses[host.node], 16), _MAX_EXCLUSION_S)
-            if host.is_ready and host.loss.kind == "rank_error":
+            if host.is_ready and loss.kind == "rank_error":
                 period_s = _UNFIT_EXCLUSION_S
             self._num_losses[host.node] += 1
-            self._excluded[host.node] = _Exclusion(host.loss.kind, self._reactor.ticks + period_s / TICK_S)
-        self._notify(Notice(host.loss.summary, is_warning=True))
+            self._excluded[host.node] = _Exclusion(loss.kind, self._reactor.ticks + period_s / TICK_S)
+        self._notify(Notice(loss.summary, is_warning=True))
 
     def _tick(self) -> None:
         for host in self.hosts.values():
@@ -188,11 +188,11 @@ class HostPool:
                     host.ack = message
 
     def _probe_links(self, new_host: Host) -> None:
-        def finish(reply: Inspected) -> None:
-            for number in reply.unreachable:
+        def finish(reply: Future[Inspected]) -> None:
+            for number in reply.result().unreachable:
                 if (other := self.hosts.get(number)) and not other.loss:
                     new_host.reject(f"it cannot reach host {other.name}")
             new_host.is_ready = not new_host.loss
 
         peers = {n: host.probe_address for n, host in self.hosts.items() if host.probe_address and not host.loss}
-        new_host.inspect(peers, may_wake=False).add_done_callback(lambda future: finish(future.result()))
+        new_host.inspect(peers, may_wake=False).add_done_callback(finish)

@@ -79,15 +79,13 @@ class RemoteRanks:
         return self._placement[rank][0].name
 
     def diagnose_hosts(self) -> Diagnosis | None:
-        if not (losses := {host: host.loss for host in self._device_slots if host.loss}):
+        slots = self._device_slots
+        if not (losses := {host: host.loss for host in slots if host.loss}):
             return None
-        ranks = tuple(sorted(rank for host in losses for rank in self._device_slots[host]))
-        summary = " ".join(
-            f"{loss.summary} {name_ranks(self._device_slots[host])} ran on {host.name}."
-            for host, loss in losses.items()
-        )
+        ranks = tuple(sorted(rank for host in losses for rank in slots[host]))
+        sentences = [f"{loss.summary} {name_ranks(slots[host])} ran on {host.name}." for host, loss in losses.items()]
         first = next(iter(losses.values()))
-        return Diagnosis(first.kind, ranks, summary, first.after_s, is_from_outside=True)
+        return Diagnosis(first.kind, ranks, " ".join(sentences), first.after_s, is_from_outside=True)
 
     def has_seen(self, tick: int) -> bool:
         return all(host.snapshot.tick >= tick for host in self._device_slots)
