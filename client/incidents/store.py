@@ -78,7 +78,7 @@ class _LazyReport:
 def _log_report(incident: Incident, before: Incident | None) -> None:
     about = origin(ranks=incident.ranks, incident=incident.id)
     if before is None:
-        log.warning("%s", _LazyReport(incident), extra=about)
+        log.warning(_LazyReport(incident), extra=about)
     elif ending := incident.summary.removeprefix(before.summary):
         log.warning("Incident %s:%s", incident.id, ending, extra=about)
 

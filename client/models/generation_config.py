@@ -46,7 +46,7 @@ class GenerationDefaults:
             if given.get(name) not in (None, neutral):
                 log.warning("Ignoring %s in generation_config.json: it is not supported as a default", name)
         if self._values:  # a copy, since the log's thread may format it after the next line
-            log.info("Fields that a request leaves unset take the model's values: %s", dict(self._values))
+            log.info("Fields that a request leaves unset take the model's values: %s", self._values)
         self.max_tokens: int | None = self._values.pop("max_tokens", None)
 
     def fill(self, params: SamplingParams) -> SamplingParams:

@@ -134,6 +134,18 @@ def test_a_full_log_queue_counts_what_it_drops_and_outlives_a_handler_that_raise
     assert {record.name for record in caplog.records} == {"lockstep"}
 
 
+def test_a_queued_line_shows_its_arguments_as_they_were(caplog):
+    async def write():
+        with caplog.handler.lock:  # which holds the listener back
+            log.warning("%s", values := [1])
+            values.clear()
+
+    log_queue.start()
+    asyncio.run(write())
+    log_queue.drain()
+    assert caplog.messages == ["[1]"]
+
+
 LAUNCHER_LOG = """
 import asyncio, logging, os, sys
 from launcher.logs import LogConfig, set_up_logging
