@@ -55,13 +55,13 @@ def main() -> int:
         expected, roomy, _ = _serve(flags, arguments.requests, arguments.tokens)
     assert roomy["requests"]["preemptions"] == 0
     num_changed = sum(one != other for one, other in zip(found, expected, strict=True))
-    num_swaps, num_left = status["requests"]["swaps"], status["kv"]["used_blocks"]
+    num_swaps, num_removed = status["requests"]["swaps"], status["kv"]["used_blocks"]
     num_recomputes = status["requests"]["preemptions"] - num_swaps
     print(
         f"{len(found):,} requests in {seconds:,.0f} s, with {num_swaps:,} swaps and {num_recomputes:,} recomputes. "
-        f"Responses changed: {num_changed}. Blocks left: {num_left}. Incidents: {num_incidents}."
+        f"Responses changed: {num_changed}. Blocks left: {num_removed}. Incidents: {num_incidents}."
     )
-    return int(bool(num_changed or num_left or num_incidents or not num_swaps or not num_recomputes))
+    return int(bool(num_changed or num_removed or num_incidents or not num_swaps or not num_recomputes))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The core of Engine and AsyncEngine: start-up, admission control, and submitting requests to the I/O thread."""
+"""The core of Engine and AsyncEngine: start-up, the queue limit, and submitting requests to the I/O thread."""
 
 import contextlib
 import copy
@@ -43,8 +43,8 @@ from .models.files import ModelFiles
 from .models.generation_config import GenerationDefaults
 from .models.tied_head import with_stored_head
 from .outputs.inbox import Inboxes
-from .supervisor.connection import Connection
 from .supervisor.engine_supervisor import EngineSupervisor
+from .supervisor.io_thread import IoThread
 from .supervisor.journal import Sink, pixel_bytes_of
 from .supervisor.quarantine import Quarantine
 from .telemetry.collector import Telemetry
@@ -75,7 +75,7 @@ class Session:
         self._lock = threading.Lock()  # for changes of state, and admissions
         self._queue_lock = threading.Lock()
         self._num_admitted = self._num_submitted = self._pixel_bytes_submitted = 0
-        self._connection: Connection | None = None
+        self._io_thread: IoThread | None = None
         self.spec: ModelSpec  # set by `start`
         self._builder: RequestBuilder | None = None
         self._state: State = "starting"
@@ -96,17 +96,17 @@ class Session:
         files.fetch_weights()
         self.spec = spec = msgspec.structs.replace(with_stored_head(spec), tokenizer_fd=create_tokenizer_file())
         with self._lock:
-            if self._state != "starting" or self._connection:
+            if self._state != "starting" or self._io_thread:
                 os.close(spec.tokenizer_fd)
                 raise StartupError("An engine can be started only once.")
             supervisor = EngineSupervisor(
                 self.config, spec, self.incident_store, self._quarantine, self.adapters, self.telemetry
             )
-            self._connection = connection = Connection(supervisor)
+            self._io_thread = io_thread = IoThread(supervisor)
         grammars = GrammarLink(spec)
-        connection.ended.add_done_callback(lambda _: grammars.close())
-        weakref.finalize(connection, os.close, spec.tokenizer_fd).atexit = False
-        weakref.finalize(self, connection.close)
+        io_thread.ended.add_done_callback(lambda _: grammars.close())
+        weakref.finalize(io_thread, os.close, spec.tokenizer_fd).atexit = False
+        weakref.finalize(self, io_thread.close)
         try:
             tokenizer = Tokenizer(files.folder, spec)  # while the engine and the fork server do their imports
             write_tokenizer(spec.tokenizer_fd, tokenizer.serialized())
@@ -119,9 +119,9 @@ class Session:
             builder = RequestBuilder(tokenizer, template, rules, defaults, supervisor.capacity, self.adapters, images)
             canaries = build_canaries(builder, defaults, self.config.block_size)
         except BaseException:
-            connection.close()
+            io_thread.close()
             raise
-        connection.post(Setup(tokenizer.vocabulary, canaries))
+        io_thread.post(Setup(tokenizer.vocabulary, canaries))
         self._builder = builder
         with self._lock:
             if self._state == "starting":
@@ -129,11 +129,11 @@ class Session:
 
     @property
     def state(self) -> State:
-        if self._connection is None or self._state == "closed":
+        if self._io_thread is None or self._state == "closed":
             return self._state
-        if isinstance(self._connection.error, EngineFailedError):
+        if isinstance(self._io_thread.error, EngineFailedError):
             return "failed"
-        supervisor = self._connection.supervisor
+        supervisor = self._io_thread.supervisor
         is_recovering = supervisor.incident_tracker.is_open or supervisor.status.state == "recovering"
         return "recovering" if is_recovering and self._state == "serving" else self._state
 
@@ -186,7 +186,7 @@ class Session:
     @property
     def num_outstanding(self) -> int:
         """The number of unfinished requests, including those on their way to the journal."""
-        return self._num_submitted - self._connection.supervisor.dispatcher.journal.num_left if self._connection else 0
+        return self._num_submitted - self._io_thread.supervisor.dispatcher.journal.num_removed if self._io_thread else 0
 
     def prepare(self, prompts: Sequence[Input], params: Params, tenant: bytes = b"") -> list[Request]:
         """Tokenize and validate every prompt first, so that a call runs whole or not at all."""
@@ -235,7 +235,7 @@ class Session:
         return self._io.supervisor.replayed
 
     def snapshot(self) -> Status:
-        status = self._connection.supervisor.snapshot() if self._connection else Status()
+        status = self._io_thread.supervisor.snapshot() if self._io_thread else Status()
         return msgspec.structs.replace(status, state=self.state)
 
     def status(self) -> dict[str, Any]:
@@ -247,8 +247,8 @@ class Session:
     def stacks(self) -> Future[dict[int, str]]:
         future: Future[dict[int, str]] = Future()
         future.set_running_or_notify_cancel()
-        if self._connection and os.getpid() == self._pid:
-            self._connection.post(future)
+        if self._io_thread and os.getpid() == self._pid:
+            self._io_thread.post(future)
         else:
             future.set_result({})
         return future
@@ -261,13 +261,13 @@ class Session:
     def close(self) -> None:
         with self._lock:
             self._state = "closed"
-        if self._connection:
-            self._connection.close()
+        if self._io_thread:
+            self._io_thread.close()
 
     @property
-    def _io(self) -> Connection:
-        assert self._connection is not None, "not started"
-        return self._connection
+    def _io(self) -> IoThread:
+        assert self._io_thread is not None, "not started"
+        return self._io_thread
 
     def _load_first_adapters(self) -> None:
         try:
@@ -287,7 +287,7 @@ class Session:
             )
 
     def _check_pixels(self) -> None:
-        num_bytes = self._pixel_bytes_submitted - self._io.supervisor.dispatcher.journal.pixel_bytes_left
+        num_bytes = self._pixel_bytes_submitted - self._io.supervisor.dispatcher.journal.pixel_bytes_removed
         if num_bytes >= MAX_QUEUED_PIXEL_BYTES:
             raise QueueFullError(
                 f"Unfinished requests hold {num_bytes} bytes of images, and the limit is {MAX_QUEUED_PIXEL_BYTES}. "

@@ -7,7 +7,7 @@ from engine_proc.client_link import ClientLink, ShutdownRequested
 from engine_proc.engine_core import EngineCore
 from engine_proc.executor.deployment import create_executor
 from engine_wire.errors import LockstepError
-from engine_wire.messages.client_messages import Failure, Report
+from engine_wire.messages.client_messages import EngineOutputs, Failure
 from engine_wire.messages.launch import EngineLaunch
 from engine_wire.transport.reactor import Reactor
 
@@ -19,7 +19,7 @@ def run_engine(launch: EngineLaunch) -> None:
     reactor = Reactor()
     core: EngineCore = EngineCore(launch, reactor, lambda message: client.send(message))
     client = ClientLink(reactor, launch.client_address, core.status, core.dump_stacks)
-    client.send(Report(core.status()))
+    client.send(EngineOutputs(core.status()))
     with contextlib.suppress(ShutdownRequested):
         try:
             core.start(create_executor(reactor, launch, client.send))
@@ -36,5 +36,5 @@ def _busy_loop(core: EngineCore, client: ClientLink, reactor: Reactor) -> NoRetu
         core.supervisor.wait_until(lambda: client.commands or (core.recovery.has_work and client.is_listening))
         while client.commands:
             core.handle(client.commands.popleft())
-            reactor.keep_up()  # one call may bring any number of prompts
+            reactor.run_due_timers()  # one call may bring any number of prompts
         core.step()

@@ -7,8 +7,8 @@ from engine_proc.executor.protocols import PendingStackDump
 from engine_wire.messages.client_messages import (
     ClientHeartbeat,
     Command,
+    EngineOutputs,
     FromEngine,
-    Report,
     Shutdown,
     Stacks,
     StacksWanted,
@@ -71,4 +71,4 @@ class ClientLink:
 
     def _send_heartbeat(self) -> None:
         if self.is_listening:
-            self.send(Report(self._status()))
+            self.send(EngineOutputs(self._status()))

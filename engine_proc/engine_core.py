@@ -14,13 +14,13 @@ from engine_proc.rank_supervisor import RankSupervisor
 from engine_wire.messages.client_messages import (
     Abort,
     Command,
+    EngineOutputs,
     FromEngine,
     Inject,
     Notice,
     Output,
     Ready,
     Replay,
-    Report,
     Request,
     ServerFault,
     Setup,
@@ -39,8 +39,8 @@ class EngineCore:
     """All of the engine but its socket to the client. The simulator runs it with a fake executor and clock."""
 
     def __init__(self, launch: EngineLaunch, reactor: Reactor, send: Callable[[FromEngine], None]) -> None:
-        self._before = launch.predecessor.status if launch.predecessor else Status(epoch=-1)
-        self.scheduler = Scheduler(launch.config, 0, before=self._before, keep_alive=reactor.keep_up)
+        self._previous_status = launch.predecessor.status if launch.predecessor else Status(epoch=-1)
+        self.scheduler = Scheduler(launch.config, 0, before=self._previous_status, keep_alive=reactor.run_due_timers)
         self.recovery = Recovery(self.scheduler, lambda: send(ServerFault()))
         self._launch = launch
         self._reactor = reactor
@@ -63,7 +63,7 @@ class EngineCore:
         self._supervisor.start(is_first_engine=self._launch.predecessor is None)
         assert deployment.size is not None
         self._is_ready = True
-        self._send(Report(self.status()))
+        self._send(EngineOutputs(self.status()))
         self._send(Ready(deployment.size.max_model_len, deployment.size.num_blocks, deployment.weights.known))
 
     def step(self) -> None:
@@ -72,7 +72,7 @@ class EngineCore:
         ranks = supervisor.deployment.group
         if not recovery.has_work:
             supervisor.close_incidents()
-            self._send(Report(self.status()))
+            self._send(EngineOutputs(self.status()))
             return
         plan = recovery.plan(ranks.epoch, ranks.tp)
         try:
@@ -85,7 +85,7 @@ class EngineCore:
             outcome = recovery.commit(plan, done.results, was_slow=done.was_slow)
             supervisor.after_commit(plan, outcome, done.busy_s)
             stats = StepStats(done.duration_s, done.busy_s, list(plan.sampling_metadata))
-            self._send(Report(self.status(), outcome.outputs, stats))
+            self._send(EngineOutputs(self.status(), outcome.outputs, stats))
 
     def handle(self, command: Command) -> None:
         """Apply a command from the client, between steps."""
@@ -96,7 +96,7 @@ class EngineCore:
                 self.scheduler.add(command, self._vocabulary)
             case Abort(request_id):
                 self.recovery.remove(request_id)
-                self._send(Report(self.status(), (Output(request_id, finish_reason="abort"),)))
+                self._send(EngineOutputs(self.status(), (Output(request_id, finish_reason="abort"),)))
             case Inject(None):
                 self._injector.faults.clear()
             case Inject(fault) if fault:
@@ -109,13 +109,13 @@ class EngineCore:
         state: State = "serving" if self._is_ready else "starting"
         return Status(
             state="recovering" if self._supervisor and self._supervisor.is_recovering else state,
-            epoch=deployment.group.epoch if deployment else self._before.epoch + 1,
+            epoch=deployment.group.epoch if deployment else self._previous_status.epoch + 1,
             step=self.scheduler.num_steps,
             engine=EngineStatus(os.getpid()),
             ranks=deployment.group.statuses() if deployment else (),
             requests=self.scheduler.counts(),
             kv=self.scheduler.cache.use(),
-            backends=deployment.backends if deployment else self._before.backends,
+            backends=deployment.backends if deployment else self._previous_status.backends,
         )
 
     def dump_stacks(self) -> PendingStackDump:

@@ -9,11 +9,11 @@ from engine_proc.core.faults.stragglers import StragglerDetector
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_proc.executor.deployment import Deployment
 from engine_proc.executor.rank_group import RankFaultError
-from engine_proc.incident_writer import IncidentWriter
+from engine_proc.incident_builder import IncidentBuilder
 from engine_wire.errors import EngineFailedError, StartupError
 from engine_wire.faults.incident_tracker import IncidentTracker
 from engine_wire.faults.incidents import Incident
-from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES
+from engine_wire.faults.isolator import MAX_FAILED_RECOVERIES
 from engine_wire.messages.client_messages import FromEngine, IncidentUpdate, Notice
 from engine_wire.messages.rank_messages import StepPlan
 from engine_wire.model.sharding import shards_of
@@ -30,7 +30,7 @@ class RankSupervisor:
         self._scheduler = scheduler
         self._recovery = recovery
         self._send = send
-        self._writer = IncidentWriter(deployment, scheduler)
+        self._builder = IncidentBuilder(deployment, scheduler)
         self._incidents = IncidentTracker(self._publish)
         self._stragglers = StragglerDetector([])
         self._what_was_done = ""
@@ -80,20 +80,20 @@ class RankSupervisor:
         elif self._incidents.is_open and not is_canary(plan):
             self._incidents.note_step(plan.step)
         if outcome.transient:
-            self._publish(self._writer.of_transient_rows(outcome.transient))
+            self._publish(self._builder.of_transient_rows(outcome.transient))
         for request_id, row_fault in outcome.poison.items():
             if row_fault:
-                self._publish(self._writer.of_poison_row(row_fault))
+                self._publish(self._builder.of_poison_row(row_fault))
             else:
                 self._incidents.publish_poison(request_id)
             self._recovery.remove(request_id)
         if diagnosis := self._stragglers.observe(busy_s):
-            self._publish(self._writer.of_step(diagnosis, plan.rows))
+            self._publish(self._builder.of_step(diagnosis, plan.rows))
         self.close_incidents()
 
     def close_incidents(self) -> None:
         """End the recovery, if no suspect is left."""
-        if self.is_recovering and not self._recovery.isolator.is_open:
+        if self.is_recovering and not self._recovery.isolator.is_active:
             self._incidents.close(self._what_was_done, len(self._scheduler.groups))
             self.is_recovering, self._what_was_done = False, ""
 
@@ -117,12 +117,12 @@ class RankSupervisor:
                 return
             except RankFaultError as fault:
                 diagnosis, action = self._on_failed_start(fault)
-        raise self._give_up(f"Gave up: {MAX_FRUITLESS_RECOVERIES} recoveries in a row did not get one step through.")
+        raise self._give_up(f"Gave up: {MAX_FAILED_RECOVERIES} recoveries in a row did not get one step through.")
 
     def _apply(self, action: RecoveryAction, diagnosis: Diagnosis) -> None:
         deployment = self.deployment
         self._what_was_done = self._what_was_done or "Replaced the ranks"
-        if action is RecoveryAction.SHRINK:
+        if action is RecoveryAction.REDUCE_TP:
             deployment.executor.drop_device_slots(diagnosis.ranks)
         if not deployment.executor.has_lost_device_slots:
             self._start_ranks(reload=action is RecoveryAction.RELOAD and deployment.can_reload())
@@ -172,7 +172,7 @@ class RankSupervisor:
 
     def _open_incident(self, fault: RankFaultError, plan: StepPlan | None) -> Diagnosis:
         self.is_recovering = True
-        incident, diagnosis = self._writer.of_fault(fault, plan.rows if plan else ())
+        incident, diagnosis = self._builder.of_fault(fault, plan.rows if plan else ())
         self._incidents.open(incident, fault.detected_at)
         return diagnosis
 

@@ -146,7 +146,7 @@ def _resubmit(rows: tuple[ReplayRow, ...], session: Session) -> Callable[[], boo
     requests = [row.request for row in rows]
     remaining = {each.request_id: sum(map(len, each.unfinished.values())) + _TOKENS_PAST for each in requests}
     for request in requests:
-        remaining[request.request_id] *= request.params.width
+        remaining[request.request_id] *= request.params.num_sequences
 
     def count(event: Event) -> None:
         if isinstance(event, Output):

@@ -1,4 +1,4 @@
-"""Admission check: whether a request fits the context and the KV cache if it has the engine to itself."""
+"""Size validation: whether a request fits the context and the KV cache if it has the engine to itself."""
 
 import bisect
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ class Capacity:
     num_blocks: int  # changes when a new engine, or a new tp, resizes the KV cache
     block_size: int
 
-    def grant(self, prompt_len: int, params: SamplingParams, prompt_field: str = "prompt", image_slots: int = 0) -> int:
+    def resolve_max_tokens(
+        self, prompt_len: int, params: SamplingParams, prompt_field: str = "prompt", image_slots: int = 0
+    ) -> int:
         """Return the request's max_tokens (if unset, all that fits), or raise an error with the numbers.
 
         `image_slots` are the KV slots that cross-attention needs. They do not count toward the context.
@@ -33,41 +35,40 @@ class Capacity:
                 f"The prompt has {prompt_len} tokens, and {length_field} asks for {asked} more. Shorten one of them.",
                 prompt_field if room < 1 else length_field,
             )
-        width_field, num_slots = params.width_field, image_slots + prompt_len
+        n, n_field, num_slots = params.num_sequences, params.num_sequences_field, image_slots + prompt_len
         if (least := -(-num_slots // self.block_size)) > self.num_blocks:
             raise InvalidRequestError(
                 f"The prompt and its images need {least} blocks of {self.block_size} tokens, and the KV cache has "
                 f"{self.num_blocks}. Send fewer images.",
                 prompt_field,
             )
-        if params.width > self.max_num_seqs:
+        if n > self.max_num_seqs:
             raise InvalidRequestError(
-                f"{width_field} is {params.width}, and at most {self.max_num_seqs} sequences run at once "
-                "(--max-num-seqs).",
-                width_field,
+                f"{n_field} is {n}, and at most {self.max_num_seqs} sequences run at once (--max-num-seqs).",
+                n_field,
             )
-        if (num_entries := (params.width - 1) * (num_slots // self.block_size)) > MAX_TABLE_ENTRIES:
+        if (num_entries := (n - 1) * (num_slots // self.block_size)) > MAX_TABLE_ENTRIES:
             raise InvalidRequestError(
-                f"With {width_field} {params.width}, the prompt's blocks would be shared {num_entries} times, and the "
-                f"limit is {MAX_TABLE_ENTRIES}. Lower {width_field}, or raise --block-size.",
-                width_field,
+                f"With {n_field} {n}, the prompt's blocks would be shared {num_entries} times, and the "
+                f"limit is {MAX_TABLE_ENTRIES}. Lower {n_field}, or raise --block-size.",
+                n_field,
             )
         lengths = range(1, max(room, 1) + 1)  # even for no output, each choice computes the prompt's last token
-        most = bisect.bisect(lengths, self.num_blocks, key=lambda n: self._blocks(num_slots, n, params))
+        most = bisect.bisect(lengths, self.num_blocks, key=lambda each: self._blocks(num_slots, each, params))
         if most < (wanted := max(wanted, 1)):
             prompt = f"a prompt of {prompt_len} tokens" + (", its images" if image_slots else "")
             raise InvalidRequestError(
-                f"With {width_field} {params.width}, {prompt} and max_tokens {wanted} need "
+                f"With {n_field} {n}, {prompt} and max_tokens {wanted} need "
                 f"{self._blocks(num_slots, wanted, params)} blocks of {self.block_size} tokens, and the KV cache "
-                f"has {self.num_blocks}. Lower {width_field}" + (f", or max_tokens to {most}." if most else "."),
-                "max_tokens" if most else width_field,
+                f"has {self.num_blocks}. Lower {n_field}" + (f", or max_tokens to {most}." if most else "."),
+                "max_tokens" if most else n_field,
             )
-        if params.width > 1:
-            most = min(most, MAX_RESPONSE_ENTRIES // (params.width * (1 + (params.logprobs or 0))))
+        if n > 1:
+            most = min(most, MAX_RESPONSE_ENTRIES // (n * (1 + (params.logprobs or 0))))
         return most if params.max_tokens is None else params.max_tokens
 
     def _blocks(self, prompt_len: int, max_tokens: int, params: SamplingParams) -> int:
         """Count KV blocks. Choices share only the prompt; for beams, which may share more, this is a minimum."""
         length = prompt_len + max_tokens - 1  # the last token is never computed
         shared = ((length if params.use_beam_search else prompt_len) - 1) // self.block_size
-        return shared + params.width * (-(-length // self.block_size) - shared)
+        return shared + params.num_sequences * (-(-length // self.block_size) - shared)

@@ -27,7 +27,7 @@ from .prompt_types import Input, MultimodalPrompt
 from .token_rules import TokenRulesBuilder, check_token_ids
 from .tokenizer import Tokenizer
 
-MAX_UNFITTED_CHARS = 2**22  # for a text that may exceed the context, because it is truncated or only counted
+MAX_TOKENIZE_CHARS = 2**22  # for a text that may exceed the context, because it is truncated or only counted
 
 
 @dataclass
@@ -50,8 +50,8 @@ class RequestBuilder:
         params = self.defaults.fill(params.checked())
         rules = self.rules.rules_for(params)
         adapter = None if params.adapter is None else self.adapters.use(params.adapter)
-        essential = replace(params, priority=0, deadline_s=None, cache_salt=None, adapter=None)
-        key = hashlib.blake2b(msgspec.msgpack.encode((essential, rules, adapter and adapter.digest))).digest()
+        digest_params = replace(params, priority=0, deadline_s=None, cache_salt=None, adapter=None)
+        key = hashlib.blake2b(msgspec.msgpack.encode((digest_params, rules, adapter and adapter.digest))).digest()
         requests = []
         for prompt in prompts:
             given = self.load_images(prompt)
@@ -97,7 +97,7 @@ class RequestBuilder:
 
     def _check_length(self, num_chars: int, *, field: str, must_fit: bool) -> None:
         max_token_bytes = self.tokenizer.max_token_bytes
-        limit = max(self.max_model_len * max_token_bytes, 0 if must_fit else MAX_UNFITTED_CHARS)
+        limit = max(self.max_model_len * max_token_bytes, 0 if must_fit else MAX_TOKENIZE_CHARS)
         if num_chars > limit:
             details = (
                 f"That count is a lower bound: the prompt has at least {num_chars} characters, and one of over {limit} "
@@ -129,7 +129,7 @@ class RequestBuilder:
         return kept, images
 
     def _max_tokens(self, prompt_len: int, params: SamplingParams, field: str, image_slots: int) -> int:
-        granted = self.capacity.grant(prompt_len, params, field, image_slots)
+        granted = self.capacity.resolve_max_tokens(prompt_len, params, field, image_slots)
         if params.max_tokens is None and self.defaults.max_tokens:
             return min(granted, max(self.defaults.max_tokens, params.min_tokens or 0))
         return granted

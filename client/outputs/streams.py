@@ -10,7 +10,7 @@ from engine_wire.messages.client_messages import Request
 
 from ..session import Session
 from ..supervisor.journal import Event, Sink
-from .choices import ChoiceReader
+from .output_processor import OutputProcessor
 from .results import Delta, RequestOutput, join
 
 _DELTAS_PER_YIELD = 32
@@ -24,13 +24,13 @@ class _Call:
         self._session = session
         self._unfinished: set[str] = set()  # __del__ reads it, even if this fails
         self._ready: Iterator[Delta] = iter(())
-        self._readers: dict[str, ChoiceReader] = {}
+        self._processors: dict[str, OutputProcessor] = {}
         self.num_choices = 0
         tokenizer = session.builder.tokenizer
         for request in requests:
-            self._readers[request.request_id] = ChoiceReader(tokenizer, request, self.num_choices)
+            self._processors[request.request_id] = OutputProcessor(tokenizer, request, self.num_choices)
             self.num_choices += request.params.n
-        self._unfinished = set(self._readers)
+        self._unfinished = set(self._processors)
         session.submit(requests, sink)
 
     @property
@@ -39,7 +39,7 @@ class _Call:
 
     @property
     def num_cached_tokens(self) -> int:
-        return sum(reader.num_cached_tokens or 0 for reader in self._readers.values())
+        return sum(processor.num_cached_tokens or 0 for processor in self._processors.values())
 
     def gather(self, deltas: Iterable[Delta]) -> list[RequestOutput]:
         """Join all the deltas into one result for each request."""
@@ -50,9 +50,11 @@ class _Call:
         for request in self.requests:
             request_id, params = request.request_id, request.params
             outputs = [join(index, next(choices)) for index in range(params.n)]
-            reader, prompt = self._readers[request_id], list(request.prompt_token_ids)
-            num_cached = reader.num_cached_tokens or 0
-            results.append(RequestOutput(request_id, prompt, params.seed, outputs, num_cached, reader.prompt_logprobs))
+            processor, prompt = self._processors[request_id], list(request.prompt_token_ids)
+            num_cached = processor.num_cached_tokens or 0
+            results.append(
+                RequestOutput(request_id, prompt, params.seed, outputs, num_cached, processor.prompt_logprobs)
+            )
         return results
 
     def abort(self) -> None:
@@ -70,9 +72,9 @@ class _Call:
             self.abort()
             self._unfinished.clear()
             raise event
-        reader = self._readers[event.request_id]
-        self._ready = reader.push(event)
-        if not reader.num_unfinished:
+        processor = self._processors[event.request_id]
+        self._ready = processor.push(event)
+        if not processor.num_unfinished:
             self._unfinished.remove(event.request_id)
 
 

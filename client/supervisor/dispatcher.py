@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from engine_wire.errors import LockstepError
 from engine_wire.faults.isolator import FaultIsolator
-from engine_wire.messages.client_messages import Abort, FinishReason, Output, Report, Request
+from engine_wire.messages.client_messages import Abort, EngineOutputs, FinishReason, Output, Request
 from engine_wire.model.lora import AdapterRef
 
 from .journal import Journal, JournalObserver, Sink
@@ -44,19 +44,19 @@ class Dispatcher:
         self._send, self.isolator.canaries = send, canaries
         self._reconcile()
 
-    def detach(self, symptom: Hashable, *, is_weak: bool) -> list[Request]:
+    def detach(self, symptom: Hashable, *, is_weak_evidence: bool) -> list[Request]:
         """Record the loss of the engine, and return the requests that it held."""
         running = {each: self.journal.on_engine_lost(each) for each in self.journal if each in self._sent}
         if any(map(self._is_canary, self._sent)):
-            self.isolator.on_canary_fault(is_weak=is_weak)
+            self.isolator.on_canary_fault(is_weak_evidence=is_weak_evidence)
         else:
-            self.isolator.on_fault(running, symptom, is_weak=is_weak)
+            self.isolator.on_fault(running, symptom, is_weak_evidence=is_weak_evidence)
         self._send, self._sent, self._recalled, self._aborting = None, set(), set(), {}
         return list(map(self.journal.resumed, running))
 
     def open(self, request: Request, sink: Sink) -> None:
         self.journal.open(request, sink)
-        if self._send and not self.isolator.is_probing:
+        if self._send and not self.isolator.is_restricting:
             self._sent.add(request.request_id)
             self._send(request)
 
@@ -78,7 +78,7 @@ class Dispatcher:
             self.journal.fail(request_id, error)
         self._on_left(request_id)
 
-    def on_report(self, report: Report) -> None:
+    def on_report(self, report: EngineOutputs) -> None:
         if report.status.step > self._last_step:  # a long prefill has no outputs, and still shows that the engine works
             self.isolator.on_step_passed()
         self._last_step = report.status.step
@@ -101,9 +101,9 @@ class Dispatcher:
         if request_id not in journal:
             self._on_left(request_id)
         elif request_id in isolator.failed_at:
-            was_probing = isolator.is_probing  # if not, the engine holds the whole journal already
+            was_restricting = isolator.is_restricting  # if not, the engine holds the whole journal already
             isolator.on_progress(request_id, output.choice, position)
-            if was_probing and request_id not in isolator.failed_at:
+            if was_restricting and request_id not in isolator.failed_at:
                 self._reconcile()
 
     def _is_canary(self, request_id: str) -> bool:
@@ -119,17 +119,17 @@ class Dispatcher:
     def _on_left(self, request_id: str) -> None:
         isolator = self.isolator
         self._sent.discard(request_id)
-        if not isolator.is_open:
+        if not isolator.is_active:
             return
-        was_probing = isolator.is_probing
+        was_restricting = isolator.is_restricting
         if self._is_canary(request_id):
-            if isolator.check_streak():  # each new engine has reloaded the model already
+            if isolator.take_long_streak():  # each new engine has reloaded the model already
                 self._lift_quarantine()
             for poison in isolator.on_canary_passed():
                 self._on_poison(poison)
         else:
             isolator.clear(request_id)
-        if was_probing or isolator.is_probing:
+        if was_restricting or isolator.is_restricting:
             self._reconcile()
 
     def _reconcile(self) -> None:
@@ -137,11 +137,11 @@ class Dispatcher:
         if self._send is None:
             return
         isolator, canary = self.isolator, self.isolator.canary
-        wanted = [canary.request_id] if canary else isolator.suspects if isolator.is_probing else self.journal
+        wanted = [canary.request_id] if canary else isolator.suspects if isolator.is_restricting else self.journal
         for request_id in self._sent.difference(wanted, self._recalled):
             self._recalled.add(request_id)
             self._send(Abort(request_id))
-        if self._recalled and isolator.is_probing:
+        if self._recalled and isolator.is_restricting:
             return  # if the next suspects killed the engine before it confirms, they would not count as alone
         for request_id in wanted:
             if request_id not in self._sent:

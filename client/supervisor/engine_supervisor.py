@@ -13,8 +13,9 @@ from engine_wire.errors import EngineFailedError, RequestFailedError
 from engine_wire.faults.incident_tracker import IncidentTracker
 from engine_wire.faults.incidents import Incident, RequestRecord
 from engine_wire.faults.injection import Fault
-from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES
+from engine_wire.faults.isolator import MAX_FAILED_RECOVERIES
 from engine_wire.messages.client_messages import (
+    EngineOutputs,
     FromEngine,
     IncidentUpdate,
     Inject,
@@ -22,7 +23,6 @@ from engine_wire.messages.client_messages import (
     Ready,
     Replay,
     Replayed,
-    Report,
     Request,
     ServerFault,
     Setup,
@@ -51,7 +51,7 @@ _SPAWN_RETRY_S = 0.5
 
 @dataclass
 class EngineSupervisor:
-    """Only the connection's I/O thread calls these methods. Other threads may read the attributes."""
+    """Only the I/O thread calls these methods. Other threads may read the attributes."""
 
     config: EngineConfig
     spec: ModelSpec
@@ -133,7 +133,7 @@ class EngineSupervisor:
 
     def _receive(self, message: FromEngine) -> None:
         match message:
-            case Report(status, _, step):
+            case EngineOutputs(status, _, step):
                 if step:
                     self.telemetry.stepped(step)
                 self.status = status
@@ -184,8 +184,8 @@ class EngineSupervisor:
     def _report_loss(self, loss: EngineLoss) -> None:
         if loss.failure and (loss.failure.incident or not self.ready.done()):
             raise EngineFailedError(loss.failure.message, incident=loss.failure.incident)
-        is_weak = loss.is_from_outside or loss.failure is not None
-        running = self.dispatcher.detach(loss.kind, is_weak=is_weak)
+        is_weak_evidence = loss.is_from_outside or loss.failure is not None
+        running = self.dispatcher.detach(loss.kind, is_weak_evidence=is_weak_evidence)
         incident = Incident(
             kind=loss.kind,
             ranks=(),
@@ -203,8 +203,8 @@ class EngineSupervisor:
         self.incident_tracker.open(incident, loss.detected_at)
         isolator = self.dispatcher.isolator
         if self.ready.done() and isolator.should_give_up:
-            reason = f"Gave up: {MAX_FRUITLESS_RECOVERIES} new engines got no step through."
-        elif not self.ready.done() and isolator.num_fruitless > 1:
+            reason = f"Gave up: {MAX_FAILED_RECOVERIES} new engines got no step through."
+        elif not self.ready.done() and isolator.num_consecutive_faults > 1:
             reason = "That was the second try, so the server cannot start."
         else:
             return
@@ -228,7 +228,7 @@ class EngineSupervisor:
 
     def _close_incidents(self) -> None:
         isolator = self.dispatcher.isolator
-        if self.incident_tracker.is_open and isolator.num_fruitless == 0 and not isolator.is_probing:
+        if self.incident_tracker.is_open and isolator.num_consecutive_faults == 0 and not isolator.is_restricting:
             self.incident_tracker.close("Replaced the engine", len(self.dispatcher.journal))
 
     def _on_incident(self, incident: Incident) -> None:

@@ -32,14 +32,14 @@ def pixel_bytes_of(request: Request) -> int:
 
 
 def _error_of(request: Request, output: Output) -> InvalidRequestError | None:
-    if output.dead_end:
+    if output.grammar_error:
         name = request.params.guide_field
-        return InvalidRequestError(f"{name} cannot be followed: {output.dead_end}", name)
-    if output.outgrown_blocks:
-        name = request.params.width_field if request.params.width > 1 else "max_tokens"
+        return InvalidRequestError(f"{name} cannot be followed: {output.grammar_error}", name)
+    if output.shrunk_cache_blocks:
+        name = request.params.num_sequences_field if request.params.num_sequences > 1 else "max_tokens"
         return InvalidRequestError(
             f"The request no longer fits: in a recovery, the KV cache shrank from {request.num_cache_blocks} blocks to "
-            f"{output.outgrown_blocks}. Send it again with a lower {name}, or a shorter prompt.",
+            f"{output.shrunk_cache_blocks}. Send it again with a lower {name}, or a shorter prompt.",
             name,
         )
     return None
@@ -74,7 +74,7 @@ class Journal:
 
     def __init__(self, observer: JournalObserver | None = None) -> None:
         self._observer = observer
-        self.num_left = self.pixel_bytes_left = 0  # of the requests that have left
+        self.num_removed = self.pixel_bytes_removed = 0  # of the requests that have left
         self._entries: dict[str, _Entry] = {}
         self._deadlines: dict[str, float] = {}
 
@@ -169,7 +169,7 @@ class Journal:
     def _remove(self, request_id: str, reason: str) -> _Entry:
         if self._observer:
             self._observer.closed(request_id, reason)
-        self.num_left += 1
-        self.pixel_bytes_left += pixel_bytes_of(self._entries[request_id].request)
+        self.num_removed += 1
+        self.pixel_bytes_removed += pixel_bytes_of(self._entries[request_id].request)
         self._deadlines.pop(request_id, None)
         return self._entries.pop(request_id)

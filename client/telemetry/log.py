@@ -63,7 +63,9 @@ class _LogQueue(QueueHandler):
         return False
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Queue the record unformatted, so that the listener renders it. Its arguments must not change later."""
+        """Queue the record. Its arguments are rendered now, as they may change; a lazy message only when written."""
+        if record.args:
+            record.msg, record.args = record.getMessage(), None
         if self._records.qsize() < MAX_QUEUED_RECORDS:
             self.enqueue(record)
         else:

@@ -1,4 +1,4 @@
-"""The executor interface: all that the engine asks of the place where ranks run, locally or on Ray."""
+"""The executor interface: starting, watching and killing rank processes, locally or on Ray."""
 
 from collections.abc import Collection
 from typing import Any, Protocol
@@ -47,7 +47,7 @@ class RankProcesses(Protocol):
     def diagnose_hosts(self) -> Diagnosis | None:
         """Return any fault of a host or of the network."""
 
-    def has_seen(self, tick: int) -> bool:
+    def has_snapshots_since(self, tick: int) -> bool:
         """Return whether the progress and state of all ranks are from that tick of the reactor, or a later one."""
 
     def free_memory_bytes(self) -> int:

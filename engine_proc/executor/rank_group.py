@@ -154,11 +154,13 @@ class RankGroup:
                     self._failed_at = self._reactor.ticks
 
     def _watch(self) -> None:
-        """Tick the watchdog. Its time stands still while some host's snapshot is stale, or older than an error."""
+        """Tick the watchdog. It pauses while some host's snapshot is stale, or older than an error."""
         if not self._is_watching:
             return
         views, diagnosis = self.views(), self.ranks.diagnose_hosts()
-        if not diagnosis and self.ranks.has_seen(max(self._reactor.ticks - _STALE_TICKS, self._failed_at + 1)):
+        if not diagnosis and self.ranks.has_snapshots_since(
+            max(self._reactor.ticks - _STALE_TICKS, self._failed_at + 1)
+        ):
             diagnosis = self._watchdog.tick(views)
         if diagnosis:
             self._is_watching, self._fault = False, RankFaultError(diagnosis, views)

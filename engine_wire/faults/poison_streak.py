@@ -1,7 +1,9 @@
 """Counting poison requests in a row, which hint at a server fault that the canaries do not trigger.
 
-Such a fault may need a long context, or a token that most callers send. So a streak ends only when some sequence has
-finished at a length at which one of the poison requests failed.
+Such a fault may need a long context, or a token that most callers send. At the third poison request in a row the server
+is suspected instead, and reloads the model; the next time takes 6, then 12. A streak ends when a sequence finishes
+normally at a length at which one of its requests failed. If the server was suspected, that also lifts the quarantine,
+because the fault has evidently gone.
 """
 
 from collections.abc import Callable
@@ -17,16 +19,13 @@ class PoisonStreak:
         self._limit = _FIRST_LIMIT  # doubles when reached, so that a stream of real poison causes few reloads
         self._num_finishes_to_reset = 0
         self._failed_at = 0  # the lowest position at which a request of this streak failed
-        self._is_server_doubted = False
+        self._is_server_suspected = False
 
-    def check(self) -> int:
-        """Return the streak's length if one more poison request reaches the limit, and start a new streak. Else 0.
-
-        Later requests stay in quarantine only until that streak ends, which shows the server's fault to be gone.
-        """
+    def take_if_too_long(self) -> int:
+        """If one more poison request reaches the limit, start a new streak and return that length. Else return 0."""
         if (length := self._length + 1) < self._limit:
             return 0
-        self._length, self._limit, self._is_server_doubted = 0, 2 * self._limit, True
+        self._length, self._limit, self._is_server_suspected = 0, 2 * self._limit, True
         self._num_finishes_to_reset = _FINISHES_TO_RESET_LIMIT
         return length
 
@@ -37,9 +36,9 @@ class PoisonStreak:
     def on_finished(self, length: int) -> None:
         if length < self._failed_at:
             return
-        if self._is_server_doubted:
+        if self._is_server_suspected:
             self._lift_quarantine()
-        self._length, self._failed_at, self._is_server_doubted = 0, 0, False
+        self._length, self._failed_at, self._is_server_suspected = 0, 0, False
         self._num_finishes_to_reset = max(0, self._num_finishes_to_reset - 1)
         if not self._num_finishes_to_reset:
             self._limit = _FIRST_LIMIT

@@ -94,7 +94,7 @@ class ProgressSlot:
         self.words[PHASE] = phase
 
     def set_layer(self, layer: int) -> None:
-        """Layer n of an image encoder is written as ~n. A GPU writes this word, but not the phase."""
+        """Layer n of an image encoder is written as ~n, so that one word says both."""
         self.words[LAYER] = layer
 
     def enter(self, collective: Collective, size: int) -> int:

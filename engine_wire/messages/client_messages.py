@@ -33,7 +33,7 @@ class Request(Struct, frozen=True, tag="request"):
     request_id: str
     prompt_token_ids: tuple[int, ...]
     params: SamplingParams
-    digest: bytes = b""  # equal for requests that their callers made alike
+    digest: bytes = b""  # a hash of the prompt and parameters as sent, for the quarantine
     # When it resumes on a new engine: the tokens so far of each unfinished choice. A beam search starts over.
     unfinished: dict[int, tuple[int, ...]] = {}
     states: dict[int, SequenceState] = {}  # of those choices
@@ -118,10 +118,11 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     choice: int = 0
     num_cached_tokens: int = 0  # the prompt's prefix-cache hit
     state: SequenceState | None = None  # of the choice, after this token
-    search_length: int = 0  # set alone, to say how far a beam search has come
+    # Each of the rest comes in an Output of its own, without a sample or a finish reason.
+    search_length: int = 0  # how far a beam search has come
     prompt_logprobs: tuple[PromptLogprob, ...] = ()  # the next ones. All come before any token, and have no choice.
-    dead_end: str | None = None  # set alone: the whole request has ended, because its constraint cannot go on
-    outgrown_blocks: int = 0  # set alone: the whole request has ended, because the cache has shrunk to so many
+    grammar_error: str | None = None  # the request has failed, because its grammar allows no token
+    shrunk_cache_blocks: int = 0  # the request has failed, because the KV cache has shrunk to this size
 
 
 class StepStats(Struct, frozen=True, array_like=True, gc=False):
@@ -130,7 +131,7 @@ class StepStats(Struct, frozen=True, array_like=True, gc=False):
     new_request_ids: list[str]  # requests that were not in the step before
 
 
-class Report(Struct, frozen=True, tag="report"):
+class EngineOutputs(Struct, frozen=True, tag="report"):
     """The outputs of a step. With none, it is the engine's heartbeat."""
 
     status: Status
@@ -194,4 +195,4 @@ class Failure(Struct, frozen=True, tag="failure"):
 
 Command = Setup | Request | Abort | Inject | Replay  # the messages that wait for the step to end
 ToEngine = Command | StacksWanted | ClientHeartbeat | Shutdown
-FromEngine = Report | Notice | Ready | Replayed | Stacks | IncidentUpdate | ServerFault | Failure
+FromEngine = EngineOutputs | Notice | Ready | Replayed | Stacks | IncidentUpdate | ServerFault | Failure

@@ -9,7 +9,7 @@ from engine_wire.options.sampling_params import SamplingParams
 
 
 class TokenRules(Struct, frozen=True, omit_defaults=True):
-    """A request's text fields as the client has compiled them, so that a rank need not tokenize."""
+    """A request's grammar, bad words and DRY breakers, compiled by the client so that a rank need not tokenize."""
 
     grammar: str | None = None  # already compiled once, in a process where that could do no harm
     dry_breaker_ids: tuple[int, ...] = ()

@@ -1,4 +1,4 @@
-"""Validation and introspection of options and request fields, each declared once on a Struct."""
+"""Validates options and request fields against their Structs, and lists them for flags and docs."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The samplers and their request fields, each declared once. docs/sampling.md has the formulas.
+"""The table of samplers (top-p, penalties, DRY…) and their request fields. docs/sampling.md has the formulas.
 
 A field whose default is None takes the value in the model's generation_config.json, and is off if that has none.
 """

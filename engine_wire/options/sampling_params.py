@@ -103,25 +103,25 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
     ] = None
 
     @property
-    def width(self) -> int:
+    def num_sequences(self) -> int:
         """The number of sequences that run for the request."""
         return self.best_of or self.n
 
     @property
-    def width_field(self) -> str:
+    def num_sequences_field(self) -> str:
         return "best_of" if self.best_of else "n"
 
     @property
     def num_engine_choices(self) -> int:
         """The choices that the engine returns. It picks the best beams, but the client picks the best samples."""
-        return self.n if self.use_beam_search else self.width
+        return self.n if self.use_beam_search else self.num_sequences
 
     @property
     def num_top_logprobs(self) -> int | None:
         """How many top logprobs the sampler reports, or None if no logprob is needed at all."""
         if self.use_beam_search:
-            return max(2 * self.width, self.width + _EOS_ALLOWANCE, self.logprobs or 0)
-        return (self.logprobs or 0) if self.width > self.n else self.logprobs
+            return max(2 * self.num_sequences, self.num_sequences + _EOS_ALLOWANCE, self.logprobs or 0)
+        return (self.logprobs or 0) if self.num_sequences > self.n else self.logprobs
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "SamplingParams":
@@ -129,7 +129,7 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
         params = convert(without_idle_tuning(fields), cls)
         params._check_text()
         params._check_samplers()
-        if params.width < params.n:
+        if params.num_sequences < params.n:
             raise InvalidRequestError(f"best_of is {params.best_of}, and must be at least n, {params.n}", "best_of")
         if params.use_beam_search:
             params._check_beam_search()
@@ -174,9 +174,11 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
             raise InvalidRequestError(f"{name} is 0, and must be at least 1, or -1", name)
 
     def _check_beam_search(self) -> None:
-        if self.width > MAX_BEAMS:
-            name = self.width_field
-            raise InvalidRequestError(f"{name} asks for {self.width} beams, over the limit of {MAX_BEAMS}", name)
+        if self.num_sequences > MAX_BEAMS:
+            name = self.num_sequences_field
+            raise InvalidRequestError(
+                f"{name} asks for {self.num_sequences} beams, over the limit of {MAX_BEAMS}", name
+            )
         if self.max_tokens == 0:
             raise InvalidRequestError("max_tokens is 0, and a beam search needs at least 1", "max_tokens")
         for name in self.switched_on():

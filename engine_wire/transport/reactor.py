@@ -52,7 +52,7 @@ class Reactor:
         """Like `run_until`, for a short wait whose end no socket announces."""
         return self.run_until(done, timeout_s, _POLL_S)
 
-    def keep_up(self) -> None:
+    def run_due_timers(self) -> None:
         """Run any timers that are due, without waiting, so that heartbeats go on during a long computation."""
         if time.monotonic() >= self._next_tick:
             self._poll(0)

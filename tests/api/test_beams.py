@@ -29,7 +29,7 @@ def searched(model, prompt, params, eos=EOS, **settings):
     found = oracle(model).generate(
         torch.tensor([prompt]),
         do_sample=False,
-        num_beams=params.width,
+        num_beams=params.num_sequences,
         num_return_sequences=params.n,
         max_new_tokens=params.max_tokens,
         length_penalty=params.length_penalty,

@@ -153,9 +153,9 @@ def test_the_torch_back_ends_copy_and_swap_blocks_and_score_prompts(tmp_path, ke
 def test_a_wide_request_is_bounded_in_its_tables_and_in_its_answer():
     capacity = Capacity(max_model_len=2**17, max_num_seqs=1024, num_blocks=2**30, block_size=1)
     with pytest.raises(InvalidRequestError, match="shared 16368000 times"):
-        capacity.grant(16_000, SamplingParams(n=1024))
+        capacity.resolve_max_tokens(16_000, SamplingParams(n=1024))
     unset = [SamplingParams(n=n, logprobs=15, max_tokens=None) for n in (1, 64)]
-    assert [capacity.grant(2, params) for params in unset] == [2**17 - 2, 2048]
+    assert [capacity.resolve_max_tokens(2, params) for params in unset] == [2**17 - 2, 2048]
 
 
 def test_tokens_that_come_all_at_once_leave_the_event_loop_to_others(tiny):

@@ -3,7 +3,7 @@
 import itertools
 
 from engine_wire.messages.block_tables import BlockTables
-from engine_wire.messages.client_messages import IncidentUpdate, Report, Request, ServerFault, Setup, Vocabulary
+from engine_wire.messages.client_messages import EngineOutputs, IncidentUpdate, Request, ServerFault, Setup, Vocabulary
 from engine_wire.messages.row_results import Prefilled, RowError, Sample, Sampled
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
@@ -58,7 +58,7 @@ class Bench:
 
     def _receive(self, message):
         self.num_server_faults += isinstance(message, ServerFault)
-        if isinstance(message, Report):
+        if isinstance(message, EngineOutputs):
             self.outputs += message.outputs
         elif isinstance(message, IncidentUpdate) and message.incident.guilty_request:
             self.poison.add(message.incident.guilty_request)

@@ -63,7 +63,7 @@ class FakeClock(Reactor):
         super().__init__()
         self.replies: list[FromRank] = []
 
-    def keep_up(self) -> None:
+    def run_due_timers(self) -> None:
         """Computation takes no time here."""
 
     def _poll(self, wait_s: float) -> None:
@@ -202,7 +202,7 @@ class FakeExecutor:
     def free_memory_bytes(self) -> int:
         return 2**50
 
-    def has_seen(self, tick: int) -> bool:
+    def has_snapshots_since(self, tick: int) -> bool:
         return True
 
     def clock_ns(self, rank: int) -> int:

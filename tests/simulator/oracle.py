@@ -21,7 +21,11 @@ class _Beam(NamedTuple):
 
 def answer_of(request: Request, machine: Machine) -> Answer:
     params = request.params
-    found = _search(request, machine) if params.use_beam_search else [_draw(request, n) for n in range(params.width)]
+    found = (
+        _search(request, machine)
+        if params.use_beam_search
+        else [_draw(request, n) for n in range(params.num_sequences)]
+    )
     answer = {}
     for choice, (samples, (reason, stop)) in enumerate(found):
         outputs = [Output(request.request_id, sample, choice=choice) for sample in samples]
@@ -61,16 +65,16 @@ def _search(request: Request, machine: Machine) -> list[tuple[list[Sample], _End
             results += [(score(each.logprob, len(each.samples)), each.samples, ("length", None)) for each in beams]
             break
         survivors = []
-        for order, child in enumerate(_children(request, beams)[: 2 * params.width]):
+        for order, child in enumerate(_children(request, beams)[: 2 * params.num_sequences]):
             if not (ending := _ending(request, child.samples)):
                 survivors.append(child)
-            elif order < params.width:
+            elif order < params.num_sequences:
                 results.append((score(child.logprob, len(child.samples)), child.samples, ending))
-        beams = _numbered(survivors[: params.width], params.width)
-        if beams and len(results) >= params.width:
+        beams = _numbered(survivors[: params.num_sequences], params.num_sequences)
+        if beams and len(results) >= params.num_sequences:
             is_patient = params.early_stopping == "never" and params.length_penalty > 0
             hope = score(survivors[0].logprob, (params.max_tokens or 0) if is_patient else len(beams[0].samples))
-            if params.early_stopping is True or hope <= sorted(each[0] for each in results)[-params.width]:
+            if params.early_stopping is True or hope <= sorted(each[0] for each in results)[-params.num_sequences]:
                 break
     results.sort(key=lambda each: -each[0])
     nothing: tuple[list[Sample], _Ending] = ([], ("length", None))

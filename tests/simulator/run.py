@@ -14,10 +14,10 @@ from engine_wire.errors import InvalidRequestError, RequestFailedError
 from engine_wire.faults.canary import CANARY_PREFIX
 from engine_wire.messages.client_messages import (
     Abort,
+    EngineOutputs,
     FromEngine,
     IncidentUpdate,
     Output,
-    Report,
     Request,
     ServerFault,
     Setup,
@@ -111,7 +111,7 @@ class Server:
             try:
                 self._run_engine()
             except _EngineDiedError:
-                self._lose_engine(is_weak=False)
+                self._lose_engine(is_weak_evidence=False)
             assert self.events["steps"] < _MAX_STEPS, "it does not end"
         assert not self._journal, "a request never ends"
         assert self._scheduler.cache.use().used_blocks == 0, "blocks are held when idle"
@@ -124,20 +124,20 @@ class Server:
             self._engine.executor.fail(self._random_fault(["kill", "stop"], "between steps"))
             self._core.supervisor.wait_until(lambda: self._core.status().epoch > epoch)
         self._running = self._groups(GroupStatus.RUNNING)
-        if self._core.recovery.isolator.is_open:
+        if self._core.recovery.isolator.is_active:
             self._fairness = Fairness()  # suspects go first, whatever their priority
         self._core.step()
         audit_blocks(self._scheduler)
-        self._num_faults *= self._core.recovery.isolator.is_open
+        self._num_faults *= self._core.recovery.isolator.is_active
         if self._is_mishap(0.15) and self._num_lost_engines < _MAX_RANDOM_FAULTS:
             if self._rng.random() < 0.5:  # or else the step's report is lost with it
                 self._deliver()
-            self._lose_engine(is_weak=True)
+            self._lose_engine(is_weak_evidence=True)
             return
         self._deliver()
         self._handle_commands()
-        self._num_lost_engines *= self._dispatcher.isolator.is_open
-        if not self._dispatcher.isolator.is_probing:
+        self._num_lost_engines *= self._dispatcher.isolator.is_active
+        if not self._dispatcher.isolator.is_restricting:
             assert set(self._journal) == set(self._scheduler.groups), "client and engine disagree on who has ended"
 
     def _handle_commands(self) -> None:
@@ -170,13 +170,13 @@ class Server:
         self._deliver()
         self._dispatcher.attach(self._commands.append, (CANARY,))
 
-    def _lose_engine(self, *, is_weak: bool) -> None:
+    def _lose_engine(self, *, is_weak_evidence: bool) -> None:
         machine = self._machine
         self.events["lost engines" if machine.config.tp == 1 else "lost engines at tp above 1"] += 1
         self._num_lost_engines += 1
-        self._dispatcher.detach("engine_dead", is_weak=is_weak)
+        self._dispatcher.detach("engine_dead", is_weak_evidence=is_weak_evidence)
         assert not self._dispatcher.isolator.should_give_up, "the client gave up"
-        if is_weak and self._rng.random() < 0.3:  # the new one finds less memory, though enough for a canary
+        if is_weak_evidence and self._rng.random() < 0.3:  # the new one finds less memory, though enough for a canary
             num_blocks = max(-(-machine.num_blocks * 2 // 3), -(-16 // machine.config.block_size))
             self._machine = dataclasses.replace(machine, num_blocks=num_blocks)
         self._start_engine(Predecessor(self._status, 2**20, WeightsId()))
@@ -190,7 +190,7 @@ class Server:
     def _deliver(self) -> None:
         while self._messages:
             match self._messages.popleft():
-                case Report(status, outputs) as report:
+                case EngineOutputs(status, outputs) as report:
                     self._status = status
                     for output in outputs:
                         is_expected = output.request_id in self._journal or output.request_id == CANARY.request_id
@@ -379,7 +379,7 @@ class Server:
         """
         recovery, config, groups = self._core.recovery, self._machine.config, self._scheduler.groups
         num_seqs = sum(group.num_seqs for group in self._groups(GroupStatus.RUNNING))
-        if recovery.isolator.is_open or num_seqs > (recovery.max_tokens or config.max_num_batched_tokens):
+        if recovery.isolator.is_active or num_seqs > (recovery.max_tokens or config.max_num_batched_tokens):
             return None
         first = min(groups.values(), key=lambda group: group.request.params.priority)  # and then the oldest
         others = {group.adapter for group in self._running} - {None, first.adapter}

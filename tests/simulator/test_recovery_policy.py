@@ -198,7 +198,7 @@ def test_a_streak_lifts_the_quarantine_once_the_fault_is_gone_and_is_later_forgo
     streak = PoisonStreak(lambda: lifts.append(True))
 
     def num_until_doubt():
-        while not (length := streak.check()):
+        while not (length := streak.take_if_too_long()):
             streak.on_poison(50)
             streak.on_finished(49)
         return length
@@ -224,7 +224,7 @@ def test_when_every_request_kills_the_engine_but_the_canaries_the_quarantine_is_
             if sent[-1] in CANARIES:
                 dispatcher.on_output(Output(sent[-1].request_id, Sample(0), "length"))
             else:
-                dispatcher.detach("engine_dead", is_weak=False)
+                dispatcher.detach("engine_dead", is_weak_evidence=False)
                 dispatcher.attach(sent.append, CANARIES)
     assert refused == set("cde")
     for prompt, still_refused in [((1,), set("cde")), ((1, 2), set())]:
@@ -271,11 +271,11 @@ def test_a_poison_request_whose_caller_always_hangs_up_uses_up_no_recoveries_and
         assert (actions.pop(), actions, set(multipliers)) == (RecoveryAction.REPLACE, [], {1})
 
         dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
-        dispatcher.detach("engine_dead", is_weak=False)
+        dispatcher.detach("engine_dead", is_weak_evidence=False)
         dispatcher.abort(request_id)
         dispatcher.attach(sent.append, CANARIES)
         dispatcher.on_output(Output(sent[-1].request_id, Sample(0), "length"))
-        assert dispatcher.isolator.num_fruitless == 0
+        assert dispatcher.isolator.num_consecutive_faults == 0
 
 
 @pytest.mark.parametrize(("fault", "most_faults"), [(OUT_OF_MEMORY, 2), (CRASH, 6)])
@@ -302,7 +302,7 @@ def test_a_rank_is_done_without_when_it_keeps_failing_to_start(tp, culprits, is_
     ]
     assert (set(first), last) == (
         {RecoveryAction.REPLACE},
-        RecoveryAction.SHRINK if shrinks else RecoveryAction.REPLACE,
+        RecoveryAction.REDUCE_TP if shrinks else RecoveryAction.REPLACE,
     )
 
 
@@ -330,7 +330,7 @@ def test_exactly_the_requests_that_kill_engines_are_found(rng, count):
             del outputs[rng.randint(0, len(outputs)) :], commands[:]
             for output in outputs:
                 dispatcher.on_output(output)
-            dispatcher.detach("engine_dead", is_weak=False)
+            dispatcher.detach("engine_dead", is_weak_evidence=False)
             assert not dispatcher.isolator.should_give_up
             commands, outputs, running = [], [], {}
             dispatcher.attach(commands.append, CANARIES)
@@ -359,7 +359,7 @@ def test_engines_that_die_late_in_every_canary_blame_no_request_and_are_given_up
         if sent[-1] in CANARIES:
             dispatcher.isolator.on_step_passed()
             dispatcher.on_output(Output(sent[-1].request_id, Sample(0)))
-        dispatcher.detach("engine_dead", is_weak=False)
+        dispatcher.detach("engine_dead", is_weak_evidence=False)
     assert dispatcher.isolator.should_give_up
     assert (sent[2:], len(server_faults)) == ([*CANARIES, CANARIES[0]], 4)
 
@@ -370,25 +370,25 @@ def test_a_suspect_goes_to_the_engine_only_when_the_others_have_left_it():
         dispatcher.open(Request(request_id, (1,), SamplingParams()), print)
     for _ in range(2):
         dispatcher.attach(sent.append, CANARIES)
-        dispatcher.detach("engine_dead", is_weak=False)
+        dispatcher.detach("engine_dead", is_weak_evidence=False)
     dispatcher.attach(sent.append, CANARIES)
     dispatcher.on_output(Output(sent[-1].request_id, Sample(0), "length"))  # the canary
     dispatcher.on_output(Output("old", Sample(0)))
     assert sent[-1] == Abort("old")
     dispatcher.on_output(Output("old", finish_reason="abort"))
-    assert [request.request_id for request in dispatcher.detach("engine_dead", is_weak=False)] == ["new"]
+    assert [request.request_id for request in dispatcher.detach("engine_dead", is_weak_evidence=False)] == ["new"]
 
 
 def test_a_suspect_of_the_engine_is_cleared_only_when_each_of_its_choices_has_moved():
     dispatcher = Dispatcher(pytest.fail)
     dispatcher.attach(print, CANARIES)
     dispatcher.open(Request("a", (1,), SamplingParams(n=2)), print)
-    dispatcher.detach("engine_dead", is_weak=False)
+    dispatcher.detach("engine_dead", is_weak_evidence=False)
     dispatcher.attach(print, CANARIES)
     dispatcher.on_output(Output("a", Sample(0), choice=0))
     assert dispatcher.isolator.suspects == ["a"]
     dispatcher.on_output(Output("a", Sample(0), choice=1))
-    assert not dispatcher.isolator.is_open
+    assert not dispatcher.isolator.is_active
 
 
 @pytest.mark.parametrize(
@@ -403,8 +403,8 @@ def test_a_search_is_held_to_blame_only_for_engines_that_die_at_one_length_of_it
         assert not poison
         for reached in range(1, length + 1):
             dispatcher.on_output(Output("a", search_length=reached))
-        assert is_poison or not dispatcher.isolator.is_open, "it holds nobody up"
-        dispatcher.detach("engine_dead", is_weak=False)
+        assert is_poison or not dispatcher.isolator.is_active, "it holds nobody up"
+        dispatcher.detach("engine_dead", is_weak_evidence=False)
         dispatcher.attach(sent.append, CANARIES)
         if dispatcher.isolator.needs_canary:
             dispatcher.on_output(Output(sent[-1].request_id, Sample(0), "length"))
@@ -439,9 +439,9 @@ def test_a_plain_retry_does_not_scan_the_journal_for_each_request_that_it_clears
     dispatcher.attach(lambda message: None, CANARIES)
     for request_id in "abc":
         dispatcher.open(Request(request_id, (1,), SamplingParams(seed=0)), lambda event: None)
-    dispatcher.detach("engine_dead", is_weak=False)
+    dispatcher.detach("engine_dead", is_weak_evidence=False)
     dispatcher.attach(lambda message: None, CANARIES)
     monkeypatch.setattr(dispatcher, "_reconcile", lambda: pytest.fail("the engine holds every request already"))
     for request_id in "abc":
         dispatcher.on_output(Output(request_id, Sample(1)))
-    assert not dispatcher.isolator.is_open
+    assert not dispatcher.isolator.is_active

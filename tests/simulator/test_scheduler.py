@@ -157,7 +157,7 @@ def test_decodes_that_fill_every_step_do_not_keep_an_urgent_prompt_out():
 
 def test_the_engine_can_send_heartbeats_between_the_forks_and_the_releases_of_one_step(monkeypatch):
     bench, beats = None, []
-    monkeypatch.setattr(FakeClock, "keep_up", lambda _: beats.append(bench.scheduler.num_steps))
+    monkeypatch.setattr(FakeClock, "run_due_timers", lambda _: beats.append(bench.scheduler.num_steps))
     bench = Bench(100)
     bench.add("a", range(100), n=30, max_tokens=1)
     bench.finish()
@@ -181,7 +181,7 @@ def test_choices_that_a_smaller_cache_cannot_hold_fail():
     bench.scheduler.resize(7, 0)
     bench.finish()
     assert [output.finish_reason for output in bench.outputs] == [None] * (3 * 8 + 1)
-    assert bench.outputs[-1].outgrown_blocks == 7
+    assert bench.outputs[-1].shrunk_cache_blocks == 7
 
 
 def test_a_request_that_is_sent_again_remembers_half_a_stop_string_and_its_length():

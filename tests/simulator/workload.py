@@ -69,7 +69,9 @@ class Scenario:
 def random_scenario(rng: random.Random, machine: Machine, requests: list[Request]) -> Scenario:
     def poison(request: Request) -> Poison:
         end = len(request.prompt_token_ids) + rng.randrange(12)
-        return Poison(rng.randrange(request.params.width), end, rng.choice(["nan", "crash", "hang", "kill_engine"]))
+        return Poison(
+            rng.randrange(request.params.num_sequences), end, rng.choice(["nan", "crash", "hang", "kill_engine"])
+        )
 
     if rng.random() < 0.25:
         return Scenario(poison={each.request_id: poison(each) for each in rng.sample(requests, 2)})
@@ -118,7 +120,9 @@ def random_requests(rng: random.Random, machine: Machine, count: int) -> list[Re
         request = replace(request, tenant=b"other" * (len(requests) % 7 == 6), num_cache_blocks=machine.num_blocks)
         request = _with_images(request, rng, machine)
         with contextlib.suppress(InvalidRequestError):
-            granted = capacity.grant(len(request.prompt_token_ids), params, "prompt", request.num_image_slots)
+            granted = capacity.resolve_max_tokens(
+                len(request.prompt_token_ids), params, "prompt", request.num_image_slots
+            )
             requests.append(replace(request, params=replace(params, max_tokens=granted)))
     return requests
 

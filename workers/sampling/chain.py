@@ -69,7 +69,7 @@ class SamplerChain:
 
     def __init__(self, metadata: SamplingMetadata) -> None:
         self._metadata, self._params = metadata, metadata.params
-        active, limits = self._params.active_samplers(), self._build_limits()
+        active, limits = self._params.active_samplers(), self._build_bans_and_biases()
         self._stages = limits + [self._build_stage(each) for each in active if each.stage]
         # The plain GPU kernel runs its samplers in their default order.
         self.is_plain = not (limits or metadata.rules.grammar) and active == [s for s in _PLAIN if s in active]
@@ -133,7 +133,7 @@ class SamplerChain:
         index = int(np.searchsorted(edges, target, side="right"))
         return index if order is None else int(order[index])
 
-    def _build_limits(self) -> list[Stage]:
+    def _build_bans_and_biases(self) -> list[Stage]:
         """Return the bans and biases. One that would leave no token is skipped, so the earlier ones win."""
         params, metadata = self._params, self._metadata
         limits: list[Stage] = []

@@ -99,7 +99,7 @@ class Fields:
         self.sent_as: dict[str, str] = {}  # our name -> the caller's
         self._reject_unsupported()
         self._rename()
-        with in_callers_words(self.sent_as):
+        with with_aliased_errors(self.sent_as):
             self._gather_guides()
             self._unpack_lists()
             self._translate_samplers()
@@ -197,7 +197,7 @@ class Fields:
 
 
 @contextlib.contextmanager
-def in_callers_words(sent_as: Mapping[str, str]) -> Iterator[None]:
+def with_aliased_errors(sent_as: Mapping[str, str]) -> Iterator[None]:
     """Rewrite a validation error to use the caller's name for the field."""
     try:
         yield

@@ -96,7 +96,7 @@ def parse_chat(fields: Fields, builder: RequestBuilder) -> ApiRequest:
     return _checked(ApiRequest(common, [chat], params, tool_use))
 
 
-def check_copies(api_request: ApiRequest, requests: list[Request]) -> None:
+def check_fanout_limits(api_request: ApiRequest, requests: list[Request]) -> None:
     """Limit what gets multiplied: sampling fields are copied per prompt, and echo and prompt logprobs per choice."""
     params, rules = requests[0].params, requests[0].rules
     id_lists = params.logit_bias, params.custom_token_bans, params.allowed_token_ids, rules.dry_breaker_ids
@@ -122,7 +122,7 @@ def _num_logprobs(common: CommonFields) -> int | None:
 
 def _checked(api_request: ApiRequest) -> ApiRequest:
     params, field = api_request.params, "prompt" if len(api_request.prompts) > 1 else "n"
-    if (num_sequences := len(api_request.prompts) * params.width) > 1:
+    if (num_sequences := len(api_request.prompts) * params.num_sequences) > 1:
         num_entries = num_sequences * (params.max_tokens or 0) * (1 + (params.logprobs or 0))
         _check_count("prompts * choices", num_sequences, MAX_SEQUENCES, field)
         _check_count("prompts * choices * max_tokens * (1 + logprobs)", num_entries, MAX_RESPONSE_ENTRIES, field)

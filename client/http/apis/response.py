@@ -17,7 +17,7 @@ from ...outputs.results import Delta
 from ...outputs.streams import AsyncStream
 from ...telemetry.log import log
 from ..errors import describe, json_response
-from .aliases import in_callers_words
+from .aliases import with_aliased_errors
 from .formats import Format, Json
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -77,7 +77,7 @@ class ApiResponse(Response):
             self._stream.abort()
 
     async def _deltas(self) -> AsyncIterator[Delta]:
-        with in_callers_words(self._sent_as):
+        with with_aliased_errors(self._sent_as):
             async for delta in self._stream:
                 yield delta
 

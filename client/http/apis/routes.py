@@ -15,10 +15,10 @@ from ...telemetry.log import log
 from ..bodies import parse_body, read_body
 from ..errors import json_response
 from ..tenants import tenant_of
-from .aliases import Fields, in_callers_words
+from .aliases import Fields, with_aliased_errors
 from .formats import ChatFormat, CompletionFormat, Format
 from .models import Models
-from .requests import CHAT_FIELDS, COMPLETION_FIELDS, ApiRequest, check_copies, parse_chat, parse_completion
+from .requests import CHAT_FIELDS, COMPLETION_FIELDS, ApiRequest, check_fanout_limits, parse_chat, parse_completion
 from .response import ApiResponse
 from .tokenize import BodyLock, detokenize, tokenize
 
@@ -55,7 +55,7 @@ class ApiRoutes:
         def prepare() -> tuple[Fields, Format]:
             fields, builder = self._fields_of(body), self._session.builder
             self._log_unknown([name for name in fields.values if name not in known])
-            with in_callers_words(fields.sent_as):
+            with with_aliased_errors(fields.sent_as):
                 with self._lock_for(body):
                     api_request = parse(fields, builder)
                 # These wait for the grammar checker and for downloads, so they run outside the lock.
@@ -63,7 +63,7 @@ class ApiRoutes:
                 prompts = list(map(builder.load_images, api_request.prompts))
                 with self._lock_for(body):
                     requests = self._session.prepare(prompts, api_request.params, tenant_of(request))
-                    check_copies(api_request, requests)
+                    check_fanout_limits(api_request, requests)
                     return fields, format_type(api_request, requests, builder.tokenizer)
 
         body = await read_body(request)

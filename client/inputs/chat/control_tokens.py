@@ -71,12 +71,12 @@ class Escaper:
 
     def escape(self, given: TemplateInput, variables: Mapping[str, Any]) -> tuple[TemplateInput, dict[str, Any]]:
         """Mark the conversation and the template variables, except those that set a token, such as bos_token."""
-        num_left, num_values = MAX_MARKS, itertools.count(1)
+        num_removed, num_values = MAX_MARKS, itertools.count(1)
 
         def text(value: str, starts: re.Pattern[str]) -> str:
-            nonlocal num_left
-            marked, count = starts.subn(rf"\g<0>{MARK}", value, num_left + 1)
-            if (num_left := num_left - count) < 0:
+            nonlocal num_removed
+            marked, count = starts.subn(rf"\g<0>{MARK}", value, num_removed + 1)
+            if (num_removed := num_removed - count) < 0:
                 raise InvalidRequestError(f"The chat has over {MAX_MARKS} of < and [, the limit", "messages")
             return marked
 

@@ -67,7 +67,7 @@ def _prompt(renderer: Renderer, messages: list[Message], tools: list[Message] | 
     """Render a sample, or return None unless the template shows all of it with its native tool support."""
     sample = TemplateInput(messages, tools)
     try:
-        rewrites = renderer.fit(Trace(sample), _OPTIONS, HERMES, set(), _NATIVE)
+        rewrites = renderer.find_rewrites(Trace(sample), _OPTIONS, HERMES, set(), _NATIVE)
         return renderer.render(rewritten(sample, rewrites, HERMES), _OPTIONS)
     except InvalidRequestError:
         return None

@@ -36,7 +36,7 @@ class Renderer:
             raise _rejection(error) from None
         return text
 
-    def fit(
+    def find_rewrites(
         self, trace: Trace, options: Options, form: CallFormat, always: Set[Rewrite], allowed: Iterable[Rewrite]
     ) -> Set[Rewrite]:
         """Return the rewrites that the traced conversation needs, or raise the error that none of them fixes.

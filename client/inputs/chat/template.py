@@ -54,7 +54,7 @@ class ChatTemplate:
         return sources
 
     def render(self, chat: Chat, check_length: Callable[[int], None] = lambda _: None) -> str:
-        """Return the prompt for `encoder`. It has marks only if the caller's text contains a control token.
+        """Return the prompt for `encoder`. It has escape marks only if the caller's text contains a control token.
 
         `check_length` may reject a character count. It gets a lower bound before any costly work, then the total.
         """
@@ -69,7 +69,7 @@ class ChatTemplate:
         escaped, options = self._escaper.escape(given, plain_options)
         escaped = self._with_placeholders(escaped)
         trace = Trace(escaped, call_text_is_reasoning=self._traits.call_text_is_reasoning)
-        rewrites = self._renderer.fit(trace, options, form, self._traits.rewrites, Rewrite)
+        rewrites = self._renderer.find_rewrites(trace, options, form, self._traits.rewrites, Rewrite)
         fitted = rewritten(escaped, rewrites, form)
         check_repeats(as_json(fitted.tools, "tools"), "tools", fitted.messages)  # rewrites may have added user turns
         prompt = self._renderer.render(fitted, options)

@@ -46,7 +46,7 @@ def diagnose(views: Sequence[RankView], silent_ranks: Sequence[int], after_s: fl
     if desync and dead and all(_was_aborted_in_a_collective(view) for view in dead):
         return desync
     # A stopped rank has usually entered its collective, so its progress slot would not give it away.
-    if plain := {view.rank: reason for view in views if (reason := _plain_failure(view))}:
+    if plain := {view.rank: reason for view in views if (reason := _own_failure(view))}:
         is_stopped = any(view.process.is_stopped for view in views)
         return _blame("rank_dead" if dead else "rank_hung" if is_stopped else "rank_error", plain, views, after_s)
     if outside := [view for view in views if view.owes_reply and not view.progress.in_collective]:
@@ -66,7 +66,7 @@ def rediagnose(
     diagnosis: Diagnosis, views: Sequence[RankView], later: Sequence[RankView]
 ) -> tuple[Diagnosis, Sequence[RankView]]:
     """Add the ranks that have failed since the diagnosis: ranks that fail together do not do so at one instant."""
-    more = [new.rank for old, new in zip(views, later, strict=True) if _plain_failure(new) and not _plain_failure(old)]
+    more = [new.rank for old, new in zip(views, later, strict=True) if _own_failure(new) and not _own_failure(old)]
     if not more or diagnosis.kind not in ("rank_dead", "rank_error"):
         return diagnosis, views
     merged = [later[view.rank] if view.rank in more else view for view in views]
@@ -85,7 +85,7 @@ def _blame(kind: IncidentKind, reasons: dict[int, str], views: Sequence[RankView
     return Diagnosis(kind, tuple(reasons), " ".join(sentences), after_s, is_from_outside, is_oom)
 
 
-def _plain_failure(view: RankView) -> str | None:
+def _own_failure(view: RankView) -> str | None:
     """Describe a failure that is the rank's own, whatever its peers are doing."""
     process = view.process
     if process.exit_code is not None:

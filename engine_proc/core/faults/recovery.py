@@ -16,19 +16,19 @@ from engine_proc.core.faults.canary import CanaryRun, is_canary
 from engine_proc.core.faults.diagnosis import Diagnosis
 from engine_proc.core.faults.row_faults import RowFault, RowFaults
 from engine_proc.core.scheduler.scheduler import Scheduler
-from engine_wire.faults.isolator import MAX_FRUITLESS_RECOVERIES, FaultIsolator
+from engine_wire.faults.isolator import MAX_FAILED_RECOVERIES, FaultIsolator
 from engine_wire.messages.client_messages import Output
 from engine_wire.messages.rank_messages import Row, StepPlan
 from engine_wire.messages.row_results import Deferred, RowError, RowResult
 
-_FAULTS_TO_RELOAD = MAX_FRUITLESS_RECOVERIES - 1
+_FAULTS_TO_RELOAD = MAX_FAILED_RECOVERIES - 1
 _SMALLER_FOR_STEPS = 1000
 
 
 class RecoveryAction(enum.Enum):
     REPLACE = enum.auto()  # new ranks take over the weights and the KV cache, where those outlive a rank
     RELOAD = enum.auto()  # new ranks read the checkpoint again, in case that memory is corrupt
-    SHRINK = enum.auto()  # go on at a lower tp, without the ranks that cannot start
+    REDUCE_TP = enum.auto()  # go on at a lower tp, without the ranks that cannot start
     GIVE_UP = enum.auto()
 
 
@@ -60,7 +60,7 @@ class Recovery:
     @property
     def has_work(self) -> bool:
         """No step is planned until the client has sent the canaries."""
-        return bool(self.isolator.canaries) and (self._scheduler.has_work or self.isolator.is_open)
+        return bool(self.isolator.canaries) and (self._scheduler.has_work or self.isolator.is_active)
 
     def plan(self, epoch: int, tp: int) -> StepPlan:
         scheduler = self._scheduler
@@ -91,7 +91,7 @@ class Recovery:
         if errors := {rank: each.message for rank, each in enumerate(results) if isinstance(each, RowError)}:
             summary = f"A canary request, which no caller sent, failed. {errors[min(errors)]}"
             return Diagnosis("rank_error", tuple(errors) if len(errors) < len(results) else (), summary, 0.0)
-        if not (length := self.isolator.check_streak()):
+        if not (length := self.isolator.take_long_streak()):
             return None
         summary = (
             f"{length} requests in a row have failed alone, and none has got as far meanwhile. "
@@ -106,7 +106,7 @@ class Recovery:
         if self._canary:
             return self._commit_canary(plan, self._canary)
         isolator, outcome = self.isolator, StepOutcome(self._scheduler.commit(plan, results))
-        was_probing = isolator.is_probing
+        was_restricting = isolator.is_restricting
         if finished := {(each.request_id, each.choice) for each in outcome.outputs if each.finish_reason}:
             for row in plan.rows:
                 if (row.request_id, row.choice) in finished:
@@ -119,29 +119,29 @@ class Recovery:
         if was_slow or self._slow:
             self._slow |= {row.request_id for row in plan.rows if was_slow}
             self._slow = self._slow & self._scheduler.groups.keys()
-        if was_probing and not isolator.is_open:
+        if was_restricting and not isolator.is_active:
             self._cleared_at_step = plan.step
         return outcome
 
     def abandon(self, plan: StepPlan | None, diagnosis: Diagnosis) -> RecoveryAction:
         """Drop a step that failed, and choose the recovery action. With no plan, the fault came between steps."""
-        isolator, is_weak, must_reload = self.isolator, diagnosis.is_from_outside, self._must_reload
+        isolator, is_weak_evidence, must_reload = self.isolator, diagnosis.is_from_outside, self._must_reload
         self._canary, self._must_reload = None, False
         if plan:
             self._scheduler.abandon(plan)
-            is_weak |= self._shrink_steps(plan, diagnosis)
+            is_weak_evidence |= self._halve_token_budget(plan, diagnosis)
         if plan and is_canary(plan):
-            isolator.on_canary_fault(is_weak=is_weak)
+            isolator.on_canary_fault(is_weak_evidence=is_weak_evidence)
         else:
             running: dict[str, dict[int, int]] = {}
             for row in plan.rows if plan else ():
                 running.setdefault(row.request_id, {})[row.choice] = row.end
             if diagnosis.kind in ("rank_hung", "link") and not diagnosis.is_from_outside:
                 self._timed_out.update(running)
-            isolator.on_fault(running, (diagnosis.kind, diagnosis.ranks), is_weak=is_weak)
+            isolator.on_fault(running, (diagnosis.kind, diagnosis.ranks), is_weak_evidence=is_weak_evidence)
         if isolator.should_give_up:
             return RecoveryAction.GIVE_UP
-        must_reload |= isolator.num_fruitless == _FAULTS_TO_RELOAD
+        must_reload |= isolator.num_consecutive_faults == _FAULTS_TO_RELOAD
         return RecoveryAction.RELOAD if must_reload else RecoveryAction.REPLACE
 
     def on_failed_start(self, diagnosis: Diagnosis, tp: int) -> RecoveryAction:
@@ -153,7 +153,7 @@ class Recovery:
             return action
         self._failed_starts = {}
         self._lift_quarantine()
-        return RecoveryAction.SHRINK
+        return RecoveryAction.REDUCE_TP
 
     def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
         """Start over on resharded ranks with an empty KV cache. Evidence from the old ranks no longer counts."""
@@ -196,12 +196,12 @@ class Recovery:
                 self.remove(request_id)
         self._timed_out.intersection_update(self.isolator.failed_at)
 
-    def _shrink_steps(self, plan: StepPlan, diagnosis: Diagnosis) -> bool:
+    def _halve_token_budget(self, plan: StepPlan, diagnosis: Diagnosis) -> bool:
         """Halve the token budget if size seems the cause: memory ran out again, or only the whole batch fails."""
         indivisible = max((image.cost for row in plan.rows for image in row.images), default=0)
         num_tokens = sum(row.cost for row in plan.rows) - indivisible
         has_passed_in_parts = self._cleared_at_step == plan.step - 1 and not is_canary(plan)
-        is_too_large = (diagnosis.is_out_of_memory and self.isolator.is_open) or has_passed_in_parts
+        is_too_large = (diagnosis.is_out_of_memory and self.isolator.is_active) or has_passed_in_parts
         if is_too_large and num_tokens > 1:
             self.max_tokens, self._smaller_until_step = num_tokens // 2, plan.step + _SMALLER_FOR_STEPS
             return True

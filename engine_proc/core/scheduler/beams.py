@@ -32,7 +32,7 @@ class BeamSearch(SequenceGroup):
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         super().__init__(request, vocabulary)
         self._params = request.params
-        self.num_seqs = self._width = request.params.width
+        self.num_seqs = self._width = request.params.num_sequences
         self._num_considered = max(2, 1 + len(self._stop_checker.eos_token_ids)) * self._width
         # By choice:
         self._beams = list(map(self._new_sequence, range(self._width)))

@@ -56,7 +56,7 @@ class SequenceGroup(ABC):
 
     def fail_outgrown(self, num_blocks: int, outputs: list[Output]) -> None:
         """Fail the request, because it needs more than the whole cache, which has shrunk to `num_blocks`."""
-        outputs.append(Output(self.request_id, outgrown_blocks=num_blocks))
+        outputs.append(Output(self.request_id, shrunk_cache_blocks=num_blocks))
 
     def commit_prompt_logprobs(self, sequence: Sequence, logprobs: tuple[PromptLogprob, ...]) -> Output:
         sequence.pending_logprobs = sequence.pending_logprobs[len(logprobs) :]
@@ -144,7 +144,7 @@ class ParallelSampling(SequenceGroup):
 
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         super().__init__(request, vocabulary)
-        outputs = request.unfinished or dict.fromkeys(range(request.params.width), ())
+        outputs = request.unfinished or dict.fromkeys(range(request.params.num_sequences), ())
         sequences = list(itertools.starmap(self._new_sequence, outputs.items()))
         for sequence in sequences:
             self._stop_checker.resume(sequence)

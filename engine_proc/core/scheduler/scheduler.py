@@ -149,7 +149,7 @@ class Scheduler:
             else:
                 group.branch(cache)
         for request_id, reason in dead_ends.items():
-            outputs.append(Output(request_id, dead_end=reason))
+            outputs.append(Output(request_id, grammar_error=reason))
             self.remove(request_id)
         for group in list(self._queues.outgrown.values()):
             group.fail_outgrown(cache.pool.num_blocks, outputs)

@@ -18,7 +18,7 @@ class StopChecker:
         assert params.max_tokens is not None
         self.max_tokens = params.max_tokens
         self.eos_token_ids = frozenset() if params.ignore_eos else vocabulary.eos_token_ids
-        self._last_token_ids = self.eos_token_ids.union(params.stop_token_ids or ()) if self.max_tokens else frozenset()
+        self._stop_token_ids = self.eos_token_ids.union(params.stop_token_ids or ()) if self.max_tokens else frozenset()
         self._min_tokens = params.min_tokens or 0
         self._output_bytes = OutputBytes(vocabulary, params)
         self._stops = params.stop_bytes() if self.max_tokens else ()
@@ -26,7 +26,7 @@ class StopChecker:
 
     def check(self, sequence: Sequence, token_id: int) -> Finish | None:
         """Return how the sequence would finish with this token. Before min_tokens, the sampler bans stop tokens."""
-        if token_id in self._last_token_ids:
+        if token_id in self._stop_token_ids:
             return Finish("stop")
         may_stop = self._stops and len(sequence.output) >= self._min_tokens
         if may_stop and (found := first_stop(self._stops, sequence.tail, self._piece(sequence, token_id))):

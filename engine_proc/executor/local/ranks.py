@@ -101,7 +101,7 @@ class LocalRanks:
     def diagnose_hosts(self) -> None:
         return None
 
-    def has_seen(self, tick: int) -> bool:
+    def has_snapshots_since(self, tick: int) -> bool:
         return True
 
     def free_memory_bytes(self) -> int:

@@ -87,7 +87,7 @@ class RemoteRanks:
         first = next(iter(losses.values()))
         return Diagnosis(first.kind, ranks, " ".join(sentences), first.after_s, is_from_outside=True)
 
-    def has_seen(self, tick: int) -> bool:
+    def has_snapshots_since(self, tick: int) -> bool:
         return all(host.snapshot.tick >= tick for host in self._device_slots)
 
     def free_memory_bytes(self) -> int:

@@ -26,7 +26,7 @@ _Stacks = Future[dict[int, str]]
 _Work = tuple[Sequence[Request], Sink] | Abort | Inject | Replay | Setup | _Stacks
 
 
-class Connection:
+class IoThread:
     def __init__(self, supervisor: EngineSupervisor) -> None:
         self.supervisor = supervisor
         self.error: LockstepError | None = None  # why it has ended

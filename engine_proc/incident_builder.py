@@ -17,7 +17,7 @@ from engine_wire.system.stacks import innermost_line
 _ACTIVITIES = {"R": "is spinning", "S": "is sleeping", "D": "is waiting for a disk or a device", "T": "was stopped"}
 
 
-class IncidentWriter:
+class IncidentBuilder:
     def __init__(self, deployment: Deployment, scheduler: Scheduler) -> None:
         self._deployment = deployment
         self._scheduler = scheduler

@@ -13,7 +13,7 @@ from .detokenizer import Detokenizer, token_logprob
 from .results import Delta, TokenLogprob
 
 
-class ChoiceReader:
+class OutputProcessor:
     def __init__(self, tokenizer: Tokenizer, request: Request, first_index: int) -> None:
         params = request.params
         self.num_unfinished = params.num_engine_choices
