@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ def pytest_configure(config):
     """Set the environment before any kernel is defined, which is when Triton picks its compiler or its interpreter."""
     for variable in ("LOCKSTEP_API_KEY", "VLLM_API_KEY"):
         os.environ.pop(variable, None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and children inherit that
     os.environ["OMP_NUM_THREADS"] = "1"  # the oracles' threads would spin for cores that other tests hold
     if not config.getoption("gpu"):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
