@@ -58,6 +58,7 @@ class RequestBuilder:
             token_ids = self.tokenize(given, params.add_special_tokens, must_fit=params.truncate_prompt_tokens is None)
             self._check_tokens(token_ids, given.field)
             token_ids, images = self._truncate(token_ids, given, params)
+            # KV slots before position 0, which cross-attention images take.
             slots = sum(each.num_slots for each in images) if self.images and self.images.has_cross_attention else 0
             max_tokens = self._max_tokens(len(token_ids), params, given.field, slots)
 

@@ -70,7 +70,7 @@ class EngineSupervisor:
         self._engine: EngineProcess | None = None
         self._is_ready = False
         self._setup: Setup | None = None
-        self._faults: list[Fault] = []  # injected: token rules, and one-shot faults that no engine has got yet
+        self._faults: list[Fault] = []  # injected faults that a token triggers, and one-shot ones not yet sent
         self._unfinished: dict[str, Incident] = {}  # the engine's own incidents, while it recovers
         self._weights = WeightsId()
         self._stack_waiters: list[Future[dict[int, str]]] = []

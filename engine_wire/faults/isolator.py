@@ -72,7 +72,8 @@ class FaultIsolator:
     def on_fault(self, running: Mapping[str, Positions], symptom: Hashable, *, is_weak_evidence: bool) -> None:
         """Record a fault while these requests, oldest first, were computing up to these positions.
 
-        A fault is weak evidence if it looks like a signal from outside, or if its symptom differs from the last one's.
+        The `symptom` is the fault's kind, with any ranks that are blamed. A fault is weak evidence if it looks like a
+        signal from outside, or if its symptom differs from the last one's.
         """
         self.num_consecutive_faults += 1
         if not running:

@@ -164,7 +164,7 @@ class SamplerChain:
 
 @dataclass
 class ContextSamplers:
-    """The host forms of the samplers whose operations depend on the sequence. Each has its name in `SAMPLERS`."""
+    """CPU implementations of the samplers that depend on the sequence. Each has its name in `SAMPLERS`."""
 
     metadata: SamplingMetadata
     params: SamplingParams
