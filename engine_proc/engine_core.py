@@ -46,7 +46,7 @@ class EngineCore:
         self._reactor = reactor
         self._send = send
         self._injector = Injector()
-        self._vocabulary = Vocabulary((), frozenset())  # Setup brings the real one, before any request
+        self._vocabulary: Vocabulary | None = None
         self._supervisor: RankSupervisor | None = None  # heartbeats ask for the status before there are ranks
         self._is_ready = False
         reactor.every(_LOADING_NOTICE_TICKS, self._report_loading)
@@ -93,6 +93,7 @@ class EngineCore:
             case Setup(vocabulary, canaries):
                 self._vocabulary, self.recovery.isolator.canaries = vocabulary, canaries
             case Request():
+                assert self._vocabulary, "Setup comes first"
                 self.scheduler.add(command, self._vocabulary)
             case Abort(request_id):
                 self.recovery.remove(request_id)
@@ -102,6 +103,7 @@ class EngineCore:
             case Inject(fault) if fault:
                 self._injector.faults.append(fault)
             case Replay():
+                assert self._vocabulary, "Setup comes first"
                 self._send(replay_step(command, self._vocabulary, self.supervisor, self._injector))
 
     def status(self) -> Status:

@@ -137,7 +137,9 @@ class Scheduler:
         for row, (group, sequence), result in zip(plan.rows, members, results, strict=True):
             if isinstance(result, RowError):
                 continue  # the sequence stays where it was, and so runs again
-            cache.advance(sequence, sequence.prompt.offset + row.end - isinstance(result, Deferred))
+            is_deferred = isinstance(result, Deferred)
+            assert not is_deferred or group.request.rules.grammar, "a row that should sample has no token"
+            cache.advance(sequence, sequence.prompt.offset + row.end - is_deferred)
             if row.logprob_range:
                 outputs.append(group.commit_prompt_logprobs(sequence, result.prompt_logprobs))
             if isinstance(result, Sampled):
