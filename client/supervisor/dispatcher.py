@@ -95,7 +95,7 @@ class Dispatcher:
             if output.finish_reason:
                 self._on_left(request_id)
             return
-        if output.finish_reason:
+        if output.finish_reason and isolator.needs_finishes:
             isolator.on_finished(journal.length_of(request_id))
         position = journal.record(output)
         if request_id not in journal:

@@ -59,6 +59,11 @@ class FaultIsolator:
         return self.num_consecutive_faults > MAX_FAILED_RECOVERIES
 
     @property
+    def needs_finishes(self) -> bool:
+        """Whether `on_finished` matters, which it does only after a poison request."""
+        return self._streak.needs_finishes
+
+    @property
     def canary(self) -> Request | None:
         """The canary that must run next, if any."""
         is_due = self.needs_canary and self.canaries

@@ -21,6 +21,11 @@ class PoisonStreak:
         self._failed_at = 0  # the lowest position at which a request of this streak failed
         self._is_server_suspected = False
 
+    @property
+    def needs_finishes(self) -> bool:
+        """Whether `on_finished` could change anything."""
+        return bool(self._length or self._num_finishes_to_reset)
+
     def take_if_too_long(self) -> int:
         """If one more poison request reaches the limit, start a new streak and return that length. Else return 0."""
         if (length := self._length + 1) < self._limit:

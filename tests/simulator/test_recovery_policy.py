@@ -206,7 +206,7 @@ def test_a_streak_lifts_the_quarantine_once_the_fault_is_gone_and_is_later_forgo
     assert [num_until_doubt(), num_until_doubt(), lifts] == [3, 6, []]
     for _ in range(100):
         streak.on_finished(50)
-    assert [lifts, num_until_doubt()] == [[True], 3]
+    assert [lifts, streak.needs_finishes, num_until_doubt()] == [[True], False, 3]
 
 
 def test_when_every_request_kills_the_engine_but_the_canaries_the_quarantine_is_lifted():

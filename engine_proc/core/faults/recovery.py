@@ -107,7 +107,8 @@ class Recovery:
             return self._commit_canary(plan, self._canary)
         isolator, outcome = self.isolator, StepOutcome(self._scheduler.commit(plan, results))
         was_restricting = isolator.is_restricting
-        if finished := {(each.request_id, each.choice) for each in outcome.outputs if each.finish_reason}:
+        if isolator.needs_finishes:
+            finished = {(each.request_id, each.choice) for each in outcome.outputs if each.finish_reason}
             for row in plan.rows:
                 if (row.request_id, row.choice) in finished:
                     isolator.on_finished(row.end)
