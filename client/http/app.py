@@ -39,7 +39,7 @@ def create_app(
     model_name, reads = config.served_model_name or engine.model, SharedReads(link)
     models = Models(link, reads, model_name, may_change=config.allow_runtime_lora_updating)
     operator = OperatorRoutes(link, reads, engine)
-    api = ApiRoutes(link, pool, Downloader(engine.allowed_media_domains or ()), model_name)
+    api = ApiRoutes(link, pool, Downloader(engine.allowed_media_domains or ()))
     admitted = functools.partial(Route, methods=["POST"], middleware=[Middleware(Admission, link)])
     routes = [
         Route("/", operator.page),
@@ -55,11 +55,7 @@ def create_app(
         Route("/v1/models", models.listing),
         Route("/v1/load_lora_adapter", models.load, methods=["POST"]),
         Route("/v1/unload_lora_adapter", models.unload, methods=["POST"]),
-        admitted("/v1/completions", api.completions),
-        admitted("/v1/chat/completions", api.chat_completions),
-        # Without the prefix in vLLM, and with it in Aphrodite.
-        *(admitted(f"{prefix}/tokenize", api.tokenize) for prefix in ("", "/v1")),
-        *(admitted(f"{prefix}/detokenize", api.detokenize) for prefix in ("", "/v1")),
+        *(admitted(path, endpoint) for path, endpoint in api.endpoints().items()),
     ]
     handlers = dict.fromkeys((LockstepError, HTTPException, ClientDisconnect, Exception), respond_to_error)
     app = Starlette(routes=routes, exception_handlers=handlers)

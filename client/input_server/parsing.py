@@ -1,12 +1,11 @@
 """Turns a request's body into engine requests and a plan of the response, or into the whole response."""
 
-import reprlib
 from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from engine_wire.errors import InvalidRequestError, UnknownModelError
+from engine_wire.errors import InvalidRequestError
 from engine_wire.messages.client_messages import Request
 from engine_wire.options.config import EngineConfig
 
@@ -28,6 +27,7 @@ from ..server.config import ServerConfig
 from .frames import Bytes
 from .grammars import ForkedGrammars
 from .jobs import MAX_UNKNOWN_FIELDS, Computed, NeedsFiles, NeedsRoom, Parse, Prepared, Result
+from .model_names import ModelNames
 
 MAX_GRAMMAR_BYTES = 2**28
 
@@ -44,26 +44,26 @@ class RequestParser:
         self._builder = builder
         self._grammars = grammars
         self._max_num_seqs = engine.max_num_seqs
-        self._model_name = server.served_model_name or engine.model
+        self._model_names = ModelNames(engine, server)
         self._may_fetch = bool(engine.allowed_media_domains)
         self._has_priorities = server.scheduling_policy == "priority"
 
     def parse(self, job: Parse, attachments: list[bytearray]) -> tuple[Result, Sequence[Bytes]]:
         body, *files = attachments
         fields, builder = Fields(parse_body(body)), self._builder
-        self._resolve_model(fields, job.adapters)
+        model_name = self._model_names.resolve(fields, job.adapters)
         if builder.images and self._may_fetch:
             builder.images.fetch_all = _fetched_files(job.fetched, files)
         try:
             if job.route in ("completions", "chat"):
-                return self._prepare(fields, job)
+                return self._prepare(fields, job, model_name)
             return Computed(), [
                 msgspec.json.encode((tokenize if job.route == "tokenize" else detokenize)(fields, builder))
             ]
         except _NotFetchedError as missing:
             return NeedsFiles(missing.urls), ()
 
-    def _prepare(self, fields: Fields, job: Parse) -> tuple[Result, Sequence[Bytes]]:
+    def _prepare(self, fields: Fields, job: Parse, model_name: str) -> tuple[Result, Sequence[Bytes]]:
         is_chat = job.route == "chat"
         builder, known = self._builder, CHAT_FIELDS if is_chat else COMPLETION_FIELDS
         unknown = [name[:64] for name in fields.values if name not in known][:MAX_UNKNOWN_FIELDS]
@@ -77,7 +77,7 @@ class RequestParser:
             grammar_bytes = self._grammar_bytes(requests)
         plan = plan_response(api_request, requests, builder.tokenizer, fields.sent_as)
         encoded = msgspec.msgpack.encode(requests)
-        return Prepared(plan, len(encoded) + memory_of(requests) + grammar_bytes, unknown), [encoded]
+        return Prepared(plan, model_name, len(encoded) + memory_of(requests) + grammar_bytes, unknown), [encoded]
 
     def _grammar_bytes(self, requests: list[Request]) -> int:
         """Return the memory that a rank needs for a call's grammar, which each running prompt compiles for itself."""
@@ -92,18 +92,6 @@ class RequestParser:
                 field,
             )
         return num_bytes
-
-    def _resolve_model(self, fields: Fields, adapters: Sequence[str]) -> None:
-        """Turn `model` into `adapter`, if it names one."""
-        name = fields.values.get("model")
-        if not name or not isinstance(name, str) or name == self._model_name:
-            return
-        if name not in adapters:
-            names = repr(self._model_name) + (" or an adapter that /v1/models lists" if adapters else "")
-            raise UnknownModelError(f"There is no model {reprlib.repr(name)}: use {names}.", "model")
-        if fields.values.setdefault("adapter", name) != name:
-            raise InvalidRequestError("model and adapter name different adapters", "adapter")
-        fields.sent_as["adapter"] = "model"
 
 
 def _fetched_files(

@@ -4,8 +4,7 @@ from msgspec import Struct
 
 from engine_wire.options.sampling_params import NumLogprobs, SamplingParams
 
-from ...parsers.tools.formats import CallFormat
-from ...parsers.tools.reader import CallReader
+from ...parsers.tools.plan import ToolCallPlan
 
 ENTRY_BYTES = 100  # about the memory of one token or logprob in a response
 
@@ -30,15 +29,6 @@ class PromptPlan(Struct, frozen=True, array_like=True):
     num_tokens: int
     token_ids: tuple[int, ...]  # only for prompt logprobs
     start: str  # the text with which each of its choices begins
-
-
-class ToolCallPlan(Struct, frozen=True):
-    form: CallFormat
-    names: frozenset[str]
-    is_parallel: bool
-
-    def reader(self) -> CallReader:
-        return CallReader(self.form, self.names, is_parallel=self.is_parallel)
 
 
 class ResponsePlan(Struct, frozen=True):

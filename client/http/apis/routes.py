@@ -1,5 +1,7 @@
 """The completion, chat and tokenization endpoints. An input worker does all the work on a body."""
 
+from collections.abc import Awaitable, Callable
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -16,12 +18,21 @@ from .response import ApiResponse
 
 
 class ApiRoutes:
-    def __init__(self, link: SupervisorLink, pool: InputPool, downloader: Downloader, model_name: str) -> None:
+    def __init__(self, link: SupervisorLink, pool: InputPool, downloader: Downloader) -> None:
         self._link = link
         self._pool = pool
         self._downloader = downloader
-        self._model_name = model_name
         self._unknown_names: set[str] = set()
+
+    def endpoints(self) -> dict[str, Callable[[Request], Awaitable[Response]]]:
+        """Return the handlers by path. Each takes a POST."""
+        return {
+            "/v1/completions": self.completions,
+            "/v1/chat/completions": self.chat_completions,
+            # Without the prefix in vLLM, and with it in Aphrodite.
+            **dict.fromkeys(["/tokenize", "/v1/tokenize"], self.tokenize),
+            **dict.fromkeys(["/detokenize", "/v1/detokenize"], self.detokenize),
+        }
 
     async def completions(self, request: Request) -> Response:
         return await self._generate(request, "completions", CompletionFormat)
@@ -43,7 +54,7 @@ class ApiRoutes:
         await holding.take_soon(REQUEST_BYTES + len(encoded) + plan.num_prompt_bytes)
         formatter = format_type(plan, self._link.token_table)
         submit = Submit(holding.tenant, encoded, len(plan.prompts), prepared.num_bytes)
-        return ApiResponse(self._link, submit, formatter, plan.params.adapter or self._model_name)
+        return ApiResponse(self._link, submit, formatter, plan.params.adapter or prepared.model_name)
 
     async def _compute(self, request: Request, route: Route) -> Response:
         _, body = await self._process(request, route)

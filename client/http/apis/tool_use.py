@@ -16,8 +16,8 @@ from ...inputs.grammar.schema_tree import root_types
 from ...inputs.request_builder import RequestBuilder
 from ...parsers.tools.formats import HERMES
 from ...parsers.tools.grammar import CallGrammar, Schema
+from ...parsers.tools.plan import ToolCallPlan
 from .aliases import Fields
-from .plan import ToolCallPlan
 
 MAX_TOOLS = 1024
 _MODES = {"none": "none", "auto": "auto", "": "auto", "required": "required", "any": "required"}

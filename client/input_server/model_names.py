@@ -1,0 +1,28 @@
+"""Resolves a request's `model` to the served model or one of its adapters."""
+
+import reprlib
+from collections.abc import Sequence
+
+from engine_wire.errors import InvalidRequestError, UnknownModelError
+from engine_wire.options.config import EngineConfig
+
+from ..http.apis.aliases import Fields
+from ..server.config import ServerConfig
+
+
+class ModelNames:
+    def __init__(self, engine: EngineConfig, server: ServerConfig) -> None:
+        self._name = server.served_model_name or engine.model
+
+    def resolve(self, fields: Fields, adapters: Sequence[str]) -> str:
+        """Turn `model` into `adapter`, if it names one. Return the name that the response carries."""
+        name = fields.values.get("model")
+        if not name or not isinstance(name, str) or name == self._name:
+            return self._name
+        if name not in adapters:
+            names = repr(self._name) + (" or an adapter that /v1/models lists" if adapters else "")
+            raise UnknownModelError(f"There is no model {reprlib.repr(name)}: use {names}.", "model")
+        if fields.values.setdefault("adapter", name) != name:
+            raise InvalidRequestError("model and adapter name different adapters", "adapter")
+        fields.sent_as["adapter"] = "model"
+        return name
