@@ -56,6 +56,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     drain_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=86_400)], about("Seconds that requests get to finish after SIGTERM or Ctrl-C.")
     ] = 10.0
+    otlp_traces_endpoint: Annotated[
+        str | None, about("Export an OpenTelemetry span for each request to the OTLP collector at this URL.")
+    ] = None
 
     def __post_init__(self) -> None:
         for host in self.allowed_hosts or ():

@@ -22,9 +22,15 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Annotated[str, Meta(min_length=1, max_length=16_384)] | None,
         about("A Jinja file, or a template itself, to use instead of the model's."),
     ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None,
+        about('Variables for the chat template, such as {"enable_thinking": false}. A request\'s own values win.'),
+    ] = None
+    reasoning_parser: Annotated[
+        str, about("The format of the model's thoughts, by vLLM's name for it; auto detects it from the model.")
+    ] = "auto"
     tool_call_parser: Annotated[
-        Literal["auto", "hermes", "llama3_json", "mistral"],
-        about("The format of the model's tool calls; auto detects it from the chat template."),
+        str, about("The format of the model's tool calls, by vLLM's name for it; auto detects it from the template.")
     ] = "auto"
     tp: Annotated[
         Count,

@@ -1,9 +1,10 @@
 """Validates options and request fields against their Structs, and lists them for flags and docs."""
 
+import difflib
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,6 +43,12 @@ def fields_of(struct: type[msgspec.Struct]) -> list[Field]:
         text = (field.type.extra_json_schema or {})["description"]
         found.append(Field(field.name, kind, field.default, text, (field.type.extra or {})["aliases"]))
     return found
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the known word that is nearest, or "" if none is near."""
+    nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.7)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def to_plain(values: Mapping[str, Any]) -> dict[str, Any]:
