@@ -9,6 +9,7 @@ if [[ ${1:-} == --all ]]; then
     shift
 fi
 scripts/setup.sh dev
+((${#quick[@]})) || scripts/setup.sh clients
 SECONDS=0
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
