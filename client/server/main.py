@@ -13,6 +13,7 @@ from engine_wire.system.processes import importing, spawn
 from engine_wire.transport.reactor import Reactor
 
 from ..background import start_thread
+from ..mailbox import Mailbox
 from ..models.hub import close_hub_session
 from ..supervisor.child_watch import Role
 from ..supervisor.supervisor import Supervisor
@@ -22,7 +23,6 @@ from .config import ServerConfig
 from .heartbeat import ChildFiles
 from .input_server_link import InputServerLink
 from .listener import bind, raise_descriptor_limit, url_of
-from .mailbox import Mailbox
 from .messages import HttpLaunch
 from .reports import Reports
 from .service import HttpService
@@ -58,7 +58,7 @@ class _Server:
         self._model_name = model_name
         self._listener = listener
         self._reactor = Reactor()
-        self._mailbox = Mailbox(self._reactor)
+        self._mailbox: Mailbox[Callable[[], object]] = Mailbox()  # the service runs what is posted
         self._inputs = InputServerLink(supervisor.config, config, lambda: self._mailbox.post(self._start_input_server))
         reports = Reports(supervisor, model_name, self._processes)
         self._service = HttpService(self._reactor, self._mailbox, supervisor, reports, lambda: self._inputs.token_table)

@@ -21,11 +21,11 @@ from engine_wire.transport.channel import Listener, PeerGoneError
 from engine_wire.transport.reactor import Reactor
 
 from ..background import start_thread
+from ..mailbox import Mailbox
 from ..models.hub import close_hub_session
 from ..supervisor.journal import Event
 from ..supervisor.supervisor import Supervisor
 from ..telemetry.log import log, origin
-from .mailbox import Mailbox
 from .messages import (
     Answer,
     Ask,
@@ -76,7 +76,7 @@ class HttpService:
     def __init__(
         self,
         reactor: Reactor,
-        mailbox: Mailbox,
+        mailbox: Mailbox[Callable[[], object]],
         supervisor: Supervisor,
         reports: Reports,
         token_table: Callable[[], TokenTable | None],
@@ -91,7 +91,7 @@ class HttpService:
         self._decoding: weakref.WeakValueDictionary[bytes, threading.Lock] = weakref.WeakValueDictionary()  # by tenant
         self._channel: Listener[FromSupervisor, ToSupervisor] = Listener(ToSupervisor)
         self.address = self._channel.address
-        mailbox.after_work = self.flush
+        reactor.watch(mailbox.fd, self._run_posted)
         reactor.watch(self._channel.socket, self._read)
         reactor.every(1, self.flush)
         reactor.every(_HEARTBEAT_TICKS, self._send_heartbeats)
@@ -152,6 +152,11 @@ class HttpService:
     def _send(self, peer: _Peer, message: FromSupervisor) -> None:
         with contextlib.suppress(PeerGoneError):  # its watch reports that
             self._channel.send(peer.address, message)
+
+    def _run_posted(self) -> None:
+        for work in self._mailbox.receive():
+            work()
+        self.flush()
 
     def _read(self) -> None:
         for address, message in itertools.islice(self._channel.receive(), _MESSAGES_PER_TURN):

@@ -1,11 +1,7 @@
 """An engine process with a thread of its own, so that its start and its end never hold up the I/O thread."""
 
-import os
-import queue
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable
 
 import zmq
 
@@ -13,31 +9,11 @@ from engine_wire.messages.client_messages import Failure, FromEngine, ToEngine
 from engine_wire.messages.launch import EngineLaunch
 from engine_wire.transport.reactor import Reactor
 
+from ..mailbox import Mailbox
 from .child_watch import ProcessLoss
 from .engine_process import EngineProcess
 
-Item = TypeVar("Item")
-
 _JOIN_TIMEOUT_S = 8.0
-
-
-class _Mailbox(Generic[Item]):
-    """A queue that a reactor can watch."""
-
-    def __init__(self) -> None:
-        self.fd = os.eventfd(0)
-        self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
-        self.close = weakref.finalize(self, os.close, self.fd)
-        self.close.atexit = False
-
-    def put(self, item: Item) -> None:
-        self._items.put(item)
-        os.eventfd_write(self.fd, 1)
-
-    def take_all(self) -> Iterator[Item]:
-        os.eventfd_read(self.fd)
-        while not self._items.empty():
-            yield self._items.get()
 
 
 class EngineThread:
@@ -49,8 +25,8 @@ class EngineThread:
         self._reactor = reactor
         self._receive = receive
         self._is_closed = False
-        self._to_engine: _Mailbox[ToEngine] = _Mailbox()
-        self._from_engine: _Mailbox[FromEngine | ProcessLoss] = _Mailbox()
+        self._to_engine: Mailbox[ToEngine] = Mailbox()
+        self._from_engine: Mailbox[FromEngine | ProcessLoss] = Mailbox()
         self._last_user = threading.Lock()
         self._thread = threading.Thread(target=self._run, args=[launch], name="lockstep-spare", daemon=True)
         self._thread.start()
@@ -62,7 +38,7 @@ class EngineThread:
 
     def send(self, message: ToEngine) -> None:
         if not self._is_closed:
-            self._to_engine.put(message)
+            self._to_engine.post(message)
 
     def close(self) -> None:
         """Have the engine ended. `receive` hears nothing more."""
@@ -74,7 +50,7 @@ class EngineThread:
         self._thread.join(_JOIN_TIMEOUT_S)
 
     def _read(self) -> None:
-        for message in self._from_engine.take_all():
+        for message in self._from_engine.receive():
             if not self._is_closed:
                 self._receive(message)
 
@@ -93,20 +69,20 @@ class EngineThread:
     def _serve(self, launch: EngineLaunch) -> None:
         reactor = Reactor()
         try:
-            engine = EngineProcess(reactor, launch, self._from_engine.put)
+            engine = EngineProcess(reactor, launch, self._from_engine.post)
         except (OSError, zmq.ZMQError) as error:
             failure = Failure(f"Cannot start an engine process: {error}")
-            self._from_engine.put(ProcessLoss("engine_dead", failure.message, 0.0, failure=failure))
+            self._from_engine.post(ProcessLoss("engine_dead", failure.message, 0.0, failure=failure))
             return
 
         def forward() -> None:
-            for message in self._to_engine.take_all():
+            for message in self._to_engine.receive():
                 engine.send(message)
 
         try:
             reactor.watch(self._to_engine.fd, forward)
             reactor.run_until(lambda: self._is_closed or engine.loss)
             if engine.loss:
-                self._from_engine.put(engine.examine())
+                self._from_engine.post(engine.examine())
         finally:
             engine.close()

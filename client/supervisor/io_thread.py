@@ -5,10 +5,7 @@ However the thread ends, every unfinished request gets an error.
 """
 
 import copy
-import os
-import queue
 import threading
-import weakref
 from concurrent.futures import Future
 
 from engine_wire.errors import EngineFailedError, LockstepError, StartupError, UnavailableError
@@ -16,6 +13,7 @@ from engine_wire.faults.incidents import Incident
 from engine_wire.messages.client_messages import Abort, Inject, Replay, Request, Setup
 from engine_wire.transport.reactor import Reactor
 
+from ..mailbox import Mailbox
 from ..telemetry.log import log, log_queue
 from .engine_supervisor import EngineSupervisor
 from .journal import Sink
@@ -32,22 +30,19 @@ class IoThread:
         self.error: LockstepError | None = None  # why it has ended
         self.ended: Future[LockstepError] = Future()
         self.ended.set_running_or_notify_cancel()
-        self._work: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+        self._work: Mailbox[_Work] = Mailbox()
         self._closing = False
-        self._wakeup_fd = os.eventfd(0)
-        weakref.finalize(self, os.close, self._wakeup_fd).atexit = False
         self._thread = threading.Thread(target=self._run, name="lockstep-io", daemon=True)
         self._thread.start()
 
     def post(self, work: _Work) -> None:
-        self._work.put(work)
-        os.eventfd_write(self._wakeup_fd, 1)
+        self._work.post(work)
         if self.error:
             self._reject_work(self.error)
 
     def close(self) -> None:
         self._closing = True
-        os.eventfd_write(self._wakeup_fd, 1)
+        self._work.wake()
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_TIMEOUT_S)
 
@@ -58,7 +53,7 @@ class IoThread:
             try:
                 while not self._closing:
                     reactor = Reactor()
-                    reactor.watch(self._wakeup_fd, self._do_work)
+                    reactor.watch(self._work.fd, self._do_work)
                     reactor.every(1, supervisor.dispatcher.end_overdue)
                     reactor.every(1, lambda: supervisor.adapters.sweep(incident_store.disk.do))
                     supervisor.run_engine(reactor, lambda: self._closing)
@@ -79,9 +74,8 @@ class IoThread:
         self.ended.set_result(error)
 
     def _do_work(self) -> None:
-        os.eventfd_read(self._wakeup_fd)
         supervisor = self.supervisor
-        while (work := self._take_work()) is not None:
+        for work in self._work.receive():
             match work:
                 case list():
                     for request, sink in work:
@@ -99,14 +93,8 @@ class IoThread:
                 case Future():
                     supervisor.ask_for_stacks(work)
 
-    def _take_work(self) -> _Work | None:
-        try:
-            return self._work.get_nowait()
-        except queue.Empty:
-            return None
-
     def _reject_work(self, error: LockstepError) -> None:
-        while (work := self._take_work()) is not None:
+        for work in self._work.take_all():
             if isinstance(work, list):
                 for _, sink in work:
                     sink(copy.copy(error))
