@@ -10,7 +10,7 @@ Item = TypeVar("Item")
 
 
 class Mailbox(Generic[Item]):
-    """A reactor watches `fd`, and calls `receive`. Posting takes no lock, so a signal handler or a finalizer may post."""
+    """A reactor watches `fd`, and calls `receive`. Posting takes no lock, so a signal handler or finalizer may."""
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0)

@@ -7,6 +7,7 @@ from engine_proc.core.faults.injection import Injector
 from engine_proc.core.faults.recovery import Recovery
 from engine_proc.core.scheduler.scheduler import Scheduler
 from engine_proc.cpu_throttle import CpuThrottle
+from engine_proc.debug_log import DebugLog
 from engine_proc.diagnostics.replayer import replay_step
 from engine_proc.executor.deployment import Deployment
 from engine_proc.executor.protocols import Executor, PendingStackDump
@@ -51,6 +52,7 @@ class EngineCore:
         self._reactor = reactor
         self._send = send
         self._injector = Injector()
+        self._debug_log = DebugLog(send) if launch.logs_debug else None
         self._dropped: list[Output] = []  # confirmations that are not sent yet
         self.throttle = CpuThrottle(lambda: self.supervisor.deployment.group.cpu_s())
         self._aborted: dict[str, None] = {}  # suspects whose callers have left
@@ -93,14 +95,19 @@ class EngineCore:
             outcome = recovery.commit(plan, done.results, was_slow=done.was_slow)
             self.scheduler.charge(done.duration_s)
             supervisor.after_commit(plan, outcome, done.busy_s)
-            stats = StepStats(done.duration_s, done.busy_s, list(plan.sampling_metadata))
-            self._send(EngineOutputs(self.status(), outcome.outputs, stats))
+            num_tokens = sum(len(row.token_ids) for row in plan.rows)
+            stats = StepStats(done.duration_s, done.busy_s, list(plan.sampling_metadata), num_tokens)
+            self._send(report := EngineOutputs(self.status(), outcome.outputs, stats))
+            if self._debug_log:
+                self._debug_log.on_step(plan, report)
         self._drop_aborted()
         self._confirm_drops()
 
     def handle(self, *commands: Command) -> None:
         """Apply commands from the client, between steps. One message confirms all their aborts."""
         for command in commands:
+            if self._debug_log:
+                self._debug_log.on_command(command)
             self._apply(command)
         self._confirm_drops()
 

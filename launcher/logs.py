@@ -12,13 +12,20 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from client.telemetry.log import log, log_queue
+from client.telemetry.log import access_log, log, log_queue, stats_log
 from engine_wire.options.fields import about
 
 
 class LogConfig(Struct, frozen=True, kw_only=True):
     log_format: Annotated[Literal["text", "json"], about("With `json`, each line of the log is one object.")] = "text"
-    log_level: Annotated[Literal["info", "warning", "error"], about("The least level that is logged.")] = "info"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        about("The least level that is logged. `debug` adds probes, and what the engine does with each request."),
+    ] = "info"
+    disable_access_log: Annotated[
+        bool, about("Leave out the line for each HTTP request.", "--disable-uvicorn-access-log")
+    ] = False
+    disable_log_stats: Annotated[bool, about("Leave out the line of statistics.")] = False
 
 
 def set_up_logging(config: LogConfig) -> None:
@@ -32,6 +39,7 @@ def set_up_logging(config: LogConfig) -> None:
     logging.basicConfig(handlers=[handler], force=True)
     log_queue.start()
     log.setLevel(config.log_level.upper())
+    access_log.disabled, stats_log.disabled = config.disable_access_log, config.disable_log_stats
     logging.captureWarnings(True)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read when huggingface_hub is imported
     warnings.filterwarnings("ignore", module="PIL")  # they are about callers' files
@@ -54,4 +62,4 @@ class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds")
         fields = {"time": moment, "level": record.levelname.lower(), **_origin_of(record)}
-        return json.dumps(fields | {"message": super().format(record)})
+        return json.dumps(fields | getattr(record, "fields", {}) | {"message": super().format(record)})

@@ -24,6 +24,7 @@ from .errors import respond_to_error
 from .input_pool import InputPool
 from .middleware import Admission, Budgeted, LingeringClose, MergeSlashes
 from .operator_routes import OperatorRoutes
+from .recording import ID_HEADERS, Recorded, noting_errors
 from .shared_reads import SharedReads
 from .supervisor_link import SupervisorLink
 
@@ -57,10 +58,13 @@ def create_app(
         Route("/v1/unload_lora_adapter", models.unload, methods=["POST"]),
         *(admitted(path, endpoint) for path, endpoint in api.endpoints().items()),
     ]
-    handlers = dict.fromkeys((LockstepError, HTTPException, ClientDisconnect, Exception), respond_to_error)
+    handlers = dict.fromkeys(
+        (LockstepError, HTTPException, ClientDisconnect, Exception), noting_errors(respond_to_error)
+    )
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False
-    return LingeringClose(MergeSlashes(guarded(Budgeted(app, budget), config, bound_address)))
+    recorded = Recorded(guarded(Budgeted(app, budget), config, bound_address), routes, link.report)
+    return LingeringClose(MergeSlashes(recorded))
 
 
 def guarded(app: ASGIApp, config: ServerConfig, bound_address: str) -> ASGIApp:
@@ -69,7 +73,11 @@ def guarded(app: ASGIApp, config: ServerConfig, bound_address: str) -> ASGIApp:
         app = KeyCheck(app, config.api_key)
     if config.allowed_origins:
         app = CORSMiddleware(
-            app, config.allowed_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["retry-after"]
+            app,
+            config.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", *ID_HEADERS],
         )
     app = OriginCheck(app, config.allowed_origins or ())
     if config.allowed_hosts or (is_loopback(bound_address) and not config.api_key):

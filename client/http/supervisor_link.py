@@ -6,6 +6,8 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from engine_wire.errors import LockstepError, UnavailableError
 from engine_wire.messages.client_messages import Request
 from engine_wire.text.token_table import TokenTable
@@ -15,7 +17,9 @@ from ..server.messages import (
     Answer,
     Ask,
     Drained,
+    Ended,
     Events,
+    Exchange,
     Exit,
     FromSupervisor,
     Hello,
@@ -27,9 +31,11 @@ from ..server.messages import (
     View,
 )
 from ..supervisor.journal import Event, Sink
+from .recording import current_exchange
 
 MAX_SILENCE_S = 10.0
 _MESSAGES_PER_TURN = 64
+_REPORT_PAUSE_S = 0.02
 
 
 class SupervisorLink:
@@ -42,6 +48,8 @@ class SupervisorLink:
         self._numbers = itertools.count()
         self._answers: dict[int, asyncio.Future[bytes]] = {}
         self._num_admitted = 0
+        self._unreported: list[Exchange] = []
+        self._is_pausing_reports = False
         self._silence_s = 0.0
         self._loop = asyncio.get_running_loop()
         self._channel: Dialer[ToSupervisor, FromSupervisor] = Dialer(address, FromSupervisor)
@@ -81,6 +89,7 @@ class SupervisorLink:
 
     def begin(self, question: Question) -> tuple[int, asyncio.Future[bytes]]:
         """Send a question, and return its number and its future answer."""
+        self._send_reports()  # so that /metrics counts every request that was answered before
         number = next(self._numbers)
         self._answers[number] = answer = self._loop.create_future()
         self.send(Ask(number, question))
@@ -88,6 +97,27 @@ class SupervisorLink:
 
     async def ask(self, question: Question) -> bytes:
         return await self.begin(question)[1]
+
+    def report(self, exchange: Exchange) -> None:
+        """Report a request that has ended. A flood goes in batches, which cost the supervisor less."""
+        self._unreported.append(exchange)
+        if not self._is_pausing_reports:
+            self._report_and_pause()
+        elif exchange.call is not None:  # or the loss of this process would count it as cut off
+            self._send_reports()
+
+    def _report_and_pause(self) -> None:
+        self._is_pausing_reports = bool(self._unreported)
+        if self._is_pausing_reports:
+            self._loop.call_later(_REPORT_PAUSE_S, self._report_and_pause)
+            self._send_reports()
+
+    def _send_reports(self) -> None:
+        exchanges, self._unreported = self._unreported, []
+        if self.is_silent:  # they would pile up. Calls are few, since none is admitted now.
+            exchanges = [each for each in exchanges if each.call is not None]
+        if exchanges:
+            self.send(Ended(exchanges))
 
     def _read(self) -> None:
         for count, message in enumerate(self._channel.receive(), 1):
@@ -130,7 +160,10 @@ class RemoteCall:
     def __init__(self, link: SupervisorLink, submit: Submit) -> None:
         self.token_table = link.token_table
         self._link = link
-        self._number, self.admitted = link.begin(submit)
+        exchange = current_exchange.get()
+        self.http_id = exchange.head.id
+        self._number, self.admitted = link.begin(replace(submit, head=exchange.head))
+        exchange.call = self._number
         self._has_finished = True
 
     def send(self, requests: Sequence[Request], sink: Sink) -> None:

@@ -38,6 +38,8 @@ def incident_report(incident: Incident) -> RenderableType:
         sections.append(_ranks(incident))
     if incident.requests:
         sections.append(_requests(incident))
+    elif incident.http_ids:
+        sections.append(text(f"X-Request-Id: {', '.join(incident.http_ids)}"))
     if incident.stacks:
         sections.append(grouped_stacks(incident.stacks, incident.ranks))
     if incident.engine_stack:
@@ -95,13 +97,15 @@ def _ranks(incident: Incident) -> Table:
 
 
 def _requests(incident: Incident) -> Table:
-    requests = table("request", "from position", "tokens")
+    has_http_ids = any(each.http_id for each in incident.requests)
+    requests = table("request", "from position", "tokens", *["X-Request-Id"] * has_http_ids)
     for request in incident.requests[-_MAX_REQUESTS:]:
         work = f"{max(request.end, 0) - max(request.start, 0):,}"
         if request.num_images:
             work += f" and {request.num_images} image{'s' * (request.num_images > 1)}"
         name = request.request_id + (f", choice {request.choice}" if request.choice else "")
-        requests.add_row(*map(text, [name, f"{max(request.start, 0):,}", work]))
+        cells = [name, f"{max(request.start, 0):,}", work, *[request.http_id or ""] * has_http_ids]
+        requests.add_row(*map(text, cells))
     if len(incident.requests) > _MAX_REQUESTS:
         requests.add_row(f"and {len(incident.requests) - _MAX_REQUESTS:,} more")
     return requests

@@ -9,10 +9,11 @@ import msgspec
 
 from engine_wire.errors import EngineFailedError
 from engine_wire.faults.incident_tracker import IncidentTracker
-from engine_wire.faults.incidents import Incident
+from engine_wire.faults.incidents import Incident, new_id
 from engine_wire.system.stacks import create_stack_file
 from engine_wire.transport.reactor import Reactor
 
+from ..incidents.http_ids import listed
 from ..supervisor.child_watch import ChildWatch, ProcessLoss, Role
 from ..supervisor.supervisor import Supervisor
 from .heartbeat import ChildFiles
@@ -23,6 +24,7 @@ _SPAWN_RETRY_S = 0.5
 _REAP_TIMEOUT_S = 2.0
 
 Spawn = Callable[[ChildFiles], subprocess.Popen[bytes]]
+OnLost = Callable[[int, str], list[str]]
 
 
 class _Process:
@@ -66,9 +68,9 @@ class Child:
     """Its first heartbeat says that it serves. Only for the main thread, since a child dies with its thread."""
 
     def __init__(
-        self, reactor: Reactor, supervisor: Supervisor, role: Role, spawn: Spawn, on_lost: Callable[[int], str]
+        self, reactor: Reactor, supervisor: Supervisor, role: Role, spawn: Spawn, on_lost: OnLost = lambda *_: []
     ) -> None:
-        """`on_lost` gets the pid of a lost process, cleans up after it, and returns any text for the summary."""
+        """`on_lost` gets a lost process's pid and its incident's id. It aborts its calls, and returns their ids."""
         self.loss: ProcessLoss | None = None  # call `replace` once it is set
         self._reactor = reactor
         self._supervisor = supervisor
@@ -93,11 +95,11 @@ class Child:
         loss, lost = self.loss, self._process
         assert loss is not None
         lost.fence()
-        consequences = self._on_lost(lost.popen.pid)
+        http_ids = self._on_lost(lost.popen.pid, incident_id := new_id())
         with contextlib.closing(lost):
             self._process, self.loss = self._start(_SPAWN_TIMEOUT_S), None
             lost.watch.examine(loss)
-        self._incidents.open(self._incident(loss, consequences), loss.detected_at)
+        self._incidents.open(self._incident(incident_id, loss, http_ids), loss.detected_at)
         self._incidents.note(f"Started a new process (pid {self.pid}).")
         has_failed_to_start = not lost.watch.has_spoken and not loss.is_from_outside
         self._num_failed_starts = self._num_failed_starts + 1 if has_failed_to_start else 0
@@ -125,15 +127,18 @@ class Child:
         if self._incidents.is_open:
             self._incidents.close("Replaced it", self._supervisor.num_outstanding)
 
-    def _incident(self, loss: ProcessLoss, consequences: str) -> Incident:
-        status = self._supervisor.snapshot()
+    def _incident(self, incident_id: str, loss: ProcessLoss, http_ids: list[str]) -> Incident:
+        status, count = self._supervisor.snapshot(), len(http_ids)
+        consequences = f" Its {count} call{' was' if count == 1 else 's were'} aborted." if count else ""
         return Incident(
+            id=incident_id,
             kind=loss.kind,
             ranks=(),
             epoch=status.epoch,
             step=status.step,
             summary=loss.summary + consequences,
             detected_after_s=loss.detected_after_s,
+            http_ids=listed(http_ids),
             engine_stack=loss.stack,
             config=msgspec.to_builtins(self._supervisor.config),  # never the server's, which holds the API keys
         )

@@ -18,6 +18,7 @@ from ..models.hub import close_hub_session
 from ..supervisor.child_watch import Role
 from ..supervisor.supervisor import Supervisor
 from ..telemetry.log import log, log_queue
+from .access_log import AccessLog
 from .children import Child
 from .config import ServerConfig
 from .heartbeat import ChildFiles
@@ -26,6 +27,7 @@ from .listener import bind, raise_descriptor_limit, url_of
 from .messages import HttpLaunch
 from .reports import Reports
 from .service import HttpService
+from .span_link import SpanLink, check_tracing
 
 _HTTP = Role("The HTTP process", "http_dead", "http_hung", silence_s=2.5, stopped_s=0.8)
 _INPUTS = Role("The input server", "http_dead", "http_hung", silence_s=2.5, stopped_s=0.8, start_s=300)
@@ -40,6 +42,8 @@ def serve(supervisor: Supervisor, config: ServerConfig) -> None:
         raise StartupError("--allow-runtime-lora-updating needs --enable-lora.")
     if model_name in supervisor.first_adapters:
         raise StartupError(f"--lora-modules names an adapter {model_name!r}, which is the model's own name.")
+    if config.otlp_traces_endpoint is not None:
+        check_tracing(config.otlp_traces_endpoint)
     raise_descriptor_limit(config.api_server_count + supervisor.config.tp)
     sys.setswitchinterval(_GIL_SWITCH_S)
     log_queue.may_block_main_thread = False
@@ -61,7 +65,12 @@ class _Server:
         self._mailbox: Mailbox[Callable[[], object]] = Mailbox()  # the service runs what is posted
         self._inputs = InputServerLink(supervisor.config, config, lambda: self._mailbox.post(self._start_input_server))
         reports = Reports(supervisor, model_name, self._processes)
-        self._service = HttpService(self._reactor, self._mailbox, supervisor, reports, lambda: self._inputs.token_table)
+        endpoint = config.otlp_traces_endpoint
+        self._spans = SpanLink(self._reactor, endpoint, model_name) if endpoint else None
+        access_log = AccessLog(supervisor.telemetry.instruments, self._spans.export if self._spans else None)
+        self._service = HttpService(
+            self._reactor, self._mailbox, supervisor, reports, access_log, lambda: self._inputs.token_table
+        )
         self._http: list[Child] = []
         self._input_server: Child | None = None
         self._num_signals = 0
@@ -98,6 +107,9 @@ class _Server:
             asked = self._service.ask_to_exit()
             exiting = [child for child in self._http if child.pid in asked]
             self._reactor.poll_until(lambda: all(child.has_exited for child in exiting), _EXIT_TIMEOUT_S)
+            self._service.close()
+            if self._spans:
+                self._spans.close()
         finally:
             for child in self._children:
                 child.close()
@@ -135,7 +147,7 @@ class _Server:
         return process
 
     def _start_input_server(self) -> None:
-        self._input_server = Child(self._reactor, self._supervisor, _INPUTS, self._inputs.spawn, lambda _: "")
+        self._input_server = Child(self._reactor, self._supervisor, _INPUTS, self._inputs.spawn)
 
     def _processes(self) -> dict[str, Any]:
         input_server = {"pid": self._input_server.pid if self._input_server else None}

@@ -57,6 +57,29 @@ class Read(Struct, frozen=True, tag="read"):
     incident_id: str = ""
 
 
+class RequestHead(Struct, frozen=True):
+    """What may be logged of an HTTP request. Only the id and the trace context are the caller's text."""
+
+    id: str  # printable ASCII, and not unique
+    method: str
+    route: str  # its template, or "none"
+    address: str
+    arrived_at: float  # on the monotonic clock, which processes share
+    trace_context: dict[str, str] = {}  # the W3C headers
+
+
+class Exchange(Struct):
+    """An HTTP request and how it ended."""
+
+    head: RequestHead
+    ended_at: float = 0.0
+    status: int | None = None  # in the end, None only if its HTTP process was lost
+    has_left: bool = False  # the connection closed before the response was complete
+    error: str | None = None  # the name of the exception's class
+    incident: str | None = None  # the id of the one that caused the error
+    call: int | None = None  # the number of its Submit
+
+
 class Submit(Struct, frozen=True, tag="submit"):
     """Queue a call. Its events carry the number of this question."""
 
@@ -64,6 +87,7 @@ class Submit(Struct, frozen=True, tag="submit"):
     requests: bytearray  # a list of Request in MessagePack, as an input worker has encoded it
     num_requests: int
     num_bytes: int  # the memory that they take when decoded
+    head: RequestHead | None = None  # RemoteCall sets it
 
 
 class CheckQueue(Struct, frozen=True, tag="check-queue"):
@@ -102,6 +126,10 @@ class Release(Struct, frozen=True, tag="release"):
 
     number: int
     has_finished: bool
+
+
+class Ended(Struct, frozen=True, tag="ended"):
+    exchanges: list[Exchange]
 
 
 class Drained(Struct, frozen=True, tag="drained"):
@@ -145,5 +173,5 @@ class Exit(Struct, frozen=True, tag="exit"):
     """Finish writing the responses, and exit."""
 
 
-ToSupervisor = Hello | Ask | Release | Drained | LogLine
+ToSupervisor = Hello | Ask | Release | Ended | Drained | LogLine
 FromSupervisor = View | Tokens | Answer | Events | Exit

@@ -15,6 +15,7 @@ from ..supervisor.supervisor import Supervisor
 _ALIASES = {
     "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
     "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+    "vllm:prefix_cache_hits": "vllm:prompt_tokens_cached",
     "vllm:prompt_tokens": "vllm:prefix_cache_queries",
 }
 
@@ -42,6 +43,11 @@ class Metrics:
         yield GaugeMetricFamily("vllm:num_requests_running", "Requests that hold blocks.", requests.running)
         num_waiting = requests.waiting + requests.swapped
         yield GaugeMetricFamily("vllm:num_requests_waiting", "Requests that wait or are swapped out.", num_waiting)
+        reasons = GaugeMetricFamily("vllm:num_requests_waiting_by_reason", "Waiting requests.", labels=["reason"])
+        num_deferred = min(self._supervisor.num_deferred, num_waiting)
+        reasons.add_metric(["capacity"], num_waiting - num_deferred)
+        reasons.add_metric(["deferred"], num_deferred)
+        yield reasons
         yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", kv.usage)
         yield CounterMetricFamily("vllm:num_preemptions", "Preemptions of requests.", requests.preemptions)
         if kv.total_blocks:

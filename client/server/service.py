@@ -4,7 +4,9 @@ import contextlib
 import copy
 import functools
 import itertools
+import logging
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -18,21 +20,25 @@ from engine_wire.errors import INTERNAL_ERROR, LockstepError
 from engine_wire.messages.client_messages import Inject, Request
 from engine_wire.text.token_table import TokenTable
 from engine_wire.transport.channel import Listener, PeerGoneError
-from engine_wire.transport.reactor import Reactor
+from engine_wire.transport.reactor import TICK_S, Reactor
 
 from ..background import start_thread
 from ..mailbox import Mailbox
 from ..models.hub import close_hub_session
 from ..supervisor.journal import Event
 from ..supervisor.supervisor import Supervisor
+from ..telemetry.calls import CallStats
 from ..telemetry.log import log, origin
+from .access_log import AccessLog, quoted
 from .messages import (
     Answer,
     Ask,
     CheckQueue,
     Drained,
+    Ended,
     ErrorMessage,
     Events,
+    Exchange,
     Exit,
     FromSupervisor,
     Hello,
@@ -40,6 +46,7 @@ from .messages import (
     LogLine,
     Read,
     Release,
+    RequestHead,
     Submit,
     Tokens,
     ToSupervisor,
@@ -52,6 +59,7 @@ Result = TypeVar("Result")
 
 _HEARTBEAT_TICKS = 10
 _MESSAGES_PER_TURN = 64
+_MESSAGES_AT_EXIT = 100_000
 _SMALL_CALL_BYTES = 2**18  # a larger one is decoded off this thread, which forwards everybody's tokens
 _decode_list = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
@@ -64,6 +72,7 @@ class _Peer:
     pid: int
     address: bytes
     calls: dict[int, list[str]] = field(default_factory=dict)  # the request ids of each, once it is submitted
+    unreported: dict[int, tuple[RequestHead, CallStats]] = field(default_factory=dict)  # calls, until Ended
     events: deque[tuple[int, Event]] = field(default_factory=deque)  # the I/O thread appends
     view: View | None = None  # the last one sent
     has_tokens: bool = False
@@ -79,12 +88,14 @@ class HttpService:
         mailbox: Mailbox[Callable[[], object]],
         supervisor: Supervisor,
         reports: Reports,
+        access_log: AccessLog,
         token_table: Callable[[], TokenTable | None],
     ) -> None:
         self.pids: set[int] = set()  # the processes that are served. Messages of a lost one may still arrive.
         self._mailbox = mailbox
         self._supervisor = supervisor
         self._reports = reports
+        self._access_log = access_log
         self._token_table = token_table
         self._peers: dict[bytes, _Peer] = {}
         self._num_loading = 0
@@ -95,6 +106,7 @@ class HttpService:
         reactor.watch(self._channel.socket, self._read)
         reactor.every(1, self.flush)
         reactor.every(_HEARTBEAT_TICKS, self._send_heartbeats)
+        reactor.every(round(1 / TICK_S), access_log.end_second)
 
     @property
     def is_drained(self) -> bool:
@@ -118,16 +130,26 @@ class HttpService:
                 ]
                 self._send(peer, Events(messages))
 
-    def forget(self, pid: int) -> str:
-        """Abort the calls of a lost process, and say so in a sentence for its incident."""
+    def forget(self, pid: int, incident_id: str | None = None) -> list[str]:
+        """Abort the calls of a process that is gone, log them as lost, and return their X-Request-Ids."""
         self.pids.discard(pid)
-        count = 0
+        http_ids = []
         for peer in [each for each in self._peers.values() if each.pid == pid]:
             del self._peers[peer.address]
-            count += len(peer.calls)
             for number in list(peer.calls):
                 self._release(peer, number, has_finished=False)
-        return f" Its {count} call{' was' if count == 1 else 's were'} aborted." if count else ""
+            for head, stats in peer.unreported.values():
+                self._access_log.add(Exchange(head, time.monotonic(), incident=incident_id), stats, pid)
+                http_ids.append(head.id)
+        return http_ids
+
+    def close(self) -> None:
+        """Take the last reports of the processes, which have exited or are given up."""
+        for address, message in itertools.islice(self._channel.receive(), _MESSAGES_AT_EXIT):
+            if isinstance(message, Ended) and (peer := self._peers.get(address)):
+                self._handle(peer, message)
+        for pid in list(self.pids):
+            self.forget(pid)
 
     def ask_to_exit(self) -> set[int]:
         """Send the last events, and return the processes that were asked."""
@@ -172,10 +194,15 @@ class HttpService:
                 self._guarded(peer, message.number, lambda: self._begin(peer, message))
             case Release(number, has_finished):
                 self._release(peer, number, has_finished)
+            case Ended(exchanges):
+                for exchange in exchanges:
+                    stats = None if exchange.call is None else peer.unreported.pop(exchange.call)[1]
+                    self._access_log.add(exchange, stats, peer.pid)
             case Drained():
                 peer.is_drained = True
             case LogLine(level, text):
-                log.log(level, "%s", text, extra=origin(process="http", pid=peer.pid))
+                routine = {"is_routine": True} if level < logging.ERROR else {}  # any caller can cause a warning
+                log.log(level, "%s", text, extra=origin(process="http", pid=peer.pid) | routine)
 
     def _begin(self, peer: _Peer, ask: Ask) -> bytes | None:
         """Return the answer to a question, or None if it will come later."""
@@ -204,6 +231,8 @@ class HttpService:
         return None
 
     def _begin_call(self, peer: _Peer, number: int, call: Submit) -> bytes | None:
+        assert call.head
+        peer.unreported[number] = head, stats = call.head, CallStats()
         supervisor, is_small = self._supervisor, len(call.requests) <= _SMALL_CALL_BYTES
         turn = contextlib.nullcontext() if is_small else self._decoding.setdefault(call.tenant, threading.Lock())
 
@@ -213,12 +242,16 @@ class HttpService:
                 if number not in peer.calls:  # its caller has left
                     return []
                 supervisor.check_queue(call.tenant, call.num_requests, call.num_bytes)
-                return supervisor.bind([_decode_request(each) for each in _decode_list(call.requests)], call.tenant)
+                requests = [_decode_request(each) for each in _decode_list(call.requests)]
+                return supervisor.bind(requests, call.tenant, head.id)
 
         def submit(requests: list[Request]) -> bytes:
             if number in peer.calls:
+                followed = supervisor.telemetry.follow(requests)
                 supervisor.submit(requests, functools.partial(self._post, peer, number), call.num_bytes)
                 peer.calls[number] = [request.request_id for request in requests]
+                stats.requests = followed
+                _log_queued(head, requests)
             return b""
 
         peer.calls[number] = []
@@ -260,3 +293,13 @@ class HttpService:
             answer = Answer(number, error=ErrorMessage.of(LockstepError(INTERNAL_ERROR)))
         self.flush()
         self._send(peer, answer)
+
+
+def _log_queued(head: RequestHead, requests: list[Request]) -> None:
+    if log.isEnabledFor(logging.DEBUG):
+        first, params = requests[0], requests[0].params
+        log.debug(
+            "Queued request_id=%s engine_id=%s after_s=%.3f prompts=%d max_tokens=%s n=%d images=%d has_grammar=%s",
+            *(quoted(head.id), first.request_id, time.monotonic() - head.arrived_at, len(requests)),
+            *(params.max_tokens, params.n, len(first.images), first.rules.grammar is not None),
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
 from engine_wire.transport.reactor import Reactor
 
+from ..incidents.http_ids import with_http_ids
 from ..incidents.store import IncidentStore
 from ..inputs.capacity import Capacity
 from ..lora.registry import Adapters
@@ -72,7 +74,7 @@ class EngineSupervisor:
         self.status = Status()
         self.capacity = Capacity(0, self.config.max_num_seqs, 0, self.config.block_size)  # complete once `ready` is
         self.dispatcher = Dispatcher(self._publish_poison, self._lift_quarantine, self.telemetry)
-        self._incidents = EngineIncidents(self.config, self.dispatcher.main, self.publish_incident)
+        self._incidents = EngineIncidents(self.config, self.dispatcher.main, self._publish_main)
         self.incident_tracker = self._incidents.tracker
         self._spare = SpareSupervisor(self.config, self.dispatcher, self.publish_incident, self._receive)
         self._engine: EngineProcess | None = None
@@ -137,8 +139,11 @@ class EngineSupervisor:
     def publish_incident(self, incident: Incident) -> None:
         """Count, log and store a new or updated incident. Fail and quarantine any poison request that it names."""
         before = self.incident_store.find(incident.id)
+        incident = with_http_ids(
+            self._with_replay_context(incident, before), before, self.dispatcher.journal.http_id_of
+        )
         self.telemetry.count_incident(incident, before)
-        incident = self._with_replay_context(incident, before)
+        self.telemetry.note_incident(incident, (each.request_id for each in incident.requests))
         incident = self.incident_store.record(incident, is_quiet=not self.ready.done())
         if request_id := incident.guilty_request:
             if request_id in self.dispatcher.journal:
@@ -148,9 +153,18 @@ class EngineSupervisor:
                 request_id, RequestFailedError(message, incident=incident), incident.recovered_after_s or 0
             )
 
+    def _publish_main(self, incident: Incident) -> None:
+        """Publish an incident of the main engine. A recovery there pauses all its requests, even those that wait."""
+        is_recovery = incident.recovered_after_s is None or self.incident_store.find(incident.id) is not None
+        if is_recovery and incident.kind != "straggler":
+            self.telemetry.note_incident(incident, self.dispatcher.main.members)
+        self.publish_incident(incident)
+
     def _launch(self) -> EngineLaunch:
         previous = Predecessor(self.status, self.capacity.max_model_len, self._weights) if self.ready.done() else None
-        return EngineLaunch(self.config, self.spec, previous, self.adapters.fd)
+        return EngineLaunch(
+            self.config, self.spec, previous, self.adapters.fd, logs_debug=log.isEnabledFor(logging.DEBUG)
+        )
 
     def _spawn(self, reactor: Reactor, is_closing: Callable[[], bool]) -> EngineProcess:
         """Start an engine. A replacement is retried, since the embedding program may be out of descriptors for now."""
@@ -172,9 +186,9 @@ class EngineSupervisor:
                 self.capacity.num_blocks = status.kv.total_blocks or self.capacity.num_blocks
                 self.dispatcher.main.on_report(message)
                 self._incidents.close_if_recovered()
-            case Notice(text, is_warning, process, pid, ranks):
-                source = origin(process=process, pid=pid, ranks=ranks)
-                (log.warning if is_warning else log.info)("%s", text, extra=source)
+            case Notice(text, is_warning, process, pid, ranks, is_debug):
+                level = logging.WARNING if is_warning else logging.DEBUG if is_debug else logging.INFO
+                log.log(level, "%s", text, extra=origin(process=process, pid=pid, ranks=ranks))
             case Replayed():
                 self.replayed.set_result(message)
             case Ready():

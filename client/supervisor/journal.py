@@ -105,6 +105,10 @@ class Journal:
     def tenant_of(self, request_id: str) -> bytes:
         return self._entries[request_id].request.tenant
 
+    def http_id_of(self, request_id: str) -> str | None:
+        """Return the X-Request-Id of a request, if it has one and is still here."""
+        return entry.request.http_id if (entry := self._entries.get(request_id)) else None
+
     def is_abandoned(self, request_id: str) -> bool:
         return self._entries[request_id].sink is None
 

@@ -144,7 +144,7 @@ class SpareSupervisor:
                 self._on_ready()
             case IncidentUpdate(incident):
                 self.incidents.on_update(incident)
-            case Notice(is_warning=True) if self._is_ready:
+            case Notice() if self._is_ready and (message.is_warning or message.is_debug):
                 self._pass_on(replace(message, process="spare"))
             case ServerFault():
                 self._pass_on(message)

@@ -135,6 +135,12 @@ class Supervisor:
         """The number of unfinished requests, including those on their way to the journal."""
         return self._queue.num_requests
 
+    @property
+    def num_deferred(self) -> int:
+        """The number of requests that wait for something other than room: an engine, a trial or an adapter's slot."""
+        num_held = self._io_thread.supervisor.dispatcher.num_held if self._io_thread else 0
+        return num_held + self.telemetry.num_without_slot(self.config.max_loras)
+
     def check_process(self) -> None:
         """Raise in a forked child, which has no I/O thread and may have inherited a held lock."""
         if os.getpid() != self._pid:
@@ -152,7 +158,7 @@ class Supervisor:
         """Raise early, so that an overloaded server does no work on a call that `submit` would refuse."""
         self._queue.check(tenant, count, num_bytes, self._io.supervisor.status.requests)
 
-    def bind(self, requests: Sequence[Request], tenant: bytes) -> list[Request]:
+    def bind(self, requests: Sequence[Request], tenant: bytes, http_id: str | None = None) -> list[Request]:
         """Make requests one call of a tenant, and give them their adapters, which may wait for the disk.
 
         Raise if one of them is in quarantine.
@@ -160,7 +166,7 @@ class Supervisor:
         names = dict.fromkeys(request.params.adapter for request in requests)
         adapters = {name: self.adapters.use(name) for name in names if name is not None}
         num_blocks = self._io.supervisor.capacity.num_blocks
-        common = {"tenant": tenant, "call_id": uuid.uuid4().hex, "num_cache_blocks": num_blocks}
+        common = {"tenant": tenant, "call_id": uuid.uuid4().hex, "http_id": http_id, "num_cache_blocks": num_blocks}
         bound = [replace(each, adapter=adapters.get(each.params.adapter or ""), **common) for each in requests]
         for request in bound:
             self._quarantine.check(request)

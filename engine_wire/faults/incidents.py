@@ -60,6 +60,7 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True):
     params: dict[str, Any] | None = None
     choice: int = 0  # which of its choices or beams
     num_images: int = 0  # to be encoded in this step
+    http_id: str | None = None  # the X-Request-Id of its call, which the caller may have chosen
     # Like token_ids and params, these need --record-prompts:
     prompt_len: int | None = None
     sampler_state: float | None = None  # SequenceState.mirostat_mu
@@ -85,6 +86,8 @@ class IncidentSummary(Struct, frozen=True, kw_only=True):
     detected_after_s: float
     recovered_after_s: float | None = None
     guilty_request: str | None = None  # the id of the poison request
+    guilty_http_id: str | None = None  # its X-Request-Id
+    http_ids: tuple[str, ...] = ()  # the X-Request-Id of some or all of the calls that were running
 
 
 class Incident(IncidentSummary, frozen=True, kw_only=True):

@@ -46,6 +46,7 @@ class Request(Struct, frozen=True, tag="request"):
     num_image_slots: int = 0  # KV slots before position 0, for cross-attention images
     tenant: bytes = b""  # who sent it. Tenants share no cached prefix and no quarantine.
     call_id: str = ""  # the same for the prompts of one call, which share one fair share. Empty for a call of its own.
+    http_id: str | None = None  # the call's X-Request-Id. It is the caller's text and not unique, so never a key.
     num_cache_blocks: int = 0  # in the KV cache when it was admitted
     isolation: Isolation = "in_place"  # set by the dispatcher
     is_slow: bool = False  # it has needed the longer hang timeout in another engine
@@ -157,6 +158,7 @@ class StepStats(Struct, frozen=True, array_like=True, gc=False):
     duration_s: float
     busy_s: list[float]  # by rank, outside collectives
     new_request_ids: list[str]  # requests that were not in the step before
+    num_tokens: int
 
 
 class EngineOutputs(Struct, frozen=True, tag="report"):
@@ -175,6 +177,7 @@ class Notice(Struct, frozen=True, tag="notice"):
     process: str = "engine"
     pid: int = field(default_factory=os.getpid)
     ranks: tuple[int, ...] = ()  # the ranks that it is about
+    is_debug: bool = False
 
 
 class Replayed(Struct, frozen=True, tag="replayed"):

@@ -32,6 +32,7 @@ class EngineLaunch(Struct, frozen=True):
     client_address: str = ""
     stack_file: int = -1
     shared_weights: SharedWeights | None = None  # makes this engine the spare
+    logs_debug: bool = False
 
     @property
     def earlier_backends(self) -> Backends | None:

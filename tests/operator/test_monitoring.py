@@ -15,9 +15,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.derived import write_adapter
+from client.telemetry.collector import Telemetry
 from client.telemetry.history import History
-from client.telemetry.log import MAX_QUEUED_RECORDS, log, log_queue
+from client.telemetry.log import MAX_QUEUED_RECORDS, MAX_ROUTINE_RECORDS, access_log, log, log_queue
+from engine_wire.messages.client_messages import Request, StepStats
 from engine_wire.messages.status import RequestCounts, Status
+from engine_wire.options.sampling_params import SamplingParams
 from tests.support.servers import COMPLETIONS, ROOT, Launched, Server, wait_for
 from tests.support.streams import SeededStream, unharmed_streams
 
@@ -59,9 +62,48 @@ def test_the_counts_agree_with_the_usage_that_callers_see(server):
     assert all(each.labels["model_name"] == "base" for each in samples(server))
 
 
+def test_vllms_newer_series_have_the_values_of_a_known_request(server):
+    def read():
+        return {(each.name, *sorted(each.labels.values())): each.value for each in samples(server)}
+
+    server.post(COMPLETIONS, prompt=[8] * 40, max_tokens=1)
+    before = read()
+    usage = server.post(COMPLETIONS, prompt=[8] * 40, max_tokens=5, ignore_eos=True)["usage"]
+    after, cached = read(), usage["prompt_tokens_details"]["cached_tokens"]
+
+    def gain(name, *labels):
+        key = (f"vllm:{name}", *sorted(["0", "base", *labels]))
+        return after[key] - before[key]
+
+    assert gain("prompt_tokens_cached_total") == cached > 0
+    sources = ("local_compute", "local_cache_hit", "external_kv_transfer")
+    assert [gain("prompt_tokens_by_source_total", each) for each in sources] == [40 - cached, cached, 0]
+    assert (gain("iteration_tokens_total_count"), gain("iteration_tokens_total_sum")) == (5, 40 - cached + 4)
+    names = ("prefill_kv_computed_tokens", "params_max_tokens", "params_n", "max_num_generation_tokens")
+    assert [gain(f"request_{name}_sum") for name in names] == [40 - cached, 5, 1, 5]
+    assert gain("request_time_per_output_token_seconds_count") == 1
+    mean_s = gain("inter_token_latency_seconds_sum") / 4
+    assert gain("request_time_per_output_token_seconds_sum") == pytest.approx(mean_s)
+    parts_s = gain("request_prefill_time_seconds_sum") + gain("request_decode_time_seconds_sum")
+    assert gain("request_inference_time_seconds_sum") == pytest.approx(parts_s)
+
+
+def test_a_request_is_deferred_only_while_other_adapters_fill_the_slots():
+    telemetry = Telemetry()
+    for number, adapter in enumerate(["a", "a", "b", None]):
+        telemetry.opened(Request(str(number), (1,), SamplingParams(adapter=adapter)))
+    assert telemetry.num_without_slot(1) == 0
+    telemetry.stepped(StepStats(0.1, [0.1], ["0"], 1))
+    assert (telemetry.num_without_slot(1), telemetry.num_without_slot(2)) == (1, 0)
+
+
 def test_the_gauges_that_the_inference_gateway_reads(server):
     stream = SeededStream(server, 0, model="a").advance()
     assert (value(server, "vllm:num_requests_running"), value(server, "vllm:num_requests_waiting")) == (1, 0)
+    assert [value(server, "vllm:num_requests_waiting_by_reason", reason=each) for each in ("capacity", "deferred")] == [
+        0,
+        0,
+    ]
     assert 0 < value(server, "vllm:kv_cache_usage_perc") < 1
     assert value(server, "vllm:lora_requests_info", running_lora_adapters="a", max_lora="4") > 1e9
     assert value(server, "vllm:cache_config_info", num_gpu_blocks=str(server.status()["kv"]["total_blocks"])) == 1
@@ -134,6 +176,20 @@ def test_a_full_log_queue_counts_what_it_drops_and_outlives_a_handler_that_raise
     assert {record.name for record in caplog.records} == {"lockstep"}
 
 
+def test_a_flood_of_request_lines_leaves_a_faults_lines_their_room(caplog):
+    async def write():
+        with caplog.handler.lock:  # which holds the listener back
+            for _ in range(MAX_ROUTINE_RECORDS + MAX_QUEUED_RECORDS):
+                access_log.warning("request", extra={"is_routine": True})
+            for _ in range(MAX_QUEUED_RECORDS):
+                log.warning("fault")
+
+    log_queue.start()
+    asyncio.run(write())
+    wait_for(lambda: caplog.messages.count("fault") == MAX_QUEUED_RECORDS)
+    assert caplog.messages.count("request") - MAX_ROUTINE_RECORDS in (0, 1)  # the listener may have held one
+
+
 def test_a_queued_line_shows_its_arguments_as_they_were(caplog):
     async def write():
         with caplog.handler.lock:  # which holds the listener back
@@ -180,8 +236,9 @@ if is_parent:
 
 
 def test_the_manual_and_the_alerts_name_real_metrics(server):
+    server.status()  # an HTTP request that is counted
     names = {re.sub("_(bucket|sum|count)$", "", each.name) for each in samples(server)}
-    pattern = r"(?:vllm:|lockstep_)\w+"
+    pattern = r"(?:vllm:|lockstep_|http_request)\w+"
     assert set(re.findall(pattern, (ROOT / "docs/monitoring.md").read_text())) == names
     assert {name.removesuffix("_bucket") for name in re.findall(pattern, ALERTS.read_text())} <= names
 
@@ -191,9 +248,8 @@ def test_promtool_objects_only_to_vllms_names(server):
     lint = subprocess.run(["promtool", "check", "metrics"], input=scrape(server), capture_output=True, text=True)
     complaints = (lint.stdout + lint.stderr).splitlines()
     assert complaints
-    assert [
-        line for line in complaints if not re.fullmatch(r"vllm:\w+ metric names should not contain ':'", line)
-    ] == []
+    others = [line for line in complaints if not re.fullmatch(r"vllm:\w+ metric names should not contain ':'", line)]
+    assert others == ['vllm:iteration_tokens_total non-counter metrics should not have "_total" suffix']
 
 
 @needs_prometheus

@@ -49,15 +49,18 @@ function processesView(incident) {
   return rows.length > 0 && folded("Processes", table(headings, rows));
 }
 
-function requestsView({ requests }) {
-  const rows = requests.map(({ request_id, choice, start, end, num_images }) => {
+function requestsView({ requests, http_ids = [] }) {
+  if (!requests.length && http_ids.length) {
+    return folded("Requests that were cut off", table(["X-Request-Id"], http_ids.map((id) => row([id]))));
+  }
+  const rows = requests.map(({ request_id, http_id, choice, start, end, num_images }) => {
     const tokens = count(Math.max(end, 0) - Math.max(start, 0));
     const work = num_images ? `${tokens} and ${plural(num_images, "image")}` : tokens;
-    return row([request_id, choice ?? 0, count(Math.max(start, 0)), work]);
+    return row([request_id, choice ?? 0, count(Math.max(start, 0)), work, http_id]);
   });
   const number = new Set(requests.map((request) => request.request_id)).size;
   const prompts = requests.some((request) => request.token_ids) ? ", with recorded prompts" : "";
-  const headings = ["Request", "Choice", "From position", "Tokens"];
+  const headings = ["Request", "Choice", "From position", "Tokens", "X-Request-Id"];
   return number > 0 && folded(`${plural(number, "running request")}${prompts}`, table(headings, rows));
 }
 
