@@ -24,6 +24,7 @@ from .chat import Chat, ChatTemplate
 from .images import ImageReader
 from .prompt_types import Input, MultimodalPrompt
 from .settings import InputSettings
+from .thought_rules import ThoughtRulesBuilder
 from .token_rules import Grammars, TokenRulesBuilder, check_token_ids
 from .tokenizer import Tokenizer
 
@@ -43,7 +44,16 @@ class RequestBuilder:
         self.rules = TokenRulesBuilder(tokenizer, grammars)
         self.images = ImageReader(settings.images, config, spec, tokenizer) if settings.images else None
         placeholder = self.images.placeholder if self.images else ""
-        self.template = ChatTemplate(tokenizer.wrapper, settings.template, config.tool_call_parser, placeholder)
+        self.template = ChatTemplate(
+            tokenizer.wrapper,
+            settings.template,
+            config.tool_call_parser,
+            placeholder,
+            reasoning_parser=config.reasoning_parser,
+            defaults=config.default_chat_template_kwargs,
+        )
+        form = self.template.reasoning_format
+        self.thoughts = ThoughtRulesBuilder(form, tokenizer) if form else None
 
     @property
     def max_model_len(self) -> int:
@@ -60,9 +70,9 @@ class RequestBuilder:
         requests = []
         for prompt in prompts:
             given = self.load_images(prompt)
-            token_ids = self.tokenize(given, params.add_special_tokens, must_fit=params.truncate_prompt_tokens is None)
-            self._check_tokens(token_ids, given.field)
-            token_ids, images = self._truncate(token_ids, given, params)
+            text, whole = self._encode(given, params.add_special_tokens, must_fit=params.truncate_prompt_tokens is None)
+            self._check_tokens(whole, given.field)
+            token_ids, images = self._truncate(whole, given, params)
             # KV slots before position 0, which cross-attention images take.
             slots = sum(each.num_slots for each in images) if self.images and self.images.has_cross_attention else 0
             max_tokens = self._max_tokens(len(token_ids), params, given.field, slots)
@@ -72,7 +82,12 @@ class RequestBuilder:
             seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
             own_params = replace(params, seed=seed, max_tokens=max_tokens)
             request = Request(uuid.uuid4().hex, tuple(token_ids), own_params, digest)
-            requests.append(replace(request, rules=rules, images=images, num_image_slots=slots))
+            request = replace(request, rules=rules, images=images, num_image_slots=slots)
+            if self.thoughts:
+                has_ending = len(token_ids) == len(whole) or params.truncation_side == "left"
+                chat = given.prompt if isinstance(given.prompt, Chat) and has_ending else None
+                request = self.thoughts.apply(request, self.template.plan_reasoning(chat, text) if chat else None)
+            requests.append(request)
         return requests
 
     def load_images(self, prompt: Input) -> MultimodalPrompt:
@@ -87,7 +102,13 @@ class RequestBuilder:
 
     def tokenize(self, given: MultimodalPrompt, add_special_tokens: bool | None, *, must_fit: bool) -> list[int]:
         """Tokenize a result of `load_images`. With `must_fit`, reject an overlong text before tokenizing."""
-        prompt, field = given.prompt, given.field
+        return self._encode(given, add_special_tokens, must_fit=must_fit)[1]
+
+    def _encode(
+        self, given: MultimodalPrompt, add_special_tokens: bool | None, *, must_fit: bool
+    ) -> tuple[str, list[int]]:
+        """Return the rendered text, if it is a chat, and the tokens."""
+        prompt, field, text = given.prompt, given.field, ""
         check_length = functools.partial(self._check_length, field=field, must_fit=must_fit)
         if isinstance(prompt, Chat):  # the template writes any special tokens itself
             text = self.template.render(prompt, check_length)
@@ -99,7 +120,7 @@ class RequestBuilder:
             token_ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
         else:
             token_ids = _as_token_ids(prompt)
-        return self.images.expand(token_ids, given.pictures, field) if self.images else token_ids
+        return text, self.images.expand(token_ids, given.pictures, field) if self.images else token_ids
 
     def _check_length(self, num_chars: int, *, field: str, must_fit: bool) -> None:
         max_token_bytes = self.tokenizer.max_token_bytes

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import json
 import re
 import reprlib
 from collections.abc import Collection
@@ -16,13 +17,26 @@ from engine_wire.text.bad_words import BannedSequence, banned_sequences
 from .tokenizer import Tokenizer
 
 DEFAULT_DRY_BREAKERS = ("\n", ":", '"', "*")
-_ID_FIELDS = ("logit_bias", "custom_token_bans", "allowed_token_ids", "stop_token_ids")
+_ID_FIELDS = ("logit_bias", "custom_token_bans", "allowed_token_ids", "stop_token_ids", "preserved_token_ids")
+_MARKUP = re.compile(r"(?=(<[^<>]{1,64}>|\[[^\[\]]{1,64}\]))")
 
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, field: str) -> None:
     if (bad_id := next((each for each in token_ids if not 0 <= each < vocab_size), None)) is not None:
         message = f"{field} holds the token id {reprlib.repr(bad_id)}, outside 0 to {vocab_size - 1}"
         raise InvalidRequestError(message, field)
+
+
+def _without_forcing(grammar: str) -> str:
+    """Let the model choose the tokens of fixed text.
+
+    llguidance would tokenize it, and for text such as </think> demand a control token, which it then rejects.
+    """
+    option = '\n%llguidance {"no_forcing": true}'
+    if not grammar.startswith("{"):
+        return grammar + option
+    [wrapped] = json.loads(grammar)["grammars"]  # a regular expression
+    return f"{wrapped['lark_grammar']}{option}"
 
 
 class Grammars(Protocol):
@@ -34,6 +48,8 @@ class TokenRulesBuilder:
     def __init__(self, tokenizer: Tokenizer, grammars: Grammars) -> None:
         self._tokenizer = tokenizer
         self._grammars = grammars
+        special = (each.decode(errors="replace") for each in tokenizer.vocabulary.special_bytes.values())
+        self._control_texts = {*tokenizer.control_ids, *special}
         self._ids_of_breaker = functools.lru_cache(256)(self._find_breaker)
 
     def rules_for(self, params: SamplingParams) -> TokenRules:
@@ -53,7 +69,9 @@ class TokenRulesBuilder:
             return None
         if not self._tokenizer.vocabulary.eos_token_ids:
             raise InvalidRequestError(f"{field} needs an end-of-sequence token, and the model has none", field)
-        return self._grammars.compile(field, getattr(params, field), is_strict=params.guided_json_strict)
+        grammar = self._grammars.compile(field, getattr(params, field), is_strict=params.guided_json_strict)
+        is_spelled = not self._control_texts.isdisjoint(_MARKUP.findall(grammar.replace("\\", "")))
+        return _without_forcing(grammar) if is_spelled else grammar
 
     @functools.cached_property
     def _all_tokens(self) -> tuple[bytes, list[int]]:

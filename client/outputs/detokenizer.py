@@ -8,6 +8,8 @@ from engine_wire.text.output_bytes import OutputBytes
 from engine_wire.text.stop_matcher import START, stop_matcher
 from engine_wire.text.token_table import TokenTable
 
+from ..parsers.events import Reasoning, Text
+from ..parsers.reply import ReplyParser, ReplyPlan
 from .results import Delta, TokenLogprob
 
 
@@ -22,6 +24,7 @@ class Detokenizer:
         self._previous_id: int | None = None
         self._held = bytearray()  # the end of the output, while it could be the start of a stop string
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._parser = ReplyParser(ReplyPlan(reasoning=request.reasoning)) if request.reasoning else None
 
     def push(self, output: Output, prompt_logprobs: list[TokenLogprob | None] | None = None) -> Delta:
         samples, params = [output.sample] if output.sample else [], self._params
@@ -52,8 +55,18 @@ class Detokenizer:
         logprobs = None
         if params.logprobs is not None:
             logprobs = [token_logprob(self._table, sample.token_id, sample) for sample in samples]
-        reason = output.finish_reason
-        return Delta(output.request_id, self._index, text, token_ids, logprobs, reason, stop_reason, prompt_logprobs)
+        ending, parts = (output.finish_reason, stop_reason), self._split(text, output)
+        return Delta(output.request_id, self._index, text, token_ids, logprobs, *ending, prompt_logprobs, *parts)
+
+    def _split(self, text: str, output: Output) -> tuple[str, str]:
+        """Return the reasoning and the content in the text."""
+        if self._parser is None:
+            return "", text
+        stop = b"" if self._params.include_stop_str_in_output else output.stop_bytes or b""
+        cut_before = None if output.finish_reason == "stop" and not output.stop_bytes else stop.decode()
+        pieces = self._parser.push(text, is_last=output.finish_reason is not None, cut_before=cut_before)
+        reasoning = "".join(each.text for each in pieces if isinstance(each, Reasoning))
+        return reasoning, "".join(each.text for each in pieces if isinstance(each, Text))
 
 
 def token_logprob(table: TokenTable, token_id: int, result: Sample | PromptLogprob) -> TokenLogprob:

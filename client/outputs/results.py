@@ -35,6 +35,8 @@ class Delta:
     finish_reason: FinishReason | None
     stop_reason: str | int | None = None  # the stop string or stop token that ended it
     prompt_logprobs: list[TokenLogprob | None] | None = None  # in the first delta of each choice
+    reasoning: str = ""  # the part of `text` that is a chat's thought, without its markers
+    content: str = ""  # the part that is the answer. Either may lag behind `text`, while a marker may be unfinished.
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class CompletionOutput:
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None = None
+    reasoning: str = ""  # the part of `text` that is a chat's thought, without its markers
+    content: str = ""  # the part that is the answer
 
 
 @dataclass(frozen=True)
@@ -66,4 +70,6 @@ def join(index: int, deltas: Sequence[Delta]) -> CompletionOutput:
         logprobs=None if deltas[-1].logprobs is None else logprobs,
         finish_reason=deltas[-1].finish_reason,
         stop_reason=deltas[-1].stop_reason,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        content="".join(delta.content for delta in deltas),
     )

@@ -1,8 +1,14 @@
 """Splits one choice's generated text into reasoning, content and tool calls, however the text is chunked."""
 
+import itertools
+
 from msgspec import Struct
 
-from .events import Piece, Text, ToolCall
+from engine_wire.text.thoughts import ReasoningPlan
+
+from .events import Piece, Reasoning, Text, ToolCall
+from .reasoning.harmony import HarmonyReader
+from .reasoning.reader import MarkerReader, ThoughtReader
 from .tools.plan import ToolCallPlan
 
 
@@ -10,11 +16,22 @@ class ReplyPlan(Struct, frozen=True):
     """What the parser needs to know of a request. An input worker sends it to the HTTP process."""
 
     tool_calls: ToolCallPlan | None = None
+    reasoning: ReasoningPlan | None = None
 
 
 class ReplyParser:
+    """Takes out the thoughts first, and looks for calls in what is left."""
+
     def __init__(self, plan: ReplyPlan) -> None:
+        self._thoughts: ThoughtReader | None = None
+        if reasoning := plan.reasoning:
+            self._thoughts = (HarmonyReader if reasoning.form.has_channels else MarkerReader)(reasoning)
         self._calls = plan.tool_calls.reader() if plan.tool_calls else None
+
+    @property
+    def is_reasoning(self) -> bool:
+        """Whether the text ends inside a thought."""
+        return self._thoughts is not None and self._thoughts.is_reasoning
 
     @property
     def is_in_arguments(self) -> bool:
@@ -26,8 +43,28 @@ class ReplyParser:
 
         If the output was truncated, `cut_before` is what is known of the text that would follow.
         """
+        parts = self._thoughts.push(text, is_last=is_last, cut_before=cut_before) if self._thoughts else [Text(text)]
+        pieces: list[Piece] = []
+        for part in parts:
+            pieces += self._read_calls(part.text) if isinstance(part, Text) else [part]
+        if is_last:
+            pieces += self._read_calls("", is_last=True, cut_before=None if self.is_reasoning else cut_before)
+        return _joined(pieces)
+
+    def _read_calls(self, text: str, *, is_last: bool = False, cut_before: str | None = None) -> list[Piece]:
         if self._calls is None:
-            return [Text(text)] if text else []
+            return [Text(text)]
         parts = self._calls.push(text, is_last=is_last, cut_before=cut_before)
         calls = (ToolCall(each.index, each.id, each.name, each.arguments) for each in parts.calls)
         return [*([Text(parts.content)] if parts.content else []), *calls]
+
+
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    """Join each run of text, and each run of reasoning."""
+    joined: list[Piece] = []
+    for kind, run in itertools.groupby((each for each in pieces if each not in (Text(""), Reasoning(""))), type):
+        if kind is Text or kind is Reasoning:
+            joined.append(kind("".join(each.text for each in run if isinstance(each, Text | Reasoning))))
+        else:
+            joined += run
+    return joined

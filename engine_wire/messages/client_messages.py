@@ -15,6 +15,7 @@ from engine_wire.messages.status import Status
 from engine_wire.model.images import Image
 from engine_wire.model.lora import AdapterRef
 from engine_wire.options.sampling_params import SamplingParams
+from engine_wire.text.thoughts import ReasoningPlan
 
 FinishReason = Literal["stop", "length", "abort", "deadline"]
 # What becomes of a request that fails alone: it is tried where it is, or goes to the spare, or is on the spare already.
@@ -41,6 +42,7 @@ class Request(Struct, frozen=True, tag="request"):
     states: dict[int, SequenceState] = {}  # of those choices
     num_prompt_logprobs: int = 0  # prompt logprobs that the client has already
     rules: TokenRules = TokenRules()
+    reasoning: ReasoningPlan | None = None  # for a chat with a model that thinks
     adapter: AdapterRef | None = None
     images: tuple[Image, ...] = ()  # in order of position
     num_image_slots: int = 0  # KV slots before position 0, for cross-attention images

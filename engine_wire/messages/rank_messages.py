@@ -7,6 +7,7 @@ from engine_wire.messages.row_results import RowResult, SequenceState
 from engine_wire.model.images import Image
 from engine_wire.options.sampling_params import SamplingParams
 from engine_wire.text.bad_words import BannedSequence
+from engine_wire.text.thoughts import ThoughtRules
 
 
 class TokenRules(Struct, frozen=True, omit_defaults=True):
@@ -15,6 +16,7 @@ class TokenRules(Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None  # already compiled once, in a process where that could do no harm
     dry_breaker_ids: tuple[int, ...] = ()
     banned_sequences: tuple[BannedSequence, ...] = ()
+    thought: ThoughtRules | None = None
 
 
 class SamplingMetadata(Struct, frozen=True, omit_defaults=True):

@@ -41,6 +41,7 @@ _DYNATEMP = {"dynatemp_min": [0], "dynatemp_max": [0]}
 SAMPLERS = (
     # The limits, which `SamplerChain` applies before all stages.
     SamplerSpec("grammar", dict.fromkeys(GUIDES, ()), reads_history=True),
+    SamplerSpec("thinking_budget", {"thinking_token_budget": [-1]}, reads_history=True),
     SamplerSpec("allowed_token_ids", {"allowed_token_ids": []}),
     SamplerSpec("custom_token_bans", {"custom_token_bans": [()]}),
     SamplerSpec("bad_words", {"bad_words": [()]}, reads_history=True),
@@ -163,6 +164,9 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: Annotated[Length | None, about("No end of sequence, stop token or stop string before this many.")] = (
         None
     )
+    thinking_token_budget: Annotated[
+        Window | None, about("End a [thought](reasoning.md#budget) after this many tokens. -1 sets no limit.")
+    ] = None
 
     guided_json: Annotated[
         dict[str, Any] | str | None, about("A JSON schema that the output [must follow](structured-output.md).")

@@ -52,6 +52,10 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
     spaces_between_special_tokens: Annotated[
         bool, about("If they are not left out, put a space between each and its neighbours.")
     ] = True
+    preserved_token_ids: Annotated[
+        Annotated[tuple[int, ...], Meta(max_length=1024)] | None,
+        about("Special tokens that always stay in the text, with no spaces. A chat adds the markers that it parses."),
+    ] = None
     add_special_tokens: Annotated[
         bool | None, about("Let the tokenizer add its own, such as BOS. By default it does to text, and not to chat.")
     ] = None

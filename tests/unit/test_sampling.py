@@ -67,7 +67,8 @@ def test_every_declared_sampler_has_a_case_for_its_host_and_device_forms():
     """The Triton sampler's tests run the same cases. Those that are excepted have tests of their own."""
     cases = [SamplingParams(**fields) for fields, *_ in WITH_PROCESSOR + WITH_NAIVE]
     covered = {sampler.name for params in cases for sampler in params.active_samplers()}
-    assert {sampler.name for sampler in SAMPLERS} - covered == {"grammar", "bad_words", "dry", "mirostat", "skew"}
+    tested_apart = {"grammar", "thinking_budget", "bad_words", "dry", "mirostat", "skew"}
+    assert {sampler.name for sampler in SAMPLERS} - covered == tested_apart
 
 
 def test_bad_words_do_what_transformers_does():

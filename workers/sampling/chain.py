@@ -6,6 +6,7 @@ run again. Rows are sampled one at a time, so nothing in a result can depend on 
 Stages do not see the logits. Each yields operations on them, which either the host or a GPU applies.
 """
 
+import collections
 import functools
 import hashlib
 import math
@@ -21,10 +22,12 @@ from engine_wire.messages.row_results import Sample, Sampled, SequenceState
 from engine_wire.options.sampler_settings import SAMPLERS, SamplerSpec
 from engine_wire.options.sampling_params import SamplingParams
 from engine_wire.text.bad_words import BannedSequence, digest_factors
+from engine_wire.text.thoughts import ThoughtRules
 from workers.backends.kernels import HostFloats
 from workers.sampling import operations, repetition
 from workers.sampling.candidates import Candidates, TokenIds
 from workers.sampling.logprobs import logprobs_of
+from workers.sampling.thoughts import ThoughtTracker
 
 MAX_BIAS = 100.0
 _PLAIN = [each for each in SAMPLERS if each.on_gpu == "plain"]
@@ -137,6 +140,8 @@ class SamplerChain:
         """Return the bans and biases. One that would leave no token is skipped, so the earlier ones win."""
         params, metadata = self._params, self._metadata
         limits: list[Stage] = []
+        if metadata.rules.thought:
+            limits.append(_ThoughtLimits(metadata, metadata.rules.thought))
         if params.allowed_token_ids:
             limits.append(_fixed(Candidates.only, _distinct(params.allowed_token_ids)))
         if params.custom_token_bans:
@@ -201,6 +206,27 @@ class ContextSamplers:
 
 
 _FUNCTIONS = {s.name: getattr(operations, s.name) for s in SAMPLERS if s.stage and not hasattr(ContextSamplers, s.name)}
+
+
+class _ThoughtLimits:
+    """The stage that ends a thought at its budget, and keeps a constrained reply from ending inside one."""
+
+    def __init__(self, metadata: SamplingMetadata, rules: ThoughtRules) -> None:
+        budget = metadata.params.thinking_token_budget
+        self._budget = math.inf if budget is None or budget < 0 else budget
+        self._delays_grammar, self._eos_token_ids = rules.delays_grammar, metadata.eos_token_ids
+        self._trackers = collections.defaultdict[int, ThoughtTracker](lambda: ThoughtTracker(rules))
+
+    def __call__(self, context: SamplingContext) -> Iterator[Operation]:
+        state, num_thought_tokens, has_thought, _ = self._trackers[context.choice].after(context.output)
+        if num_thought_tokens >= self._budget:
+            if state.closers:  # a grammar that describes the thought may allow only a shorter one
+                yield Operation(Candidates.only, (_distinct(state.closers),))
+                yield Operation(Candidates.only, (_distinct(state.closers[:1]),))
+            if state.reopeners and has_thought:
+                yield Operation(Candidates.without, (_distinct(state.reopeners),))
+        if state.is_thinking and self._delays_grammar:
+            yield Operation(Candidates.without, (_distinct([*self._eos_token_ids, *state.overruns]),))
 
 
 class _BannedSequences:

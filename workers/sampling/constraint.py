@@ -7,11 +7,13 @@ from concurrent.futures import Future
 from llguidance import LLMatcher
 
 from engine_wire.messages.rank_messages import Row
+from engine_wire.text.thoughts import ThoughtRules
 from workers.sampling.candidates import TokenIds
 from workers.sampling.grammar import Consume, GrammarMatcher, Grammars, tokens_in
+from workers.sampling.thoughts import AnswerMatcher
 
 
-class MaskJob(Future[bytearray]):
+class MaskJob(Future[bytearray | None]):
     """Computes the mask after one output, compiling the grammar first if need be. It can run on any thread."""
 
     def __init__(self, constraint: "Constraint", choice: int, output: TokenIds) -> None:
@@ -44,13 +46,20 @@ class MaskJob(Future[bytearray]):
 class Constraint:
     """Its matchers share a lexer, so only one of its jobs may run at a time."""
 
-    def __init__(self, grammar: str, eos_token_ids: frozenset[int], grammars: Grammars | None) -> None:
+    def __init__(
+        self,
+        grammar: str,
+        eos_token_ids: frozenset[int],
+        grammars: Grammars | None,
+        thought: ThoughtRules | None = None,
+    ) -> None:
         self.grammar = grammar
+        self._thought = thought if thought and thought.delays_grammar else None
         self.jobs: dict[int, MaskJob] = {}  # the latest of each choice
         self._eos_token_ids = eos_token_ids
         self._grammars = grammars
         self._start: LLMatcher | None = None
-        self._matchers: dict[int, GrammarMatcher] = {}
+        self._matchers: dict[int, GrammarMatcher | AnswerMatcher] = {}
         self._first_rows: dict[int, tuple[int, bool]] = {}  # by choice: where it first sampled, and if as a retry
 
     @property
@@ -76,20 +85,21 @@ class Constraint:
         job = self.jobs[choice] = MaskJob(self, choice, output)
         return job
 
-    def allowed(self, choice: int, output: TokenIds, count_work: Callable[[], None]) -> TokenIds:
-        """Return the tokens that may follow `output`, or raise what its job raised."""
+    def allowed(self, choice: int, output: TokenIds, count_work: Callable[[], None]) -> TokenIds | None:
+        """Return the tokens that may follow `output`, or None inside a thought, or raise what its job raised."""
         if (job := self.job_for(choice, output)) is None:
             (job := self.new_job(choice, output)).run_in_step(count_work)
         if job.exception():
             del self.jobs[choice]  # so that a rerun tries again
-        return tokens_in(job.result())
+        return None if (mask := job.result()) is None else tokens_in(mask)
 
-    def matcher(self, choice: int) -> GrammarMatcher:
+    def matcher(self, choice: int) -> GrammarMatcher | AnswerMatcher:
         if self._start is None:
             assert self._grammars is not None
             self._start = self._grammars.compile(self.grammar)
         if choice not in self._matchers:
-            self._matchers[choice] = GrammarMatcher(self._start, self._eos_token_ids)
+            matcher = GrammarMatcher(self._start, self._eos_token_ids)
+            self._matchers[choice] = AnswerMatcher(matcher, self._thought) if self._thought else matcher
         return self._matchers[choice]
 
     def cancel(self) -> None:

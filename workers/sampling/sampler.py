@@ -24,8 +24,8 @@ class RequestSampler:
     """The state that a request's choices share. Each part is built by the first row that needs it on this rank."""
 
     def __init__(self, metadata: SamplingMetadata, grammars: Grammars | None) -> None:
-        self.metadata, grammar = metadata, metadata.rules.grammar
-        self.constraint = None if grammar is None else Constraint(grammar, metadata.eos_token_ids, grammars)
+        self.metadata, grammar, thought = metadata, metadata.rules.grammar, metadata.rules.thought
+        self.constraint = None if grammar is None else Constraint(grammar, metadata.eos_token_ids, grammars, thought)
 
     @functools.cached_property
     def chain(self) -> SamplerChain:

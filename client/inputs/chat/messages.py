@@ -119,10 +119,11 @@ def _read_message(message: Mapping[str, Any], where: str, on_image: OnImage | No
         given["tool_calls"] = calls
 
     content = given.get("content")
-    if thoughts := reasoning_of(content):
-        if role != "assistant":
-            raise InvalidRequestError(f"{where} has a thinking part, which only the assistant may have", "messages")
-        given = dict.fromkeys(REASONING_KEYS, thoughts) | given
+    if (in_parts := reasoning_of(content)) and role != "assistant":
+        raise InvalidRequestError(f"{where} has a thinking part, which only the assistant may have", "messages")
+    thoughts = [each for each in (*map(given.get, REASONING_KEYS), in_parts) if each and isinstance(each, str)]
+    if thoughts and role == "assistant":
+        given |= {key: thoughts[0] for key in REASONING_KEYS if given.get(key) not in thoughts}
     texts = text_of(content, f"{where}.content", on_image), text_of(given.pop("refusal", None), f"{where}.refusal")
     return given | {"content": "\n".join(filter(None, texts))}
 

@@ -1,5 +1,6 @@
 """Renders a chat template, and finds the rewrites with which it drops nothing from a conversation."""
 
+import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -9,13 +10,14 @@ from ...parsers.tools.formats import CallFormat
 from ...parsers.tools.prompting import Message
 from .contents import parts_of
 from .control_tokens import unmarked
-from .messages import TemplateInput
+from .messages import REASONING_KEYS, TemplateInput
 from .rewrites import Rewrite, rewritten
 from .tracing import Trace, without_tags
 
 Options = Mapping[str, Any]  # keywords of apply_chat_template
 
 _SAMPLE = "sample words"
+_DUMP = re.compile(r"""['"]type['"]""")
 
 
 class Renderer:
@@ -25,6 +27,10 @@ class Renderer:
         parts = [{"type": "text", "text": _SAMPLE}]
         self._needs_parts = not self._shows(_SAMPLE, _SAMPLE) and self._shows(_SAMPLE, parts)
         self._takes_images = bool(placeholder) and self._shows(placeholder, [{"type": "image"}])
+        # Magistral's template reads a thought only from a part. One that prints any list shows the part's type too.
+        keys, parts = dict.fromkeys(REASONING_KEYS, _SAMPLE), [_thought_part(_SAMPLE), {"type": "text", "text": "a"}]
+        with_keys, with_parts = self._reply_with(content="a", **keys), self._reply_with(content=parts)
+        self._needs_thought_part = _SAMPLE not in with_keys and _SAMPLE in with_parts and not _DUMP.search(with_parts)
 
     def render(self, given: TemplateInput, options: Options) -> str:
         messages = list(map(self._in_parts, given.messages))
@@ -78,15 +84,28 @@ class Renderer:
     def _in_parts(self, message: Message) -> Message:
         """Convert content to parts only where needed, since a template may accept parts only in some roles."""
         placeholder = self._placeholder if self._takes_images else ""
+        if self._needs_thought_part and message["role"] == "assistant" and message.get("thinking"):
+            parts = parts_of(message["content"], placeholder) if message["content"] else []
+            return message | {"content": [_thought_part(message["thinking"]), *parts]}
         if self._needs_parts or (placeholder and placeholder in message["content"]):
             return message | {"content": parts_of(message["content"], placeholder)}
         return message
 
     def _shows(self, text: str, content: object) -> bool:
+        return text in self._sample({"role": "user", "content": content})
+
+    def _reply_with(self, **fields: object) -> str:
+        return self._sample({"role": "user", "content": "a"}, {"role": "assistant", **fields})
+
+    def _sample(self, *messages: Message) -> str:
         try:
-            return text in self._wrapper.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+            return str(self._wrapper.apply_chat_template(list(messages), tokenize=False))
         except Exception:
-            return False
+            return ""
+
+
+def _thought_part(thought: str) -> dict[str, str]:
+    return {"type": "thinking", "thinking": thought}
 
 
 def _rejection(error: Exception) -> InvalidRequestError:

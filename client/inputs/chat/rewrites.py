@@ -21,6 +21,7 @@ class Rewrite(enum.Enum):
     ARGUMENTS_AS_TEXT = enum.auto()
     ONE_CALL_A_TURN = enum.auto()
     TEXT_BEFORE_CALLS = enum.auto()
+    BARE_THOUGHTS_DROPPED = enum.auto()
     ONE_SYSTEM_MESSAGE = enum.auto()
     ALTERNATING_TURNS = enum.auto()
     SYSTEM_AS_USER = enum.auto()
@@ -54,6 +55,12 @@ def _with_instructions(messages: list[Message], text: str) -> list[Message]:
     if messages[0]["role"] in SYSTEM_ROLES:
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
+
+
+def _without_bare_thoughts(messages: list[Message]) -> list[Message]:
+    """Drop the turns that were cut off in their thought, for a template that shows none and refuses an empty turn."""
+    kept = [each for each in messages if each["content"] or "tool_calls" in each or not each.get("thinking")]
+    return kept or messages
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:
@@ -103,6 +110,7 @@ _MESSAGE_REWRITES = {
     Rewrite.ARGUMENTS_AS_TEXT: prompting.with_arguments_as_text,
     Rewrite.TEXT_BEFORE_CALLS: prompting.with_text_before_calls,
     Rewrite.ONE_CALL_A_TURN: prompting.with_one_call_a_turn,
+    Rewrite.BARE_THOUGHTS_DROPPED: _without_bare_thoughts,
     Rewrite.ONE_SYSTEM_MESSAGE: _with_one_system_message,
     Rewrite.SYSTEM_AS_USER: _with_system_as_user,
     Rewrite.ALTERNATING_TURNS: _with_alternating_turns,
