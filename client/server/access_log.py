@@ -38,8 +38,9 @@ class AccessLog:
         level = logging.DEBUG if head.route in _POLLED else logging.INFO
         if not access_log.isEnabledFor(level):
             return
-        self._num_lines += call is None
-        if call or self._num_lines <= MAX_LINES_PER_S:
+        was_admitted = bool(call and call.requests)
+        self._num_lines += not was_admitted
+        if was_admitted or self._num_lines <= MAX_LINES_PER_S:
             details = _details(exchange, call)
             words = " ".join(f"{name}={quoted(value)}" for name, value in details.items())
             fields = {"method": head.method, "route": head.route, "status": exchange.status} | details

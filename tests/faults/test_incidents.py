@@ -55,7 +55,7 @@ def test_an_incident_is_one_private_file_with_all_the_evidence_and_no_prompt(ser
     for by_rank in ("progress", "processes", "heartbeat_ages_s", "collectives", "stacks"):
         assert list(saved[by_rank]) == ["0", "1", "2"]
     assert saved["processes"]["1"]["exit_code"] == -signal.SIGSEGV
-    assert [list(request) for request in saved["requests"]] == [["request_id", "start", "end"]]
+    assert [list(request) for request in saved["requests"]] == [["request_id", "start", "end", "http_id"]]
     assert (saved["config"]["tp"], saved["config"]["kernels"]) == (3, "numba")
     assert saved["versions"]["msgspec"] == msgspec.__version__
     assert [event["text"].split()[0] for event in saved["timeline"]] == [

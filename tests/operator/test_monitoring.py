@@ -235,6 +235,21 @@ if is_parent:
         assert [run.log.count(f"] {word}\n") for word in ("before", "parent", "child")] == [100] * 3
 
 
+def test_the_line_of_statistics_can_be_turned_off_alone():
+    script = """
+set_up_logging(LogConfig(disable_log_stats=True))
+from client.telemetry.collector import Telemetry
+from engine_wire.messages.status import RequestCounts, Status
+history = Telemetry().history
+for _ in range(10):
+    history.tick(history.tally.since + 2, lambda: Status(requests=RequestCounts(running=1)))
+asyncio.run(write("lockstep.access", "kept"))
+"""
+    with Launched("-c", LAUNCHER_LOG + script) as run:
+        assert run.finish(60) == 0
+        assert [line.rpartition("] ")[2] for line in run.log.splitlines()] == ["kept"]
+
+
 def test_the_manual_and_the_alerts_name_real_metrics(server):
     server.status()  # an HTTP request that is counted
     names = {re.sub("_(bucket|sum|count)$", "", each.name) for each in samples(server)}

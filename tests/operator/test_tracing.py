@@ -17,9 +17,10 @@ from client.incidents.report import as_plain_text, incident_report
 from client.server.access_log import MAX_LINES_PER_S, AccessLog
 from client.server.messages import Exchange, RequestHead
 from client.server.span_link import check_tracing
-from client.telemetry.calls import CallStats
+from client.telemetry.calls import CallStats, RequestStats
 from client.telemetry.instruments import Instruments
 from engine_wire.errors import StartupError
+from engine_wire.options.sampling_params import SamplingParams
 from tests.support.collectors import attributes_of, grpc_collector, http_collector
 from tests.support.servers import COMPLETIONS, Server, wait_for
 
@@ -303,9 +304,10 @@ def test_a_flood_of_refusals_is_counted_in_full_and_logged_up_to_a_limit(caplog)
     def add(name, call=None):
         access.add(Exchange(RequestHead(name, "GET", "none", "", 1.0), 2.0, 404), call, pid=1)
 
-    for _ in range(MAX_LINES_PER_S + 7):
+    for _ in range(MAX_LINES_PER_S + 6):
         add("flood")
-    add("call", CallStats())
+    add("refused", CallStats())
+    add("call", CallStats([RequestStats("a", 1, SamplingParams())]))
     access.end_second()
     add("later")
     *_, call, warning, later = caplog.messages
