@@ -68,11 +68,13 @@ class KeyCheck(_Check):
 
     def check(self, scope: Scope, headers: Headers) -> HTTPException | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        matches = [key for key in self._allowed if secrets.compare_digest(token.encode("latin-1"), key.encode())]
-        if matches and scheme.lower() == "bearer":
+        # Anthropic's clients send x-api-key, and may send a bearer token beside it.
+        tokens = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        sent = [each.encode("latin-1") for each in tokens if each]
+        if matches := [key for each in sent for key in self._allowed if secrets.compare_digest(each, key.encode())]:
             scope["auth"] = matches[0]
         elif scope["path"] not in _OPEN_PATHS:
-            message = "The API key is missing or wrong. Send the server's --api-key as a bearer token."
+            message = "The API key is missing or wrong. Send the server's --api-key as a bearer token, or in x-api-key."
             return HTTPException(401, message, {"www-authenticate": "Bearer"})
         return None
 

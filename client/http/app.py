@@ -17,7 +17,7 @@ from ..server.config import ServerConfig
 from .access import HostCheck, KeyCheck, OriginCheck
 from .addresses import is_loopback
 from .apis.models import Models
-from .apis.routes import ApiRoutes
+from .apis.routes import STORED_PATHS, ApiRoutes, refuse_stored
 from .budget import Budget
 from .downloads import Downloader
 from .errors import respond_to_error
@@ -57,6 +57,7 @@ def create_app(
         Route("/v1/load_lora_adapter", models.load, methods=["POST"]),
         Route("/v1/unload_lora_adapter", models.unload, methods=["POST"]),
         *(admitted(path, endpoint) for path, endpoint in api.endpoints().items()),
+        *(Route(path, refuse_stored, methods=["GET", "POST", "DELETE"]) for path in STORED_PATHS),
     ]
     handlers = dict.fromkeys(
         (LockstepError, HTTPException, ClientDisconnect, Exception), noting_errors(respond_to_error)

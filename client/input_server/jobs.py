@@ -18,7 +18,9 @@ from ..server.messages import ErrorMessage
 MAX_JOB_BYTES = 2**31  # of memory
 MAX_UNKNOWN_FIELDS = 256
 
-Route = Literal["completions", "chat", "tokenize", "detokenize"]
+Route = Literal[
+    "completions", "chat", "responses", "messages", "count-responses", "count-messages", "tokenize", "detokenize"
+]
 
 
 class InputLaunch(Struct, frozen=True):

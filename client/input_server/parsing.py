@@ -1,6 +1,8 @@
 """Turns a request's body into engine requests and a plan of the response, or into the whole response."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -10,16 +12,13 @@ from engine_wire.messages.client_messages import Request
 from engine_wire.options.config import EngineConfig
 
 from ..http.apis.aliases import Fields, with_aliased_errors
+from ..http.apis.chat.request import parse_chat
+from ..http.apis.completions.request import parse_completion
+from ..http.apis.messages.request import parse_messages
 from ..http.apis.planning import plan_response
-from ..http.apis.requests import (
-    CHAT_FIELDS,
-    COMPLETION_FIELDS,
-    check_fanout_limits,
-    memory_of,
-    parse_chat,
-    parse_completion,
-)
-from ..http.apis.tokenize import detokenize, tokenize
+from ..http.apis.requests import ApiRequest, check_fanout_limits, memory_of
+from ..http.apis.responses.request import parse_responses
+from ..http.apis.tokenize import count_tokens, detokenize, tokenize
 from ..http.json_bodies import parse_body
 from ..inputs.images.decoding import ImageError
 from ..inputs.request_builder import RequestBuilder
@@ -30,6 +29,14 @@ from .jobs import MAX_UNKNOWN_FIELDS, Computed, NeedsFiles, NeedsRoom, Parse, Pr
 from .model_names import ModelNames
 
 MAX_GRAMMAR_BYTES = 2**28
+
+_CHAT_PARSERS = {
+    "chat": parse_chat,
+    **dict.fromkeys(["responses", "count-responses"], parse_responses),
+    **dict.fromkeys(["messages", "count-messages"], parse_messages),
+}
+_COUNTS: dict[str, dict[str, Any]] = {"count-responses": {"object": "response.input_tokens"}, "count-messages": {}}
+_COMPUTED = {"tokenize": tokenize, "detokenize": detokenize}
 
 
 class _NotFetchedError(Exception):
@@ -50,34 +57,37 @@ class RequestParser:
 
     def parse(self, job: Parse, attachments: list[bytearray]) -> tuple[Result, Sequence[Bytes]]:
         body, *files = attachments
-        fields, builder = Fields(parse_body(body)), self._builder
-        model_name = self._model_names.resolve(fields, job.adapters)
-        if builder.images and self._may_fetch:
-            builder.images.fetch_all = _fetched_files(job.fetched, files)
+        if self._builder.images and self._may_fetch:
+            self._builder.images.fetch_all = _fetched_files(job.fetched, files)
         try:
-            if job.route in ("completions", "chat"):
-                return self._prepare(fields, job, model_name)
-            return Computed(), [
-                msgspec.json.encode((tokenize if job.route == "tokenize" else detokenize)(fields, builder))
-            ]
+            return self._parse(job, parse_body(body))
         except _NotFetchedError as missing:
             return NeedsFiles(missing.urls), ()
 
-    def _prepare(self, fields: Fields, job: Parse, model_name: str) -> tuple[Result, Sequence[Bytes]]:
-        is_chat = job.route == "chat"
-        builder, known = self._builder, CHAT_FIELDS if is_chat else COMPLETION_FIELDS
-        unknown = [name[:64] for name in fields.values if name not in known][:MAX_UNKNOWN_FIELDS]
-        with with_aliased_errors(fields.sent_as):
-            api_request = (parse_chat if is_chat else parse_completion)(fields, builder)
+    def _parse(self, job: Parse, body: dict[str, Any]) -> tuple[Result, Sequence[Bytes]]:
+        builder, chat = self._builder, _CHAT_PARSERS[job.route](body) if job.route in _CHAT_PARSERS else None
+        fields = chat.fields if chat else Fields(body)
+        model_name = self._model_names.resolve(fields, job.adapters)
+        if compute := _COMPUTED.get(job.route):
+            return Computed(), [msgspec.json.encode(compute(fields, builder))]
+        if chat and job.route in _COUNTS:
+            return Computed(), [msgspec.json.encode(_COUNTS[job.route] | {"input_tokens": count_tokens(chat, builder)})]
+        builder.capacity = dataclasses.replace(job.capacity, lowers_max_tokens=bool(chat and chat.lowers_max_tokens))
+        with chat.errors_in_callers_words() if chat else with_aliased_errors(fields.sent_as):
+            api_request = chat.prepare(builder) if chat else parse_completion(fields)
             if job.must_count:
                 return NeedsRoom(len(api_request.prompts)), ()
-            params = api_request.params if self._has_priorities else replace(api_request.params, priority=0)
-            requests = builder.build(api_request.prompts, params)
-            check_fanout_limits(api_request, requests)
-            grammar_bytes = self._grammar_bytes(requests)
-        plan = plan_response(api_request, requests, builder.tokenizer, fields.sent_as)
+            return self._build(api_request, model_name, fields.callers_names)
+
+    def _build(self, api_request: ApiRequest, model_name: str, names: dict[str, str]) -> tuple[Result, Sequence[Bytes]]:
+        params = api_request.params if self._has_priorities else replace(api_request.params, priority=0)
+        requests = self._builder.build(api_request.prompts, params)
+        check_fanout_limits(api_request, requests)
+        num_bytes = memory_of(requests) + self._grammar_bytes(requests)
+        plan = plan_response(api_request, requests, self._builder.tokenizer, names)
         encoded = msgspec.msgpack.encode(requests)
-        return Prepared(plan, model_name, len(encoded) + memory_of(requests) + grammar_bytes, unknown), [encoded]
+        unknown = [name[:64] for name in api_request.unknown_fields[:MAX_UNKNOWN_FIELDS]]
+        return Prepared(plan, model_name, len(encoded) + num_bytes, unknown), [encoded]
 
     def _grammar_bytes(self, requests: list[Request]) -> int:
         """Return the memory that a rank needs for a call's grammar, which each running prompt compiles for itself."""

@@ -267,3 +267,11 @@ def test_an_open_path_with_extra_slashes_opens_nothing_else(keyed):
     assert [keyed.exchange("GET", path).status for path in ("//", "/live/", "//metrics")] == [200] * 3
     paths = ("/live//status", "//live/../status", "/live/%2e%2e/status", "/live%0A")
     assert [keyed.exchange("GET", path).status for path in paths] == [401] * 4
+
+
+def test_anthropics_header_carries_a_key_and_gets_its_own_error(keyed):
+    assert keyed.exchange("GET", "/status", x_api_key=KEYS[1]).status == 200
+    assert keyed.exchange("GET", "/status", x_api_key=KEYS[1], **bearer("left over")).status == 200
+    for key in ("", KEYS[1][:-1]):
+        reply = keyed.exchange("POST", "/v1/messages", BODY, x_api_key=key)
+        assert (reply.status, reply.body["type"], reply.body["error"]["type"]) == (401, "error", "authentication_error")

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given
 from hypothesis import strategies as st
 
 from client.http.apis import aliases
-from client.http.apis.requests import CHAT_FIELDS
+from client.http.apis.chat_request import CHAT_FIELDS
 from tests.support.checkpoints import edited_copy
 from tests.support.marks import more_examples
 from tests.support.servers import CHAT, COMPLETIONS, Launched, Server, wait_for

@@ -1,18 +1,23 @@
 """A response with tool calls may be truncated at any byte, and its markup never becomes content."""
 
+import dataclasses
 import json
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
-from client.http.apis.formats import ChatFormat
-from client.http.apis.plan import CommonFields, ToolCallPlan
+from client.http.apis.chat.render import ChatRenderer
+from client.http.apis.events import EventReader
+from client.http.apis.plan import CommonFields
 from client.http.apis.planning import plan_response
+from client.http.apis.renderer import Names
 from client.http.apis.requests import ApiRequest
 from client.http.apis.tool_use import ToolUse
 from client.inputs.chat import Chat
-from client.outputs.results import CompletionOutput, Delta
+from client.outputs.results import Delta
 from client.parsers.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BARE
+from client.parsers.tools.plan import ToolCallPlan
 from engine_wire.messages.client_messages import Request
 from engine_wire.options.sampling_params import SamplingParams
 from tests.support.marks import slow
@@ -28,20 +33,21 @@ def respond(form, text, reason, stop_reason=None, start="", last=None):
     """Return the content, the calls and the finish reason, and check that streaming gives the same."""
     tool_use = ToolUse([], ToolCallPlan(form, frozenset(name for name, _ in CALLS), True), start)
     chat = Chat([last or {"role": "user"}], continue_final_message=bool(last), response_prefix=start)
-    request = ApiRequest(CommonFields(), [chat], SamplingParams(), tool_use)
+    request = ApiRequest(CommonFields(), [chat], SamplingParams(), tool_use=tool_use)
     plan = plan_response(request, [Request("", (), request.params)], None, {})
-    whole = ChatFormat(plan, TABLE).choice(0, CompletionOutput(0, text, [], None, reason, stop_reason), None)
+    ending = Delta("", 0, "", [], None, reason, stop_reason)
+    renderer, reader = ChatRenderer(plan, TABLE, Names("m", "id")), EventReader(plan, TABLE)
+    renderer.add(0, reader.read(dataclasses.replace(ending, text=text)))
+    [whole] = json.loads(msgspec.json.encode(renderer.whole(reader.usage(0))))["choices"]
     calls = [
         (each["function"]["name"], each["function"]["arguments"]) for each in whole["message"].get("tool_calls", ())
     ]
     found = whole["message"]["content"] or "", calls, whole["finish_reason"]
 
-    stream, content, streamed = ChatFormat(plan, TABLE), "", {}
-    for delta in [
-        *(Delta("", 0, each, [], None, None) for each in text),
-        Delta("", 0, "", [], None, reason, stop_reason),
-    ]:
-        chunk = stream.choice(0, delta, None)
+    plan.common.stream = True
+    stream, reader, content, streamed = ChatRenderer(plan, TABLE, Names("m", "id")), EventReader(plan, TABLE), "", {}
+    for delta in [*(Delta("", 0, each, [], None, None) for each in text), ending]:
+        [[chunk]] = (each["choices"] for each in stream.push(0, reader.read(delta), reader.usage(0)))
         content += chunk["delta"]["content"] or ""
         for call in chunk["delta"].get("tool_calls", ()):
             name, arguments = streamed.get(call["index"], (call["function"].get("name"), ""))

@@ -94,7 +94,8 @@ class _Guides(Struct):
 class Fields:
     """A request's normalized `values`, and the names that the caller used for them."""
 
-    def __init__(self, sent: dict[str, Any]) -> None:
+    def __init__(self, sent: dict[str, Any], translated_from: Mapping[str, str] = {}) -> None:
+        """`translated_from` has the caller's names for those fields of `sent` that another API's parser has made."""
         self.values = {name: _as_int(value) for name, value in sent.items()}
         self.sent_as: dict[str, str] = {}  # our name -> the caller's
         self._reject_unsupported()
@@ -103,6 +104,13 @@ class Fields:
             self._gather_guides()
             self._unpack_lists()
             self._translate_samplers()
+        self.translated_from = translated_from
+
+    @property
+    def callers_names(self) -> dict[str, str]:
+        """By the name that an error may have for a field, the caller's."""
+        translated = self.translated_from
+        return {**translated, **{ours: translated.get(name, name) for ours, name in self.sent_as.items()}}
 
     def set_guide(self, name: str, value: Any, sent_as: str) -> None:
         for other in GUIDES:

@@ -11,6 +11,7 @@ from ...inputs.chat import Chat
 from ...inputs.chat.contents import text_of
 from ...inputs.prompt_types import Input
 from ...inputs.tokenizer import Tokenizer
+from ...parsers.reply import ReplyPlan
 from .plan import CommonFields, PromptPlan, ResponsePlan
 from .requests import ApiRequest
 
@@ -26,12 +27,13 @@ def plan_response(
     for prompt, request in zip(api_request.prompts, requests, strict=True):
         token_ids = request.prompt_token_ids
         if isinstance(prompt, Chat):
-            start = _start_of_reply(api_request, prompt)
+            echo, call_start = _start_of_reply(api_request, prompt)
         else:
-            start = _echo_of(api_request, prompt, token_ids, tokenizer)
+            echo, call_start = _echo_of(api_request, prompt, token_ids, tokenizer), ""
         scored = () if params.prompt_logprobs is None else token_ids
-        prompts.append(PromptPlan(request.request_id, len(token_ids), scored, start))
-    return ResponsePlan(common, params, prompts, api_request.tool_use.calls if api_request.tool_use else None, sent_as)
+        prompts.append(PromptPlan(request.request_id, len(token_ids), scored, echo, call_start))
+    reply = ReplyPlan(api_request.tool_use.calls if api_request.tool_use else None, requests[0].reasoning)
+    return ResponsePlan(common, params, prompts, reply, sent_as, api_request.rendering)
 
 
 def _echo_of(api_request: ApiRequest, prompt: Input, token_ids: Sequence[int], tokenizer: Tokenizer) -> str:
@@ -43,12 +45,10 @@ def _echo_of(api_request: ApiRequest, prompt: Input, token_ids: Sequence[int], t
     return tokenizer.decode(token_ids, skip_special_tokens=params.skip_special_tokens)
 
 
-def _start_of_reply(api_request: ApiRequest, chat: Chat) -> str:
-    last, tool_use, echo = chat.messages[-1], api_request.tool_use, ""
-    if last["role"].strip().lower() == "assistant":
-        prefix = text_of(last.get("content"), on_image=lambda *_: "")
-        if api_request.common.echo:
-            echo = prefix
-        elif tool_use and chat.continue_final_message:  # the rest of a call makes sense only with its start
-            echo = tool_use.calls.form.unfinished_call(prefix)
-    return echo + chat.response_prefix
+def _start_of_reply(api_request: ApiRequest, chat: Chat) -> tuple[str, str]:
+    """Return the text to echo, and the start of a call: the rest of one makes sense only with its start."""
+    last, tool_use = chat.messages[-1], api_request.tool_use
+    is_assistants = last["role"].strip().lower() == "assistant"
+    prefix = text_of(last.get("content"), on_image=lambda *_: "") if is_assistants else ""
+    begun = tool_use.calls.form.unfinished_call(prefix) if tool_use and chat.continue_final_message else ""
+    return prefix.removesuffix(begun) if api_request.common.echo else "", begun + chat.response_prefix

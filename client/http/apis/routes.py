@@ -1,9 +1,12 @@
-"""The completion, chat and tokenization endpoints. An input worker does all the work on a body."""
+"""The endpoints that generate and tokenize. An input worker does all the work on a body."""
 
+import functools
 from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 from starlette.responses import Response
+
+from engine_wire.errors import InvalidRequestError
 
 from ...input_server.jobs import MAX_UNKNOWN_FIELDS, NeedsFiles, NeedsRoom, Parse, Prepared, Result, Route
 from ...server.messages import CheckQueue, Submit
@@ -12,9 +15,35 @@ from ..bodies import REQUEST_BYTES, read_body, while_connected
 from ..budget import Holding
 from ..downloads import Downloader
 from ..input_pool import InputPool
+from ..recording import current_exchange
 from ..supervisor_link import SupervisorLink
-from .formats import ChatFormat, CompletionFormat, Format
+from .chat.render import ChatRenderer
+from .completions.render import CompletionRenderer
+from .messages.render import MessagesRenderer
+from .renderer import Names, Renderer
 from .response import ApiResponse
+from .responses.render import ResponsesRenderer
+
+_GENERATING: dict[str, tuple[Route, type[Renderer]]] = {
+    "/v1/completions": ("completions", CompletionRenderer),
+    "/v1/chat/completions": ("chat", ChatRenderer),
+    "/v1/responses": ("responses", ResponsesRenderer),
+    "/v1/messages": ("messages", MessagesRenderer),
+}
+_COMPUTING: dict[str, Route] = {
+    "/v1/responses/input_tokens": "count-responses",
+    "/v1/messages/count_tokens": "count-messages",
+    # Without the prefix in vLLM, and with it in Aphrodite.
+    **dict.fromkeys(["/tokenize", "/v1/tokenize"], "tokenize"),
+    **dict.fromkeys(["/detokenize", "/v1/detokenize"], "detokenize"),
+}
+STORED_PATHS = ("/v1/responses/{rest:path}", "/v1/conversations{rest:path}")
+
+
+async def refuse_stored(_request: Request) -> Response:
+    raise InvalidRequestError(
+        "This server stores no responses or conversations. Send the whole conversation in `input`."
+    )
 
 
 class ApiRoutes:
@@ -26,37 +55,21 @@ class ApiRoutes:
 
     def endpoints(self) -> dict[str, Callable[[Request], Awaitable[Response]]]:
         """Return the handlers by path. Each takes a POST."""
-        return {
-            "/v1/completions": self.completions,
-            "/v1/chat/completions": self.chat_completions,
-            # Without the prefix in vLLM, and with it in Aphrodite.
-            **dict.fromkeys(["/tokenize", "/v1/tokenize"], self.tokenize),
-            **dict.fromkeys(["/detokenize", "/v1/detokenize"], self.detokenize),
-        }
+        generating = {path: functools.partial(self._generate, *each) for path, each in _GENERATING.items()}
+        return generating | {path: functools.partial(self._compute, route) for path, route in _COMPUTING.items()}
 
-    async def completions(self, request: Request) -> Response:
-        return await self._generate(request, "completions", CompletionFormat)
-
-    async def chat_completions(self, request: Request) -> Response:
-        return await self._generate(request, "chat", ChatFormat)
-
-    async def tokenize(self, request: Request) -> Response:
-        return await self._compute(request, "tokenize")
-
-    async def detokenize(self, request: Request) -> Response:
-        return await self._compute(request, "detokenize")
-
-    async def _generate(self, request: Request, route: Route, format_type: type[Format]) -> Response:
+    async def _generate(self, route: Route, renderer_type: type[Renderer], request: Request) -> Response:
         prepared, encoded = await self._process(request, route)
         assert isinstance(prepared, Prepared)
         self._log_unknown(prepared.unknown_fields)
         plan, holding = prepared.plan, request.state.holding
         await holding.take_soon(REQUEST_BYTES + len(encoded) + plan.num_prompt_bytes)
-        formatter = format_type(plan, self._link.token_table)
+        names = Names(plan.params.adapter or prepared.model_name, current_exchange.get().head.id)
+        renderer = renderer_type(plan, self._link.token_table, names)
         submit = Submit(holding.tenant, encoded, len(plan.prompts), prepared.num_bytes)
-        return ApiResponse(self._link, submit, formatter, plan.params.adapter or prepared.model_name)
+        return ApiResponse(self._link, submit, renderer)
 
-    async def _compute(self, request: Request, route: Route) -> Response:
+    async def _compute(self, route: Route, request: Request) -> Response:
         _, body = await self._process(request, route)
         return Response(memoryview(body), media_type="application/json")
 

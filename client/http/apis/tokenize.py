@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""/tokenize and /detokenize, in vLLM's shapes, and the count of a chat's tokens."""
 
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ from ...inputs.request_builder import RequestBuilder
 from ...inputs.token_rules import check_token_ids
 from ..json_bodies import MAX_COMMAS
 from .aliases import Fields
-from .requests import ChatFields
+from .chat_request import ChatFields, ChatRequest
 
 
 class _Options(Struct):
@@ -38,6 +38,14 @@ def tokenize(fields: Fields, builder: RequestBuilder) -> dict[str, Any]:
     token_ids = builder.tokenize(given, options.add_special_tokens, must_fit=False)
     pieces = builder.tokenizer.wrapper.convert_ids_to_tokens(token_ids) if options.return_token_strs else None
     return {"count": len(token_ids), "max_model_len": builder.max_model_len, "tokens": token_ids, "token_strs": pieces}
+
+
+def count_tokens(request: ChatRequest, builder: RequestBuilder) -> int:
+    """Count the prompt that this chat would get, even if it does not fit the context."""
+    with request.errors_in_callers_words():
+        prepared = request.prepare(builder)
+        given = builder.load_images(prepared.prompts[0])
+        return len(builder.tokenize(given, prepared.params.add_special_tokens, must_fit=False))
 
 
 def detokenize(fields: Fields, builder: RequestBuilder) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from client import Engine, InvalidRequestError, QueueFullError, SamplingParams, StartupError
 from client.supervisor import queue_limit
 from engine_wire.errors import ContextLengthError
+from tests.support import apis
 from tests.support.checkpoints import edited_copy
 from tests.support.marks import slow
 from tests.support.parity import outputs_of, sampled
@@ -233,3 +234,12 @@ def test_incident_3_sixteen_at_a_time_through_both_kinds_of_preemption_and_a_los
             os.kill(status["engine"]["pid"], signal.SIGKILL)
             assert outputs_of(results) == expected
             assert engine.status()["kv"]["used_blocks"] == 0
+
+
+def test_each_api_shows_the_model_the_same_image(server):
+    def said(path, url):
+        return apis.ask(server, path, apis.chat_body(path, "a", image=url, max_tokens=12) | {"temperature": 0})
+
+    first, *others = (said(path, URL) for path in apis.APIS)
+    assert others == [first, first]
+    assert said(apis.MESSAGES, data_url(picture(30, 20, seed=1))) != first
