@@ -23,7 +23,7 @@ from benchmarks.load import WORKLOADS, Target
 from benchmarks.servers import launch
 from client import Engine, SamplingParams
 from client.models.files import ModelFiles
-from engine_wire.options.config import DEFAULT_MODEL
+from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
 
 _WINDOW_TOKENS, _NUM_WINDOWS = 1024, 8
 _ADAPTERS = "abcd"
@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("flags", nargs="*")
     arguments = parser.parse_args()
 
-    files = ModelFiles(arguments.model)
+    files = ModelFiles(EngineConfig(model=arguments.model))
     files.fetch_weights()
     text = Path(__file__).with_name("opticks.txt").read_text("utf-8")
     token_ids = transformers.AutoTokenizer.from_pretrained(files.folder).encode(text)

@@ -1,6 +1,5 @@
 """A Lockstep server that a benchmark starts for itself."""
 
-import argparse
 import contextlib
 import os
 import socket
@@ -20,8 +19,10 @@ from client.models.files import ModelFiles
 from client.server.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE
 from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
+from launcher import cli
 from launcher.drill.endpoint import Endpoint
 from launcher.flags import add_flags, read_flags
+from launcher.parser import CommandParser
 
 _TIMEOUT_S = 600
 _QUIET_TRIES, _QUIET_S, _QUIET_PERCENT = 100, 0.1, 25  # of one core
@@ -54,14 +55,13 @@ class Server(Endpoint):
 
 
 def engine_config(flags: list[str]) -> EngineConfig:
-    add_flags(parser := argparse.ArgumentParser(), "engine", EngineConfig())
+    add_flags(parser := CommandParser(), "engine", EngineConfig())
     return read_flags(parser.parse_args(flags), EngineConfig)
 
 
 def spec_of(flags: list[str]) -> ModelSpec:
-    add_flags(parser := argparse.ArgumentParser(allow_abbrev=False), "engine", EngineConfig())
-    config = read_flags(parser.parse_known_args(flags)[0], EngineConfig)
-    return describe_model(ModelFiles(config.model), config)
+    config = read_flags(cli.parse(["serve", *flags]), EngineConfig)
+    return describe_model(ModelFiles(config), config)
 
 
 @contextlib.contextmanager

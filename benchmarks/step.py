@@ -68,7 +68,7 @@ class Stopwatch:
     """Wraps a model's kernels, and records which range of the CPU graph each call has filled."""
 
     def __init__(self, config: EngineConfig) -> None:
-        spec = describe_model(ModelFiles(config.model), config)
+        spec = describe_model(ModelFiles(config), config)
         shards, slot = shards_of(spec, 1), ProgressTable(os.memfd_create("progress"), 1).slots[0]
         self._pool, self._graph = threads.start_pool(usable_cores()), np.zeros(_GRAPH_WORDS, np.int64)
         self._ranges: list[tuple[str, int, int]] = []

@@ -9,18 +9,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from client.telemetry.log import log
+from engine_wire.options.config import EngineConfig
 
 _PERIOD_S = 5.0
 
 
-def log_downloads(model: str, is_over: Callable[[], bool]) -> None:
+def log_downloads(config: EngineConfig, is_over: Callable[[], bool]) -> None:
     """Watch the model's folder in the Hub cache from a thread, until `is_over`."""
-    if os.path.isdir(model):
+    if os.path.isdir(config.model):
         return
     from huggingface_hub import constants, utils
 
     utils.logging.get_logger().handlers.clear()  # its own would print each warning again, raw
-    blobs = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "blobs")
+    cache = os.path.expanduser(config.download_dir or constants.HF_HUB_CACHE)
+    blobs = Path(cache, f"models--{config.model.replace('/', '--')}", "blobs")
     threading.Thread(target=_watch, args=(blobs, is_over), name="downloads", daemon=True).start()
 
 

@@ -1,63 +1,32 @@
 """Command-line flags, generated from the fields of a Struct."""
 
 import argparse
-import contextlib
 import functools
-import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from engine_wire.errors import InvalidRequestError, StartupError
-from engine_wire.options.fields import Declared, convert, fields_of
+from engine_wire.options.fields import Declared, Field, convert, fields_of, suggestion
+from launcher import flag_values
+from launcher.help import GROUP_OF
 
-_PARSERS = {inspect.IntType: int, inspect.FloatType: float}
-# For compatibility with other servers. Not for every switch, since it would swallow the next positional argument.
-_MAY_TAKE_A_VALUE = ("enforce_eager",)
 _TAKE_SEVERAL_WORDS = ("lora_modules", "allowed_media_domains", "faults", "api_key")
 _TAKE_WORDS_OR_JSON = ("allowed_origins", "allowed_hosts")
+_TAKE_THE_LAST_LIST = ("served_model_name",)
 
 # Sampling fields that mean nothing in one chat turn.
 NOT_FOR_GENERATE = ("logprobs", "prompt_logprobs", "n", "priority", "cache_salt")
-
-
-class _Switch(argparse.Action):
-    """--name and --no-name, and also --name true and --name false."""
-
-    def __init__(self, option_strings: list[str], dest: str, default: bool, help: str) -> None:
-        flags = [*option_strings, *(f"--no-{flag[2:]}" for flag in option_strings if flag.startswith("--"))]
-        super().__init__(flags, dest, "?", default=default, type=str.lower, choices=("true", "false"), help=help)
-
-    def __call__(self, _: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        setattr(namespace, self.dest, (value != "false") != str(flag).startswith("--no-"))
 
 
 class _WordsOrJson(argparse.Action):
     """--name A B, --name A --name B, and --name '["A", "B"]'."""
 
     def __call__(self, _: object, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
-        items = [item for word in words for item in _items(word, is_text=True)]
+        items = [item for word in words for item in flag_values.items(word, is_text=True)]
         setattr(namespace, self.dest, [*(getattr(namespace, self.dest, None) or ()), *items])
-
-
-def _items(text: str, *, is_text: bool) -> list[Any]:
-    """Parse one list item, or a JSON list of them."""
-    with contextlib.suppress(ValueError):
-        if text.startswith('["') or not is_text:
-            return value if isinstance(value := json.loads(text), list) else [value]
-    return [text]
-
-
-def _object(text: str) -> Any:
-    """Parse a JSON object, or comma-separated NAME=VALUE pairs."""
-    try:
-        if text.lstrip().startswith("{"):
-            return json.loads(text)
-        return {name.strip(): json.loads(value) for name, value in (pair.split("=", 1) for pair in text.split(","))}
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a JSON object nor NAME=VALUE") from None
 
 
 def flag_of(name: str) -> str:
@@ -71,34 +40,25 @@ def add_flags(
     *,
     omit: Collection[str] = (),
     has_defaults: bool = True,
+    split: bool = False,
 ) -> None:
-    """Add a flag for each field. Without `has_defaults`, flags that are not given are missing from the result."""
-    group = parser.add_argument_group(title)
+    """Add a flag for each field, under `title`, or with `split` in its own group of the help if it has one.
+
+    Without `has_defaults`, flags that are not given are missing from the result.
+    """
     for field in fields_of(type(defaults)):
         if field.name in omit:
             continue
-        default = getattr(defaults, field.name)
-        settings: dict[str, Any]
-        match field.kind:
-            case inspect.BoolType():
-                settings = {"action": _Switch if field.name in _MAY_TAKE_A_VALUE else argparse.BooleanOptionalAction}
-            case inspect.LiteralType(values):
-                settings = {"choices": values, "type": type(values[0])}
-            case inspect.VarTupleType() if field.name in _TAKE_SEVERAL_WORDS:
-                settings = {"action": "extend", "nargs": "+", "metavar": "ITEM"}
-            case inspect.VarTupleType() if field.name in _TAKE_WORDS_OR_JSON:
-                settings = {"action": _WordsOrJson, "nargs": "+", "metavar": "ITEM"}
-            case inspect.VarTupleType(item_type):
-                parse_items = functools.partial(_items, is_text=isinstance(item_type, inspect.StrType))
-                settings = {"action": "extend", "type": parse_items, "metavar": "ITEM"}
-            case inspect.DictType():
-                settings = {"type": _object, "metavar": "JSON"}
-            case _:
-                parse = _PARSERS.get(type(field.kind), str)
-                settings = {"type": parse, "metavar": "TEXT" if parse is str else "N"}
-        settings["help"] = f"{field.help} Default: {default}." if has_defaults and default is not None else field.help
-        settings["default"] = default if has_defaults else argparse.SUPPRESS
+        default, settings = getattr(defaults, field.name), _settings_of(field)
+        text = f"{field.help} Default: {default}." if has_defaults and default not in (None, "") else field.help
+        settings |= {"help": text.replace("%", "%%"), "default": default if has_defaults else argparse.SUPPRESS}
+        group = group_named(parser, GROUP_OF.get(field.name, title) if split else title)
         group.add_argument(flag_of(field.name), *field.aliases, dest=field.name, **settings)
+
+
+def group_named(parser: argparse.ArgumentParser, title: str) -> argparse._ArgumentGroup:
+    groups = {group.title: group for group in parser._action_groups}
+    return groups.get(title) or parser.add_argument_group(title)
 
 
 def read_flags(arguments: argparse.Namespace, struct: type[Declared]) -> Declared:
@@ -107,3 +67,42 @@ def read_flags(arguments: argparse.Namespace, struct: type[Declared]) -> Declare
         return convert(values, struct)
     except InvalidRequestError as error:
         raise StartupError(f"Invalid {flag_of(error.param or '')}: {str(error).partition(': ')[2]}") from None
+
+
+def _settings_of(field: Field) -> dict[str, Any]:
+    """Return the keywords of `add_argument` that follow from the field's type."""
+    match field.kind:
+        case inspect.BoolType():
+            return {"action": argparse.BooleanOptionalAction}
+        case inspect.LiteralType(values):
+            parse_choice = functools.partial(_choice, {str(value): value for value in values})
+            return {"type": _respelling(field, parse_choice), "metavar": "{" + ",".join(map(str, values)) + "}"}
+        case inspect.VarTupleType() if field.name in _TAKE_SEVERAL_WORDS:
+            return {"action": "extend", "nargs": "+", "metavar": "ITEM"}
+        case inspect.VarTupleType() if field.name in _TAKE_WORDS_OR_JSON:
+            return {"action": _WordsOrJson, "nargs": "+", "metavar": "ITEM"}
+        case inspect.VarTupleType() if field.name in _TAKE_THE_LAST_LIST:
+            return {"nargs": "+", "metavar": "NAME"}
+        case inspect.VarTupleType(item_type):
+            parse_items = functools.partial(flag_values.items, is_text=isinstance(item_type, inspect.StrType))
+            return {"action": "extend", "type": parse_items, "metavar": "ITEM"}
+        case inspect.DictType():
+            return {"type": flag_values.mapping, "metavar": "JSON"}
+        case inspect.IntType():
+            return {"type": _respelling(field, flag_values.integer), "metavar": "N"}
+        case inspect.FloatType():
+            return {"type": flag_values.number, "metavar": "N"}
+        case _:
+            return {"type": _respelling(field, str), "metavar": "TEXT"}
+
+
+def _respelling(field: Field, parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: field.spellings[text.lower()] if text.lower() in field.spellings else parse(text)
+
+
+def _choice(choices: dict[str, Any], text: str) -> Any:
+    if text.lower() in choices:
+        return choices[text.lower()]
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not supported. Choose from {', '.join(choices)}.{suggestion(text, choices)}"
+    )

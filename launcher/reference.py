@@ -20,6 +20,7 @@ def render() -> str:
     parts = [
         "# Options\n",
         "Generated from the declarations by `python -m launcher.reference > docs/options.md`.\n",
+        "Flags may be [spelled as in vLLM](vllm.md#spellings), or read from a [YAML file](vllm.md#config-files).\n",
         "## Engine\n",
         "Each flag is also a keyword of `Engine` and `AsyncEngine`: `--max-num-seqs 8` is `max_num_seqs=8`.\n",
         _table(EngineConfig),
@@ -38,8 +39,10 @@ def _table(struct: type[msgspec.Struct], format_name: Callable[[str], str] = fla
     lines = ["| name | values | default | meaning |", "|---|---|---|---|"]
     for field in fields_of(struct):
         names = ", ".join(f"`{name}`" for name in (format_name(field.name), *field.aliases))
-        default = "" if field.default is None else f"`{field.default}`"
-        lines.append(f"| {names} | {_values(field)} | {default} | {field.help} |")
+        default = "" if field.default in (None, "") else f"`{field.default}`"
+        others = ", ".join(f"`{spelling}`" for spelling in field.spellings if spelling)
+        values = _values(field) + (f"; also {others}" if others else "")
+        lines.append(f"| {names} | {values} | {default} | {field.help} |")
     return "\n".join(lines) + "\n"
 
 

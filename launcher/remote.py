@@ -1,12 +1,15 @@
-"""The --host, --port and --api-key flags of commands that query a running server."""
+"""The flags of commands that query a running server, and the query."""
 
 import http.client
+import os
+import ssl
 import urllib.parse
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from client.http.addresses import is_loopback
 from client.server.api_keys import API_KEY_VARIABLE, VLLM_KEY_VARIABLE, find_api_keys
 from client.server.config import ServerConfig
 from engine_wire.errors import LockstepError
@@ -27,6 +30,12 @@ class Remote(Struct, frozen=True, kw_only=True):
         str | None,
         about(f"One of the server's API keys. By default ${API_KEY_VARIABLE}, or else ${VLLM_KEY_VARIABLE}."),
     ] = None
+    ssl_ca_certs: Annotated[
+        str | None,
+        about(
+            "Insist on TLS, and trust this PEM file. By default TLS is detected, and the system's authorities count."
+        ),
+    ] = None
 
     def get(self, path: str, result_type: type[Result]) -> Result:
         host, port = self.host or ServerConfig().host, self.port or ServerConfig().port
@@ -34,10 +43,17 @@ class Remote(Struct, frozen=True, kw_only=True):
         keys = find_api_keys([self.api_key] if self.api_key else None)
         try:
             name = urllib.parse.quote(host, safe=":")  # so that no character of it ends the URL's host
-            url = f"http://[{name}]:{port}" if ":" in host else f"http://{name}:{port}"
-            status, body = HttpClient(url, _TIMEOUT_S, keys[0] if keys else None).fetch(path)
+            address = f"[{name}]:{port}" if ":" in host else f"{name}:{port}"
+            tls = self._tls_context(host) if self.ssl_ca_certs or _wants_tls(address) else None
+            url = f"{'https' if tls else 'http'}://{address}"
+            status, body = HttpClient(url, _TIMEOUT_S, keys[0] if keys else None, tls).fetch(path)
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                raise LockstepError(
+                    f"The certificate at {place} is not trusted ({cause.verify_message}). Give a --host that it names, "
+                    "and it or its authority with --ssl-ca-certs."
+                ) from None
             raise LockstepError(f"No server answers at {place} ({cause}). Check --host and --port.") from None
         try:
             if status == 200:
@@ -48,3 +64,18 @@ class Remote(Struct, frozen=True, kw_only=True):
         if status == 401:
             message = f"The API key is missing or wrong. Give it with --api-key or {API_KEY_VARIABLE}."
         raise LockstepError(message)
+
+    def _tls_context(self, host: str) -> ssl.SSLContext:
+        """No network lies between the ends of a loopback connection, and certificates seldom name that address."""
+        try:
+            context = ssl.create_default_context(cafile=self.ssl_ca_certs and os.path.expanduser(self.ssl_ca_certs))
+        except OSError as error:
+            raise LockstepError(f"Cannot read --ssl-ca-certs {self.ssl_ca_certs}: {error}") from None
+        if is_loopback(host) and not self.ssl_ca_certs:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+
+def _wants_tls(address: str) -> bool:
+    """Ask in plain text, and so without the key. A TLS port refuses that with a 400."""
+    return HttpClient(f"http://{address}", _TIMEOUT_S).fetch("/live", method="HEAD")[0] == 400

@@ -18,10 +18,10 @@ REPEATS = 3  # the exit code; 1 and 2 are for errors
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
     parser.epilog = f"The exit code is {REPEATS} if the fault repeats, and 0 if it does not."
+    parser.epilog += " The engine's flags take the place of what was recorded."
     parser.add_argument("id", metavar="ID", help="The incident's id, or the path of its file.")
     incidents.add_source_arguments(parser)
-    title = "engine, in place of what was recorded"
-    add_flags(parser, title, EngineConfig(), omit=["incident_dir"], has_defaults=False)
+    add_flags(parser, "engine", EngineConfig(), omit=["incident_dir"], has_defaults=False, split=True)
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--watch", action="store_true", help="Refresh every second, until Ctrl-C.")
     parser.add_argument("--stacks", action="store_true", help="Add each rank's Python stack.")
     parser.add_argument("--json", action="store_true", help="Print JSON: with --watch, a line each time.")
-    add_flags(parser, "server", Remote())
+    add_flags(parser, "the running server", Remote())
 
 
 def _run(arguments: argparse.Namespace) -> None:

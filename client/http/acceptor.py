@@ -22,6 +22,7 @@ class Acceptor:
         listener: socket.socket,
         new_protocol: Callable[[], asyncio.Protocol],
         may_accept: Callable[[], bool],
+        pacer: Pacer,
         *,
         max_waiting: Callable[[], int],
         is_shared: bool,
@@ -33,7 +34,7 @@ class Acceptor:
         self._max_waiting = max_waiting
         self._is_shared = is_shared
         self._loop = asyncio.get_running_loop()
-        self._pacer = Pacer()
+        self._pacer = pacer
         self._waiting: dict[str, TwoEndedQueue[socket.socket]] = {}  # by address, in the order of their turns
         self._num_waiting = 0
         self._next_turn: asyncio.Handle | None = None

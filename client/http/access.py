@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .addresses import host_name, is_loopback, parse_ip
 from .errors import respond_to_error
 
-_OPEN_PATHS = frozenset(["/", "/health", "/live", "/metrics"])
+_OPEN_PATHS = frozenset(["/", "/health", "/live", "/metrics", "/version"])
 _MAX_QUOTED_CHARS = 300
 _EMBEDDED = "Another site's page cannot embed this address. It can call it with CORS, if it is in --allowed-origins."
 

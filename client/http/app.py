@@ -16,7 +16,7 @@ from engine_wire.options.config import EngineConfig
 from ..server.config import ServerConfig
 from .access import HostCheck, KeyCheck, OriginCheck
 from .addresses import is_loopback
-from .apis.models import Models
+from .apis.models import Models, show_version
 from .apis.routes import STORED_PATHS, ApiRoutes, refuse_stored
 from .budget import Budget
 from .downloads import Downloader
@@ -25,6 +25,7 @@ from .input_pool import InputPool
 from .middleware import Admission, Budgeted, LingeringClose, MergeSlashes
 from .operator_routes import OperatorRoutes
 from .recording import ID_HEADERS, Recorded, noting_errors
+from .root_path import StripRootPath
 from .shared_reads import SharedReads
 from .supervisor_link import SupervisorLink
 
@@ -37,8 +38,8 @@ def create_app(
     config: ServerConfig,
     bound_address: str,
 ) -> ASGIApp:
-    model_name, reads = config.served_model_name or engine.model, SharedReads(link)
-    models = Models(link, reads, model_name, may_change=config.allow_runtime_lora_updating)
+    reads = SharedReads(link)
+    models = Models(link, reads, config.model_names(engine), may_change=config.allow_runtime_lora_updating)
     operator = OperatorRoutes(link, reads, engine)
     api = ApiRoutes(link, pool, Downloader(engine.allowed_media_domains or ()))
     admitted = functools.partial(Route, methods=["POST"], middleware=[Middleware(Admission, link)])
@@ -54,6 +55,8 @@ def create_app(
         Route("/stacks", operator.stacks),
         Route("/faults", operator.faults, methods=["POST", "DELETE"]),
         Route("/v1/models", models.listing),
+        Route("/v1/models/{id:path}", models.retrieve),
+        Route("/version", show_version),
         Route("/v1/load_lora_adapter", models.load, methods=["POST"]),
         Route("/v1/unload_lora_adapter", models.unload, methods=["POST"]),
         *(admitted(path, endpoint) for path, endpoint in api.endpoints().items()),
@@ -65,7 +68,7 @@ def create_app(
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False
     recorded = Recorded(guarded(Budgeted(app, budget), config, bound_address), routes, link.report)
-    return LingeringClose(MergeSlashes(recorded))
+    return LingeringClose(MergeSlashes(StripRootPath(recorded, config.path_prefix, routes)))
 
 
 def guarded(app: ASGIApp, config: ServerConfig, bound_address: str) -> ASGIApp:

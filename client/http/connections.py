@@ -100,7 +100,7 @@ class WatchedConnection(H11Protocol):
         self._shared = shared
         self._unread: Holding | None = None
         self._spent_s = self._paced_until = 0.0
-        self._num_new_bytes = 0
+        self._uncharged_s = 0.0  # spent on data that has not reached the parser yet
         self._resume: asyncio.TimerHandle | None = None
         self._last_seen: object = None
         self._num_still_ticks = 0
@@ -145,7 +145,7 @@ class WatchedConnection(H11Protocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._num_new_bytes += len(data)
+        self._uncharged_s += _BYTE_S * len(data)
         super().data_received(data)
         is_pipelining = self.conn.their_state is h11.DONE and not self.transport.is_closing()
         if is_pipelining and len(self.conn.trailing_data[0]) > _MAX_UNPARSED_BYTES:
@@ -160,8 +160,8 @@ class WatchedConnection(H11Protocol):
         cycle, start = self.cycle, time.thread_time()
         is_discarding = self.is_idle and self.conn.their_state is h11.SEND_BODY  # the body of a refused request
         super().handle_events()
-        cost_s = time.thread_time() - start + _BYTE_S * self._num_new_bytes + _REQUEST_S * (self.cycle is not cycle)
-        self._spent_s, self._num_new_bytes = self._spent_s + cost_s, 0
+        cost_s = time.thread_time() - start + self._uncharged_s + _REQUEST_S * (self.cycle is not cycle)
+        self._spent_s, self._uncharged_s = self._spent_s + cost_s, 0.0
         self._paced_until = self._shared.pacer.charge((self.address, is_discarding), cost_s, self.loop.time())
         if self.cycle is not cycle:
             self._shared.note_activity(self)

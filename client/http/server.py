@@ -5,13 +5,14 @@ import contextlib
 import functools
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import uvicorn
 
 from ..server.heartbeat import HEARTBEAT_S
 from ..server.messages import HttpLaunch
+from ..server.tls import server_context
 from .acceptor import Acceptor
 from .app import create_app
 from .budget import Budget
@@ -20,6 +21,7 @@ from .input_pool import InputPool
 from .log_forwarding import forward_logs
 from .selector import FairSelector
 from .supervisor_link import SupervisorLink
+from .tls_connection import TlsConnection
 
 _GIL_SWITCH_S = 0.001  # the event loop waits this long for a busy thread, after every system call
 _FLUSH_TIMEOUT_S = 2  # for the last events to reach their readers
@@ -51,13 +53,16 @@ async def _serve(launch: HttpLaunch, selector: FairSelector) -> None:
     server = _Server(uvicorn.Config(app, **settings))
     server.config.load()
     connections = Connections(budget, selector, config.connection_timeout)
-    new_protocol = functools.partial(WatchedConnection, connections, server.config, server.server_state, {})
+    kind: Callable[..., WatchedConnection] = WatchedConnection
+    if launch.tls_pem:
+        kind = functools.partial(TlsConnection, server_context(launch.tls_pem, config.ssl_ciphers))
+    new_protocol = functools.partial(kind, connections, server.config, server.server_state, {})
 
     await link.has_view.wait()
     serving = asyncio.create_task(server.serve(sockets=[]))
     # A process that was given up may be woken for its stack, and must take no connection to its death.
     may_accept, room, is_shared = launch.files.beat, connections.num_free_descriptors, config.api_server_count > 1
-    acceptor = Acceptor(listener, new_protocol, may_accept, max_waiting=room, is_shared=is_shared)
+    acceptor = Acceptor(listener, new_protocol, may_accept, connections.pacer, max_waiting=room, is_shared=is_shared)
     while not serving.done():
         launch.files.beat()
         link.tick(HEARTBEAT_S)

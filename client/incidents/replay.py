@@ -30,7 +30,14 @@ from ..supervisor.journal import Event
 _TOKENS_PAST = 32  # an engine may have run some steps that it never reported
 _POLL_S = 0.02
 # These options belong to the original host. An incident file from somebody else must not set them.
-_NOT_REPLAYED = ("incident_dir", "chat_template", "allowed_media_domains", "lora_modules")
+_NOT_REPLAYED = (
+    "incident_dir",
+    "chat_template",
+    "allowed_media_domains",
+    "lora_modules",
+    "download_dir",
+    "generation_config",
+)
 
 
 class Finding(Struct, frozen=True):

@@ -12,15 +12,15 @@ from ..server.config import ServerConfig
 
 class ModelNames:
     def __init__(self, engine: EngineConfig, server: ServerConfig) -> None:
-        self._name = server.served_model_name or engine.model
+        self._names = server.model_names(engine)
 
     def resolve(self, fields: Fields, adapters: Sequence[str]) -> str:
         """Turn `model` into `adapter`, if it names one. Return the name that the response carries."""
         name = fields.values.get("model")
-        if not name or not isinstance(name, str) or name == self._name:
-            return self._name
+        if not name or not isinstance(name, str) or name in self._names:
+            return self._names[0]
         if name not in adapters:
-            names = repr(self._name) + (" or an adapter that /v1/models lists" if adapters else "")
+            names = " or ".join(map(repr, self._names)) + (" or an adapter that /v1/models lists" if adapters else "")
             raise UnknownModelError(f"There is no model {reprlib.repr(name)}: use {names}.", "model")
         if fields.values.setdefault("adapter", name) != name:
             raise InvalidRequestError("model and adapter name different adapters", "adapter")

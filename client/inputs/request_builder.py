@@ -79,9 +79,10 @@ class RequestBuilder:
 
             contents = msgspec.msgpack.encode((token_ids, [image.digest for image in images]))
             digest = hashlib.blake2b(contents, digest_size=16, key=key).digest()
-            seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
+            has_own_seed = params.seed not in (None, -1)
+            seed = params.seed if has_own_seed else secrets.randbits(63)
             own_params = replace(params, seed=seed, max_tokens=max_tokens)
-            request = Request(uuid.uuid4().hex, tuple(token_ids), own_params, digest)
+            request = Request(uuid.uuid4().hex, tuple(token_ids), own_params, digest, has_own_seed=has_own_seed)
             request = replace(request, rules=rules, images=images, num_image_slots=slots)
             if self.thoughts:
                 has_ending = len(token_ids) == len(whole) or params.truncation_side == "left"

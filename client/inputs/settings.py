@@ -22,8 +22,8 @@ class InputSettings:
     @classmethod
     def read(cls, files: ModelFiles, config: EngineConfig, spec: ModelSpec) -> "InputSettings":
         return cls(
-            files.folder,
+            files.tokenizer_folder,
             read_template(config.chat_template) or (processors_template(files) if spec.vision else None),
-            GenerationDefaults(files.read_settings("generation_config.json"), spec.vocab_size),
+            GenerationDefaults.read(files, config, spec.vocab_size),
             read_settings(files, config, spec.vision) if spec.vision else None,
         )

@@ -4,6 +4,7 @@ transformers' own config classes import torch, which would add seconds to every 
 would change the model's output is either implemented or rejected by name.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,11 +15,17 @@ from engine_wire.errors import StartupError
 from engine_wire.model.images import VisionSpec
 from engine_wire.model.spec import ModelSpec
 from engine_wire.options.config import EngineConfig
+from engine_wire.options.fields import suggestion
 
 from ..inputs.images.settings import read_settings
+from ..telemetry.log import log
 from .families import FAMILIES, Family
 from .files import ModelFiles
+from .generation_config import operators_generation_config
+from .overrides import with_overrides
 from .quantization import with_quantization
+
+_READ_BESIDE_THE_FAMILY = ("architectures", "model_type", "eos_token_id", "quantization_config", "compression_config")
 
 
 class _EndTokens(Struct):
@@ -26,14 +33,19 @@ class _EndTokens(Struct):
 
 
 def describe_model(files: ModelFiles, config: EngineConfig) -> ModelSpec:
-    settings = files.read_settings("config.json")
+    stored = files.read_settings("config.json")
+    generation = files.read_settings("generation_config.json") | operators_generation_config(config)
     try:
-        spec = with_quantization(msgspec.convert(settings, _family_of(settings)).spec(), settings, config)
+        settings = with_overrides(stored, config.hf_overrides or {})
+        parsed = msgspec.convert(settings, _family_of(settings))
+        spec = with_quantization(parsed.spec(), settings, config)
         text_config = settings.get("text_config", {}) if spec.vision else {}
-        merged = text_config | settings | files.read_settings("generation_config.json")
+        merged = text_config | settings | generation
         eos = msgspec.convert(merged, _EndTokens).eos_token_id
     except (msgspec.ValidationError, ValueError, OverflowError) as error:
-        raise StartupError(f"Cannot serve {config.model}, as its config stands: {error}.") from None
+        source = "its config stands" + (" under --hf-overrides" if config.hf_overrides else "")
+        raise StartupError(f"Cannot serve {config.model}, as {source}: {error}.") from None
+    _warn_of_unread(config.hf_overrides or {}, parsed, _READ_BESIDE_THE_FAMILY)
     spec = replace(
         spec,
         weight_files=files.weight_files(),
@@ -42,10 +54,12 @@ def describe_model(files: ModelFiles, config: EngineConfig) -> ModelSpec:
         eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
     )
     _check_sizes(config, spec)
+    _check_cache_dtype(config, spec)
     if spec.vision is None:
         return spec
     _check_vision(config, spec, spec.vision)
-    return replace(spec, vision=read_settings(files, config, spec.vision).with_pixel_scales(spec.vision))
+    vision = read_settings(files, config, spec.vision).with_pixel_scales(spec.vision)
+    return replace(spec, vision=replace(vision, is_loaded=config.max_images > 0))
 
 
 def _family_of(settings: dict[str, Any]) -> Family:
@@ -54,6 +68,26 @@ def _family_of(settings: dict[str, Any]) -> Family:
         if architectures == [name] or (not architectures and model_type == family.__name__.lower()):
             return family
     raise ValueError(f"the architecture {architectures or model_type} is not among {', '.join(FAMILIES)}")
+
+
+def _warn_of_unread(overrides: Mapping[str, Any], parsed: Struct, also_read: Sequence[str] = ()) -> None:
+    """Name the overrides that nothing reads, such as a typo or a key at the wrong depth."""
+    values = {field.encode_name: getattr(parsed, field.name) for field in msgspec.structs.fields(parsed)}
+    for name, given in overrides.items():
+        if isinstance(values.get(name), Struct):
+            _warn_of_unread(given, values[name], ["eos_token_id"])
+        elif name not in values and name not in also_read:
+            hint = suggestion(name, values) or (" Should it be inside text_config?" if "text_config" in values else "")
+            log.warning("%s in --hf-overrides has no effect on this model.%s", name, hint)
+
+
+def _check_cache_dtype(config: EngineConfig, spec: ModelSpec) -> None:
+    if config.kv_cache_dtype in ("bfloat16", "float16") and config.kv_cache_dtype != spec.cache_dtype:
+        remedy = "its checkpoint asks for fp8" if spec.has_fp8_cache else f"add --dtype {config.kv_cache_dtype}"
+        raise StartupError(
+            f"--kv-cache-dtype {config.kv_cache_dtype} does not suit {config.model} in {spec.dtype}: {remedy}. "
+            "The KV cache is in fp8, or in the format of the weights."
+        )
 
 
 def _check_sizes(config: EngineConfig, spec: ModelSpec) -> None:
@@ -73,7 +107,8 @@ def _check_sizes(config: EngineConfig, spec: ModelSpec) -> None:
             )
     if (config.max_model_len or 0) > spec.context_len:
         raise StartupError(
-            f"--max-model-len {config.max_model_len} is too large: {config.model} has a context of {spec.context_len}."
+            f"--max-model-len {config.max_model_len} is too large: {config.model} has a context of {spec.context_len}. "
+            "--hf-overrides can extend it, with YaRN or a larger max_position_embeddings."
         )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,9 +10,11 @@ import huggingface_hub
 import msgspec
 
 from engine_wire.errors import StartupError
+from engine_wire.options.config import EngineConfig
 
 from ..inputs.tokenizer_files import SETTINGS_FILES, VOCABULARY_FILES
-from .hub import cached_snapshot, fetch_file, fetch_files, first_line
+from ..telemetry.log import log
+from .hub import Repo, cached_snapshot, fetch_file, fetch_files, first_line
 
 Parsed = TypeVar("Parsed")
 
@@ -27,20 +30,24 @@ class _Index(msgspec.Struct):
 class ModelFiles:
     """A model's files. The small ones come first, so that an unsupported model is rejected before weights download."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
-        local = _folder_at(model)
-        self._is_local = local is not None
-        if local is None and _is_path(model):
-            raise StartupError(
-                f"--model {model!r} is not a folder. Give the folder that holds config.json, or a Hub id."
-            )
-        self.folder = local.resolve() if local else self._find_on_hub()
-        for names in (("config.json",), VOCABULARY_FILES):
-            if not any((self.folder / name).is_file() for name in names):
-                raise StartupError(
-                    f"{model} has no {' or '.join(names)}, which save_pretrained in transformers would write."
-                )
+    def __init__(self, config: EngineConfig) -> None:
+        cache_dir = config.download_dir and os.path.expanduser(config.download_dir)
+        self._model = model = Repo(config.model, config.revision, cache_dir)
+        name = config.tokenizer or config.model
+        revision = config.tokenizer_revision or (config.revision if name == config.model else None)
+        tokenizer = (
+            model
+            if (name, revision) == (model.name, model.revision)
+            else Repo(name, revision, cache_dir, "--tokenizer")
+        )
+        self._is_local = _folder_at(model.name) is not None
+        self.folder = _locate(model, "config.json", "*.safetensors")
+        _require(model, self.folder, ["config.json"])
+        folder = self.folder if tokenizer is model else _locate(tokenizer, "tokenizer_config.json", "tokenizer*")
+        if not (_folder_at(tokenizer.name) or (folder / "tokenizer.json").exists()):
+            folder = fetch_files(tokenizer, VOCABULARY_FILES, folder)
+        _require(tokenizer, folder, VOCABULARY_FILES)
+        self.tokenizer_folder = folder
 
     def read_json(self, name: str, kind: type[Parsed]) -> Parsed:
         try:
@@ -65,12 +72,24 @@ class ModelFiles:
                 raise StartupError(f"{self._model} has no {name}. Lockstep reads weights only from safetensors files.")
             fetch_file(self._model, name, self.folder)
 
-    def _find_on_hub(self) -> Path:
-        """Complete the cached revision if it has weights, or else fetch the latest."""
-        cached = cached_snapshot(self._model)
-        has_weights = cached and any(cached.glob("*.safetensors"))
-        folder = fetch_files(self._model, _SMALL_FILES, cached if has_weights else None)
-        return folder if (folder / "tokenizer.json").exists() else fetch_files(self._model, VOCABULARY_FILES, folder)
+
+def _locate(repo: Repo, marker: str, costly_files: str) -> Path:
+    """Return a local folder. Or complete the cached revision if it has the costly files, or else fetch the latest."""
+    if local := _folder_at(repo.name):
+        if repo.revision not in (None, "main"):
+            log.warning("The revision %s has no effect, since %s is a folder", repo.revision, repo.name)
+        return local.resolve()
+    if _is_path(repo.name):
+        raise StartupError(
+            f"{repo.flag} {repo.name!r} is not a folder. Give the folder that holds {marker}, or a Hub id."
+        )
+    cached = cached_snapshot(repo, marker)
+    return fetch_files(repo, _SMALL_FILES, cached if cached and any(cached.glob(costly_files)) else None)
+
+
+def _require(repo: Repo, folder: Path, names: Sequence[str]) -> None:
+    if not any((folder / name).is_file() for name in names):
+        raise StartupError(f"{repo} has no {' or '.join(names)}, which save_pretrained in transformers would write.")
 
 
 def find_adapter(path: str, names: list[str]) -> Path:

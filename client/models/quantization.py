@@ -73,7 +73,7 @@ def with_quantization(spec: ModelSpec, settings: Mapping[str, Any], config: Engi
         raise ValueError("it has no quantization_config, which --quantization compressed-tensors needs")
     if config.quantization == "int8" and not spec.int8:
         spec = replace(spec, int8=dict.fromkeys(spec.linear_modules(), Int8("computed")))
-    return replace(spec, has_fp8_cache=spec.has_fp8_cache or config.kv_cache_dtype != "auto")
+    return replace(spec, has_fp8_cache=spec.has_fp8_cache or config.kv_cache_dtype.startswith("fp8"))
 
 
 def _from_checkpoint(spec: ModelSpec, declared: Any) -> ModelSpec:

@@ -28,6 +28,7 @@ from .messages import HttpLaunch
 from .reports import Reports
 from .service import HttpService
 from .span_link import SpanLink, check_tracing
+from .tls import read_pem
 
 _HTTP = Role("The HTTP process", "http_dead", "http_hung", silence_s=2.5, stopped_s=0.8)
 _INPUTS = Role("The input server", "http_dead", "http_hung", silence_s=2.5, stopped_s=0.8, start_s=300)
@@ -37,18 +38,19 @@ _EXIT_TIMEOUT_S = 3.0
 
 def serve(supervisor: Supervisor, config: ServerConfig) -> None:
     """Serve until SIGTERM or SIGINT, then drain; a second signal stops at once. Raise if the server fails for good."""
-    model_name = config.served_model_name or supervisor.config.model
     if config.allow_runtime_lora_updating and not supervisor.config.enable_lora:
         raise StartupError("--allow-runtime-lora-updating needs --enable-lora.")
-    if model_name in supervisor.first_adapters:
-        raise StartupError(f"--lora-modules names an adapter {model_name!r}, which is the model's own name.")
+    for name in config.model_names(supervisor.config):
+        if name in supervisor.first_adapters:
+            raise StartupError(f"--lora-modules names an adapter {name!r}, which is the model's own name.")
+    tls_pem = read_pem(config)
     if config.otlp_traces_endpoint is not None:
         check_tracing(config.otlp_traces_endpoint)
     raise_descriptor_limit(config.api_server_count + supervisor.config.tp)
     sys.setswitchinterval(_GIL_SWITCH_S)
     log_queue.may_block_main_thread = False
     with bind(config) as listener:
-        server = _Server(supervisor, config, model_name, listener)
+        server = _Server(supervisor, config, tls_pem, listener)
         try:
             server.run()
         finally:
@@ -56,17 +58,20 @@ def serve(supervisor: Supervisor, config: ServerConfig) -> None:
 
 
 class _Server:
-    def __init__(self, supervisor: Supervisor, config: ServerConfig, model_name: str, listener: socket.socket) -> None:
+    def __init__(
+        self, supervisor: Supervisor, config: ServerConfig, tls_pem: str | None, listener: socket.socket
+    ) -> None:
         self._supervisor = supervisor
         self._config = config
-        self._model_name = model_name
+        self._model_names = config.model_names(supervisor.config)
+        self._tls_pem = tls_pem
         self._listener = listener
         self._reactor = Reactor()
         self._mailbox: Mailbox[Callable[[], object]] = Mailbox()  # the service runs what is posted
         self._inputs = InputServerLink(supervisor.config, config, lambda: self._mailbox.post(self._start_input_server))
-        reports = Reports(supervisor, model_name, self._processes)
+        reports = Reports(supervisor, self._model_names, self._processes)
         endpoint = config.otlp_traces_endpoint
-        self._spans = SpanLink(self._reactor, endpoint, model_name) if endpoint else None
+        self._spans = SpanLink(self._reactor, endpoint, self._model_names[0]) if endpoint else None
         access_log = AccessLog(supervisor.telemetry.instruments, self._spans.export if self._spans else None)
         self._service = HttpService(
             self._reactor, self._mailbox, supervisor, reports, access_log, lambda: self._inputs.token_table
@@ -76,7 +81,7 @@ class _Server:
         self._num_signals = 0
 
     def run(self) -> None:
-        supervisor, config, url = self._supervisor, self._config, url_of(self._listener)
+        supervisor, config, url = self._supervisor, self._config, url_of(self._listener, self._config)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         log.info("Listening on %s; /health turns 200 when the model is loaded", url)
@@ -93,7 +98,7 @@ class _Server:
             return
         started.result()
         close_hub_session()
-        log.info("Serving %s at %s/v1", self._model_name, url)
+        log.info("Serving %s at %s/v1", ", ".join(self._model_names), url + config.path_prefix)
         self._supervise_until(lambda: self._num_signals or supervisor.ended.done())
         if not supervisor.ended.done():
             self._drain()
@@ -141,7 +146,9 @@ class _Server:
 
     def _spawn_http(self, files: ChildFiles) -> subprocess.Popen[bytes]:
         sockets = self._listener.fileno(), self._inputs.socket.fileno()
-        launch = HttpLaunch(self._supervisor.config, self._config, files, self._service.address, *sockets)
+        launch = HttpLaunch(
+            self._supervisor.config, self._config, files, self._service.address, *sockets, self._tls_pem
+        )
         process = spawn("client.http", launch, fds=[*sockets, files.heartbeat_fd, files.stack_file])
         self._service.pids.add(process.pid)
         return process

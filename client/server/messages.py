@@ -25,6 +25,7 @@ class HttpLaunch(Struct, frozen=True):
     supervisor_address: str
     listener_fd: int
     input_server_fd: int
+    tls_pem: str | None  # the certificate chain and its key
 
 
 class ErrorMessage(Struct, frozen=True, tag="error"):

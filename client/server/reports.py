@@ -1,7 +1,7 @@
 """The bodies of the operator's endpoints and of /v1/models. They cover the whole server, whichever process asks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -12,12 +12,14 @@ from .metrics import Metrics
 
 
 class Reports:
-    def __init__(self, supervisor: Supervisor, model_name: str, processes: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, supervisor: Supervisor, model_names: Sequence[str], processes: Callable[[], dict[str, Any]]
+    ) -> None:
         """`processes` returns the fields of /status that list the supervisor's children."""
         self._supervisor = supervisor
-        self._model_name = model_name
+        self._model_names = model_names
         self._processes = processes
-        self._metrics = Metrics(supervisor, model_name)
+        self._metrics = Metrics(supervisor, model_names[0])
         self._created = int(time.time())
 
     def body(self, read: Read) -> bytes:
@@ -38,7 +40,7 @@ class Reports:
                 return {"object": "list", "data": self._models()}
 
     def _models(self) -> list[dict[str, Any]]:
-        supervisor, base_name = self._supervisor, self._model_name
+        supervisor, base_name = self._supervisor, self._model_names[0]
         max_model_len = supervisor.capacity.max_model_len if supervisor.capacity else None
 
         def entry(name: str, root: str, parent: str | None, created: int) -> dict[str, Any]:
@@ -48,4 +50,4 @@ class Reports:
         adapters = [
             entry(name, each.path, base_name, each.created) for name, each in supervisor.adapters.by_name.items()
         ]
-        return [entry(base_name, supervisor.config.model, None, self._created), *adapters]
+        return [entry(name, supervisor.config.model, None, self._created) for name in self._model_names] + adapters

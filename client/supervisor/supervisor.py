@@ -5,6 +5,7 @@ It takes only requests that are validated and tokenized already, and so parses n
 
 import copy
 import os
+import random
 import threading
 import uuid
 import weakref
@@ -21,8 +22,6 @@ from engine_wire.faults.injection import Fault
 from engine_wire.messages.client_messages import Abort, Inject, Replay, Replayed, Request, Setup
 from engine_wire.messages.status import State, Status
 from engine_wire.model.spec import ModelSpec
-from engine_wire.options.config import EngineConfig
-from engine_wire.options.fields import convert, to_plain
 from engine_wire.text.shared_tokenizer import create_tokenizer_file, write_tokenizer
 
 from ..incidents.store import IncidentStore
@@ -32,6 +31,7 @@ from ..lora.registry import Adapters, named_paths
 from ..models.config import describe_model
 from ..models.files import ModelFiles
 from ..models.tied_head import with_stored_head
+from ..options import engine_config
 from ..telemetry.collector import Telemetry
 from ..telemetry.log import log_queue
 from .engine_supervisor import EngineSupervisor
@@ -57,11 +57,7 @@ class Supervisor:
     """The client's side of one engine, from start to close. Any thread may call it."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        renamed = {"tp" if name == "tensor_parallel_size" else name: value for name, value in options.items()}
-        try:
-            self.config = convert(to_plain(renamed), EngineConfig)
-        except InvalidRequestError as error:
-            raise StartupError(f"Invalid option: {error}") from None
+        self.config = engine_config(options)
         self.first_adapters = named_paths(self.config)
         self.adapters = Adapters(self.config)
         self.incident_store = IncidentStore(self.config.incident_dir)
@@ -69,6 +65,7 @@ class Supervisor:
         self.spec: ModelSpec  # set by `start`
         self.capacity: Capacity | None = None  # set once requests can run
         self._quarantine = Quarantine()
+        self._seeds = None if self.config.seed is None else random.Random(self.config.seed)
         self._queue = QueueLimit(self.config)
         self._pid = os.getpid()
         self._lock = threading.Lock()  # for changes of state
@@ -85,7 +82,7 @@ class Supervisor:
             log_queue.drain()
 
     def _start(self, inputs: InputLoader) -> None:
-        files = ModelFiles(self.config.model)
+        files = ModelFiles(self.config)
         spec = describe_model(files, self.config)
         settings = InputSettings.read(files, self.config, spec)
         files.fetch_weights()
@@ -170,7 +167,13 @@ class Supervisor:
         bound = [replace(each, adapter=adapters.get(each.params.adapter or ""), **common) for each in requests]
         for request in bound:
             self._quarantine.check(request)
-        return bound
+        return list(map(self._seeded, bound))
+
+    def _seeded(self, request: Request) -> Request:
+        """Apply --seed here, where the requests of all HTTP processes meet."""
+        if self._seeds is None or request.has_own_seed:
+            return request
+        return replace(request, params=replace(request.params, seed=self._seeds.getrandbits(63)))
 
     def submit(self, requests: Sequence[Request], sink: Sink, num_bytes: int) -> None:
         """Queue one bound call that holds `num_bytes` of memory, whole or not at all."""

@@ -52,6 +52,7 @@ class Request(Struct, frozen=True, tag="request"):
     num_cache_blocks: int = 0  # in the KV cache when it was admitted
     isolation: Isolation = "in_place"  # set by the dispatcher
     is_slow: bool = False  # it has needed the longer hang timeout in another engine
+    has_own_seed: bool = True  # false if the caller gave none
 
     @property
     def adapter_offset(self) -> int | None:

@@ -36,6 +36,7 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     num_heads: int
     norm_eps: float
     has_tanh_gelu: bool
+    is_loaded: bool = True  # false if no prompt may have an image
     # By channel: the encoder takes pixel * scale + shift.
     pixel_scales: tuple[float, ...] = (1.0,) * 3
     pixel_shifts: tuple[float, ...] = (0.0,) * 3

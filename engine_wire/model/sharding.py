@@ -75,7 +75,7 @@ class Shard:
 
     def _num_encoder_weights(self) -> int:
         """Count this rank's encoder weights. Embeddings and the projector are replicated."""
-        if (vision := self.spec.vision) is None:
+        if (vision := self.spec.vision) is None or not vision.is_loaded:
             return 0
         in_layer = 4 * len(self.encoder_heads) * vision.head_size + 2 * len(self.encoder_mlp)
         embeddings = 3 * vision.patch_size**2 + len(vision.grids) * vision.vectors_per_image

@@ -5,19 +5,55 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from engine_wire.messages.status import Device
-from engine_wire.options.fields import about
+from engine_wire.options.fields import MAX_INT, about
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HANG_TIMEOUT_S = {"cpu": 2.0, "cuda": 10.0}
 _INTERPRETED_HANG_TIMEOUT_S = 60.0  # Triton's interpreter takes seconds over one layer
 SWAP_SPACE_GIB = 4.0
 IMAGES_PER_PROMPT = 8
+_MAX_IMAGES_PER_PROMPT = 256
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Name = Annotated[str, Meta(min_length=1)]
+
+
+class MediaLimit(Struct, frozen=True):
+    """The longer form of a limit. Its other keys, such as `width`, only size vLLM's profiling."""
+
+    count: Annotated[int, Meta(ge=0)] | None = None
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, about("Hugging Face id, or a folder with a safetensors checkpoint.")] = DEFAULT_MODEL
+    revision: Annotated[Name | None, about("The model's branch, tag or commit on the Hub. By default main.")] = None
+    tokenizer: Annotated[
+        Name | None,
+        about("Hugging Face id or folder of another tokenizer, with its chat template."),
+    ] = None
+    tokenizer_revision: Annotated[
+        Name | None,
+        about("The tokenizer's branch, tag or commit. The model's own follows --revision."),
+    ] = None
+    download_dir: Annotated[Name | None, about("Folder to download the model to. By default the Hub's cache.")] = None
+    hf_overrides: Annotated[
+        dict[str, Any] | None, about("Settings to merge into the model's config.json, at any depth, as for YaRN.")
+    ] = None
+    generation_config: Annotated[
+        Name,
+        about(
+            "Where sampling defaults come from: auto is the model's generation_config.json, vllm is nowhere, "
+            "and anything else is a folder with such a file."
+        ),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None,
+        about('Sampling defaults on top of those, such as {"temperature": 0.6}. max_new_tokens caps every request.'),
+    ] = None
+    seed: Annotated[
+        Annotated[int, Meta(ge=-MAX_INT, le=MAX_INT)] | None,
+        about("Seeds the requests that have no seed, in their order of arrival. By default each gets a random one."),
+    ] = None
     chat_template: Annotated[
         Annotated[str, Meta(min_length=1, max_length=16_384)] | None,
         about("A Jinja file, or a template itself, to use instead of the model's."),
@@ -44,15 +80,25 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     device: Annotated[Literal["auto", Device], about("Where to compute; auto uses GPUs if there are any.")] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        about("Format of the weights and the KV cache; auto follows the checkpoint."),
+        about(
+            "Format of the weights and the KV cache; auto follows the checkpoint.",
+            spellings={"half": "float16", "float": "float32"},
+        ),
     ] = "auto"
     quantization: Annotated[
         Literal["auto", "int8", "compressed-tensors"],
-        about("auto follows the checkpoint. int8 quantizes a float one to W8A8 as it loads.", "-q"),
+        about(
+            "auto follows the checkpoint. int8 quantizes a float one to W8A8 as it loads.",
+            "-q",
+            spellings={"none": "auto", "compressed_tensors": "compressed-tensors"},
+        ),
     ] = "auto"
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8", "fp8_e4m3"],
-        about("fp8 is e4m3, with the checkpoint's scales if any. auto uses fp8 if there are scales, else --dtype."),
+        Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"],
+        about(
+            "fp8 is e4m3, with the checkpoint's scales if any. auto uses fp8 if there are scales, else --dtype. "
+            "A wider format must be that of --dtype."
+        ),
     ] = "auto"
     kernels: Annotated[
         Literal["auto", "numba", "triton", "reference"],
@@ -63,7 +109,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about("How ranks exchange tensors; auto uses shared memory on CPU and NCCL on GPUs."),
     ] = "auto"
     distributed_executor_backend: Annotated[
-        Literal["mp", "ray"], about("Where ranks run: mp on this host, ray on the nodes of a running Ray cluster.")
+        Literal["mp", "ray"],
+        about("Where ranks run: mp on this host, ray on the nodes of a running Ray cluster.", spellings={"uni": "mp"}),
     ] = "mp"
     network_interface: Annotated[
         Annotated[str, Meta(min_length=1, max_length=15)] | None,
@@ -75,14 +122,20 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
-        about("Most tokens in one request, prompt and output together. By default the model's limit."),
+        about(
+            "Most tokens in one request, prompt and output together. By default the model's limit, or what fits.",
+            spellings={"auto": None, "-1": None},
+        ),
     ] = None
     max_num_seqs: Annotated[Count, about("Most sequences that run at once, counting each choice and beam.")] = 128
-    max_waiting_requests: Annotated[Count, about("While this many requests wait, new ones are rejected.")] = 4096
+    max_waiting_requests: Annotated[
+        Count, about("While this many requests wait, new ones are rejected.", "--max-num-queued-reqs")
+    ] = 4096
     max_num_batched_tokens: Annotated[Count, about("Most tokens in a step. Longer prompts use chunked prefill.")] = 512
     block_size: Annotated[int, Meta(ge=1, le=1024), about("Tokens per block of the paged KV cache.")] = 16
     num_kv_blocks: Annotated[
-        Count | None, about("Blocks in the KV cache. By default it is sized from the memory available.")
+        Count | None,
+        about("Blocks in the KV cache. By default it is sized from the memory available.", "--num-gpu-blocks-override"),
     ] = None
     enable_prefix_caching: Annotated[bool, about("Reuse the KV cache of shared prompt prefixes.")] = True
     preemption_mode: Annotated[
@@ -94,7 +147,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about("GiB of host memory that each rank may swap to, by default 4. When it is full, requests are recomputed."),
     ] = None
     gpu_memory_utilization: Annotated[
-        float, Meta(gt=0, le=1), about("Share of each GPU's memory to fill. The KV cache gets what is left of it.")
+        float,
+        Meta(gt=0, le=1),
+        about(
+            "Share of each GPU's memory to fill. The KV cache gets what is left of it.", "--device-memory-utilization"
+        ),
     ] = 0.9
     enforce_eager: Annotated[bool, about("Run Python in every layer: no CUDA or CPU graphs. Slower.")] = False
     max_seq_len_to_capture: Annotated[
@@ -122,9 +179,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about('Settings of the image processor to use instead of the model\'s, such as {"do_image_splitting": false}.'),
     ] = None
     limit_mm_per_prompt: Annotated[
-        dict[Literal["image"], Annotated[int, Meta(ge=0, le=256)]] | None,
-        about('Most images in one prompt, as {"image": N} or image=N. By default 8.'),
+        dict[Literal["image", "video", "audio"], Annotated[int, Meta(ge=0)] | MediaLimit] | None,
+        about('Most images in one prompt, as {"image": N} or image=N. By default 8, and never over 256.'),
     ] = None
+    language_model_only: Annotated[bool, about("Take no images, and do not load the image encoder.")] = False
     max_image_pixels: Annotated[
         int, Meta(ge=1, le=80_000_000), about("Most pixels in one image, before it is scaled.")
     ] = 64_000_000
@@ -159,4 +217,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @property
     def max_images(self) -> int:
-        return (self.limit_mm_per_prompt or {}).get("image", IMAGES_PER_PROMPT)
+        limit = (self.limit_mm_per_prompt or {}).get("image", MediaLimit())
+        count = limit.count if isinstance(limit, MediaLimit) else limit
+        return (
+            0
+            if self.language_model_only
+            else min(IMAGES_PER_PROMPT if count is None else count, _MAX_IMAGES_PER_PROMPT)
+        )

@@ -24,11 +24,12 @@ class Field:
     default: Any
     help: str
     aliases: tuple[str, ...]
+    spellings: Mapping[str, Any]
 
 
-def about(text: str, *aliases: str) -> msgspec.Meta:
-    """Declare a field's help text, and any alias flags."""
-    return msgspec.Meta(description=text, extra={"aliases": aliases})
+def about(text: str, *aliases: str, spellings: Mapping[str, Any] | None = None) -> msgspec.Meta:
+    """Declare a field's help text, any alias flags, and any other spellings of its values, in lower case."""
+    return msgspec.Meta(description=text, extra={"aliases": aliases, "spellings": spellings or {}})
 
 
 def fields_of(struct: type[msgspec.Struct]) -> list[Field]:
@@ -41,8 +42,20 @@ def fields_of(struct: type[msgspec.Struct]) -> list[Field]:
         if isinstance(kind, inspect.UnionType):
             kind = kind.types[0]
         text = (field.type.extra_json_schema or {})["description"]
-        found.append(Field(field.name, kind, field.default, text, (field.type.extra or {})["aliases"]))
+        found.append(Field(field.name, kind, field.default, text, **(field.type.extra or {})))
     return found
+
+
+def respelled(values: Mapping[str, Any], struct: type[msgspec.Struct]) -> dict[str, Any]:
+    """Replace the aliases of keywords, and the other spellings of their values, with the declared ones."""
+    result = dict(values)
+    for field in fields_of(struct):
+        for keyword in (alias[2:].replace("-", "_") for alias in field.aliases if alias.startswith("--")):
+            if keyword in result:
+                result[field.name] = result.pop(keyword)
+        if isinstance(value := result.get(field.name), str | int):
+            result[field.name] = field.spellings.get(str(value).lower(), value)
+    return result
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -100,7 +113,7 @@ def _choices_of(struct: type[msgspec.Struct], name: str) -> list[Any]:
         match kind:
             case inspect.LiteralType(values):
                 choices += values
-            case inspect.Metadata(inner) | inspect.ListType(inner):
+            case inspect.Metadata(inner) | inspect.ListType(inner) | inspect.DictType(inner):
                 kinds.append(inner)
             case inspect.UnionType(members):
                 kinds += members

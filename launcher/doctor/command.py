@@ -12,6 +12,7 @@ from rich.table import Table
 from client.incidents.report import text
 from client.models.config import describe_model
 from client.models.files import ModelFiles
+from client.server.config import ServerConfig
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Notice
 from engine_wire.messages.doctor import Check, DoctorLaunch
@@ -20,20 +21,23 @@ from engine_wire.options.config import EngineConfig
 from engine_wire.system.processes import describe_exit
 from launcher.children import only_child
 from launcher.doctor import host
+from launcher.engine_flags import add_engine_flags
 from launcher.flags import add_flags, read_flags
 from launcher.output import add_json_flag, print_json
+from launcher.parser import CommandParser
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
 _RANKS_REMEDY = "Fix any failure above, or else report what it printed."
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     parser.set_defaults(run=_run)
     parser.epilog = (
         "Give it the flags that you will serve with. It loads no weights. The exit code is 1 after a failure."
     )
     add_json_flag(parser)
-    add_flags(parser, "engine", EngineConfig())
+    add_flags(parser, "server", ServerConfig(), split=True)
+    add_engine_flags(parser)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -53,7 +57,7 @@ def _checks(config: EngineConfig) -> Iterator[Check]:
     yield host.check_names()
     yield host.check_folders(config)
     try:
-        spec = describe_model(ModelFiles(config.model), config)
+        spec = describe_model(ModelFiles(config), config)
     except StartupError as error:
         spec = None
         yield Check("memory", "failed", "The model's memory needs are unknown.", str(error))

@@ -15,8 +15,10 @@ from engine_wire.options.fields import about
 from launcher.drill.scenarios import NAMES, Name
 from launcher.drill.server import own_server
 from launcher.drill.trials import Drill, Load, Trial
+from launcher.engine_flags import add_engine_flags
 from launcher.flags import add_flags, read_flags
 from launcher.output import add_json_flag, print_json
+from launcher.parser import CommandParser
 
 _WIDTHS = {"fault": 17, "rank": 4, "verdict": 12, "detect, s": 9, "pause, s": 8, "output": 7, "result": 7}
 _STYLES = {"ok": "green", "miss": "bold red", "skipped": "yellow"}
@@ -32,12 +34,12 @@ class DrillConfig(Struct, frozen=True, kw_only=True):
     ] = 300.0
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: CommandParser) -> None:
     parser.set_defaults(run=_run)
     parser.epilog = "The exit code is 1 after a miss. Incidents are kept only if --incident-dir is given."
     add_json_flag(parser)
     add_flags(parser, "drill", DrillConfig())
-    add_flags(parser, "engine", EngineConfig(), omit=["enable_fault_injection"])
+    add_engine_flags(parser, omit=["enable_fault_injection"])
 
 
 def _run(arguments: argparse.Namespace) -> int:

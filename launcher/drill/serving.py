@@ -22,7 +22,7 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a deliberate crash needs no 
 set_up_logging(LogConfig(log_format="json"))
 try:
     supervisor = Supervisor(msgspec.structs.asdict(launch.engine))
-    log_downloads(launch.engine.model, lambda: supervisor.state != "starting")
+    log_downloads(launch.engine, lambda: supervisor.state != "starting")
     serve(supervisor, launch.server)
 except LockstepError as error:
     log.error("%s", error)

@@ -68,7 +68,7 @@ class Drill:
         self._rng = random.Random(0)
         self._is_lost = False
         self._num_streams = max(1, min(load.streams, config.max_num_seqs - 1))  # leave room for a poison request
-        self._num_layers = describe_model(ModelFiles(config.model), config).num_layers
+        self._num_layers = describe_model(ModelFiles(config), config).num_layers
         # The slow step outlasts the hang timeout, while no layer of it comes near that.
         hang_timeout_s = config.hang_timeout_s(backends.device)
         self._layer_delay_s = hang_timeout_s * min(0.5, _SLOW_STEP_TIMEOUTS / self._num_layers)

@@ -133,6 +133,6 @@ def test_the_spare_ends_with_the_engine_whose_weights_it_maps(server):
 @pytest.mark.parametrize(("room_for", "num_blocks"), [(-1, 0), (1, 0), (60, 30), (10**6, 1000)])
 def test_a_spare_gets_half_of_the_memory_that_a_full_main_cache_leaves(tiny, room_for, num_blocks):
     config = EngineConfig(model=str(tiny), tp=2)
-    spec, size = describe_model(ModelFiles(config.model), config), CacheSize(1000, 64, num_swap_blocks=200)
+    spec, size = describe_model(ModelFiles(config), config), CacheSize(1000, 64, num_swap_blocks=200)
     free_bytes = (300 + 2 * 128) * 2**20 + (1200 + room_for) * sum(block_bytes_by_rank(config, spec))
     assert size_spare(config, spec, size, free_bytes) == num_blocks

@@ -1,6 +1,5 @@
 """All of the GPU path that can be checked without a GPU."""
 
-import argparse
 import contextlib
 import json
 import os
@@ -16,6 +15,7 @@ from engine_wire.messages.rank_messages import Row
 from engine_wire.options.config import EngineConfig
 from engine_wire.transport.reactor import Reactor
 from launcher.flags import add_flags, read_flags
+from launcher.parser import CommandParser
 from tests.gpu import traps
 from tests.support.checkpoints import write_checkpoint
 from tests.support.formats import EVERYTHING, Built
@@ -189,7 +189,7 @@ def test_only_steps_of_single_tokens_take_a_graph_and_then_the_smallest_that_fit
     ],
 )
 def test_enforce_eager_may_take_a_value(words, is_eager):
-    parser = argparse.ArgumentParser()
+    parser = CommandParser()
     add_flags(parser, "engine", EngineConfig())
     assert read_flags(parser.parse_args(words.split()), EngineConfig).enforce_eager is is_eager
 

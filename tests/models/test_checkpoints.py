@@ -36,7 +36,8 @@ W8A8 = {
 
 
 def spec_of(folder, **options):
-    return describe_model(ModelFiles(str(folder)), EngineConfig(model=str(folder), **options))
+    config = EngineConfig(model=str(folder), **options)
+    return describe_model(ModelFiles(config), config)
 
 
 def family(name):

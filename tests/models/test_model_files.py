@@ -24,12 +24,15 @@ from tests.support.checkpoints import edited_copy, tokenizer_and_spec, write_che
 from tests.support.marks import slow
 from tests.support.servers import Launched
 
-REPO, COMMIT = "some/model", "c" * 40
+REPO, COMMIT, TAGGED = "some/model", "c" * 40, "d" * 40
 TEMPLATE = "{% for each in messages %}{{ each.content }}</s>{% endfor %}"
 HELLO = [{"role": "user", "content": "a b"}]
-OPEN_MODEL = (
-    f"from client.models.files import ModelFiles; (files := ModelFiles({REPO!r})).fetch_weights(); print(files.folder)"
-)
+OPEN_MODEL = """
+import json, sys
+from client.models.files import EngineConfig, ModelFiles
+(files := ModelFiles(EngineConfig(**json.loads(sys.argv[1])))).fetch_weights()
+print(*dict.fromkeys([files.folder, files.tokenizer_folder]), sep=":")
+"""
 
 
 @pytest.fixture
@@ -41,23 +44,29 @@ def model(tiny, tmp_path):
 
 @contextlib.contextmanager
 def hub_of(folder):
-    """Yield the address of a Hub that has this one model, and the paths that it is asked for."""
+    """Yield the address of a Hub that has this one model with the tag v1, and the paths that it is asked for."""
     asked = []
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
+            commit = TAGGED if "/v1" in self.path or TAGGED in self.path else COMMIT
+            if "/v2" in self.path:
+                self.send_response(404)
+                self.send_header("x-error-code", "RevisionNotFound")
+                self.end_headers()
+                return
             if "/tree/" in self.path:
                 files = [{"type": "file", "path": each.name, "size": 1, "oid": "0"} for each in folder.iterdir()]
                 body = json.dumps(files).encode()
             elif self.path.startswith("/api/"):
-                body = json.dumps({"id": REPO, "sha": COMMIT}).encode()
+                body = json.dumps({"id": REPO, "sha": commit}).encode()
             else:
                 body = (folder / self.path.rpartition("/")[2]).read_bytes()
             self.send_response(200)
             for header in {"content-length": len(body), "etag": hashlib.sha1(body).hexdigest()}.items():
                 self.send_header(*header)
-            self.send_header("x-repo-commit", COMMIT)
+            self.send_header("x-repo-commit", commit)
             self.end_headers()
             self.wfile.write(body * (self.command == "GET"))
 
@@ -80,9 +89,9 @@ def cached(model, cache, *names):
     return snapshot
 
 
-def open_model(cache, address, **variables):
+def open_model(cache, address, options=(), **variables):
     settings = {"HF_HUB_CACHE": str(cache), "HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
-    with Launched("-c", OPEN_MODEL, env=settings | variables) as run:
+    with Launched("-c", OPEN_MODEL, json.dumps({"model": REPO, **dict(options)}), env=settings | variables) as run:
         return Path(run.out.strip()) if run.finish() == 0 else run.log.splitlines()[-1]
 
 
@@ -101,6 +110,23 @@ def test_a_partly_cached_model_is_completed_and_then_needs_no_hub(model, tmp_pat
         assert (open_model(tmp_path / "cache", address), asked) == (snapshot, [])
         (snapshot / "chat_template.jinja").unlink()
         assert "lacks chat_template.jinja" in open_model(tmp_path / "cache", address, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.slow
+def test_each_revision_is_fetched_as_asked_and_then_needs_no_hub(model, tmp_path):
+    main = cached(
+        model, cache := tmp_path / "cache", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"
+    )
+    tagged = main.with_name(TAGGED)
+    with hub_of(model) as (address, asked):
+        assert open_model(cache, address, {"tokenizer_revision": "v1"}) == Path(f"{main}:{tagged}")
+        assert not (tagged / "model.safetensors").exists()
+        assert open_model(cache, address, {"revision": "v1"}) == tagged
+        assert (tagged / "model.safetensors").exists()
+        asked.clear()
+        options = {"revision": "v1", "download_dir": str(cache)}
+        assert (open_model(tmp_path / "empty", address, options), asked) == (tagged, [])
+        assert "has no branch, tag or commit 'v2'" in open_model(cache, address, {"revision": "v2"})
 
 
 def test_a_cache_without_a_list_of_files_serves_offline_if_it_has_the_settings_or_knows_them_absent(model, tmp_path):

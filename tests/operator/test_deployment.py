@@ -36,7 +36,7 @@ PROBES = {name: CONTAINER[f"{name}Probe"] for name in ("startup", "liveness", "r
 
 
 def parsed(flags):
-    return cli._parser().parse_args(["serve", *flags])
+    return cli.parse(["serve", *flags])
 
 
 def status_of(server, path):
@@ -200,5 +200,5 @@ def test_an_unusable_key_stops_the_start_without_showing_the_others(lockstep, fl
 
 @pytest.mark.parametrize("command", ["incidents", "replay"])
 def test_a_commands_key_does_not_swallow_the_id_after_it(command):
-    arguments = cli._parser().parse_args([command, "--api-key", "sesame", "some-id"])
+    arguments = cli.parse([command, "--api-key", "sesame", "some-id"])
     assert (arguments.api_key, arguments.id) == ("sesame", "some-id")

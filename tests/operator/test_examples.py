@@ -11,8 +11,9 @@ import sys
 import pytest
 
 from benchmarks.derived import write_adapter
-from engine_wire.options.config import DEFAULT_MODEL
+from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
 from launcher import cli
+from launcher.flags import read_flags
 from tests.support import examples, trained
 from tests.support.servers import CHAT, REAL_MODEL, ROOT, Launched, Server
 from tests.support.vision_checkpoints import data_url, picture
@@ -51,7 +52,7 @@ def with_test_model(text):
 
 def serving(example, *more_flags, cwd=None):
     _, *flags = map(with_test_model, example.launcher_arguments)
-    model = with_test_model(cli._parser().parse_args(["serve", *flags]).model)
+    model = with_test_model(cli.parse(["serve", *flags]).model)
     return Server(model, *flags, "--port", 0, *more_flags, cwd=cwd)
 
 
@@ -81,7 +82,7 @@ def folder(tmp_path_factory):
 
 
 def test_no_example_is_overlooked():
-    assert examples.languages() <= {"python", "sh", "bash", "json", "text"}
+    assert examples.languages() <= {"python", "sh", "bash", "json", "text", "yaml"}
     excused = [each for each in COMMANDS if re.match("|".join(NOT_RUN.values()), each.text)]
     assert [f"{each}: {each.text}" for each in COMMANDS if each not in LAUNCHES + CURLS + BENCHMARKS + excused] == []
 
@@ -120,7 +121,7 @@ def test_the_readmes_curl_gives_the_same_sensible_answer_every_time(server):
 @each_of([each for each in LAUNCHES if each in COMMANDS and each.launcher_arguments[0] == "generate"])
 @pytest.mark.slow
 def test_generate_gives_the_same_sensible_answer_every_time(example):
-    arguments = cli._parser().parse_args(example.launcher_arguments)
+    arguments = cli.parse(example.launcher_arguments)
     assert arguments.temperature == 0
     with Launched("-m", "launcher", *example.launcher_arguments, "--model", REAL_MODEL) as run:
         assert run.finish(240) == 0
@@ -152,11 +153,17 @@ def test_a_server_starts_and_each_of_its_models_answers(example, folder):
             assert server.post(CHAT, model=model, messages=[message], max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
+@each_of(examples.blocks("yaml"))
+def test_a_config_file_is_valid(example, tmp_path):
+    (path := tmp_path / "serve.yaml").write_text(example.text)
+    assert read_flags(cli.parse(["--config", str(path)]), EngineConfig).model != DEFAULT_MODEL
+
+
 @each_of(LAUNCHES)
 def test_the_launcher_takes_these_arguments(example, capsys):
     """Each command has tests of its own, which run it."""
     try:
-        cli._parser().parse_args(example.launcher_arguments)
+        cli.parse(example.launcher_arguments)
     except SystemExit:
         said = capsys.readouterr()
         is_only_a_name = example not in COMMANDS and "the following arguments are required" in said.err

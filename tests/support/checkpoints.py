@@ -75,7 +75,7 @@ def edit_tensors(folder, edit, file="model.safetensors"):
 
 def tokenizer_and_spec(model):
     """Set both up as the client does, so that the spec gives llguidance this tokenizer."""
-    files = ModelFiles(str(model))
+    files = ModelFiles(EngineConfig(model=str(model)))
     spec = replace(describe_model(files, EngineConfig()), tokenizer_fd=create_tokenizer_file())
     tokenizer = Tokenizer(files.folder, spec)
     write_tokenizer(spec.tokenizer_fd, tokenizer.serialized())

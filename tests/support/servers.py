@@ -111,7 +111,7 @@ class Server(Launched):
 
     @property
     def port(self):
-        return int(wait_for(lambda: re.search(r"Listening on http://127.0.0.1:(\d+)", self.log))[1])
+        return int(wait_for(lambda: re.search(r"Listening on https?://127.0.0.1:(\d+)", self.log))[1])
 
     def ready(self):
         wait_for(lambda: self.process.poll() is not None or self.get("/health")[0] == 200, 240, interval_s=0.1)

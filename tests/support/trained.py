@@ -45,5 +45,5 @@ def _greedy(prompt_ids, max_tokens):
 
 
 def tokenizer_of(model):
-    files = ModelFiles(str(model))
+    files = ModelFiles(EngineConfig(model=str(model)))
     return Tokenizer(files.folder, describe_model(files, EngineConfig()))

@@ -59,7 +59,7 @@ class Thinker:
             sizes = ODD | {"vocab_size": len(wrapper), "eos_token_id": wrapper.eos_token_id}
             transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
             self.tokenizer, spec = tokenizer_and_spec(Path(folder))
-            settings = InputSettings.read(ModelFiles(folder), EngineConfig(), spec)
+            settings = InputSettings.read(ModelFiles(EngineConfig(model=folder)), EngineConfig(), spec)
         self.builder = RequestBuilder(settings, EngineConfig(), spec, self.tokenizer, Regexes())
         self.builder.capacity = Capacity(4096, 8, 512, 16)
         self._grammars, self.eos, self._vocab_size = Grammars(spec), wrapper.eos_token_id, len(wrapper)

@@ -48,7 +48,8 @@ class ImageReader:
         """Fetch, decode and tile the images. Fetching happens outside the semaphore, so a slow host blocks nobody."""
         if len(sources) > self._config.max_images:
             message = f"{field} has {len(sources)} images, over the limit of {self._config.max_images}"
-            raise InvalidRequestError(f"{message} (--limit-mm-per-prompt)", field)
+            flag = "--language-model-only" if self._config.language_model_only else "--limit-mm-per-prompt"
+            raise InvalidRequestError(f"{message} ({flag})", field)
         files, pictures, fetch = [], [], self.fetch_all([each.value for each in sources if each.is_remote])
         for source in sources:
             with _as_request_error(source, field):

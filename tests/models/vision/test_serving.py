@@ -9,15 +9,18 @@ from msgspec.structs import replace
 from PIL import Image, ImageDraw
 
 from client import Engine, InvalidRequestError, QueueFullError, SamplingParams, StartupError
+from client.models.config import describe_model
+from client.models.files import ModelFiles
 from client.supervisor import queue_limit
 from engine_wire.errors import ContextLengthError
+from engine_wire.options.config import EngineConfig
 from tests.support import apis
-from tests.support.checkpoints import edited_copy
+from tests.support.checkpoints import edit_tensors, edited_copy
 from tests.support.marks import slow
 from tests.support.parity import outputs_of, sampled
 from tests.support.servers import CHAT, COMPLETIONS, Server, wait_for
 from tests.support.vision_checkpoints import FAMILIES, asking, data_url, picture, saved
-from tests.support.vision_oracle import prompts_for
+from tests.support.vision_oracle import largest_error, prompts_for
 
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 URL = data_url(picture(30, 20))
@@ -243,3 +246,21 @@ def test_each_api_shows_the_model_the_same_image(server):
     first, *others = (said(path, URL) for path in apis.APIS)
     assert others == [first, first]
     assert said(apis.MESSAGES, data_url(picture(30, 20, seed=1))) != first
+
+
+@pytest.mark.parametrize("family", [FAMILIES[0], *slow(*FAMILIES[1:])])
+def test_language_model_only_needs_no_encoder_and_answers_text_as_before(models, family, tmp_path):
+    model = edited_copy(models[family], tmp_path)
+    edit_tensors(model, lambda name, tensor: None if "vision_model" in name else tensor)
+    [text, image] = prompts_for(family, [("ab", []), ("*", [(9, 9)])])
+    with Engine(model, language_model_only=True) as engine:
+        assert largest_error(models[family], [text], engine.generate([text], sampled(0, 5))) < 1e-4
+        with pytest.raises(InvalidRequestError, match="--language-model-only"):
+            engine.generate([image])
+
+
+def test_overrides_reach_into_a_nested_config(models, caplog):
+    overrides = {"text_config": {"max_position_embeddings": 77}, "max_position_embeddings": 5}
+    config = EngineConfig(model=str(models["idefics3"]), hf_overrides=overrides)
+    assert describe_model(ModelFiles(config), config).context_len == 77
+    assert "Should it be inside text_config?" in caplog.text

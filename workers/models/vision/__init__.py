@@ -48,7 +48,7 @@ class Vision:
 
 
 def load_vision(context: RankContext, model: Decoder) -> Vision:
-    if (vision := context.spec.vision) is None:
+    if (vision := context.spec.vision) is None or not vision.is_loaded:
         return Vision()
     return _CrossAttentionImages(context, vision, model) if vision.cross_layers else _InlineImages(context, vision)
 

@@ -1,0 +1,29 @@
+"""Builds the EngineConfig from keywords, with the checks that need no file and so come before any download."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from engine_wire.errors import InvalidRequestError, StartupError
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.fields import convert, respelled, suggestion, to_plain
+
+from .parsers.reasoning import check_reasoning_parser
+
+
+def engine_config(options: Mapping[str, Any]) -> EngineConfig:
+    try:
+        values = respelled(to_plain(options), EngineConfig)
+        config = convert(values, EngineConfig)
+    except InvalidRequestError as error:
+        names = EngineConfig.__struct_fields__
+        hint = suggestion(error.param, names) if error.param and error.param not in names else ""
+        raise StartupError(f"Invalid option: {error}{'.' * bool(hint)}{hint}") from None
+    for name, value in values.items():
+        try:
+            msgspec.msgpack.encode(value)
+        except (OverflowError, UnicodeEncodeError) as error:  # no other process could be told of it
+            raise StartupError(f"Invalid option: {name}: {error}") from None
+    check_reasoning_parser(config.reasoning_parser)
+    return config

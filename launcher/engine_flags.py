@@ -1,0 +1,54 @@
+"""The flags of every command that starts an engine: its options, the model, --config, and vLLM's flags."""
+
+import argparse
+import functools
+import os
+import re
+from collections.abc import Collection
+
+from client.server.config import ServerConfig
+from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
+from launcher.flags import add_flags, flag_of, group_named
+from launcher.logs import LogConfig
+from launcher.parser import CommandParser
+from launcher.vllm.rules import add_rules
+from launcher.vllm.table import TABLE
+
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_LISTS = ("served_model_name", "api_key", "allowed_origins", "allowed_hosts", "allowed_media_domains", "lora_modules")
+
+
+def add_engine_flags(parser: CommandParser, *, omit: Collection[str] = (), takes_model: bool = True) -> None:
+    """Call this last: a flag that the command has declared wins over the table's row of the same name."""
+    if takes_model:
+        text = f"A Hugging Face id or a folder; the same as --model. Default: {DEFAULT_MODEL}."
+        parser.add_argument("named_model", nargs="?", metavar="MODEL", help=text)
+        parser.checks.append(functools.partial(_settle_model, parser))
+    parser.add_argument("--config", metavar="FILE", help="A YAML file with flags as keys. The command line wins.")
+    parser.foreign_keys = {*ServerConfig.__struct_fields__, *omit}
+    add_flags(parser, "engine", EngineConfig(), omit=omit, split=True)
+    text = "A token for gated models. By default $HF_TOKEN, or the one that `hf auth login` stored."
+    group_named(parser, "model").add_argument("--hf-token", nargs="?", metavar="TEXT", help=text)
+    add_flags(parser, "log", LogConfig())
+    add_rules(parser, TABLE)
+
+
+def export_hf_token(arguments: argparse.Namespace) -> None:
+    """The token is no option of the engine, since incidents record those. `true` means the stored one."""
+    if (token := (getattr(arguments, "hf_token", None) or "").strip()) and token.lower() not in ("true", "false"):
+        os.environ["HF_TOKEN"] = token
+
+
+def _settle_model(parser: CommandParser, arguments: argparse.Namespace, given: dict[str, str]) -> None:
+    if (named := arguments.named_model) is not None:
+        if "model" in given and arguments.model != named:
+            parser.error(f"the model is given twice: {named!r}, and --model {arguments.model!r}")
+        arguments.model = named
+    elif "model" not in given and arguments.model == DEFAULT_MODEL:
+        for name in given.keys() & _LISTS:  # or the default model would be served, with the other's name as a key
+            *others, last = getattr(arguments, name) or [""]
+            if others and (_HUB_ID.fullmatch(last) or os.path.isdir(last)):
+                parser.error(
+                    f"the last word after {flag_of(name)} looks like a model, but that flag takes several words. "
+                    "Give the model first, or with --model."
+                )
