@@ -23,7 +23,9 @@ from engine_wire.options.config import EngineConfig
 from engine_wire.options.fields import convert
 from engine_wire.options.sampling_params import SamplingParams
 
+from ..inputs.thought_rules import ThoughtRulesBuilder
 from ..inputs.token_rules import check_token_ids
+from ..parsers.reasoning.formats import FORMATS
 from ..session import Session
 from ..supervisor.journal import Event
 
@@ -33,6 +35,7 @@ _POLL_S = 0.02
 _NOT_REPLAYED = (
     "incident_dir",
     "chat_template",
+    "default_chat_template_kwargs",
     "allowed_media_domains",
     "lora_modules",
     "download_dir",
@@ -114,10 +117,15 @@ def _request_of(record: RequestRecord, session: Session) -> Request:
     images = tuple(
         Image(**msgspec.structs.asdict(each), digest=b"", pixels=tile * each.num_tiles) for each in record.images
     )
+    request, thoughts = replace(request, prompt_token_ids=prompt), session.builder.thoughts
+    # The format may have come from --chat-template, which is not replayed.
+    if record.reasoning and record.reasoning.form != session.builder.template.reasoning_format:
+        if record.reasoning.form not in FORMATS:
+            raise InvalidRequestError("it has a reasoning format that is not known")
+        thoughts = ThoughtRulesBuilder(record.reasoning.form, session.builder.tokenizer)
     return replace(
-        request,
+        thoughts.apply(request, record.reasoning) if thoughts else request,
         request_id=record.request_id,
-        prompt_token_ids=prompt,
         unfinished={record.choice: output},
         states={} if record.sampler_state is None else {record.choice: SequenceState(record.sampler_state)},
         num_prompt_logprobs=max(record.start, 0),

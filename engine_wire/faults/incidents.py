@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from engine_wire.faults.injection import Fault
 from engine_wire.faults.progress import CollectiveRecord, Progress
 from engine_wire.system.processes import ProcessState
+from engine_wire.text.thoughts import ReasoningPlan
 
 FORMAT_VERSION = 1
 MAX_ERROR_CHARS = 400  # of an exception's text, in a summary
@@ -65,6 +66,7 @@ class RequestRecord(Struct, frozen=True, omit_defaults=True):
     prompt_len: int | None = None
     sampler_state: float | None = None  # SequenceState.mirostat_mu
     images: tuple[ImageRecord, ...] = ()
+    reasoning: ReasoningPlan | None = None
 
 
 class Event(Struct, frozen=True):

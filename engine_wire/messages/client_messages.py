@@ -67,6 +67,7 @@ class Request(Struct, frozen=True, tag="request"):
             prompt_len=len(self.prompt_token_ids),
             sampler_state=state.mirostat_mu if state else None,
             images=msgspec.convert(self.images, tuple[ImageRecord, ...], from_attributes=True),
+            reasoning=self.reasoning,
         )
 
 

@@ -42,7 +42,7 @@ class ThoughtState(Struct, frozen=True, array_like=True):
     reopeners: tuple[int, ...] = ()  # those that would begin another thought
     # With a grammar that applies after the thought:
     overruns: tuple[int, ...] = ()  # the tokens that end the thought and hold the start of the answer too
-    offers: tuple[int, ...] = ()  # those that may come whatever the grammar says, such as the start marker
+    offers: tuple[int, ...] = ()  # those that the model may choose against the grammar, such as the start marker
     lead_ins: frozenset[int] = frozenset()  # those of them after which the grammar begins
     needs_header: bool = False  # only the offers may come
 

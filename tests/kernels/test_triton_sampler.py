@@ -3,6 +3,7 @@
 import math
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import example, given, settings
 from engine_wire.messages.rank_messages import Row, SamplingMetadata, StepPlan, TokenRules
 from engine_wire.messages.row_results import DeadEnd, Deferred, Prefilled, Sample, Sampled
 from engine_wire.options.sampling_params import SamplingParams
+from engine_wire.text.thoughts import ThoughtRules, ThoughtState
 from tests.support.kernel_cases import numbers
 from tests.support.sampling_cases import (
     ANY_LOGITS,
@@ -61,8 +63,8 @@ SORTED = [{"tfs": 0.9, "logprobs": 1}, {"skew": 1}]
 class Step:
     """A row without fields is a chunk of a prompt."""
 
-    def __init__(self, logits, each_fields, grammar=None):
-        end, rules = len(PROMPT + OUTPUT), TokenRules(grammar)
+    def __init__(self, logits, each_fields, grammar=None, thought=None):
+        end, rules = len(PROMPT + OUTPUT), TokenRules(grammar, thought=thought)
         self.rows = tuple(
             Row(str(n), end - 1, (0,), (), fields is not None, n % 3, output=tuple(OUTPUT))
             for n, fields in enumerate(each_fields)
@@ -185,6 +187,17 @@ def test_a_constraint_is_obeyed_and_its_dead_end_or_error_stays_in_its_row(monke
     samples = Step(on_device([np.arange(30)] * 4), [{"temperature": 0}] * 4, grammar="any").on_device()
     assert (samples[0], samples[1], samples[3]) == (Sampled(Sample(11)), DeadEnd("stuck"), Sampled(Sample(3)))
     assert "ValueError('broken')" in samples[2].message
+
+
+def test_a_thought_is_limited_on_the_device_and_the_host_decides_whether_one_opens(monkeypatch):
+    stub_masks(monkeypatch, lambda: [7])
+    automaton = msgspec.msgpack.encode([ThoughtState(True, {}, 0, (9, 8)), ThoughtState(False, {}, 1, offers=(11,))])
+    logits = on_device([np.isin(np.arange(30), ids) * np.arange(30, 0, -1) for ids in ([EOS, 11], [11], [10, 11])])
+    each_fields = [{"temperature": 0, "thinking_token_budget": len(OUTPUT) + more} for more in (1, 0, 1)]
+    for first_state, token_ids, on_host in [(0, [11, 9, 10], []), (1, [7, 11, 7], [0, 1, 2])]:
+        step = Step(logits, each_fields, "any", ThoughtRules(automaton, first_state, delays_grammar=True))
+        assert step.check() == on_host
+        assert [step.on_host(index).sample.token_id for index in range(3)] == token_ids
 
 
 def test_a_chain_that_cannot_be_built_fails_only_its_row():

@@ -3,6 +3,8 @@
 import tokenizers
 import transformers
 
+from tests.support.checkpoints import write_checkpoint
+
 END_OF_TURN = "<|eot|>"
 _TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|eot|>{% endfor %}"
 _REPLY = "{% if add_generation_prompt %}<|turn|>assistant\n%s{% endif %}"
@@ -72,3 +74,10 @@ def thinker_tokenizer(family, tags="added"):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=END_OF_TURN, chat_template=TEMPLATES.get(family, family)
     )
+
+
+def write_thinker(folder, family, tags="added"):
+    """A tiny random checkpoint with such a tokenizer."""
+    wrapper = thinker_tokenizer(family, tags)
+    wrapper.save_pretrained(write_checkpoint(folder, vocab_size=len(wrapper), eos_token_id=wrapper.eos_token_id))
+    return folder

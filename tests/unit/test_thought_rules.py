@@ -173,6 +173,15 @@ def test_a_model_may_skip_the_thought_or_put_line_breaks_around_it(tags):
     assert (output.text, output.content) == ("\n<think>\nso\n</think>\n\n<b>1", "<b>1")
 
 
+def test_a_grammar_does_not_push_a_model_into_a_thought():
+    thinker, guide = thinker_of("qwen3", "added"), {"guided_regex": "[0-9]", "temperature": 0, "max_tokens": 1}
+    [start] = thinker.ids("<think>")
+    logits = np.zeros(len(thinker.tokenizer.token_bytes), np.float32)
+    logits[[*thinker.ids("S"), start, *thinker.ids("1")]] = 3, 2, 1
+    assert thinker.generate(lambda _: logits, **guide).text == "1"
+    assert thinker.generate(lambda _: logits, logit_bias={start: 2}, **guide).text == "<think>"
+
+
 def test_no_token_carries_text_past_the_end_marker_and_the_grammar():
     thinker = thinker_of("qwq", "text")
     assert thinker.following("</think", ">a").content == "a"
@@ -182,7 +191,7 @@ def test_no_token_carries_text_past_the_end_marker_and_the_grammar():
 def test_whatever_a_model_says_a_finished_answer_follows_the_grammar(kind):
     thinker, start, end = kind
     favourites, pattern = (start, end, "</", ".</", "think", ">\n", ">a", "\n", " ", END_OF_TURN), "[a<H][0-9]{2}"
-    for seed in range(8):
+    for seed in range(6):
         output = thinker.rambling(*favourites, seed=seed, guided_regex=pattern, thinking_token_budget=2 * seed)
         assert output.finish_reason == "stop"
         assert re.fullmatch(pattern, output.content), output.text

@@ -27,7 +27,7 @@ from workers.backends.kernels import HostFloats
 from workers.sampling import operations, repetition
 from workers.sampling.candidates import Candidates, TokenIds
 from workers.sampling.logprobs import logprobs_of
-from workers.sampling.thoughts import ThoughtTracker
+from workers.sampling.thoughts import Bias, ThoughtTracker, allow_offers
 
 MAX_BIAS = 100.0
 _PLAIN = [each for each in SAMPLERS if each.on_gpu == "plain"]
@@ -72,6 +72,8 @@ class SamplerChain:
 
     def __init__(self, metadata: SamplingMetadata) -> None:
         self._metadata, self._params = metadata, metadata.params
+        self._thought = _ThoughtLimits(metadata, metadata.rules.thought) if metadata.rules.thought else None
+        self._bias = _bias_of(self._params.logit_bias) if self._params.logit_bias else None
         active, limits = self._params.active_samplers(), self._build_bans_and_biases()
         self._stages = limits + [self._build_stage(each) for each in active if each.stage]
         # The plain GPU kernel runs its samplers in their default order.
@@ -96,8 +98,11 @@ class SamplerChain:
 
     def operations(self, context: SamplingContext) -> Iterator[Operation]:
         """Yield all that precedes the draw. The grammar mask is first, so that nothing can overrule it."""
-        if context.allowed_by_grammar is not None:
-            yield Operation(Candidates.only, (context.allowed_by_grammar,))
+        if (allowed := context.allowed_by_grammar) is not None:
+            if self._thought and (offers := self._thought.offers(context)):
+                yield Operation(allow_offers, (allowed, _distinct(offers), self._bias))
+            else:
+                yield Operation(Candidates.only, (allowed,))
         for stage in self._stages:
             yield from stage(context)
         if (bound := self._surprise_bound(context.state)) is not None:
@@ -139,9 +144,7 @@ class SamplerChain:
     def _build_bans_and_biases(self) -> list[Stage]:
         """Return the bans and biases. One that would leave no token is skipped, so the earlier ones win."""
         params, metadata = self._params, self._metadata
-        limits: list[Stage] = []
-        if metadata.rules.thought:
-            limits.append(_ThoughtLimits(metadata, metadata.rules.thought))
+        limits: list[Stage] = [self._thought] if self._thought else []
         if params.allowed_token_ids:
             limits.append(_fixed(Candidates.only, _distinct(params.allowed_token_ids)))
         if params.custom_token_bans:
@@ -154,11 +157,8 @@ class SamplerChain:
             ends = _distinct([*metadata.eos_token_ids, *(params.stop_token_ids or ())])
             ban = Operation(Candidates.without, (ends,))
             limits.append(lambda context: [ban] if len(context.output) < min_tokens else [])
-        if params.logit_bias:
-            biases = np.fromiter(params.logit_bias.values(), np.float64).clip(-MAX_BIAS, MAX_BIAS)
-            token_ids = np.fromiter(params.logit_bias, np.intp)
-            order = token_ids.argsort()  # sorted ids are far quicker to find among the candidates
-            limits.append(_fixed(Candidates.minus, token_ids[order], -biases[order]))
+        if self._bias:
+            limits.append(_fixed(Candidates.minus, *self._bias))
         return limits
 
     def _build_stage(self, sampler: SamplerSpec) -> Stage:
@@ -217,6 +217,10 @@ class _ThoughtLimits:
         self._delays_grammar, self._eos_token_ids = rules.delays_grammar, metadata.eos_token_ids
         self._trackers = collections.defaultdict[int, ThoughtTracker](lambda: ThoughtTracker(rules))
 
+    def offers(self, context: SamplingContext) -> tuple[int, ...]:
+        """Return the tokens that may come though the grammar forbids them."""
+        return self._trackers[context.choice].after(context.output).state.offers if self._delays_grammar else ()
+
     def __call__(self, context: SamplingContext) -> Iterator[Operation]:
         state, num_thought_tokens, has_thought, _ = self._trackers[context.choice].after(context.output)
         if num_thought_tokens >= self._budget:
@@ -242,6 +246,13 @@ class _BannedSequences:
         digests = np.zeros(len(end) + 1, np.uint64)  # by length, from the empty end
         np.cumsum((end + 1) * self._factors[: len(end)], out=digests[1:])
         yield Operation(Candidates.without, (self._last_ids[repetition.is_among(self._digests, np.sort(digests))],))
+
+
+def _bias_of(logit_bias: dict[int, float]) -> Bias:
+    biases = np.fromiter(logit_bias.values(), np.float64).clip(-MAX_BIAS, MAX_BIAS)
+    token_ids = np.fromiter(logit_bias, np.intp)
+    order = token_ids.argsort()  # sorted ids are far quicker to find among the candidates
+    return token_ids[order], -biases[order]
 
 
 def _fixed(function: Callable[..., Candidates], *settings: Any) -> Stage:

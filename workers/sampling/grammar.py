@@ -1,7 +1,7 @@
 """Structured output: the mask of tokens that a grammar allows next, from llguidance."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -51,15 +51,10 @@ class GrammarMatcher:
         if self._matcher.is_error():
             raise DeadEndError(f"after {len(output)} tokens, {matcher_error(self._matcher)}")
         # The matcher knows only the EOS tokens in the model's config, and the tokenizer may name another.
-        return with_tokens(mask, self._eos_token_ids if self._matcher.is_accepting() else ())
-
-
-def with_tokens(mask: bytearray, token_ids: Iterable[int]) -> bytearray:
-    """Set the bits of more tokens, in place."""
-    for token_id in token_ids:
-        mask += bytes(max(0, token_id // 8 + 1 - len(mask)))
-        mask[token_id // 8] |= 1 << token_id % 8
-    return mask
+        for token_id in self._eos_token_ids if self._matcher.is_accepting() else ():
+            mask += bytes(max(0, token_id // 8 + 1 - len(mask)))
+            mask[token_id // 8] |= 1 << token_id % 8
+        return mask
 
 
 def tokens_in(mask: bytearray) -> TokenIds:

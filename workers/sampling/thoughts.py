@@ -10,8 +10,10 @@ import msgspec
 import numpy as np
 
 from engine_wire.text.thoughts import ThoughtRules, ThoughtState
-from workers.sampling.candidates import TokenIds
-from workers.sampling.grammar import Consume, DeadEndError, GrammarMatcher, with_tokens
+from workers.sampling.candidates import Amounts, Candidates, TokenIds
+from workers.sampling.grammar import Consume, DeadEndError, GrammarMatcher
+
+Bias = tuple[TokenIds, Amounts]  # the arguments of Candidates.minus
 
 
 class Progress(NamedTuple):
@@ -50,18 +52,26 @@ class AnswerMatcher:
         self._matcher, self._tracker = matcher, ThoughtTracker(rules)
 
     def mask_after(self, output: TokenIds, consume: Consume) -> bytearray | None:
-        """Return None inside a thought. Before one, the output may begin its marker, the answer, or both."""
+        """Return None inside a thought, and no token if only the state's offers can follow."""
         state, _, _, answer_start = self._tracker.after(output)
         if state.is_thinking:
             return None
-        if state.needs_header:
-            return with_tokens(bytearray(), state.offers)
         try:
-            return with_tokens(self._matcher.mask_after(output[answer_start:], consume), state.offers)
+            return bytearray() if state.needs_header else self._matcher.mask_after(output[answer_start:], consume)
         except DeadEndError:
             if not state.offers:
                 raise
-            return with_tokens(bytearray(), state.offers)
+            return bytearray()  # the output is part of a start marker
+
+
+def allow_offers(candidates: Candidates, allowed: TokenIds, offers: TokenIds, bias: Bias | None) -> Candidates:
+    """Keep what the grammar allows, and the offers too if the model's likeliest token is one of them.
+
+    Were they always kept, the grammar would push a model that meant to answer at once into a thought.
+    """
+    biased = candidates.minus(*bias) if bias else candidates
+    is_wanted = not len(allowed) or biased.token_ids[biased.scores.argmax()] in offers
+    return candidates.only(np.union1d(allowed, offers) if is_wanted else allowed)
 
 
 @functools.lru_cache(4)

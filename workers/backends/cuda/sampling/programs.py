@@ -12,6 +12,7 @@ from workers.backends.cuda.sampling.operations import OPERATION_WORDS, Opcode
 from workers.sampling import operations
 from workers.sampling.candidates import Amounts, Candidates, TokenIds
 from workers.sampling.chain import Operation
+from workers.sampling.thoughts import allow_offers
 
 _OPCODES = {
     getattr(operations, each.name): Opcode[each.name.upper()]
@@ -20,8 +21,8 @@ _OPCODES = {
 }
 
 
-class _FullError(Exception):
-    pass
+class _UnfitError(Exception):
+    """The buffer is full, or an operation has no device form."""
 
 
 class Programs:
@@ -42,7 +43,7 @@ class Programs:
         try:
             encoded = [(*self._encode(*each), 0, 0)[: OPERATION_WORDS.value] for each in chain]
             start = self._put(np.array(encoded, np.float64).ravel())
-        except _FullError:
+        except _UnfitError:
             self.num_words = num_words
             return False
         self._headers[self.count] = index, saved_at, start, self.num_words, point, num_top
@@ -50,6 +51,8 @@ class Programs:
         return True
 
     def _encode(self, function: Callable[..., Candidates], arguments: tuple[Any, ...]) -> tuple[float, ...]:
+        if function is allow_offers:  # which is needed for a draw or two before and after a thought
+            raise _UnfitError
         if function is Candidates.minus:
             return Opcode.MINUS, *self._put_amounts(*arguments)
         if function in (Candidates.only, Candidates.without):
@@ -70,7 +73,7 @@ class Programs:
         """Append the values, and return their offset. Copy them as integers: a set's bits may spell any NaN."""
         start, end = self.num_words, self.num_words + len(values)
         if end > len(self._words):
-            raise _FullError
+            raise _UnfitError
         self._words[start:end].view(np.int64)[:] = values.view(np.int64)
         self.num_words = end
         return start
