@@ -3,6 +3,7 @@
 It reads the bytes that the reasoning parser reads, so both find a marker in whichever tokens it comes.
 """
 
+import functools
 import re
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
@@ -29,15 +30,14 @@ class AutomatonCompiler:
         self._headers = (form.answer_start.encode(),) if form.has_channels else ()
         self._padding, self._added_ids = form.padding.encode(), added_ids
         self._pieces = _involved(pieces, (*self._starts, *self._headers), self._ends)
+        self._targets = functools.cache(self._find_targets)
 
     def compile(self, *, forces_header: bool) -> list[ThoughtState]:
         """Return the states. Without `forces_header`, the grammar writes the answer's header itself."""
         numbers = {place: number for number, place in enumerate(FIRST_PLACES)}
         places, states = list(numbers), []
         for place in places:  # which grows
-            otherwise = THOUGHT if place.part == "thought" else ANSWER
-            targets = {token_id: self._after(place, piece) for token_id, piece in self._pieces.items()}
-            targets = {token_id: target for token_id, target in targets.items() if target != otherwise}
+            targets = self._targets(place)
             for target in targets.values():
                 if numbers.setdefault(target, len(places)) == len(places):
                     places.append(target)
@@ -49,6 +49,20 @@ class AutomatonCompiler:
             else:
                 states.append(self._waiting(place, targets, moves, self._headers if forces_header else ()))
         return states
+
+    def _find_targets(self, place: Place) -> dict[int, Place]:
+        """Return where each token leads, except those that lead where all other text does."""
+        pieces, pending, is_thought = self._pieces, place.pending, place.part == "thought"
+        targets = self._targets(THOUGHT) if is_thought and pending else {}
+        if pending:  # which matters only to a token that goes on with it, or with its end
+            markers, endings = (
+                (*self._starts, *self._ends, *self._headers),
+                [pending[at:] for at in range(len(pending))],
+            )
+            firsts = {each[len(part) :][:1] for each in markers for part in endings if each.startswith(part)}
+            pieces = {token_id: piece for token_id, piece in pieces.items() if not piece or piece[:1] in firsts}
+        targets = targets | {token_id: self._after(place, piece) for token_id, piece in pieces.items()}
+        return {each: target for each, target in targets.items() if target != (THOUGHT if is_thought else ANSWER)}
 
     def _after(self, place: Place, piece: bytes) -> Place:
         if place.part == "answer" or not piece:
@@ -68,9 +82,12 @@ class AutomatonCompiler:
 
     def _thinking(self, place: Place, targets: dict[int, Place], moves: dict[int, int]) -> ThoughtState:
         rest = next(end for end in self._ends if end.startswith(place.pending))[len(place.pending) :]
+        # A model knows its end marker best as the added token, so that comes even after text that begins like it.
+        added = [each for each in self._spelling(self._ends[0])[:1] if each in self._added_ids]
+        closers = (*(each for each in added if len(place.pending) < len(self._pieces[each])), *self._spelling(rest))
         ending = {each: place.pending + self._pieces[each] for each in targets if targets[each].part != "thought"}
         overruns = (each for each, text in ending.items() if not text.rstrip(self._padding).endswith(self._ends))
-        return ThoughtState(True, moves, FIRST_PLACES.index(THOUGHT), self._spelling(rest), overruns=tuple(overruns))
+        return ThoughtState(True, moves, FIRST_PLACES.index(THOUGHT), closers, overruns=tuple(overruns))
 
     def _waiting(
         self, place: Place, targets: dict[int, Place], moves: dict[int, int], headers: tuple[bytes, ...]

@@ -60,11 +60,14 @@ class ReplyParser:
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:
-    """Join each run of text, and each run of reasoning."""
+    """Drop the empty pieces, and join each run of text or of reasoning."""
+    pieces = [each for each in pieces if isinstance(each, ToolCall) or each.text]
+    if len(pieces) < 2:
+        return pieces
     joined: list[Piece] = []
-    for kind, run in itertools.groupby((each for each in pieces if each not in (Text(""), Reasoning(""))), type):
+    for kind, run in itertools.groupby(pieces, type):
         if kind is Text or kind is Reasoning:
-            joined.append(kind("".join(each.text for each in run if isinstance(each, Text | Reasoning))))
+            joined.append(kind("".join(each.text for each in run if not isinstance(each, ToolCall))))
         else:
             joined += run
     return joined

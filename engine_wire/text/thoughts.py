@@ -38,7 +38,7 @@ class ThoughtState(Struct, frozen=True, array_like=True):
     moves: dict[int, int]  # by token, the next state
     otherwise: int  # the next state after any other token
     # With a budget that is spent:
-    closers: tuple[int, ...] = ()  # the tokens that spell on the end marker, the longest first
+    closers: tuple[int, ...] = ()  # the tokens that lead on to the end marker, the best first
     reopeners: tuple[int, ...] = ()  # those that would begin another thought
     # With a grammar that applies after the thought:
     overruns: tuple[int, ...] = ()  # the tokens that end the thought and hold the start of the answer too

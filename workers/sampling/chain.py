@@ -224,7 +224,7 @@ class _ThoughtLimits:
     def __call__(self, context: SamplingContext) -> Iterator[Operation]:
         state, num_thought_tokens, has_thought, _ = self._trackers[context.choice].after(context.output)
         if num_thought_tokens >= self._budget:
-            if state.closers:  # a grammar that describes the thought may allow only a shorter one
+            if state.closers:  # a grammar that describes the thought may not allow the best
                 yield Operation(Candidates.only, (_distinct(state.closers),))
                 yield Operation(Candidates.only, (_distinct(state.closers[:1]),))
             if state.reopeners and has_thought:

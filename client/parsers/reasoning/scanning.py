@@ -1,6 +1,6 @@
 """Finds markers in text that arrives in chunks, in time linear in the text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 _SLICE_CHARS = 1024
 
@@ -10,14 +10,14 @@ def slices(text: str) -> Iterator[str]:
     return (text[at : at + _SLICE_CHARS] for at in range(0, len(text), _SLICE_CHARS))
 
 
-def split_at_marker(text: str, markers: Iterable[str]) -> tuple[str, str, str]:
+def split_at_marker(text: str, markers: Sequence[str]) -> tuple[str, str, str]:
     """Partition the text at its first marker. With none, the last part is the end that may be the start of one."""
-    markers = tuple(markers)
     if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
         at, marker = min(found)
         return text[:at], marker, text[at + len(marker) :]
+    firsts = [marker[0] for marker in markers]
     for at in range(max(0, len(text) - max(map(len, markers))), len(text)):
-        if may_begin(text[at:], markers):
+        if text[at] in firsts and may_begin(text[at:], markers):
             return text[:at], "", text[at:]
     return text, "", ""
 
