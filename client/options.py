@@ -10,6 +10,7 @@ from engine_wire.options.config import EngineConfig
 from engine_wire.options.fields import convert, respelled, suggestion, to_plain
 
 from .parsers.reasoning import check_reasoning_parser
+from .parsers.tools import check_tool_call_parser
 
 
 def engine_config(options: Mapping[str, Any]) -> EngineConfig:
@@ -26,4 +27,5 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
         except (OverflowError, UnicodeEncodeError) as error:  # no other process could be told of it
             raise StartupError(f"Invalid option: {name}: {error}") from None
     check_reasoning_parser(config.reasoning_parser)
+    check_tool_call_parser(config.tool_call_parser)
     return config

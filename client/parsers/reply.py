@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from engine_wire.text.thoughts import ReasoningPlan
 
-from .events import Piece, Reasoning, Text, ToolCall
+from .events import Piece, Reasoning, Text
+from .reasoning.formats import THINK
 from .reasoning.harmony import HarmonyReader
 from .reasoning.reader import MarkerReader, ThoughtReader
 from .tools.plan import ToolCallPlan
@@ -26,7 +27,8 @@ class ReplyParser:
         self._thoughts: ThoughtReader | None = None
         if reasoning := plan.reasoning:
             self._thoughts = (HarmonyReader if reasoning.form.has_channels else MarkerReader)(reasoning)
-        self._calls = plan.tool_calls.reader() if plan.tool_calls else None
+        form = reasoning.form if reasoning and not reasoning.form.has_channels else THINK
+        self._calls = plan.tool_calls.reader(form) if plan.tool_calls else None
 
     @property
     def is_reasoning(self) -> bool:
@@ -54,9 +56,7 @@ class ReplyParser:
     def _read_calls(self, text: str, *, is_last: bool = False, cut_before: str | None = None) -> list[Piece]:
         if self._calls is None:
             return [Text(text)]
-        parts = self._calls.push(text, is_last=is_last, cut_before=cut_before)
-        calls = (ToolCall(each.index, each.id, each.name, each.arguments) for each in parts.calls)
-        return [*([Text(parts.content)] if parts.content else []), *calls]
+        return [*self._calls.push(text, is_last=is_last, cut_before=cut_before)]
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:

@@ -352,6 +352,7 @@ def test_the_limit_on_images_has_vllms_forms(limit, count):
         ({"hf_overrides": {"a": 2**70}}, "hf_overrides"),
         ({"limit_mm_per_prompt": {"images": 1}}, "expected one of .*image"),
         ({"reasoning_parser": "qwen33"}, "Did you mean .?qwen3"),
+        ({"tool_call_parser": "hermez"}, "Did you mean .?hermes"),
     ],
 )
 def test_a_wrong_option_is_refused_before_the_model_is_looked_for(options, words):

@@ -97,14 +97,14 @@ FAMILIES = {
 }
 
 
-def byte_tokenizer(source=None):
+def byte_tokenizer(source=None, special=SPECIAL, markup=MARKUP):
     """One token for each byte, and the control tokens of the templates above."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: n for n, each in enumerate(alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(SPECIAL)
-    backend.add_tokens(MARKUP)
+    backend.add_special_tokens(special)
+    backend.add_tokens(markup)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=source)
 
 

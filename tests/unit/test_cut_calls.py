@@ -31,7 +31,7 @@ TABLE = SimpleNamespace(vocabulary=SimpleNamespace(eos_token_ids={EOS}), prompt_
 
 def respond(form, text, reason, stop_reason=None, start="", last=None):
     """Return the content, the calls and the finish reason, and check that streaming gives the same."""
-    tool_use = ToolUse([], ToolCallPlan(form, frozenset(name for name, _ in CALLS), True), start)
+    tool_use = ToolUse([], ToolCallPlan.of(form, {name: {} for name, _ in CALLS}, is_parallel=True), start)
     chat = Chat([last or {"role": "user"}], continue_final_message=bool(last), response_prefix=start)
     request = ApiRequest(CommonFields(), [chat], SamplingParams(), tool_use=tool_use)
     plan = plan_response(request, [Request("", (), request.params)], None, {})
@@ -63,7 +63,7 @@ def outputs(form, choice):
         return "", words, words + form.write(CALLS)
     if choice == "auto, after a marker":
         return "", "", ("" if form.needs_marker else form.marker) + form.write(CALLS)
-    start = form.begin + (form.head % CALLS[0][0] if choice == "named" else "")
+    start = form.begin + (form.opening(CALLS[0][0]) if choice == "named" else "")
     return start, "", form.write(CALLS[:1] if choice == "named" else CALLS).removeprefix(start)
 
 

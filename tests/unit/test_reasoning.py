@@ -20,7 +20,7 @@ from engine_wire.text.thoughts import ReasoningPlan
 from tests.support.chat_templates import said
 from tests.support.thinkers import TEMPLATES, thinker_tokenizer
 
-CALLS = ToolCallPlan(HERMES, frozenset(["rm"]), True)
+CALLS = ToolCallPlan.of(HERMES, {"rm": {}}, is_parallel=True)
 RM = '<tool_call>{"name": "rm", "arguments": {}}</tool_call>'
 ANALYSIS, NEXT, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
 TO_RM = "<|channel|>commentary to=functions.rm <|constrain|>json<|message|>{}"

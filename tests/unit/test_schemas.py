@@ -31,7 +31,7 @@ class Checker:
 
     def tools(self, **schemas):
         """Return a function that tells whether the grammar allows a call."""
-        start, guide = CallGrammar(HERMES, schemas, {}, is_parallel=False).required()
+        start, guide = CallGrammar(HERMES, schemas, {}, is_parallel=False).forced()
         allows = self._matcher(self.link.compile("guided_grammar", guide))
         return lambda name, arguments: allows(HERMES.write([(name, arguments)]).removeprefix(start))
 
@@ -92,6 +92,7 @@ IN_FULL = {
         [{"kind": "pack", "members": [{"kind": "cat"}, {"kind": "pack", "members": []}]}],
         [{"kind": "pack", "members": [{"kind": "dog"}]}],
     ),
+    "litellm's reference": ({"items": {"$ref": "/$defs/a"}, "$defs": {"a": INTEGER}}, [[1]], [["a"]]),
     "zod's record": (record(STRING), [{"a": 1}], [{"a": "x"}]),
     "keys with a pattern": (record(STRING | {"pattern": "^x-"}), [{"x-a": 1}], [{"a": 1}, {"x-a": "x"}]),
     "keys with a length": (record({"minLength": 1, "maxLength": 2}), [{"ab": 1}], [{"": 1}, {"abc": 1}]),

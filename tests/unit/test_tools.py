@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 from client.inputs.chat import Chat, ChatTemplate
 from client.inputs.grammar.checker_link import GrammarLink, RuleSchema
-from client.parsers.tools.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BARE
+from client.parsers.tools.formats import GEMMA4, HERMES, LLAMA3, MISTRAL, MISTRAL_BARE, QWEN3_CODER
 from client.parsers.tools.grammar import CallGrammar
-from client.parsers.tools.reader import CallReader
+from client.parsers.tools.plan import ToolCallPlan
+from tests.support import tool_calls
 from tests.support.checkpoints import edited_copy, tokenizer_and_spec
 from tests.support.servers import REAL_MODEL
 from workers.sampling.grammar import GrammarMatcher, Grammars, tokens_in
@@ -31,14 +32,7 @@ VALID_CALLS = [("get", '{"n": 1}'), ("get", '{"n": "}"}'), ("get_time", "{}")]
 
 
 def read(form, pieces, is_parallel=True):
-    reader, content, calls = CallReader(form, SCHEMAS, is_parallel=is_parallel), "", []
-    for number, piece in enumerate(pieces, 1):
-        parts = reader.push(piece, is_last=number == len(pieces))
-        content += parts.content
-        for part in parts.calls:
-            calls += [(part.name, "")] if part.id else []
-            calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
-    return content, calls
+    return tool_calls.read(form, pieces, SCHEMAS, is_parallel=is_parallel)
 
 
 GET, TIME = '{"name": "get", "arguments": {"n": 1}}', '{"name":"get_time","parameters":{}}'
@@ -56,7 +50,7 @@ READINGS = [
     ),
     (HERMES, '<tool_call>{"name": "get", "arguments": {"n"', "", [("get", '{"n"')]),
     (LLAMA3, f"<|python_tag|>{GET}; {TIME}", "", BOTH),
-    (HERMES, f"<tool_call>{GET[:-2]}</tool_call><tool_call>{TIME}", "", [("get", '{"n": 1'), BOTH[1]]),
+    (HERMES, f"<tool_call>{GET[:-2]}</tool_call><tool_call>{TIME}", "", BOTH),
     (HERMES, f'<tool_call>{GET[:-1]}, "id": {{}}}}', "", BOTH[:1]),
     (HERMES, f"<think><tool_call>{GET}</think>\n<tool_call>{TIME}", f"<think><tool_call>{GET}</think>", BOTH[1:]),
     (LLAMA3, f"\n{GET}", "", BOTH[:1]),
@@ -83,8 +77,8 @@ def test_calls_are_found_and_all_else_stays_content(form, text, content, calls):
 
 
 def test_arguments_stream_as_they_come():
-    reader = CallReader(HERMES, SCHEMAS, is_parallel=True)
-    [first], [second] = reader.push('<tool_call>{"name": "get", "arguments": {"n').calls, reader.push('": 1').calls
+    reader = ToolCallPlan.of(HERMES, SCHEMAS, is_parallel=True).reader()
+    [first], [second] = reader.push('<tool_call>{"name": "get", "arguments": {"n'), reader.push('": 1')
     assert (first.name, first.arguments, second.id, second.arguments) == ("get", '{"n', None, '": 1')
 
 
@@ -93,7 +87,7 @@ SCRAPS = ["<think>", "</think>", GET, TIME, GET[:-9], "get", "a", " ", '"', "\\"
 
 @given(st.sampled_from(list(FORMATS.values())), st.data())
 def test_how_the_text_is_cut_changes_nothing(form, data):
-    text = "".join(data.draw(st.lists(st.sampled_from(SCRAPS + 3 * form.markers), max_size=12)))
+    text = "".join(data.draw(st.lists(st.sampled_from(SCRAPS + 3 * [*form.tokens]), max_size=12)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
     content, calls = read(form, [text])
     assert read(form, [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]) == (
@@ -109,8 +103,8 @@ def model(request, tiny, tmp_path_factory):
     folder = edited_copy(tiny, tmp_path_factory.mktemp("tools"), vocab_size=49_200)
     wrapper = transformers.PreTrainedTokenizerFast.from_pretrained(REAL_MODEL)
     if request.param == "markers as tokens":
-        wrapper.add_tokens([*HERMES.markers, "<think>", "</think>"])
-        wrapper.add_tokens([*LLAMA3.markers, *MISTRAL.markers], special_tokens=True)
+        wrapper.add_tokens([*HERMES.tokens, "<think>", "</think>"])
+        wrapper.add_tokens([*LLAMA3.tokens, *MISTRAL.tokens], special_tokens=True)
     wrapper.save_pretrained(folder)
     tokenizer, spec = tokenizer_and_spec(folder)
     with contextlib.closing(GrammarLink(spec)) as link:
@@ -137,9 +131,9 @@ def test_a_constrained_call_is_always_valid(model, name):
         assert all(not content and found and set(found) <= set(VALID_CALLS) for content, found in readings), readings
         return [found for _, found in readings]
 
-    assert max(map(len, calls(*CallGrammar(form, RULES, control_ids, is_parallel=True).required()))) > 1
-    assert max(map(len, calls(*CallGrammar(form, RULES, control_ids, is_parallel=False).required()))) == 1
-    named = calls(*CallGrammar(form, {"get": RULES["get"]}, control_ids, is_parallel=True).named())
+    assert max(map(len, calls(*CallGrammar(form, RULES, control_ids, is_parallel=True).forced()))) > 1
+    assert max(map(len, calls(*CallGrammar(form, RULES, control_ids, is_parallel=False).forced()))) == 1
+    named = calls(*CallGrammar(form, {"get": RULES["get"]}, control_ids, is_parallel=True).forced(is_named=True))
     assert {call for [call] in named} == set(VALID_CALLS[:2])
 
 
@@ -199,20 +193,31 @@ def test_a_template_that_takes_only_turns_of_user_and_assistant_gets_tools_in_th
 
 
 @pytest.mark.parametrize(
-    "start", ["", "<think>", '<tool_call>{"a": "', '<tool_call>{"name": "f", "arguments": {"a": "']
+    ("form", "start"),
+    [
+        *(
+            (HERMES, each)
+            for each in ["", "<think>", '<tool_call>{"a": "', '<tool_call>{"name": "f", "arguments": {"a": "']
+        ),
+        *(
+            (QWEN3_CODER, "<tool_call><function=f>" + each)
+            for each in ["", "<parameter=", "<parameter=a>", "<parameter=a>["]
+        ),
+        *((GEMMA4, "<|tool_call>call:f{" + each) for each in ["", "a:", 'a:<|"|>']),
+    ],
 )
 @pytest.mark.parametrize("unit", "# ")
-def test_a_long_output_is_not_copied_for_each_character(start, unit):
+def test_a_long_output_is_not_copied_for_each_character(form, start, unit):
     """A copy shows as memory that is taken and given back within one step of the parser."""
-    reader = CallReader(HERMES, ["f"], is_parallel=True)
+    reader = ToolCallPlan.of(form, {"f": {}}, is_parallel=True).reader()
     reader.push(start)
-    reader._send(unit * 20_000)
+    reader.push(unit * 20_000)
     num_copies = 0
     tracemalloc.start()
     for _ in range(50):
         tracemalloc.reset_peak()
         before, _ = tracemalloc.get_traced_memory()
-        reader._send(unit)
+        reader.push(unit)
         num_copies += tracemalloc.get_traced_memory()[1] - before > 10_000
     tracemalloc.stop()
     assert num_copies <= 1  # a list may have to grow

@@ -12,7 +12,8 @@ from typing import Any
 
 from engine_wire.errors import InvalidRequestError
 
-from ...parsers.tools.formats import HERMES, LLAMA3, MISTRAL
+from ...parsers.tools.formats import FORMATS
+from ...parsers.tools.formats.gpt_oss import GPT_OSS
 from ...parsers.tools.prompting import Message
 from .messages import REASONING_KEYS, SYSTEM_ROLES, TemplateInput
 
@@ -28,7 +29,9 @@ _HTML = re.compile(
     r"|footer|caption|blockquote)>"
 )
 _REASONING_TAG = re.compile("think|thought|channel", re.IGNORECASE)
-_OUTPUT_MARKUP = {"<think>", "</think>", *HERMES.markers, *LLAMA3.markers, *MISTRAL.markers}
+_CALL_MARKUP = {token for form in FORMATS.values() for token in form.tokens}
+# gpt-oss's calls are turns, and have the tokens of turns.
+_OUTPUT_MARKUP = {"<think>", "</think>", *_CALL_MARKUP} - set(GPT_OSS.tokens)
 _BRACKETS = {"<": ">", "[": "]"}
 # Templates and rewrites look these up, so they are never marked.
 _PROTOCOL_WORDS = {"type", "function", "name", "id", "arguments", "description", "parameters", "properties", "text"}
@@ -120,7 +123,7 @@ def unmarked(text: str) -> str:
 
 
 def _is_markup(text: str) -> bool:
-    return bool(_MARKUP.fullmatch(text)) and not _HTML.fullmatch(text)
+    return text in _CALL_MARKUP or (bool(_MARKUP.fullmatch(text)) and not _HTML.fullmatch(text))
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from engine_wire.errors import InvalidRequestError
 
-from ...parsers.tools.formats import HERMES, SAMPLE_NAME, CallFormat, choose_format
+from ...parsers.tools.call_format import SAMPLE_NAME, CallFormat
+from ...parsers.tools.formats import choose_format
+from ...parsers.tools.formats.hermes import HERMES
 from ...parsers.tools.prompting import Message
 from .messages import TemplateInput
 from .renderer import Renderer

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine_wire.errors import InvalidRequestError
 
-from ...parsers.tools.formats import CallFormat
+from ...parsers.tools.call_format import CallFormat
 from ...parsers.tools.prompting import Message
 from .contents import parts_of
 from .control_tokens import unmarked

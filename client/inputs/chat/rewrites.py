@@ -6,7 +6,7 @@ import json
 from collections.abc import Set
 
 from ...parsers.tools import prompting
-from ...parsers.tools.formats import CallFormat
+from ...parsers.tools.call_format import CallFormat
 from ...parsers.tools.prompting import Message
 from .messages import SYSTEM_ROLES, TemplateInput
 
@@ -45,6 +45,8 @@ def rewritten(given: TemplateInput, rewrites: Set[Rewrite], form: CallFormat) ->
         tools = tools or []
     if Rewrite.CALLS_AS_TEXT in rewrites:
         messages = prompting.with_calls_as_text(messages, form)
+    if Rewrite.LINKED_RESULTS in rewrites:
+        messages = prompting.with_linked_results(messages, form)
     for name, rewrite in _MESSAGE_REWRITES.items():
         if name in rewrites:
             messages = rewrite(messages)
@@ -106,7 +108,6 @@ def _joined(messages: list[Message]) -> Message:
 
 
 _MESSAGE_REWRITES = {
-    Rewrite.LINKED_RESULTS: prompting.with_linked_results,
     Rewrite.ARGUMENTS_AS_TEXT: prompting.with_arguments_as_text,
     Rewrite.TEXT_BEFORE_CALLS: prompting.with_text_before_calls,
     Rewrite.ONE_CALL_A_TURN: prompting.with_one_call_a_turn,

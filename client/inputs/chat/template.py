@@ -12,7 +12,7 @@ import jinja2
 from engine_wire.errors import InvalidRequestError, StartupError
 from engine_wire.text.thoughts import ReasoningPlan
 
-from ...parsers.tools.formats import HERMES
+from ...parsers.tools.formats.hermes import HERMES
 from ..images.sources import Source
 from .contents import text_of
 from .control_tokens import MARK, ControlTokens, Escaper, unmarked

@@ -45,6 +45,8 @@ class RuleSchema(msgspec.Struct, frozen=True):
     schema: dict[str, Any]
     is_strict: bool = False
     tool: str | None = None  # the tool whose arguments it describes
+    call_format: str | None = None  # the name of the format in which they are written, or None for JSON
+    control_ids: dict[str, int] = {}  # of that format's markup
 
 
 class SchemaGrammar(msgspec.Struct, frozen=True):

@@ -5,7 +5,6 @@ found by bisection: halves of the keywords are added for as long as the schema c
 """
 
 import functools
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,12 +12,17 @@ from typing import Any
 
 from engine_wire.errors import InvalidRequestError
 
+from ...parsers.tools.arguments.plain_json import JSON
+from ...parsers.tools.arguments.rules import Rules
+from ...parsers.tools.formats import FORMATS
+from ...parsers.tools.schemas import UnsupportedSchemaError
 from .checker_link import RuleSchema, SchemaGrammar
 from .schema_rewrites import types_of
 from .schema_tree import Keyword, SchemaTree
 
 # Where any whitespace is allowed, a weak model may write nothing else until max_tokens.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NEVER_COMPILES = "undefined_rule"
 _UNSATISFIABLE = re.compile(r"at \S+ failed to compile JSON schema: Unsatisfiable|no text satisfies")
 
 
@@ -41,7 +45,12 @@ class _Rule:
         options: Any = self.given.schema.get("x-guidance")
         is_flexible = isinstance(options, dict) and options.get("whitespace_flexible") is True
         options = ({} if is_flexible else _ONE_LINE) | {"coerce_one_of": not self.given.is_strict}
-        return f"%json {json.dumps(self.tree.write(kept) | {'x-guidance': options})}"
+        rules = Rules(self.name, self.tree.write(kept), options, self.given.control_ids)
+        syntax = FORMATS[self.given.call_format].arguments if self.given.call_format else JSON
+        try:
+            return "\n".join([syntax.grammar(rules), *rules.lines])
+        except (UnsupportedSchemaError, RecursionError):
+            return _NEVER_COMPILES  # so the search finds the keyword, as it finds those that llguidance refuses
 
     def keep_only_type(self) -> None:
         self.text = self.write({(self.tree.root, "type")})

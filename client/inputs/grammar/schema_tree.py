@@ -156,8 +156,9 @@ class SchemaTree:
                 node.keywords[name] = self._node(value, place, resolver)
 
     def _read_reference(self, node: Node, reference: str, resolver: Any) -> None:
+        is_bare_pointer = reference.startswith(("/$defs/", "/definitions/"))  # litellm leaves out the #
         try:
-            found = resolver.lookup(reference)
+            found = resolver.lookup("#" * is_bare_pointer + reference)
         except Exception as error:  # a malformed schema makes the resolver raise all kinds
             is_dangling = isinstance(error, PointerToNowhere | NoSuchAnchor | InvalidAnchor)
             self.gaps.append(Gap(node.place, "$ref", reference, is_dangling))

@@ -12,11 +12,9 @@ from typing import Any
 
 from engine_wire.errors import InvalidRequestError
 
-from .formats import CallFormat
+from .call_format import ID_LENGTH, CallFormat
 
 Message = dict[str, Any]
-
-ID_LENGTH = 9  # Mistral's templates reject any id but nine letters and digits
 
 
 def plain_calls(calls: Any, where: str) -> list[Message]:
@@ -80,22 +78,40 @@ def describe_tools(tools: Sequence[Message], form: CallFormat) -> str:
     )
 
 
-def with_linked_results(messages: list[Message]) -> list[Message]:
-    """Give each call a short id, and each result the id and name of its call. One without an id answers the next."""
+def with_linked_results(messages: list[Message], form: CallFormat) -> list[Message]:
+    """Give each call an id of the format's kind, and each result the id and name of its call.
+
+    A result without an id answers the next call.
+    """
     linked: list[Message] = []
-    unanswered: collections.OrderedDict[str, str] = collections.OrderedDict()  # names by id
+    unanswered: collections.OrderedDict[str, Message] = collections.OrderedDict()  # by the short form of their own ids
+    numbers = itertools.count()
     for index, message in enumerate(messages):
         if "tool_calls" in message:
-            numbered = enumerate(message["tool_calls"])
-            calls = [call | {"id": _short(call.get("id") or (index, number))} for number, call in numbered]
-            unanswered = collections.OrderedDict((call["id"], call["function"]["name"]) for call in calls)
+            calls, unanswered = [], collections.OrderedDict()
+            for n, call in enumerate(message["tool_calls"]):
+                short = _short(call.get("id") or (index, n))
+                call_id = form.new_id(call["function"]["name"], next(numbers)) if form.numbered_id else short
+                calls.append(call | {"id": call_id})
+                unanswered[short] = calls[-1]
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool":
-            call_id = _short(message.get("tool_call_id") or next(iter(unanswered), index))
-            name = unanswered.pop(call_id, None)
-            message = ({"name": name} if name else {}) | message | {"tool_call_id": call_id}
+            short = _short(message.get("tool_call_id") or next(iter(unanswered), index))
+            call = unanswered.pop(short, None)
+            name = {"name": call["function"]["name"]} if call else {}
+            message = name | message | {"tool_call_id": call["id"] if call else short}
         linked.append(message)
     return linked
+
+
+def next_call_number(messages: Any) -> int:
+    """Return a number that no call in these unchecked messages has in its id. Kimi counts calls from 0."""
+    lists = (
+        (each.get("tool_calls") for each in messages if isinstance(each, dict)) if isinstance(messages, list) else ()
+    )
+    calls = [call for each in lists if isinstance(each, list) for call in each if isinstance(call, dict)]
+    numbers = (re.search(r":([0-9]{1,9})\Z", str(call.get("id"))) for call in calls)
+    return max([len(calls), *(int(each[1]) + 1 for each in numbers if each)])
 
 
 def with_arguments_as_text(messages: list[Message]) -> list[Message]:

@@ -1,0 +1,1 @@
+"""The syntaxes of a call's arguments. Each is written, read into JSON, and constrained to a schema."""
