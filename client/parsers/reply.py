@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from engine_wire.text.thoughts import ReasoningPlan
 
-from .events import Piece, Reasoning, Text
+from .events import Piece, Reasoning, Text, ToolCall
 from .reasoning.formats import THINK
 from .reasoning.harmony import HarmonyReader
 from .reasoning.reader import MarkerReader, ThoughtReader

@@ -132,9 +132,9 @@ def test_a_thought_within_its_budget_is_left_alone_and_so_is_the_answer(kind):
     assert thinker.following(start, "1234", end, thinking_token_budget=-1).reasoning == "1234"
 
 
-@pytest.mark.parametrize(("tags", "text"), [("text", "1.</think>3"), ("added", "1.</</think>3")])
+@pytest.mark.parametrize(("tags", "text"), [("text", "1</think>3"), ("added", "1</</think>3")])
 def test_a_marker_that_has_begun_at_the_budget_is_finished_unless_it_has_a_token(tags, text):
-    assert thinker_of("qwq", tags).following("1", ".</", "3", thinking_token_budget=2).text == text
+    assert thinker_of("qwq", tags).following("1", "</", "3", thinking_token_budget=2).text == text
 
 
 @pytest.mark.parametrize("kind", [("qwen3", "added"), ("gpt-oss", "text")])
