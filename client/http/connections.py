@@ -69,6 +69,10 @@ class Connections:
             most = max(self._by_address.values(), key=lambda peers: len(peers.all))
             (next(iter(most.idle)) if most.idle else next(reversed(most.all))).cut()
 
+    def serve_as_new(self, connection: "WatchedConnection") -> None:
+        """Give its next read the precedence that a first one has."""
+        self._selector.add_connection(connection.fd)
+
     def note_activity(self, connection: "WatchedConnection") -> None:
         if (peers := self._by_address.get(connection.address)) and connection in peers.all:
             peers.idle.pop(connection, None)

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
@@ -17,6 +16,7 @@ from .acceptor import Acceptor
 from .app import create_app
 from .budget import Budget
 from .connections import Connections, WatchedConnection
+from .handshakes import Handshakes
 from .input_pool import InputPool
 from .log_forwarding import forward_logs
 from .selector import FairSelector
@@ -53,16 +53,17 @@ async def _serve(launch: HttpLaunch, selector: FairSelector) -> None:
     server = _Server(uvicorn.Config(app, **settings))
     server.config.load()
     connections = Connections(budget, selector, config.connection_timeout)
-    kind: Callable[..., WatchedConnection] = WatchedConnection
-    if launch.tls_pem:
-        kind = functools.partial(TlsConnection, server_context(launch.tls_pem, config.ssl_ciphers))
-    new_protocol = functools.partial(kind, connections, server.config, server.server_state, {})
+    tls, handshakes = launch.tls_pem and server_context(launch.tls_pem, config.ssl_ciphers), Handshakes()
+
+    def new_protocol(number: int) -> WatchedConnection:
+        arguments: tuple[Any, ...] = (connections, server.config, server.server_state, {})
+        return TlsConnection(tls, handshakes, number, *arguments) if tls else WatchedConnection(*arguments)
 
     await link.has_view.wait()
     serving = asyncio.create_task(server.serve(sockets=[]))
     # A process that was given up may be woken for its stack, and must take no connection to its death.
     may_accept, room, is_shared = launch.files.beat, connections.num_free_descriptors, config.api_server_count > 1
-    acceptor = Acceptor(listener, new_protocol, may_accept, connections.pacer, max_waiting=room, is_shared=is_shared)
+    acceptor = Acceptor(listener, new_protocol, may_accept, max_waiting=room, is_shared=is_shared)
     while not serving.done():
         launch.files.beat()
         link.tick(HEARTBEAT_S)

@@ -11,7 +11,8 @@ import ssl
 import time
 from typing import Any
 
-from .connections import Connections, WatchedConnection
+from .connections import WatchedConnection
+from .handshakes import Handshakes
 
 _RECORD_BYTES = 2**14
 _USE_HTTPS = (
@@ -53,9 +54,11 @@ class _EncryptingTransport:
 
 
 class TlsConnection(WatchedConnection):
-    def __init__(self, context: ssl.SSLContext, shared: Connections, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(shared, *arguments, **keywords)
+    def __init__(self, context: ssl.SSLContext, handshakes: Handshakes, number: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._context = context
+        self._handshakes = handshakes
+        self._number = number  # in the order of arrival
         self._cipher: _EncryptingTransport
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -64,31 +67,37 @@ class TlsConnection(WatchedConnection):
         self.transport, self.scheme = self._cipher, "https"  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
-        is_handshake, start = self._cipher.tls.version() is None, time.thread_time()
-        plain, is_open = self._decrypt(data)
-        if is_handshake:  # the acceptor then holds back this address's next connections
-            self._shared.pacer.charge(self.address, time.thread_time() - start, self.loop.time())
-        else:
-            self._uncharged_s += time.thread_time() - start
-        if not is_open:
-            self.transport.close()
-        elif plain:
+        self._cipher.incoming.write(data)
+        if self._cipher.tls.version() is None:
+            self.transport.pause_reading()
+            self._handshakes.run(self.address, self._number, self._continue_handshake)
+            return
+        start, plain = time.thread_time(), self._decrypt()
+        self._uncharged_s += time.thread_time() - start
+        if plain:
             super().data_received(plain)
-        else:
+        elif not self.transport.is_closing():
             self.handle_events()  # so that records with no content are paced too
 
-    def _decrypt(self, data: bytes) -> tuple[bytes, bool]:
-        """Return the content of the records that are complete, and whether more may follow."""
+    def _continue_handshake(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self._shared.serve_as_new(self)  # or a probe's request would wait behind a whole burst of greetings
+            if plain := self._decrypt():
+                super().data_received(plain)
+
+    def _decrypt(self) -> bytes:
+        """Return the content of the records that are complete. Close after the peer's last record, or a bad one."""
         cipher, pieces = self._cipher, []
-        cipher.incoming.write(data)
         try:
             while piece := cipher.tls.read(_RECORD_BYTES):  # this runs the handshake first
                 pieces.append(piece)
         except ssl.SSLWantReadError:
             cipher.flush()
-            return b"".join(pieces), True
+            return b"".join(pieces)
         except ssl.SSLError as error:
             if error.reason == "HTTP_REQUEST":
                 cipher.raw.write(_PLAIN_REFUSAL)
                 cipher.raw.close()
-        return b"", False
+        cipher.close()
+        return b""

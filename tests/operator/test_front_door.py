@@ -1,7 +1,9 @@
 """One server as a team on vLLM starts it: with TLS, a key, a root path and several names."""
 
+import asyncio
 import codecs
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -13,6 +15,7 @@ import subprocess
 import psutil
 import pytest
 
+from client.http.handshakes import Handshakes
 from client.server.config import ServerConfig
 from client.server.tls import read_pem
 from client.version import version
@@ -149,6 +152,19 @@ def test_stalled_handshakes_hold_up_nobody_and_are_closed(server):
             each.sendall(b"\x16\x03\x01\x02\x00\x01")  # the start of a ClientHello
         assert server.get("/health")[0] == 200
         assert [each.recv(1) for each in stalled] == [b""] * 40
+
+
+def test_a_burst_of_handshakes_waits_for_other_addresses_and_for_its_own_newest_connection():
+    async def order():
+        handshakes, done = Handshakes(), asyncio.Queue()
+        burst = [("busy", age) for age in range(1, 50)]
+        for each in [*burst[:20], ("busy", 99), *burst[20:], ("other", 0)]:
+            handshakes.run(*each, functools.partial(done.put_nowait, each))
+        return [await done.get() for _ in range(51)]
+
+    first = asyncio.run(order())[:4]
+    assert ("other", 0) in first
+    assert ("busy", 99) in first
 
 
 def test_plain_http_is_told_to_use_https_and_garbage_is_dropped(server):
