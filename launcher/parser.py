@@ -88,7 +88,7 @@ class CommandParser(argparse.ArgumentParser):
                 if value is None and words and words[0].lower() in ("true", "false"):
                     value = words.pop(0)
                 with self._reporting(flag):
-                    flag, value = _switch_flag(action, flag, value or "true"), None
+                    flag, value = _switch_flag(action, flag, "true" if value is None else value), None
             given[action.dest] = flag
             plain.append(flag if value is None else f"{flag}={value}")
         return plain + words, dotted

@@ -131,13 +131,14 @@ def _object_or_text(text: str) -> Any:
     return flag_values.mapping(text) if text.lstrip().startswith("{") else text
 
 
-def _apply(parser: CommandParser, table: Sequence[Row], arguments: argparse.Namespace, _: object) -> None:
+def _apply(parser: CommandParser, table: Sequence[Row], arguments: argparse.Namespace, given: dict[str, str]) -> None:
     """Report every refusal at once, so that a long command line takes one round of edits."""
     unused: dict[str, list[str]] = {}  # by reason
     refusals = []
+    explicit = {name: value for name, value in vars(arguments).items() if name in given and not isinstance(value, dict)}
     for row in table:
         for flag in row.flags:
-            if (value := vars(arguments).pop(flag.dest, None)) is None:
+            if (value := getattr(arguments, flag.dest, None)) is None:
                 continue
             name = f"--no-{flag.name[2:]}" if value is False else flag.name
             try:
@@ -147,6 +148,7 @@ def _apply(parser: CommandParser, table: Sequence[Row], arguments: argparse.Name
                 refusals.append(f"{name}{f' {value}' if flag.neutral_values else ''} is not supported. {error}")
     if refusals:
         parser.error("\n".join(refusals))
+    vars(arguments).update(explicit)  # an option's own flag wins over a translated one
     arguments.notes = [
         f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}"
         for reason, names in unused.items()

@@ -42,7 +42,7 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 def _override(arguments: Namespace, name: str, value: Any) -> bool:
-    arguments.hf_overrides = (arguments.hf_overrides or {}) | {name: value}
+    arguments.hf_overrides = {name: value} | (arguments.hf_overrides or {})
     return True
 
 
