@@ -23,17 +23,19 @@ def server(tiny):
 
 @pytest.mark.parametrize("victim", ["rank", "engine"])
 def test_streams_go_on_unchanged_through_a_recovery(server, victim):
-    bodies = {path: chat_body(path, "a b", max_tokens=3000) | {"seed": 1, "ignore_eos": True} for path in APIS}
+    bodies = {path: chat_body(path, "a b", max_tokens=300) | {"seed": 1, "ignore_eos": True} for path in APIS}
     expected = streamed(CHAT, stream(server, CHAT, bodies[CHAT]))
+    server.inject(kind="slow", rank=0, seconds=0.1, token=7)  # so that no stream ends too soon
     num_before, status = len(server.incidents()), server.status()
     with contextlib.ExitStack() as stack:
         connections = [server.send("POST", path, bodies[path] | {"stream": True}) for path in APIS]
         streams = [read_events(stack.enter_context(contextlib.closing(each)).getresponse()) for each in connections]
-        starts = [list(itertools.islice(each, 8)) for each in streams]
+        starts = [list(itertools.islice(each, 6)) for each in streams]
         pid = status["engine"]["pid"] if victim == "engine" else status["ranks"][1]["pid"]
-        os.kill(pid, signal.SIGSTOP)
         assert server.status()["requests"]["running"] == len(APIS)
         os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: len(server.incidents()) > num_before)
+        assert server.request("DELETE", "/faults")[0] == 200
         found = [streamed(path, [*start, *rest]) for path, start, rest in zip(APIS, starts, streams, strict=True)]
     assert found == [expected] * len(APIS)
     assert len(server.incidents()) == num_before + 1

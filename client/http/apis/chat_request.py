@@ -68,7 +68,7 @@ class ChatRequest:
     @contextlib.contextmanager
     def errors_in_callers_words(self) -> Iterator[None]:
         """Rewrite a validation error to use the caller's names for fields and messages."""
-        with with_aliased_errors(self.fields.callers_names):
+        with with_aliased_errors(self.fields.translated_from), with_aliased_errors(self.fields.sent_as):
             try:
                 yield
             except InvalidRequestError as error:

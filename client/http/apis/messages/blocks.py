@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from ..sealed_thoughts import unseal
 from ..translation import Json, Transcript, as_object, image_part, invalid, numbered, read, text_part
-from .signatures import thought_in
 
 _BILLING = "x-anthropic-billing-header"  # Claude Code's; it changes with each request, and would spoil the prefix cache
 
@@ -60,7 +60,7 @@ def _read_assistant(content: str | list[Any], place: str, transcript: Transcript
                 pass
             case {"type": "thinking"}:
                 thought = read(block, _Thinking, where)
-                transcript.add_thought(thought.thinking or thought_in(thought.signature), place)
+                transcript.add_thought(thought.thinking or unseal(thought.signature), place)
             case {"type": "tool_use"}:
                 call = read(block, _ToolUse, where)
                 transcript.add_call(call.id, call.name, call.input, place)

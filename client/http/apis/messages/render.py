@@ -7,7 +7,7 @@ from ...errors import Error
 from ..block_renderer import Block, BlockRenderer
 from ..events import Usage
 from ..renderer import Json
-from .signatures import sign
+from ..sealed_thoughts import seal
 
 _DELTAS: dict[type, tuple[str, str]] = {
     Text: ("text_delta", "text"),
@@ -53,9 +53,9 @@ class MessagesRenderer(BlockRenderer):
         match block.first:
             case ToolCall(id=call_id, name=name):
                 return {"type": "tool_use", "id": call_id, "name": name, "input": _input(text or "{}")}
-            case Reasoning():
+            case Reasoning():  # clients drop a block that has no signature
                 is_omitted = self.plan.rendering.omits_thoughts
-                signature = text and sign(text, is_omitted=is_omitted)
+                signature = text and seal(text if is_omitted else "")
                 return {"type": "thinking", "thinking": "" if is_omitted else text, "signature": signature}
             case Text():
                 return {"type": "text", "text": text}

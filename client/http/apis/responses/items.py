@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..plan import CUSTOM_INPUT
+from ..sealed_thoughts import unseal
 from ..translation import Json, Transcript, as_object, image_part, invalid, numbered, read, text_part
 from .tools import Toolbox
 
@@ -19,6 +20,7 @@ class _Message(Struct):
 class _Reasoning(Struct):
     content: str | list[Any] = []
     summary: str | list[Any] = []
+    encrypted_content: str = ""
 
 
 class _Call(Struct, kw_only=True):
@@ -58,7 +60,8 @@ def read_items(items: str | list[Any], transcript: Transcript, toolbox: Toolbox)
             case "reasoning":
                 thought = read(item, _Reasoning, where)
                 parts = _parts(thought.content, f"{where}.content") or _parts(thought.summary, f"{where}.summary")
-                transcript.add_thought("\n".join(part.get("text", "") for part in parts), where)
+                text = "\n".join(part.get("text", "") for part in parts)
+                transcript.add_thought(text or unseal(thought.encrypted_content), where)
             case "function_call":
                 call = read(item, _FunctionCall, where)
                 transcript.add_call(call.call_id, toolbox.called_name(call.name, call.namespace), call.arguments, where)

@@ -14,6 +14,7 @@ from ..block_renderer import Block, BlockRenderer
 from ..events import Tokens, Usage
 from ..plan import CUSTOM_INPUT, DeclaredTool, ResponsePlan
 from ..renderer import Json, Names, openai_logprob
+from ..sealed_thoughts import seal
 
 _PROGRESS_S = 15  # Codex gives up on a stream that has only comments for 300 s
 
@@ -119,7 +120,8 @@ class ResponsesRenderer(BlockRenderer):
             return item | call | {"type": "function_call", "arguments": text}
         content = [self._part(block, text)] if text else []
         if isinstance(first, Reasoning):
-            return item | {"type": "reasoning", "summary": [], "content": content}
+            sealed = seal(text) if text else None
+            return item | {"type": "reasoning", "summary": [], "content": content, "encrypted_content": sealed}
         return item | {"type": "message", "role": "assistant", "content": content}
 
     def _part(self, block: Block, text: str) -> Json:
