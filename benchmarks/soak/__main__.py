@@ -24,7 +24,7 @@ from benchmarks.soak.callers import Callers
 from benchmarks.soak.faults import FaultInjector
 from engine_wire.options.config import DEFAULT_MODEL
 from launcher.drill.scenarios import status_of
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import sentencepiece_style_tokenizer, write_checkpoint
 from tests.support.vision_checkpoints import write_vision_checkpoint
 
 _NUM_REQUESTS = 48
@@ -80,12 +80,20 @@ def _leaks(before: Levels, after: Levels) -> Iterator[str]:
         yield "memory"
 
 
+def _write_thinking_checkpoint(folder: Path) -> Path:
+    write_checkpoint(folder)
+    tokenizer = sentencepiece_style_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}<think>"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def _flags_for(profile: str, folder: Path) -> list[str]:
     flags = [*_FLAGS.split(), "--preemption-mode", "swap", "--swap-space", str(_SWAP_GIB[profile])]
     if profile == "images":
         return [*flags, "--model", str(write_vision_checkpoint(folder, "mllama", encoder={"attention_heads": 5}))]
-    model = write_checkpoint(folder) if profile == "tiny" else Path(DEFAULT_MODEL)
-    flags += ["--chat-template", "{% for message in messages %}{{ message.content }}{% endfor %}"] * (profile == "tiny")
+    model = _write_thinking_checkpoint(folder) if profile == "tiny" else Path(DEFAULT_MODEL)
     modules = [f"{name}={write_adapter(model, folder / name, seed, 0.01)}" for seed, name in enumerate("abc")]
     flags += ["--model", str(model), "--enable-lora", "--max-loras", "2", "--lora-modules", *modules]
     return flags + ["--quantization", "int8", "--kv-cache-dtype", "fp8"] * (profile == "int8")
@@ -96,7 +104,7 @@ def soak(server: Server, minutes: float, seed: int, profile: str) -> list[str]:
     rng, models = random.Random(seed), [each["id"] for each in server.json("/v1/models")["data"]]
     misses: list[str] = []
     requests = workload.valid(rng, _NUM_REQUESTS, server.common_tokens, models, profile)
-    requests += workload.costly(rng, server.common_tokens)
+    requests += workload.costly(rng, server.common_tokens) + workload.of_agents(rng)
     poison_token = server.unused_token(each.body["messages"] for each in requests if each.path == workload.CHAT)
     injector = FaultInjector(server, rng, poison_token, misses)
     callers = Callers(server, requests, misses, lambda: injector.cuts_until)

@@ -10,7 +10,7 @@ import random
 import socket
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,6 +18,7 @@ from typing import Any
 from benchmarks.neighbours.generator import post
 from benchmarks.servers import Server
 from benchmarks.soak import workload
+from benchmarks.soak.outputs import is_last, is_start_of, joined
 from benchmarks.soak.workload import Request
 from launcher.drill.streams import CUTS
 
@@ -73,7 +74,7 @@ class Callers:
                 counts["cut"] += 1
                 if start > self._cuts_until():
                     self._misses.append(f"A caller that {behaviour} was cut off for no reason: {cut.__cause__!r}")
-                if behaviour != "refused" and not _is_start_of(cut.output, self._expected[number]):
+                if behaviour != "refused" and not is_start_of(cut.output, self._expected[number]):
                     self._misses.append(f"Request {number} was cut, and what came is not the start of its response")
         return counts
 
@@ -109,13 +110,15 @@ class Callers:
                 if response.status != 200:
                     return {"error": response.read().decode(), "status": response.status}
                 if not request.body.get("stream"):
-                    return _joined([json.loads(response.read())])
+                    return joined([json.loads(response.read())])
                 for line in response:
                     if line.startswith(b"data: [DONE]"):
-                        return _joined(events)
+                        return joined(events)
                     if line.startswith(b"data: {") and line.endswith(b"\n"):
                         events.append(json.loads(line[6:]))
-                raise ConnectionResetError("the stream ended without [DONE]")
+                        if is_last(events[-1]):
+                            return joined(events)
+                raise ConnectionResetError("the stream ended without its last event")
         except (OSError, http.client.HTTPException) as error:  # such as a refused connection
             return {"error": repr(error)}
 
@@ -130,26 +133,4 @@ def _cut_on_disconnect(events: Sequence[dict[str, Any]] = ()) -> Iterator[None]:
     try:
         yield
     except CUTS as error:
-        raise _CutError(_joined(events)) from error
-
-
-def _is_start_of(output: dict[Any, Any], expected: dict[Any, Any]) -> bool:
-    """Check a cut response. A choice that has a finish reason looks complete, and so it must be."""
-    return "error" not in output and all(
-        values == expected.get((index, name), [])[: None if output[index, "finish_reason"] else len(values)]
-        for (index, name), values in output.items()
-    )
-
-
-def _joined(events: Sequence[dict[str, Any]]) -> dict[Any, Any]:
-    """Merge a response's events by choice and field, so that chunking does not matter."""
-    whole: dict[Any, Any] = defaultdict(list)
-    for event in events:
-        if "error" in event:
-            return event
-        for choice in event["choices"]:
-            message = choice.get("delta") or choice.get("message") or {}
-            fields = {name: choice.get(name) for name in ("text", "finish_reason", "prompt_logprobs")}
-            for name, value in (fields | (choice.get("logprobs") or {}) | {"said": message.get("content")}).items():
-                whole[choice["index"], name] += value or []
-    return dict(whole)
+        raise _CutError(joined(events)) from error

@@ -1,9 +1,11 @@
 """The requests of a soak: a seeded mix of every feature, costly ones, and some that must be rejected."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tests.support.apis import APIS, chat_body
 from tests.support.vision_checkpoints import asking, data_url, picture
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -86,6 +88,16 @@ def valid(rng: random.Random, count: int, tokens: Sequence[int], models: Sequenc
         else:
             prompt = rng.choice(stems)[: rng.randint(1, 96)] + rng.choices(tokens, k=rng.randrange(8))
             requests.append(Request(COMPLETIONS, body | {"prompt": prompt, "logprobs": 1}))
+    return requests
+
+
+def of_agents(rng: random.Random) -> list[Request]:
+    """Return chats in each API, streamed and whole. The tiny model thinks, with a budget and before a constraint."""
+    shapes: list[dict[str, Any]] = [{"ignore_eos": True}, {"guided_choice": ["ab", "ba c"]}]
+    requests = []
+    for seed, (path, is_streamed, shape) in enumerate(itertools.product(APIS, (True, False), shapes)):
+        body = chat_body(path, "a bc " * rng.randint(1, 9), max_tokens=32) | shape
+        requests.append(Request(path, body | {"seed": seed, "stream": is_streamed, "thinking_token_budget": seed + 1}))
     return requests
 
 
