@@ -5,8 +5,9 @@ import functools
 import msgspec
 from msgspec.structs import replace
 
+from engine_wire.errors import InvalidRequestError
 from engine_wire.messages.client_messages import Request
-from engine_wire.options.sampling_params import SamplingParams
+from engine_wire.options.sampling_params import MAX_PRESERVED_TOKENS, SamplingParams
 from engine_wire.text.thoughts import Phase, ReasoningFormat, ReasoningPlan, ThoughtRules
 
 from ..parsers.reasoning.formats import tokens_in_markers
@@ -35,6 +36,9 @@ class ThoughtRulesBuilder:
         has_budget = params.thinking_token_budget not in (None, -1)
         if plan:
             preserved = tuple(sorted(self._preserved_ids.union(params.preserved_token_ids or ())))
+            if len(preserved) > MAX_PRESERVED_TOKENS:
+                message = f"preserved_token_ids and the markers are over {MAX_PRESERVED_TOKENS} tokens, the limit"
+                raise InvalidRequestError(message, "preserved_token_ids")
             request = replace(request, params=replace(params, preserved_token_ids=preserved or None), reasoning=plan)
         if not (has_budget or params.guide_field):
             return request

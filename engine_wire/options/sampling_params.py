@@ -28,6 +28,7 @@ _EOS_ALLOWANCE = 8  # a beam must be able to continue even if the model's top to
 # The engine builds a call's stop matcher inside its loop, so the number and length of the strings are bounded.
 MAX_STOP_STRINGS = 256
 MAX_STOP_BYTES = 16_384
+MAX_PRESERVED_TOKENS = 1024
 MAX_GUIDE_BYTES = 2**20
 TEXT_FIELDS = ("stop", "cache_salt", "adapter", "bad_words", "dry_sequence_breakers", *GUIDES)
 
@@ -53,7 +54,7 @@ class SamplingParams(SamplerSettings, frozen=True, kw_only=True, omit_defaults=T
         bool, about("If they are not left out, put a space between each and its neighbours.")
     ] = True
     preserved_token_ids: Annotated[
-        Annotated[tuple[int, ...], Meta(max_length=1024)] | None,
+        Annotated[tuple[int, ...], Meta(max_length=MAX_PRESERVED_TOKENS)] | None,
         about("Special tokens that always stay in the text, with no spaces. A chat adds the markers that it parses."),
     ] = None
     add_special_tokens: Annotated[

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.apis import APIS, MESSAGES, RESPONSES, ask, chat_body
+from tests.support.marks import slow
 from tests.support.servers import CHAT, Server
 from tests.support.thinkers import write_thinker
 
@@ -37,14 +38,14 @@ def test_a_call_that_is_only_thought_about_is_not_made(server, path):
     assert said[:4] == (f"Maybe {RM}? No.", "Hi", [], "stop")
 
 
-@pytest.mark.parametrize("path", APIS)
+@pytest.mark.parametrize("path", [CHAT, *slow(RESPONSES, MESSAGES)])
 def test_a_schema_applies_after_the_thought(server, path):
     said = ask(server, path, thinking(path, schema=FLAG) | {"thinking_token_budget": 5})
     assert (bool(said.reasoning), list(json.loads(said.text)), said.ending) == (True, ["on"], "stop")
 
 
 @pytest.mark.parametrize(
-    ("path", "forced"), [(CHAT, "required"), (CHAT, "rm"), (RESPONSES, "rm"), (MESSAGES, "required")]
+    ("path", "forced"), [(CHAT, "required"), *slow((CHAT, "rm"), (RESPONSES, "rm"), (MESSAGES, "required"))]
 )
 def test_a_forced_call_follows_the_thought(server, path, forced):
     body = thinking(path, tools={"rm": FLAG}, forced=forced) | {

@@ -72,7 +72,10 @@ def thinker_tokenizer(family, tags="added"):
     if tags != "text":
         (backend.add_tokens if tags == "added" else backend.add_special_tokens)(["<think>", "</think>"])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token=END_OF_TURN, chat_template=TEMPLATES.get(family, family)
+        tokenizer_object=backend,
+        bos_token="<|turn|>",
+        eos_token=END_OF_TURN,
+        chat_template=TEMPLATES.get(family, family),
     )
 
 

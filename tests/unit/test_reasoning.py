@@ -18,7 +18,9 @@ from client.parsers.tools.plan import ToolCallPlan
 from engine_wire.errors import StartupError
 from engine_wire.text.thoughts import ReasoningPlan
 from tests.support.chat_templates import said
+from tests.support.marks import slow
 from tests.support.thinkers import TEMPLATES, thinker_tokenizer
+from tests.support.tool_calls import real_template
 
 CALLS = ToolCallPlan.of(HERMES, {"rm": {}}, is_parallel=True)
 RM = '<tool_call>{"name": "rm", "arguments": {}}</tool_call>'
@@ -174,6 +176,30 @@ def test_the_format_and_the_switch_are_found_from_the_template(family, form, pha
         assert [prompt_and_phase(template, [said("user", text)], **each)[1] for each in efforts] == phases
 
 
+@pytest.mark.parametrize(
+    ("name", "form", "phases"),
+    [
+        ("qwen3", THINK, ["may_think", "closed", "may_think"]),
+        ("qwen3_8", THINK, ["opened", "closed", "opened"]),
+        ("deepseekv3_v5", THINK, ["closed", "closed", "opened"]),
+        *slow(
+            ("qwen3_5_nothink", THINK, ["closed", "closed", "opened"]),
+            ("deepseek_r1_distill", THINK, ["opened", "opened", "opened"]),
+            ("glm4moe", THINK, ["may_think", "closed", "may_think"]),
+            ("glm4_7", THINK, ["opened", "closed", "opened"]),
+            ("gemma4_v10", GEMMA4, ["closed", "closed", "may_think"]),
+            ("mistral_medium_3_5", MISTRAL, ["may_think", "closed", "may_think"]),
+            ("gptoss", HARMONY, ["may_think", "may_think", "may_think"]),
+        ),
+    ],
+)
+def test_the_real_families_templates_are_understood(name, form, phases):
+    template = template_of(real_template(name).read_text(encoding="utf-8"))
+    efforts = [{}, {"reasoning_effort": "none"}, {"reasoning_effort": "high"}]
+    assert template.reasoning_format == form
+    assert [prompt_and_phase(template, **each)[1] for each in efforts] == phases
+
+
 def test_a_model_that_does_not_think_is_left_alone():
     assert template_of("plain").reasoning_format is None
     shares_tokenizer = template_of("plain", tags="added")
@@ -208,6 +234,7 @@ def test_a_marker_that_ends_the_prompt_is_the_users_if_the_template_adds_nothing
         ("qwen3", {"content": "", "reasoning": "So"}, "closed"),
         ("qwen3", {"content": ""}, "may_think"),
         ("qwq", {"content": "Use <think>"}, "answering"),
+        ("mistral", {"content": "", "reasoning": "So"}, "closed"),
         ("gpt-oss", {"content": "", "reasoning": "So"}, "answering"),
     ],
 )

@@ -1,31 +1,44 @@
 """The sampler holds a thought to its budget and keeps grammars out of it, from the request's builder to its text."""
 
+import dataclasses
 import functools
+import json
+import math
 import re
 import tempfile
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import transformers
 from llguidance import LLMatcher
 
+from client.http.apis.aliases import Fields
+from client.http.apis.tool_use import plan_tool_use
+from client.inputs import thought_rules
 from client.inputs.capacity import Capacity
 from client.inputs.chat import Chat
+from client.inputs.grammar.checker_link import SchemaGrammar
+from client.inputs.grammar.schema_compiler import compile_schemas
 from client.inputs.request_builder import RequestBuilder
 from client.inputs.settings import InputSettings
 from client.models.files import ModelFiles
 from client.outputs.detokenizer import Detokenizer
 from client.outputs.results import join
+from client.parsers.events import Reasoning, ToolCall
+from client.parsers.reply import ReplyParser, ReplyPlan
 from engine_proc.core.scheduler.group import sampling_metadata_of
 from engine_wire.errors import InvalidRequestError
 from engine_wire.messages.client_messages import Output
 from engine_wire.messages.rank_messages import Row
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
-from tests.support.chat_templates import said
+from tests.support.chat_templates import said, tool
 from tests.support.checkpoints import ODD, tokenizer_and_spec
+from tests.support.marks import slow
 from tests.support.thinkers import END_OF_TURN, thinker_tokenizer
+from tests.support.tool_calls import real_template
 from workers.sampling.grammar import Grammars
 from workers.sampling.sampler import RequestSampler, SequenceSampler
 
@@ -44,8 +57,12 @@ KINDS = {
 }
 
 
-class Regexes:
+class Unchecked:
+    """Compiles without the checker's process."""
+
     def compile(self, field, guide, is_strict):
+        if guide.startswith("{"):
+            return compile_schemas(msgspec.json.decode(guide, type=SchemaGrammar), lambda _: "", math.inf)
         return LLMatcher.grammar_from_regex(guide) if field == "guided_regex" else guide
 
 
@@ -60,8 +77,8 @@ class Thinker:
             transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
             self.tokenizer, spec = tokenizer_and_spec(Path(folder))
             settings = InputSettings.read(ModelFiles(EngineConfig(model=folder)), EngineConfig(), spec)
-        self.builder = RequestBuilder(settings, EngineConfig(), spec, self.tokenizer, Regexes())
-        self.builder.capacity = Capacity(4096, 8, 512, 16)
+        self.builder = RequestBuilder(settings, EngineConfig(), spec, self.tokenizer, Unchecked())
+        self.builder.capacity = Capacity(8192, 8, 512, 16)
         self._grammars, self.eos, self._vocab_size = Grammars(spec), wrapper.eos_token_id, len(wrapper)
 
     def ids(self, text):
@@ -104,7 +121,10 @@ class Thinker:
 thinker_of = functools.cache(Thinker)
 
 
-@pytest.fixture(params=KINDS, ids="-".join)
+QUICK = [("qwen3", "special"), ("qwq", "text"), ("gpt-oss", "text")]
+
+
+@pytest.fixture(params=[*QUICK, *slow(*((each,) for each in KINDS if each not in QUICK))], ids="-".join)
 def kind(request):
     return thinker_of(*request.param), *KINDS[request.param]
 
@@ -158,6 +178,32 @@ def test_a_grammar_applies_after_the_thought(kind):
     thinker, start, end = kind
     output = thinker.following(start, "so ", end, "no", guided_regex="[0-9]{2}")
     assert (output.reasoning, output.content, output.finish_reason) == ("so", "77", "stop")
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"),
+    [
+        ("gptoss", ANALYSIS, NEXT),
+        *slow(
+            ("qwen3", "<think>\n", "\n</think>\n\n"),
+            ("qwen3_5_think", "", "\n</think>\n\n"),
+            ("glm4moe", "\n<think>", "</think>\n"),
+            ("gemma4_v10", "<|channel>thought\n", "\n<channel|>"),
+            ("mistral_medium_3_5", "[THINK]", "[/THINK]"),
+        ),
+    ],
+)
+def test_a_forced_call_follows_the_thought_in_each_familys_own_form(name, start, end):
+    thinker = thinker_of(real_template(name).read_text(encoding="utf-8"), "added")
+    tools = [tool("rm", description="Removes.", parameters={"properties": {"n": {"const": 1}}, "required": ["n"]})]
+    use = plan_tool_use(fields := Fields({"tools": tools, "tool_choice": "rm"}), thinker.builder)
+    chat = dataclasses.replace(CHAT, tools=use.tools, response_prefix=use.response_prefix)
+    guide = {key: fields.values.get(key) for key in ("guided_grammar", "preserved_token_ids")}
+    text = thinker.following(start, "so", end, prompt=chat, max_tokens=150, **guide).text
+    [request] = thinker.builder.build([chat], SamplingParams())
+    thought, *call = ReplyParser(ReplyPlan(use.calls, request.reasoning)).push(text, is_last=True)
+    assert (thought, {type(each) for each in call}, call[0].name) == (Reasoning("so"), {ToolCall}, "rm")
+    assert json.loads("".join(each.arguments for each in call)) == {"n": 1}
 
 
 def test_a_constrained_reply_cannot_end_inside_its_thought(kind):
@@ -238,6 +284,12 @@ def test_a_prompt_that_is_no_chat_may_open_the_thought():
 def test_a_budget_means_nothing_to_a_model_that_does_not_think():
     output = thinker_of("plain", "text").following("<think>123", thinking_token_budget=1)
     assert (output.reasoning, output.content) == ("", "<think>123")
+
+
+def test_the_markers_do_not_take_a_request_past_what_the_engine_decodes(monkeypatch):
+    monkeypatch.setattr(thought_rules, "MAX_PRESERVED_TOKENS", 3)
+    with pytest.raises(InvalidRequestError, match="over 3 tokens"):
+        thinker_of("mistral", "text").following("", preserved_token_ids=[1, 2])
 
 
 def test_a_beam_search_refuses_a_budget():

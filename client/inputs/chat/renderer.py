@@ -85,7 +85,7 @@ class Renderer:
         """Convert content to parts only where needed, since a template may accept parts only in some roles."""
         placeholder = self._placeholder if self._takes_images else ""
         if self._needs_thought_part and message["role"] == "assistant" and message.get("thinking"):
-            parts = parts_of(message["content"], placeholder) if message["content"] else []
+            parts = parts_of(message["content"], placeholder)
             return message | {"content": [_thought_part(message["thinking"]), *parts]}
         if self._needs_parts or (placeholder and placeholder in message["content"]):
             return message | {"content": parts_of(message["content"], placeholder)}

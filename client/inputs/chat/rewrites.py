@@ -61,8 +61,8 @@ def _with_instructions(messages: list[Message], text: str) -> list[Message]:
 
 def _without_bare_thoughts(messages: list[Message]) -> list[Message]:
     """Drop the turns that were cut off in their thought, for a template that shows none and refuses an empty turn."""
-    kept = [each for each in messages if each["content"] or "tool_calls" in each or not each.get("thinking")]
-    return kept or messages
+    *earlier, last = messages  # which may be the one to continue
+    return [*(each for each in earlier if each["content"] or "tool_calls" in each or not each.get("thinking")), last]
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:
