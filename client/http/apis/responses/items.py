@@ -101,6 +101,4 @@ def _part(part: Any, where: str) -> Json:
             raise invalid(where, "names a stored file, and this server stores none. Send its text, or a data URL.")
         case _:
             kind = str(as_object(part, where).get("type"))[:40]
-            raise invalid(
-                where, f"has the type {kind!r}. It must be input_text with text, or input_image with image_url."
-            )
+            raise invalid(where, f"has the type {kind!r}, and is neither text nor an input_image with an image_url")

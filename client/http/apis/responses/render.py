@@ -105,6 +105,7 @@ class ResponsesRenderer(BlockRenderer):
             "output": list(self.finished),
             **dict.fromkeys(["usage", "error", "incomplete_details", "previous_response_id"]),
             **dict.fromkeys(["store", "background"], False),
+            "max_output_tokens": self.plan.params.max_tokens,
             "temperature": self.plan.params.temperature,
             "top_p": self.plan.params.top_p,
             **{name: msgspec.Raw(value) for name, value in self.plan.rendering.echoed.items()},

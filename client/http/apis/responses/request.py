@@ -20,7 +20,7 @@ _IGNORED = (
 )
 # What a response repeats of its request, with the defaults.
 _ECHOED: Json = {
-    **dict.fromkeys(["instructions", "max_output_tokens", "reasoning"]),
+    **dict.fromkeys(["instructions", "reasoning"]),
     "metadata": {},
     "tools": [],
     "tool_choice": "auto",
