@@ -1,7 +1,9 @@
 """The events of a response, which every API renders. They derive only from committed tokens."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from engine_wire.text.token_table import TokenTable
 
@@ -13,8 +15,7 @@ from .plan import ResponsePlan
 PromptLogprobs = list[TokenLogprob | None] | None
 
 
-@dataclass(frozen=True)
-class Tokens:
+class Tokens(Struct, frozen=True):
     """Generated tokens. They come before the pieces of their text."""
 
     ids: list[int]
@@ -22,15 +23,13 @@ class Tokens:
     prompt_logprobs: PromptLogprobs = None  # with a choice's first
 
 
-@dataclass(frozen=True)
-class Finish:
+class Finish(Struct, frozen=True):
     reason: str  # the engine's, or "tool_calls"
     stop: str | int | None = None  # the stop string or stop token
     is_call_cut: bool = False  # the last call's arguments are unfinished
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(Struct, frozen=True):
     num_prompt_tokens: int
     num_cached_tokens: int = 0  # of the prompt
     num_output_tokens: int = 0
@@ -63,19 +62,18 @@ class EventReader:
         was_reasoning, reason = parser.is_reasoning, delta.finish_reason
         cut_before = self._cut_before(delta) if reason else None
         pieces = parser.push(text, is_last=reason is not None, cut_before=cut_before)
-        if any(isinstance(each, ToolCall) for each in pieces):
-            self._calling.add(index)
 
         logprobs = delta.logprobs
         self._num_tokens += len(delta.token_ids)
         if was_reasoning or parser.is_reasoning:
             self._num_reasoning_tokens += len(delta.token_ids)
             logprobs = logprobs if plan.common.include_reasoning else logprobs and []  # they would spell the thought
-        events: list[Event] = [
-            Tokens(delta.token_ids, logprobs, delta.prompt_logprobs),
-            *([Text(echo)] if echo else []),
-        ]
-        events += (each for each in pieces if plan.common.include_reasoning or not isinstance(each, Reasoning))
+        events: list[Event] = [Tokens(delta.token_ids, logprobs, delta.prompt_logprobs)]
+        for piece in [Text(echo), *pieces] if echo else pieces:
+            if isinstance(piece, ToolCall):
+                self._calling.add(index)
+            if plan.common.include_reasoning or not isinstance(piece, Reasoning):
+                events.append(piece)
         if reason:
             is_cut = self._parsers.pop(index).is_in_arguments and cut_before is not None
             has_calls = reason == "stop" and index in self._calling and not is_cut
@@ -92,15 +90,14 @@ class EventReader:
         return stop if isinstance(stop, str) else self._table.prompt_token_bytes[stop].decode(errors="ignore")
 
 
-@dataclass
-class Folded:
+class Folded(Struct):
     """Events of one choice, joined by kind."""
 
     text: str = ""
     reasoning: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprob] = field(default_factory=list)
+    calls: list[ToolCall] = []
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprob] = []
     prompt_logprobs: PromptLogprobs = None
     finish: Finish | None = None
 
@@ -123,5 +120,6 @@ def fold(events: Iterable[Event]) -> Folded:
             case Finish():
                 folded.finish = event
     folded.text, folded.reasoning = "".join(texts), "".join(thoughts)
-    folded.calls = [replace(each[0], arguments="".join(part.arguments for part in each)) for each in calls.values()]
+    for parts in calls.values():
+        folded.calls.append(replace(parts[0], arguments="".join(part.arguments for part in parts)))
     return folded
