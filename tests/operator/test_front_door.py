@@ -145,6 +145,7 @@ def test_a_caller_who_hangs_up_aborts_its_request(server):
     assert server.status()["step"] < before + 8000
 
 
+@pytest.mark.slow
 def test_stalled_handshakes_hold_up_nobody_and_are_closed(server):
     with contextlib.ExitStack() as opened:
         stalled = [opened.enter_context(server.connect()) for _ in range(40)]

@@ -248,7 +248,8 @@ def test_each_api_shows_the_model_the_same_image(server):
     assert said(apis.MESSAGES, data_url(picture(30, 20, seed=1))) != first
 
 
-@pytest.mark.parametrize("family", [FAMILIES[0], *slow(*FAMILIES[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_language_model_only_needs_no_encoder_and_answers_text_as_before(models, family, tmp_path):
     model = edited_copy(models[family], tmp_path)
     edit_tensors(model, lambda name, tensor: None if "vision_model" in name else tensor)
