@@ -25,6 +25,8 @@ class Detokenizer:
         self._held = bytearray()  # the end of the output, while it could be the start of a stop string
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._parser = ReplyParser(ReplyPlan(reasoning=request.reasoning)) if request.reasoning else None
+        # A caller who sets a constraint parses the text, so a thought that precedes the answer stays out of it.
+        self._is_answer_only = bool(request.rules.thought and request.rules.thought.delays_grammar)
 
     def push(self, output: Output, prompt_logprobs: list[TokenLogprob | None] | None = None) -> Delta:
         samples, params = [output.sample] if output.sample else [], self._params
@@ -56,6 +58,7 @@ class Detokenizer:
         if params.logprobs is not None:
             logprobs = [token_logprob(self._table, sample.token_id, sample) for sample in samples]
         ending, parts = (output.finish_reason, stop_reason), self._split(text, output)
+        text = parts[1] if self._is_answer_only else text
         return Delta(output.request_id, self._index, text, token_ids, logprobs, *ending, prompt_logprobs, *parts)
 
     def _split(self, text: str, output: Output) -> tuple[str, str]:

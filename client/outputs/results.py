@@ -35,8 +35,8 @@ class Delta:
     finish_reason: FinishReason | None
     stop_reason: str | int | None = None  # the stop string or stop token that ended it
     prompt_logprobs: list[TokenLogprob | None] | None = None  # in the first delta of each choice
-    reasoning: str = ""  # the part of `text` that is a chat's thought, without its markers
-    content: str = ""  # the part that is the answer. Either may lag behind `text`, while a marker may be unfinished.
+    reasoning: str = ""  # a chat's thought, without its markers
+    content: str = ""  # the answer. Either may lag behind `text`, while a marker may be unfinished.
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class CompletionOutput:
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None = None
-    reasoning: str = ""  # the part of `text` that is a chat's thought, without its markers
-    content: str = ""  # the part that is the answer
+    reasoning: str = ""  # a chat's thought, without its markers
+    content: str = ""  # the answer
 
 
 @dataclass(frozen=True)

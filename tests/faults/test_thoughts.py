@@ -56,10 +56,13 @@ def through_a_fault(engine, num_before, **fault):
 def test_each_choice_thinks_for_its_budget_and_then_follows_the_guide(engine, budget):
     params = SamplingParams(seed=0, n=3, max_tokens=40, thinking_token_budget=budget, guided_choice=["yes", "no"])
     for output in engine.chat(HI, params)[0].outputs:
-        thought, end, answer = output.text.partition("</think>")
         assert output.token_ids[budget : budget + len(END)] == END
-        assert (output.reasoning, output.content, output.finish_reason) == (thought.strip(), answer.lstrip(), "stop")
-        assert (end, output.content in params.guided_choice) == ("</think>", True)
+        free = SamplingParams(seed=0, n=3, max_tokens=budget + len(END), thinking_token_budget=budget, ignore_eos=True)
+        thought, end, _ = (
+            engine.chat(HI, replace(free, min_tokens=budget))[0].outputs[output.index].text.partition("</think>")
+        )
+        assert (output.reasoning, end, output.finish_reason) == (thought.strip(), "</think>", "stop")
+        assert output.text == output.content in params.guided_choice
 
 
 def test_a_stop_string_or_the_length_may_cut_a_thought(engine):
