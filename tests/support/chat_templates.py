@@ -111,10 +111,10 @@ def byte_tokenizer(source=None, special=SPECIAL, markup=MARKUP):
 class Model:
     """A tokenizer with its template."""
 
-    def __init__(self, source, wrapper=None):
+    def __init__(self, source, wrapper=None, parser="auto"):
         self.wrapper = byte_tokenizer() if wrapper is None else wrapper
         self.wrapper.chat_template = source
-        self.template = ChatTemplate(self.wrapper, None, "auto")
+        self.template = ChatTemplate(self.wrapper, None, parser)
 
     def ids(self, messages, tools=None, **variables):
         prompt = self.template.render(Chat(messages, tools, chat_template_kwargs=variables))

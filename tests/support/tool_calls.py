@@ -1,6 +1,6 @@
 """Each family's own chat template, and ways to write, read and constrain its tool calls.
 
-TRL's wheel has the real templates. For the three families that it lacks, there are small ones that write the same text.
+TRL's wheel has the real templates. For the families that it lacks, there are small ones that write the same text.
 """
 
 import functools
@@ -15,6 +15,7 @@ from tokenizers import AddedToken
 from client.inputs.grammar.checker_link import RuleSchema, SchemaGrammar
 from client.inputs.grammar.schema_compiler import compile_schemas
 from client.parsers.events import Text
+from client.parsers.tools.formats import FORMATS
 from client.parsers.tools.grammar import CallGrammar
 from client.parsers.tools.plan import ToolCallPlan
 from engine_wire.text.grammars import matcher_error, new_matcher
@@ -40,6 +41,7 @@ _DEEPSEEK_V32 = (
     "{% endfor %}"
 )
 _OWN = {"kimi": _KIMI, "granite": _GRANITE, "deepseek_v32": _DEEPSEEK_V32}
+_OWN["deepseek_v4"] = _DEEPSEEK_V32.replace("function_calls", "tool_calls")
 
 # By template: its format, the text after which the model's calls start, and the token that ends them.
 FAMILIES = {
@@ -58,6 +60,7 @@ FAMILIES = {
     "deepseekv3": ("deepseek_v3", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"),
     "deepseekv3_v5": ("deepseek_v31", "</think>", "<｜end▁of▁sentence｜>"),
     "deepseek_v32": ("deepseek_v32", "<|start|>assistant\n", "<|end|>"),
+    "deepseek_v4": ("deepseek_v4", "<|start|>assistant\n", "<|end|>"),
     "deepseekv4_1_flash": ("deepseek_v41", "</think>", "<｜end▁of▁sentence｜>"),
     "gptoss": ("openai", "<|start|>assistant", "<|call|>"),
     "granite": ("granite", "<|start|>assistant\n", "<|end|>"),
@@ -85,10 +88,16 @@ def written_by_template(family, calls, schemas):
     return prompt.partition("Go on")[2].partition(start)[2].partition(end)[0]
 
 
+@functools.cache
+def _plan(format_name, schemas, is_parallel):
+    """Return the plan as an HTTP process gets it."""
+    plan = ToolCallPlan.of(FORMATS[format_name], json.loads(schemas), is_parallel=is_parallel)
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=ToolCallPlan)
+
+
 def read(form, chunks, schemas, *, is_parallel=True, cut_before=None):
     """Return the content, and each call's name and arguments."""
-    plan = ToolCallPlan.of(form, schemas, is_parallel=is_parallel)
-    reader = msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=ToolCallPlan).reader()
+    reader = _plan(form.name, json.dumps(schemas), is_parallel).reader()
     content, calls = "", []
     for number, chunk in enumerate(chunks, 1):
         for piece in reader.push(chunk, is_last=number == len(chunks), cut_before=cut_before):

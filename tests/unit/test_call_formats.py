@@ -12,7 +12,8 @@ from client.parsers.tools.formats import FORMATS, PARSERS
 from client.parsers.tools.plan import ToolCallPlan
 from client.parsers.tools.prompting import next_call_number
 from engine_wire.errors import StartupError
-from tests.support.chat_templates import Model, byte_tokenizer, call, said, tool
+from tests.support.chat_templates import ALTERNATING, Model, byte_tokenizer, call, said, tool
+from tests.support.marks import slow
 from tests.support.tool_calls import FAMILIES, constrained, model_of, parsed, read, written_by_template
 
 STRING = {"type": "string"}
@@ -73,8 +74,7 @@ def test_a_split_at_any_byte_changes_nothing_and_a_cut_there_leaks_no_markup(fam
     form, _, text = sample(family)
     _, found = whole = read(form, [text], SCHEMAS)
     data = text.encode()
-    for end in range(len(data)):
-        kept = data[:end].decode(errors="ignore")  # the detokenizer holds back part of a character
+    for kept in {data[:end].decode(errors="ignore") for end in range(len(data))}:  # part of a character is held back
         assert read(form, [kept, text[len(kept) :]], SCHEMAS) == whole
         for following in ("", text[len(kept) :][:3]):
             content, calls = read(form, [kept], SCHEMAS, cut_before=following)
@@ -169,6 +169,7 @@ SLIPS = [
     ),
     (GEMMA, f'<|tool_call>call:{WRITE}{{ <|"|>code<|"|>: a, "limit":1,<tool_call|><|tool_response>', TWO),
     (GEMMA, f'<|tool_call>call:{WRITE}{{code:"a, \\"}}",zip:1}}<tool_call|>', (WRITE, {"code": 'a, "}', "zip": "1"})),
+    (GEMMA, "<|tool_call>call:f{page[size]:2}<tool_call|>", ("f", {"page[size]": 2})),
     (FORMATS["kimi_k2"], "<|tool_call_begin|> now:3 <|tool_call_argument_begin|><|tool_call_end|>", NOW),
     (FORMATS["granite"], '[{"name": "now", "arguments": {}}]', NOW),
     (FORMATS["granite"], '<tool_call>[\n {\n  "arguments": {},\n  "name": "now"\n }\n]', NOW),
@@ -208,7 +209,9 @@ def test_a_stop_string_that_is_the_closing_tag_finishes_the_call():
     assert read(GLM, [text], SCHEMAS, cut_before="") == ("", [(WRITE, '{"code": "a", "limit": ')])
 
 
-@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.name not in ("mistral", "hermes")])
+@pytest.mark.parametrize(
+    "name", ["qwen3_coder", "gemma4", *slow("glm45", "deepseek_v32", "deepseek_v3", "openai", "granite")]
+)
 @given(data=st.data())
 def test_broken_markup_reads_the_same_however_it_is_chunked(name, data):
     form = FORMATS[name]
@@ -264,8 +267,23 @@ def test_markup_in_a_users_text_an_argument_or_a_result_stays_text(family):
     assert set(form.tokens) & set(tokens("words"))
 
 
-def test_every_format_has_a_template_here_or_in_the_older_tests():
-    tested = {name for name, _, _ in FAMILIES.values()} | {"mistral", "mistral_nemo", "deepseek_v4"}
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tool_with_only_a_name_and_a_call_that_was_cut_short_reach_the_prompt(family):
+    calling = said("assistant", None, tool_calls=[call("clock", '{"zone": "Euro')])
+    messages = [said("user", "Go"), calling, said("tool", "Bad JSON", tool_call_id="abcdefgh1")]
+    prompt = model_of(family).text(messages, [tool("clock"), tool("other")])
+    assert all(each in prompt for each in ("other", "Euro", "Bad JSON"))
+
+
+def test_granites_results_keep_their_role_if_the_template_takes_it():
+    messages = [said("user", "Go"), said("assistant", None, tool_calls=[call("now", "{}")]), said("tool", "Noon")]
+    assert "}]<|end|><|start|>tool\nNoon" in model_of("granite").text(messages, [tool("now")])
+    assert "<tool_response>\nNoon" in Model(ALTERNATING, parser="granite").text(messages, [tool("now")])
+
+
+def test_every_format_is_tested_with_a_template():
+    tested = {name for name, _, _ in FAMILIES.values()} | {"mistral", "mistral_nemo"}  # test_conversations.py has those
     assert tested == set(FORMATS)
 
 

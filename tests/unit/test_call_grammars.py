@@ -32,7 +32,7 @@ VALUES = {
         [[1], ["a", None, 1]],
     ),
     "some": ({"anyOf": [STRING, {"type": "array", "items": NULL}]}, ["a", [None]], [[1]]),
-    "map": ({"type": "object", "additionalProperties": INTEGER}, [{}, {"a": 3, "b": 4}], [{"a": "b"}]),
+    "map": ({"type": "object", "additionalProperties": INTEGER}, [{}, {"a": 3, "é /b": 4}], [{"a": "b"}]),
     "node": ({"$ref": "#/$defs/node"}, [{"next": {"next": None}}], [{"next": 1}, {"other": None}]),
 }
 SCHEMAS = {

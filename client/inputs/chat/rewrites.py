@@ -28,6 +28,7 @@ class Rewrite(enum.Enum):
     DOCUMENTS_AS_TEXT = enum.auto()
     CALLS_AS_TEXT = enum.auto()
     TOOLS_AS_TEXT = enum.auto()
+    RESULTS_AS_TEXT = enum.auto()  # which CALLS_AS_TEXT implies, unless the format has a role for them
 
 
 def rewritten(given: TemplateInput, rewrites: Set[Rewrite], form: CallFormat) -> TemplateInput:
@@ -45,6 +46,8 @@ def rewritten(given: TemplateInput, rewrites: Set[Rewrite], form: CallFormat) ->
         tools = tools or []
     if Rewrite.CALLS_AS_TEXT in rewrites:
         messages = prompting.with_calls_as_text(messages, form)
+        if Rewrite.RESULTS_AS_TEXT in rewrites or not form.has_tool_role:
+            messages = prompting.with_results_as_text(messages)
     if Rewrite.LINKED_RESULTS in rewrites:
         messages = prompting.with_linked_results(messages, form)
     for name, rewrite in _MESSAGE_REWRITES.items():

@@ -37,6 +37,7 @@ class CallFormat:
     tokens: tuple[str, ...]  # the markup for which the family's tokenizer has tokens
     needs_marker: bool = True  # otherwise a reply that starts like a call is one
     numbered_id: str = ""  # has NAME and NUMBER, if the template shows a call by such an id
+    has_tool_role: bool = False  # the model knows results by their role, even if its template cannot write calls
 
     # These concern only grammars.
     before: str = ""  # whitespace that may come before `begin`

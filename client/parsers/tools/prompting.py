@@ -158,14 +158,18 @@ def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def with_calls_as_text(messages: list[Message], form: CallFormat) -> list[Message]:
-    """Write calls and results as text. Consecutive results become one user turn, since roles may have to alternate."""
-    plain = []
+    return [_with_calls_written(each, form) if "tool_calls" in each else each for each in messages]
+
+
+def with_results_as_text(messages: list[Message]) -> list[Message]:
+    """Write results as text. Consecutive ones become one user turn, since roles may have to alternate."""
+    plain: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
-        written = [_with_calls_written(each, form) if "tool_calls" in each else each for each in run]
         if are_results:
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in written)
-            written = [{"role": "user", "content": "\n".join(results)}]
-        plain += written
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += run
     return plain
 
 

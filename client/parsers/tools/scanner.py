@@ -59,7 +59,9 @@ class Scanner:
     def sees_any(self, literals: Iterable[str], skip: int = 0) -> Reading[str]:
         """Return the first of the literals that comes next, or ""."""
         for literal in literals:
-            if (yield from self.sees(literal, skip)):
+            start = self._at + skip
+            is_here = start + len(literal) <= len(self._text)  # most often, and then no generator is needed
+            if self._text.startswith(literal, start) if is_here else (yield from self.sees(literal, skip)):
                 return literal
         return ""
 

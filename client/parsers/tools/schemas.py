@@ -8,7 +8,7 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
-_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 # Schemas that are written by hand often have a programming language's names.
 _OTHER_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array"}
@@ -93,10 +93,10 @@ def cases_of(schemas: Iterable[Any], root: Schema, *, is_one_of_any: bool = True
         spend(1, depth)
         if not isinstance(schema, dict):
             return [] if schema is False else [Case()]
-        lists = {name: schema[name] for name in _COMBINERS if isinstance(schema.get(name), list)}
+        lists = {name: schema[name] for name in COMBINERS if isinstance(schema.get(name), list)}
         if "oneOf" in lists and not is_one_of_any:
             raise UnsupportedSchemaError
-        factors = [[Case((schema,))]] if schema.keys() - _COMBINERS else []
+        factors = [[Case((schema,))]] if schema.keys() - COMBINERS else []
         factors += (expand(each, depth + 1) for each in lists.get("allOf", ()))
         if isinstance(reference := schema.get("$ref"), str):
             factors.append(expand(_referent(reference, root), depth + 1))

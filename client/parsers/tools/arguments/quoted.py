@@ -13,7 +13,7 @@ from .strings import string_regex
 
 _BRACKETS = {"{": "}", "[": "]"}
 _SEPARATORS = re.compile(r"[\s,]+")
-_BARE_KEY = re.compile(r"[^:,{}\[\]<]+")
+_BARE_KEY = all_but(":,{}<")
 _BARE_VALUE = all_but(',}]<"')
 _IN_JSON_STRING = all_but('"\\')
 _NO_STRING = ValueType(TYPES - {"string"})

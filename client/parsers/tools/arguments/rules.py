@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from ..lark import Lark, one_of
-from ..schemas import Case, Schema, UnsupportedSchemaError, cases_of
+from ..schemas import COMBINERS, Case, Schema, UnsupportedSchemaError, cases_of
 
 Entry = Callable[[str, list[Case]], str | None]  # makes a property's Lark from its key's regex and its value's cases
 
 _DEFINITION = re.compile(r'"\$ref": "#/\$defs/(\d+)"')
-_ANY_KEY = r"/[A-Za-z0-9_$@.-]{1,64}/"
+_WORD = r"""[^\s\x00-\x1f:,{}\[\]<>"]+"""  # without what ends a key in any syntax
+_ANY_KEY = f"/{_WORD}( {_WORD})*/"
 _NUM_BITS = 64  # in the parameter of a rule
 _NOT_ENFORCED = ("patternProperties", "minProperties", "maxProperties")
 
@@ -118,7 +119,5 @@ class Rules:
 
 
 def _restricted(case: Case, types: list[str]) -> Schema:
-    parts = [
-        {k: v for k, v in part.items() if k not in ("$ref", "allOf", "anyOf", "oneOf", "$defs")} for part in case.parts
-    ]
+    parts = [{k: v for k, v in part.items() if k not in (*COMBINERS, "$defs")} for part in case.parts]
     return {"allOf": [*parts, {"type": types}]} if len(parts) > 1 else dict(*parts, type=types)

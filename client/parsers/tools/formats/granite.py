@@ -13,4 +13,5 @@ GRANITE = ObjectFormat(
     openers=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 writes the second
     tokens=("<|tool_call|>",),
     needs_marker=False,
+    has_tool_role=True,
 )
