@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from engine_wire.errors import InvalidRequestError, StartupError
 from engine_wire.options.config import EngineConfig
-from engine_wire.options.fields import convert, respelled, suggestion, to_plain
+from engine_wire.options.fields import check_encodable, convert, respelled, suggestion, to_plain
 
 from .parsers.reasoning import check_reasoning_parser
 from .parsers.tools import check_tool_call_parser
@@ -17,15 +15,11 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
     try:
         values = respelled(to_plain(options), EngineConfig)
         config = convert(values, EngineConfig)
+        check_encodable(values)
     except InvalidRequestError as error:
         names = EngineConfig.__struct_fields__
         hint = suggestion(error.param, names) if error.param and error.param not in names else ""
         raise StartupError(f"Invalid option: {error}{'.' * bool(hint)}{hint}") from None
-    for name, value in values.items():
-        try:
-            msgspec.msgpack.encode(value)
-        except (OverflowError, UnicodeEncodeError) as error:  # no other process could be told of it
-            raise StartupError(f"Invalid option: {name}: {error}") from None
     check_reasoning_parser(config.reasoning_parser)
     check_tool_call_parser(config.tool_call_parser)
     return config

@@ -64,9 +64,11 @@ def _entries(loader: _Loader, path: str) -> list[Entry]:
     entries = []
     for name, (key, node) in {str(key.value): (key, node) for key, node in root.value}.items():
         is_list = isinstance(node, yaml.SequenceNode)
-        if node.tag == _NULL and not node.value and name.strip("-").replace("_", "-") == "api-key":
+        items = node.value if is_list else [node]
+        is_blank = not items or any(each.tag == _NULL and not each.value for each in items)
+        if is_blank and name.strip("-").replace("_", "-") == "api-key":
             raise ValueError("api-key is blank, as a template's unset variable leaves it. Set it, or leave it out")
-        if words := [_word(loader, each) for each in (node.value if is_list else [node]) if each.tag != _NULL]:
+        if words := [_word(loader, each) for each in items if each.tag != _NULL]:
             value_json = None if isinstance(node, yaml.ScalarNode) else _as_json(loader, node)
             entries.append(Entry(name, words, is_list, value_json, f"{path}, line {key.start_mark.line + 1}"))
     return entries

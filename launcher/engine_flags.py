@@ -5,17 +5,18 @@ import functools
 import os
 import re
 from collections.abc import Collection
+from typing import Any
 
 from client.server.config import ServerConfig
+from engine_wire.errors import StartupError
 from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
-from launcher.flags import add_flags, flag_of, group_named
+from launcher.flags import add_flags, group_named
 from launcher.logs import LogConfig
 from launcher.parser import CommandParser
 from launcher.vllm.rules import add_rules
 from launcher.vllm.table import TABLE
 
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
-_LISTS = ("served_model_name", "api_key", "allowed_origins", "allowed_hosts", "allowed_media_domains", "lora_modules")
 
 
 def add_engine_flags(parser: CommandParser, *, omit: Collection[str] = (), takes_model: bool = True) -> None:
@@ -35,7 +36,10 @@ def add_engine_flags(parser: CommandParser, *, omit: Collection[str] = (), takes
 
 def export_hf_token(arguments: argparse.Namespace) -> None:
     """The token is no option of the engine, since incidents record those. `true` means the stored one."""
-    if (token := (getattr(arguments, "hf_token", None) or "").strip()) and token.lower() not in ("true", "false"):
+    token = (getattr(arguments, "hf_token", None) or "").strip()
+    if token.lower() not in ("", "true", "false", "none"):
+        if not (token.isascii() and token.isprintable()):  # the Hub's client would quote it in its error
+            raise StartupError("--hf-token holds a character that no token has. Copy it again.")
         os.environ["HF_TOKEN"] = token
 
 
@@ -45,10 +49,15 @@ def _settle_model(parser: CommandParser, arguments: argparse.Namespace, given: d
             parser.error(f"the model is given twice: {named!r}, and --model {arguments.model!r}")
         arguments.model = named
     elif "model" not in given and arguments.model == DEFAULT_MODEL:
-        for name in given.keys() & _LISTS:  # or the default model would be served, with the other's name as a key
-            *others, last = getattr(arguments, name) or [""]
-            if others and (_HUB_ID.fullmatch(last) or os.path.isdir(last)):
+        for action in parser._actions:  # or the default model would be served, with the other's name as a key
+            if action.dest in given and _may_hold_the_model(action, getattr(arguments, action.dest)):
                 parser.error(
-                    f"the last word after {flag_of(name)} looks like a model, but that flag takes several words. "
+                    f"the last word after {given[action.dest]} looks like a model, but that flag has taken it. "
                     "Give the model first, or with --model."
                 )
+
+
+def _may_hold_the_model(action: argparse.Action, value: Any) -> bool:
+    """Tell whether a flag with a varying number of words ends in one that it can spare, and that names a model."""
+    spare = value[1:] if action.nargs == "+" else [value] if action.nargs == "?" and value else []
+    return any(_HUB_ID.fullmatch(last) or os.path.isdir(last) for last in map(str, spare[-1:]))

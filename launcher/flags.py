@@ -8,14 +8,17 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from client.server.config import ServerConfig
 from engine_wire.errors import InvalidRequestError, StartupError
-from engine_wire.options.fields import Declared, Field, convert, fields_of, suggestion
+from engine_wire.options.config import EngineConfig
+from engine_wire.options.fields import Declared, Field, check_encodable, convert, fields_of, suggestion
 from launcher import flag_values
 from launcher.help import GROUP_OF
 
 _TAKE_SEVERAL_WORDS = ("lora_modules", "allowed_media_domains", "faults", "api_key")
 _TAKE_WORDS_OR_JSON = ("allowed_origins", "allowed_hosts")
 _TAKE_THE_LAST_LIST = ("served_model_name",)
+_NEVER_BLANK = ("ssl_certfile", "ssl_keyfile", "chat_template")  # an unset shell variable must not drop these
 
 # Sampling fields that mean nothing in one chat turn.
 NOT_FOR_GENERATE = ("logprobs", "prompt_logprobs", "n", "priority", "cache_salt")
@@ -50,6 +53,8 @@ def add_flags(
         if field.name in omit:
             continue
         default, settings = getattr(defaults, field.name), _settings_of(field)
+        if isinstance(defaults, EngineConfig | ServerConfig) and default is None and "type" in settings:
+            settings["type"] = functools.partial(_optional, field, settings["type"])
         text = f"{field.help} Default: {default}." if has_defaults and default not in (None, "") else field.help
         settings |= {"help": text.replace("%", "%%"), "default": default if has_defaults else argparse.SUPPRESS}
         group = group_named(parser, GROUP_OF.get(field.name, title) if split else title)
@@ -64,6 +69,7 @@ def group_named(parser: argparse.ArgumentParser, title: str) -> argparse._Argume
 def read_flags(arguments: argparse.Namespace, struct: type[Declared]) -> Declared:
     values = {name: value for name, value in vars(arguments).items() if name in struct.__struct_fields__}
     try:
+        check_encodable(values)
         return convert(values, struct)
     except InvalidRequestError as error:
         raise StartupError(f"Invalid {flag_of(error.param or '')}: {str(error).partition(': ')[2]}") from None
@@ -94,6 +100,11 @@ def _settings_of(field: Field) -> dict[str, Any]:
             return {"type": flag_values.number, "metavar": "N"}
         case _:
             return {"type": _respelling(field, str), "metavar": "TEXT"}
+
+
+def _optional(field: Field, parse: Callable[[str], Any], text: str) -> Any:
+    """As in vLLM, None or an empty word leaves an option unset."""
+    return None if text == "None" or not (text or field.name in _NEVER_BLANK) else parse(text)
 
 
 def _respelling(field: Field, parse: Callable[[str], Any]) -> Callable[[str], Any]:

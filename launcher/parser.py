@@ -62,6 +62,13 @@ class CommandParser(argparse.ArgumentParser):
             check(arguments, given)
         return arguments, rest
 
+    def _get_values(self, action: argparse.Action, words: list[str]) -> Any:
+        """Keep a flag's value `--`, as in --stop=--. Python 3.11 drops it, and gives the flag an empty list."""
+        if not (action.option_strings and "--" in words):
+            return super()._get_values(action, words)
+        values = [self._get_value(action, word) for word in words]
+        return values if action.nargs in ("+", "*") else values[0]
+
     def _respell(self, words: list[str], given: dict[str, str]) -> tuple[list[str], list[_DottedKey]]:
         plain, dotted = [], []
         while words and words[0] != "--":
@@ -75,7 +82,7 @@ class CommandParser(argparse.ArgumentParser):
             if name in ("--help", "-h") and (value or (words and words[0] == "all")):
                 print(help_text(self, value or "all"), end="")
                 self.exit()
-            flag = self._find(name) or self.error(self._unknown(name))
+            flag = self._find(name) or self.error(self._lacks_value(plain) or self._unknown(name))
             action = self._option_string_actions[flag]
             if path:
                 if value is None and (not words or words[0].startswith("--")):
@@ -98,6 +105,12 @@ class CommandParser(argparse.ArgumentParser):
         flag = name.replace("_", "-")
         opposites = (other + flag.removeprefix(each) for each, other in _OPPOSITES.items() if flag.startswith(each))
         return next((each for each in (flag, *opposites) if each in self._option_string_actions), None)
+
+    def _lacks_value(self, words: list[str]) -> str | None:
+        """Explain a last flag that needs a value, without quoting the word after it, which may be a key."""
+        if words and (action := self._option_string_actions.get(words[-1])) and action.nargs in (None, "+"):
+            return f"{words[-1]} needs a value. If that starts with a dash, write {words[-1]}=VALUE."
+        return None
 
     def _unknown(self, name: str) -> str:
         flags = {flag.lstrip("-"): flag for flag in self._option_string_actions}

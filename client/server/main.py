@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from engine_wire.errors import StartupError
 from engine_wire.system.processes import importing, spawn
 from engine_wire.transport.reactor import Reactor
 
@@ -25,9 +24,10 @@ from .heartbeat import ChildFiles
 from .input_server_link import InputServerLink
 from .listener import bind, raise_descriptor_limit, url_of
 from .messages import HttpLaunch
+from .options import check_options
 from .reports import Reports
 from .service import HttpService
-from .span_link import SpanLink, check_tracing
+from .span_link import SpanLink
 from .tls import read_pem
 
 _HTTP = Role("The HTTP process", "http_dead", "http_hung", silence_s=2.5, stopped_s=0.8)
@@ -38,14 +38,8 @@ _EXIT_TIMEOUT_S = 3.0
 
 def serve(supervisor: Supervisor, config: ServerConfig) -> None:
     """Serve until SIGTERM or SIGINT, then drain; a second signal stops at once. Raise if the server fails for good."""
-    if config.allow_runtime_lora_updating and not supervisor.config.enable_lora:
-        raise StartupError("--allow-runtime-lora-updating needs --enable-lora.")
-    for name in config.model_names(supervisor.config):
-        if name in supervisor.first_adapters:
-            raise StartupError(f"--lora-modules names an adapter {name!r}, which is the model's own name.")
+    check_options(config, supervisor.config)
     tls_pem = read_pem(config)
-    if config.otlp_traces_endpoint is not None:
-        check_tracing(config.otlp_traces_endpoint)
     raise_descriptor_limit(config.api_server_count + supervisor.config.tp)
     sys.setswitchinterval(_GIL_SWITCH_S)
     log_queue.may_block_main_thread = False

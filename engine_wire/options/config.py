@@ -13,6 +13,7 @@ _INTERPRETED_HANG_TIMEOUT_S = 60.0  # Triton's interpreter takes seconds over on
 SWAP_SPACE_GIB = 4.0
 IMAGES_PER_PROMPT = 8
 _MAX_IMAGES_PER_PROMPT = 256
+_UNSET = {"": "auto", "none": "auto"}
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name = Annotated[str, Meta(min_length=1)]
@@ -63,10 +64,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about('Variables for the chat template, such as {"enable_thinking": false}. A request\'s own values win.'),
     ] = None
     reasoning_parser: Annotated[
-        str, about("The format of the model's thoughts, by vLLM's name for it; auto detects it from the model.")
+        str,
+        about(
+            "The format of the model's thoughts, by vLLM's name for it; auto detects it from the model.",
+            spellings={"": "auto"},
+        ),
     ] = "auto"
     tool_call_parser: Annotated[
-        str, about("The format of the model's tool calls, by vLLM's name for it; auto detects it from the template.")
+        str,
+        about(
+            "The format of the model's tool calls, by vLLM's name for it; auto detects it from the template.",
+            spellings=_UNSET,
+        ),
     ] = "auto"
     tp: Annotated[
         Count,
@@ -90,7 +99,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about(
             "auto follows the checkpoint. int8 quantizes a float one to W8A8 as it loads.",
             "-q",
-            spellings={"none": "auto", "compressed_tensors": "compressed-tensors"},
+            spellings=_UNSET | {"compressed_tensors": "compressed-tensors"},
         ),
     ] = "auto"
     kv_cache_dtype: Annotated[

@@ -86,6 +86,17 @@ def to_plain(values: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
+def check_encodable(values: Mapping[str, Any]) -> None:
+    """Raise for an option that no other process could be told of: a huge number, or text that is not Unicode."""
+    for name, value in values.items():
+        try:
+            msgspec.msgpack.encode(value)
+        except OverflowError:
+            raise InvalidRequestError(f"{name}: it holds a number that is too large", name) from None
+        except UnicodeEncodeError:
+            raise InvalidRequestError(f"{name}: it holds bytes that are not UTF-8", name) from None
+
+
 def convert(values: Mapping[str, Any], struct: type[Declared]) -> Declared:
     """Build a Struct, or raise an error that names the field, the limit and the value."""
     try:

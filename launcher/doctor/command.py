@@ -12,7 +12,9 @@ from rich.table import Table
 from client.incidents.report import text
 from client.models.config import describe_model
 from client.models.files import ModelFiles
+from client.options import engine_config
 from client.server.config import ServerConfig
+from client.server.options import check_options
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Notice
 from engine_wire.messages.doctor import Check, DoctorLaunch
@@ -41,8 +43,10 @@ def add_arguments(parser: CommandParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    config = engine_config(msgspec.structs.asdict(read_flags(arguments, EngineConfig)))
+    check_options(read_flags(arguments, ServerConfig), config)
     console, checks = Console(quiet=arguments.json), []
-    for check in _checks(read_flags(arguments, EngineConfig)):
+    for check in _checks(config):
         checks.append(check)
         console.print(_row(check))
     has_passed = all(check.result != "failed" for check in checks)

@@ -50,7 +50,7 @@ TABLE: list[Row] = [
         "there is no speculative decoding, which changes only the speed",
         """--speculative-config -sc JSON, --spec-method NAME, --spec-model NAME, --spec-tokens N,
         --speculative-model NAME, --num-speculative-tokens N, --ngram-prompt-lookup-max N, --ngram-prompt-lookup-min N,
-        --per-request-spec-decode-metrics NAME""",
+        --speculative-draft-tensor-parallel-size N, --per-request-spec-decode-metrics NAME""",
     ),
     Ignored(
         "Lockstep serves no model with experts, state-space layers, diffusion or video",
@@ -76,9 +76,9 @@ TABLE: list[Row] = [
     ),
     Ignored(
         "weights stay on their device, and --gpu-memory-utilization or --num-kv-blocks sizes the KV cache",
-        """--kv-cache-memory-bytes N, --kv-offloading-size N, --kv-offloading-backend NAME, --cpu-offload-gb N,
-        --cpu-offload-params ..., --offload-backend NAME, --offload-group-size N, --offload-num-in-group N,
-        --offload-prefetch-step N, --offload-params ...""",
+        """--kv-cache-memory-bytes --kv-cache-memory N, --kv-offloading-size N, --kv-offloading-backend NAME,
+        --cpu-offload-gb N, --cpu-offload-params ..., --offload-backend NAME, --offload-group-size N,
+        --offload-num-in-group N, --offload-prefetch-step N, --offload-params ...""",
     ),
     Ignored(
         "it only tunes vLLM's internals",

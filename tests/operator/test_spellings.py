@@ -120,6 +120,11 @@ def flags_of(*kinds):
         ("--uvicorn-log-level warning", {"disable_access_log": True}),
         ("-O3 -O 2 -O=1 -O.level=3 -cc.mode 3 -pp 1 -dp=1 -ep --trust-remote-code --uvicorn-log-level info", {}),
         ("""--allowed-methods '["*"]' --load_format safetensors --no-headless --kv-transfer-config '{}'""", {}),
+        ("--revision=-- --served-model-name=--", {"revision": "--", "served_model_name": ("--",)}),
+        ("--kv-cache-memory 5000000000", {}),
+        ("--seed 1 --seed None --revision '' --max-model-len None --hf-overrides '' --chat-template None", {}),
+        ("--reasoning-parser '' --tool-call-parser None --quantization '' --otlp-traces-endpoint ''", {}),
+        ("--ssl-certfile ''", {"ssl_certfile": ""}),
         ("doctor a/b --port 1 --trust-remote-code", {"model": "a/b", "port": 1}),
         ("drill a/b --dtype half", {"model": "a/b", "dtype": "float16"}),
     ],
@@ -140,6 +145,11 @@ def test_a_spelling_sets_its_option_and_no_other(line, expected):
         ("org/model", "write `lockstep serve MODEL`"),
         ("serve a --model b", "the model is given twice"),
         ("serve --api-key sesame org/model", "Give the model first"),
+        ("serve --cudagraph-capture-sizes 1 2 org/model", "Give the model first"),
+        ("serve --hf-token org/model", "Give the model first"),
+        ("serve m --api-key -sesame", "If that starts with a dash, write --api-key=VALUE"),
+        ("--rope-theta=--", "'--' is not a number"),
+        ("--logging-config=--", "'--' is neither a JSON object"),
         ("--dtype bflaot16", "Did you mean bfloat16?"),
         ("--quantization awq", "'awq' is not supported. Choose from auto,"),
         ("--max-model-len 1.0001k", "not a whole number"),
@@ -162,7 +172,28 @@ def test_the_key_after_a_mistyped_flag_is_not_printed(said):
     assert "sesame" not in said("serve m --api-kye sesame") + said("serve m --api-kye=sesame")
 
 
+@pytest.mark.parametrize("flag", ["--host", "--served-model-name", "--root-path", "--model"])
+def test_a_value_that_is_not_utf8_is_refused_by_name(flag):
+    with pytest.raises(StartupError, match=f"Invalid {flag}: it holds bytes that are not UTF-8"):
+        changes(f"{flag} caf\udce9")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--reasoning-parser qwen33", "Did you mean .?qwen3"),
+        ("--ssl-certfile none.crt", "Cannot read --ssl-certfile"),
+        ("--allow-runtime-lora-updating", "needs --enable-lora"),
+    ],
+)
+def test_the_doctor_refuses_the_options_that_the_server_would(flags, words):
+    arguments = parsed(f"doctor ./no/such/folder {flags}")
+    with pytest.raises(StartupError, match=words):
+        arguments.run(arguments)
+
+
 def test_values_are_not_taken_for_flags():
+    assert cli.parse(["generate", "--stop=--", "--stop=None", "hello"]).stop == ["--", "None"]
     arguments = cli.parse(["generate", "--stop=--a_b.c", "--seed", "-1", "--", "--max_tokens"])
     assert (arguments.stop, arguments.seed, arguments.text) == (["--a_b.c"], -1, "--max_tokens")
 
@@ -256,6 +287,9 @@ NESTED_ALIASES = "hf-overrides:\n  a0: &a0 x\n" + "".join(
         ("config: other.yaml", "--config cannot be in a file"),
         ("port: 1\n\tapi-key: sesame", "line 2 is not valid YAML"),
         ("api-key:\nport: 1", "api-key is blank"),
+        ("api-key:\n  -\nport: 1", "api-key is blank"),
+        ("api-key: []", "api-key is blank"),
+        ("rope-theta: --", "'--' is not a number"),
         ("- port", "must map flags to values"),
         ("port:8000", "must map flags to values"),
         ("model: é".encode("latin-1"), "is not text in UTF-8"),
@@ -334,6 +368,8 @@ def test_the_hub_token_goes_to_the_environment_and_into_no_option(monkeypatch):
     for line, token in [("--hf-token", "stored"), ("--hf-token true", "stored"), ("--hf-token given", "given")]:
         export_hf_token(parsed(line))
         assert (os.environ["HF_TOKEN"], changes(line)) == (token, {})
+    with pytest.raises(StartupError, match=r"^--hf-token holds a character that no token has\. Copy it again\.$"):
+        export_hf_token(parsed("--hf-token 'given\nagain'"))
 
 
 def test_python_takes_the_same_spellings():
