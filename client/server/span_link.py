@@ -5,7 +5,6 @@ import importlib.util
 import os
 import socket
 import typing
-import urllib.parse
 from collections import deque
 
 import msgspec
@@ -14,7 +13,7 @@ from engine_wire.errors import StartupError
 from engine_wire.system.processes import describe_exit, spawn
 from engine_wire.transport.reactor import Reactor
 
-from ..span_exporter.messages import FLUSH_TIMEOUT_S, MAX_PACKET_BYTES, ExporterLaunch, OtlpProtocol
+from ..span_exporter.messages import FLUSH_TIMEOUT_S, MAX_PACKET_BYTES, ExporterLaunch, OtlpProtocol, collector_url
 from ..telemetry.calls import CallStats
 from ..telemetry.log import log, origin
 from .messages import Exchange
@@ -29,7 +28,7 @@ def check_tracing(endpoint: str) -> None:
     """Raise StartupError unless spans can be exported. It imports none of the exporter's libraries."""
     is_grpc = _protocol() == "grpc"
     try:
-        url = urllib.parse.urlsplit(endpoint if "://" in endpoint else f"http://{endpoint}")
+        url = collector_url(endpoint)
         is_valid = url.hostname and url.port != 0 and url.scheme in ("http", "https", "grpc" if is_grpc else "http")
     except ValueError:
         is_valid = False

@@ -1,5 +1,6 @@
 """What the supervisor and the span exporter tell each other, one message in each packet of a socket pair."""
 
+import urllib.parse
 from typing import Literal
 
 from msgspec import Struct
@@ -15,6 +16,10 @@ class ExporterLaunch(Struct, frozen=True):
     endpoint: str
     protocol: OtlpProtocol
     socket_fd: int  # spans come in, and warnings go out as text
+
+
+def collector_url(endpoint: str) -> urllib.parse.SplitResult:
+    return urllib.parse.urlsplit(endpoint if "://" in endpoint else f"http://{endpoint}")
 
 
 class SpanEvent(Struct, frozen=True):

@@ -16,12 +16,14 @@ from client.incidents.files import IncidentFolder, read_incident
 from client.incidents.report import as_plain_text, incident_report
 from client.server.access_log import MAX_LINES_PER_S, AccessLog
 from client.server.messages import Exchange, RequestHead
-from client.server.span_link import check_tracing
+from client.server.span_link import SpanLink, check_tracing
 from client.telemetry.calls import CallStats, RequestStats
 from client.telemetry.instruments import Instruments
 from engine_wire.errors import StartupError
 from engine_wire.options.sampling_params import SamplingParams
+from engine_wire.transport.reactor import Reactor
 from tests.support.collectors import attributes_of, grpc_collector, http_collector
+from tests.support.marks import slow
 from tests.support.servers import COMPLETIONS, Server, wait_for
 
 SITE = "https://chat.example.com"
@@ -274,6 +276,28 @@ def test_a_collector_that_never_answers_holds_up_neither_requests_nor_the_exit(t
                 server.process.send_signal(signal.SIGTERM)
                 assert server.finish() == 0
             assert "request_id" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("protocol", "headers", "words"),
+    [
+        ("http/protobuf", "", "127.0.0.1"),
+        *slow(("grpc", "", "127.0.0.1"), ("http/protobuf", "a=b, Authorization: Bearer sesame", "Header format")),
+    ],
+)
+def test_a_warning_holds_none_of_the_collectors_credentials(monkeypatch, caplog, protocol, headers, words):
+    variables = {PROTOCOL: protocol, "OTEL_EXPORTER_OTLP_HEADERS": headers, "OTEL_BSP_SCHEDULE_DELAY": "20"}
+    for name, value in (LOCAL | variables).items():
+        monkeypatch.setenv(name, value)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        place = f"127.0.0.1:{dead.getsockname()[1]}/sesame é?key=sesame"
+        link = SpanLink(reactor := Reactor(), f"http://{place}", "model")
+        with contextlib.closing(link):
+            link.export(Exchange(RequestHead("id", "POST", COMPLETIONS, "", 0.0, {}), 1.0, 200), CallStats())
+            reactor.run_until(lambda: "Exporting spans" in caplog.text, 60)
+    assert words in caplog.text
+    assert "sesame" not in caplog.text
 
 
 def test_without_the_extra_the_flag_says_how_to_install_it(monkeypatch):
