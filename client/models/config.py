@@ -20,6 +20,7 @@ from engine_wire.options.fields import suggestion
 from ..inputs.images.settings import read_settings
 from ..telemetry.log import log
 from .families import FAMILIES, Family
+from .families.rope import RopeConfig
 from .files import ModelFiles
 from .generation_config import operators_generation_config
 from .overrides import with_overrides
@@ -34,18 +35,19 @@ class _EndTokens(Struct):
 
 def describe_model(files: ModelFiles, config: EngineConfig) -> ModelSpec:
     stored = files.read_settings("config.json")
-    generation = files.read_settings("generation_config.json") | operators_generation_config(config)
+    overrides = config.hf_overrides or {}
+    generation = files.read_settings("generation_config.json") | overrides | operators_generation_config(config)
     try:
-        settings = with_overrides(stored, config.hf_overrides or {})
+        settings = with_overrides(stored, overrides)
         parsed = msgspec.convert(settings, _family_of(settings))
         spec = with_quantization(parsed.spec(), settings, config)
         text_config = settings.get("text_config", {}) if spec.vision else {}
         merged = text_config | settings | generation
         eos = msgspec.convert(merged, _EndTokens).eos_token_id
     except (msgspec.ValidationError, ValueError, OverflowError) as error:
-        source = "its config stands" + (" under --hf-overrides" if config.hf_overrides else "")
+        source = "its config stands" + (" under --hf-overrides" if overrides else "")
         raise StartupError(f"Cannot serve {config.model}, as {source}: {error}.") from None
-    _warn_of_unread(config.hf_overrides or {}, parsed, _READ_BESIDE_THE_FAMILY)
+    _warn_of_unread(overrides, parsed, _READ_BESIDE_THE_FAMILY)
     spec = replace(
         spec,
         weight_files=files.weight_files(),
@@ -79,6 +81,10 @@ def _warn_of_unread(overrides: Mapping[str, Any], parsed: Struct, also_read: Seq
         elif name not in values and name not in also_read:
             hint = suggestion(name, values) or (" Should it be inside text_config?" if "text_config" in values else "")
             log.warning("%s in --hf-overrides has no effect on this model.%s", name, hint)
+        elif name in ("rope_scaling", "rope_parameters") and given and isinstance(parsed, RopeConfig):
+            for key in sorted(given.keys() - set(read := parsed.rope_keys())):
+                hint = suggestion(key, read) or " Check the rope_type."
+                log.warning("%s.%s in --hf-overrides has no effect on this model.%s", name, key, hint)
 
 
 def _check_cache_dtype(config: EngineConfig, spec: ModelSpec) -> None:

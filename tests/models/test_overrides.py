@@ -59,6 +59,21 @@ def test_overrides_that_are_wrong_or_unread_are_named(tiny, caplog):
             load(tiny, hf_overrides=overrides)
 
 
+@pytest.mark.parametrize(
+    ("rope", "unread"),
+    [
+        (YARN | {"attention_factor": 1.1, "beta_fast": 16, "rope_theta": 1e6}, []),
+        (LLAMA3, []),
+        ({"factor": 4}, ["factor"]),
+        (YARN | {"attn_factor": 0.8, "low_freq_factor": 2}, ["attn_factor", "low_freq_factor"]),
+    ],
+)
+def test_a_rope_parameter_that_its_type_does_not_read_is_named(tiny, caplog, rope, unread):
+    load(tiny, hf_overrides={"rope_scaling": rope})
+    warned = [line.split()[0] for line in caplog.messages if "--hf-overrides has no effect" in line]
+    assert warned == [f"rope_scaling.{name}" for name in unread]
+
+
 def test_yarn_by_override_matches_transformers_and_a_seed_repeats_unseeded_requests(tiny, tmp_path):
     short = edited_copy(tiny, tmp_path / "short", max_position_embeddings=128)
     edited = edited_copy(short, tmp_path / "edited", rope_parameters=YARN | {"rope_theta": 1e4})
@@ -91,6 +106,7 @@ def test_sampling_defaults_come_from_where_the_operator_says(greedy, tmp_path):
     assert filled(greedy, generation_config=tmp_path) == (0.5, None, 9, (2, 3))
     assert filled(greedy, override_generation_config={"temperature": 0.6, "max_new_tokens": 4}) == (0.6, 5, 4, (2, 3))
     assert filled(greedy, override_generation_config={"top_k": None, "eos_token_id": 4}) == (0, None, 50, (4,))
+    assert filled(greedy, hf_overrides={"eos_token_id": 5})[3] == (5,)
     assert filled(greedy, generation_config="vllm", override_generation_config={"top_k": 2})[:2] == (None, 2)
 
 

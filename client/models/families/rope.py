@@ -11,6 +11,14 @@ from engine_wire.model.spec import Rope
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0)]
 
+_READ_BY_ALL = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_STRETCH = ("factor", "original_max_position_embeddings")
+_READ_BY_TYPE = {
+    "linear": ("factor",),
+    "llama3": (*_STRETCH, "low_freq_factor", "high_freq_factor"),
+    "yarn": (*_STRETCH, "beta_slow", "beta_fast", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
+}
+
 
 class _Settings(Struct, kw_only=True):
     rope_type: str | None = None
@@ -68,6 +76,11 @@ class RopeConfig(Struct, kw_only=True):
                 return rope, max(length, int(original_len * factor))
             case other:
                 raise ValueError(f"the rope type {other!r} is not among default, linear, llama3 and yarn")
+
+    def rope_keys(self) -> tuple[str, ...]:
+        """Return the keys of rope_parameters that the rope type reads."""
+        settings = self._settings()
+        return (*_READ_BY_ALL, *_READ_BY_TYPE.get(settings.rope_type or settings.type, ()))
 
     def _settings(self) -> _Settings:
         theta = (self.rope_parameters or {}).get("rope_theta") or self.rope_theta or 10_000.0
