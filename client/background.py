@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +13,12 @@ from .telemetry.log import log
 Result = TypeVar("Result")
 
 _FLUSH_TIMEOUT_S = 2.0
+_GIL_SWITCH_S = 0.001
+
+
+def shorten_gil_turns() -> None:
+    """Call this in a process whose event loop has busy threads beside it: it waits a turn after every system call."""
+    sys.setswitchinterval(_GIL_SWITCH_S)
 
 
 def start_thread(work: Callable[[], Result]) -> Future[Result]:

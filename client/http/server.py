@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import socket
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
 
+from ..background import shorten_gil_turns
 from ..server.heartbeat import HEARTBEAT_S
 from ..server.messages import HttpLaunch
 from ..server.tls import server_context
@@ -23,7 +23,6 @@ from .selector import FairSelector
 from .supervisor_link import SupervisorLink
 from .tls_connection import TlsConnection
 
-_GIL_SWITCH_S = 0.001  # the event loop waits this long for a busy thread, after every system call
 _FLUSH_TIMEOUT_S = 2  # for the last events to reach their readers
 
 
@@ -40,7 +39,7 @@ def serve(launch: HttpLaunch) -> None:
 
 async def _serve(launch: HttpLaunch, selector: FairSelector) -> None:
     config = launch.server
-    sys.setswitchinterval(_GIL_SWITCH_S)
+    shorten_gil_turns()
     link = SupervisorLink(launch.supervisor_address)
     forward_logs(link)
     # asyncio turns off Nagle's algorithm, which would hold back tokens, only where the protocol is named.

@@ -4,14 +4,15 @@ import math
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
-from typing import Any
 
+from msgspec.structs import replace
+
+from engine_wire.messages.status import ProcessStatus, Status
 from engine_wire.system.processes import importing, spawn
 from engine_wire.transport.reactor import Reactor
 
-from ..background import start_thread
+from ..background import shorten_gil_turns, start_thread
 from ..mailbox import Mailbox
 from ..models.hub import close_hub_session
 from ..supervisor.child_watch import Role
@@ -32,7 +33,6 @@ from .tls import read_pem
 
 _HTTP = Role("The HTTP process", "http_dead", "http_hung", silence_s=2.5, stopped_s=0.8)
 _INPUTS = Role("The input server", "http_dead", "http_hung", silence_s=2.5, stopped_s=0.8, start_s=300)
-_GIL_SWITCH_S = 0.001  # the reactor waits this long for a busy thread, after every system call
 _EXIT_TIMEOUT_S = 3.0
 
 
@@ -41,7 +41,7 @@ def serve(supervisor: Supervisor, config: ServerConfig) -> None:
     check_options(config, supervisor.config)
     tls_pem = read_pem(config)
     raise_descriptor_limit(config.api_server_count + supervisor.config.tp)
-    sys.setswitchinterval(_GIL_SWITCH_S)
+    shorten_gil_turns()
     log_queue.may_block_main_thread = False
     with bind(config) as listener:
         server = _Server(supervisor, config, tls_pem, listener)
@@ -63,7 +63,7 @@ class _Server:
         self._reactor = Reactor()
         self._mailbox: Mailbox[Callable[[], object]] = Mailbox()  # the service runs what is posted
         self._inputs = InputServerLink(supervisor.config, config, lambda: self._mailbox.post(self._start_input_server))
-        reports = Reports(supervisor, self._model_names, self._processes)
+        reports = Reports(supervisor, self._model_names, self._snapshot)
         endpoint = config.otlp_traces_endpoint
         self._spans = SpanLink(self._reactor, endpoint, self._model_names[0]) if endpoint else None
         access_log = AccessLog(supervisor.telemetry.instruments, self._spans.export if self._spans else None)
@@ -150,6 +150,7 @@ class _Server:
     def _start_input_server(self) -> None:
         self._input_server = Child(self._reactor, self._supervisor, _INPUTS, self._inputs.spawn)
 
-    def _processes(self) -> dict[str, Any]:
-        input_server = {"pid": self._input_server.pid if self._input_server else None}
-        return {"http": [{"pid": child.pid} for child in self._http], "input_server": input_server}
+    def _snapshot(self) -> Status:
+        http = tuple(ProcessStatus(child.pid) for child in self._http)
+        input_server = ProcessStatus(self._input_server.pid if self._input_server else None)
+        return replace(self._supervisor.snapshot(), http=http, input_server=input_server)

@@ -6,19 +6,19 @@ from typing import Any
 
 import msgspec
 
+from engine_wire.messages.status import Status
+
 from ..supervisor.supervisor import Supervisor
 from .messages import Read
 from .metrics import Metrics
 
 
 class Reports:
-    def __init__(
-        self, supervisor: Supervisor, model_names: Sequence[str], processes: Callable[[], dict[str, Any]]
-    ) -> None:
-        """`processes` returns the fields of /status that list the supervisor's children."""
+    def __init__(self, supervisor: Supervisor, model_names: Sequence[str], snapshot: Callable[[], Status]) -> None:
+        """`snapshot` returns the supervisor's status, with the server's own children in it."""
         self._supervisor = supervisor
         self._model_names = model_names
-        self._processes = processes
+        self._snapshot = snapshot
         self._metrics = Metrics(supervisor, model_names[0])
         self._created = int(time.time())
 
@@ -29,7 +29,7 @@ class Reports:
         supervisor = self._supervisor
         match read.topic:
             case "status":
-                return supervisor.status() | self._processes()
+                return supervisor.status(self._snapshot())
             case "history":
                 return supervisor.telemetry.history.after(read.after)
             case "incidents":

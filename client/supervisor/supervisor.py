@@ -58,7 +58,7 @@ class Supervisor:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.config = engine_config(options)
-        self.first_adapters = named_paths(self.config)
+        self._first_adapters = named_paths(self.config)
         self.adapters = Adapters(self.config)
         self.incident_store = IncidentStore(self.config.incident_dir)
         self.telemetry = Telemetry()
@@ -206,8 +206,9 @@ class Supervisor:
         status = self._io_thread.supervisor.snapshot() if self._io_thread else Status()
         return replace(status, state=self.state)
 
-    def status(self) -> dict[str, Any]:
-        return _as_json(self.snapshot()) | ({"adapters": self.adapters.describe()} if self.config.enable_lora else {})
+    def status(self, snapshot: Status | None = None) -> dict[str, Any]:
+        adapters = {"adapters": self.adapters.describe()} if self.config.enable_lora else {}
+        return _as_json(snapshot or self.snapshot()) | adapters
 
     def incidents(self) -> list[dict[str, Any]]:
         return [_as_json(incident) for incident in self.incident_store.all()]
@@ -239,7 +240,7 @@ class Supervisor:
 
     def _load_first_adapters(self) -> None:
         try:
-            for name, path in self.first_adapters.items():
+            for name, path in self._first_adapters.items():
                 self.adapters.load(name, path, self.spec)
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
