@@ -39,7 +39,6 @@ _NOT_REPLAYED = (
     "allowed_media_domains",
     "lora_modules",
     "download_dir",
-    "generation_config",
 )
 
 
@@ -102,6 +101,7 @@ def _options_of(incident: Incident, has_plan: bool) -> dict[str, Any]:
     options = {name: value for name, value in incident.config.items() if name in known}
     modules = [msgspec.json.encode({"name": name, "path": path}).decode() for name, path in incident.adapters.items()]
     options |= {"lora_modules": modules, "enable_fault_injection": True}
+    options["generation_config"] = "vllm"  # the recorded requests hold the defaults that applied to them
     return options | ({"num_kv_blocks": None} if has_plan else {})  # in a replay, rows share no blocks
 
 

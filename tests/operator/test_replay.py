@@ -2,8 +2,14 @@
 
 import json
 
+import msgspec
 import pytest
 
+from client import SamplingParams
+from client.incidents.replay import replay
+from client.session import Session
+from engine_wire.faults.incidents import Incident
+from tests.support.checkpoints import edited_copy
 from tests.support.marks import slow
 from tests.support.servers import COMPLETIONS, Launched, Server, sabotaged, wait_for
 from tests.support.streams import SeededStream
@@ -70,6 +76,20 @@ def test_a_real_bug_repeats_at_its_own_token_and_no_longer_once_it_is_mended(tin
         assert code == 3
         assert "ZeroDivisionError('planted')" in out
         assert replayed(incident, tmp_path)[0] == 0
+
+
+@pytest.mark.slow
+def test_a_request_is_replayed_without_defaults_that_it_never_had(server, tiny, tmp_path, monkeypatch):
+    """As when the server ran with --generation-config vllm."""
+    greedy = edited_copy(tiny, tmp_path / "greedy", "generation_config.json", do_sample=False, repetition_penalty=2.0)
+    incident = msgspec.convert(
+        server.get(f"/incidents/{caused(server, kind='raise')['id']}")[1], Incident, str_keys=True
+    )
+    steps, run = [], Session.replay
+    monkeypatch.setattr(Session, "replay", lambda session, step: steps.append(step) or run(session, step))
+    assert not replay(incident, {"model": greedy, "tp": 1, "incident_dir": tmp_path}).repeats
+    [[row]] = [step.rows for step in steps]
+    assert row.request.params == msgspec.convert(incident.requests[0].params, SamplingParams)
 
 
 @pytest.mark.parametrize(
