@@ -10,6 +10,7 @@ from typing import Any
 from client.server.config import ServerConfig
 from engine_wire.errors import StartupError
 from engine_wire.options.config import DEFAULT_MODEL, EngineConfig
+from engine_wire.options.fields import fields_of
 from launcher.flags import add_flags, group_named
 from launcher.logs import LogConfig
 from launcher.parser import CommandParser
@@ -26,7 +27,8 @@ def add_engine_flags(parser: CommandParser, *, omit: Collection[str] = (), takes
         parser.add_argument("named_model", nargs="?", metavar="MODEL", help=text)
         parser.checks.append(functools.partial(_settle_model, parser))
     parser.add_argument("--config", metavar="FILE", help="A YAML file with flags as keys. The command line wins.")
-    parser.foreign_keys = {*ServerConfig.__struct_fields__, *omit}
+    aliases = (alias.lstrip("-").replace("-", "_") for field in fields_of(ServerConfig) for alias in field.aliases)
+    parser.foreign_keys = {*ServerConfig.__struct_fields__, *aliases, *omit}
     add_flags(parser, "engine", EngineConfig(), omit=omit, split=True)
     text = "A token for gated models. By default $HF_TOKEN, or the one that `hf auth login` stored."
     group_named(parser, "model").add_argument("--hf-token", nargs="?", metavar="TEXT", help=text)

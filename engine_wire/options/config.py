@@ -53,7 +53,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
     seed: Annotated[
         Annotated[int, Meta(ge=-MAX_INT, le=MAX_INT)] | None,
-        about("Seeds the requests that have no seed, in their order of arrival. By default each gets a random one."),
+        about(
+            "Seeds the requests that have no seed, in their order of arrival. By default each gets a random one.",
+            spellings={"-1": None},
+        ),
     ] = None
     chat_template: Annotated[
         Annotated[str, Meta(min_length=1, max_length=16_384)] | None,

@@ -258,7 +258,7 @@ def test_the_command_line_wins_over_the_file_wherever_it_stands(saved, place):
 
 
 def test_other_commands_read_the_servers_file(saved):
-    file = saved("port: 1\ndtype: half\nenable-fault-injection: true")
+    file = saved("port: 1\nshutdown-timeout: 5\ndtype: half\nenable-fault-injection: true")
     assert changes(f"drill {file}") == {"dtype": "float16"}
     assert changes(f"generate hello {file}") == {"dtype": "float16", "enable_fault_injection": True}
 
@@ -370,6 +370,11 @@ def test_the_hub_token_goes_to_the_environment_and_into_no_option(monkeypatch):
         assert (os.environ["HF_TOKEN"], changes(line)) == (token, {})
     with pytest.raises(StartupError, match=r"^--hf-token holds a character that no token has\. Copy it again\.$"):
         export_hf_token(parsed("--hf-token 'given\nagain'"))
+
+
+def test_the_seed_that_means_random_for_a_request_does_not_seed_its_engine():
+    options = msgspec.structs.asdict(read_flags(parsed("generate hello --seed -1"), EngineConfig))
+    assert engine_config(options).seed is None
 
 
 def test_python_takes_the_same_spellings():
