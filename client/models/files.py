@@ -31,7 +31,7 @@ class ModelFiles:
     """A model's files. The small ones come first, so that an unsupported model is rejected before weights download."""
 
     def __init__(self, config: EngineConfig) -> None:
-        cache_dir = config.download_dir and os.path.expanduser(config.download_dir)
+        cache_dir = config.download_dir and os.path.abspath(os.path.expanduser(config.download_dir))
         self._model = model = Repo(config.model, config.revision, cache_dir)
         name = config.tokenizer or config.model
         revision = config.tokenizer_revision or (config.revision if name == config.model else None)
@@ -106,8 +106,8 @@ def find_adapter(path: str, names: list[str]) -> Path:
 
 def _folder_at(name: str) -> Path | None:
     path = Path(os.path.expanduser(name))
-    return path if name and path.is_dir() else None
+    return path if name and os.path.isdir(path) else None  # Path.is_dir raises where it may not look
 
 
 def _is_path(name: str) -> bool:
-    return Path(os.path.expanduser(name)).exists() or name.startswith(("/", ".", "~"))
+    return os.path.exists(os.path.expanduser(name)) or name.startswith(("/", ".", "~"))

@@ -7,8 +7,10 @@ import hashlib
 import http.server
 import io
 import json
+import os
 import shutil
 import socket
+import tempfile
 import threading
 from pathlib import Path
 
@@ -124,7 +126,8 @@ def test_each_revision_is_fetched_as_asked_and_then_needs_no_hub(model, tmp_path
         assert open_model(cache, address, {"revision": "v1"}) == tagged
         assert (tagged / "model.safetensors").exists()
         asked.clear()
-        options = {"revision": "v1", "download_dir": str(cache)}
+        relative = os.path.join("..", os.path.relpath(cache, tempfile.gettempdir()))  # Ray's ranks start elsewhere
+        options = {"revision": "v1", "download_dir": relative}
         assert (open_model(tmp_path / "empty", address, options), asked) == (tagged, [])
         assert "has no branch, tag or commit 'v2'" in open_model(cache, address, {"revision": "v2"})
 

@@ -128,6 +128,13 @@ def test_the_tokenizer_may_be_in_another_folder(tiny, tmp_path):
         load(tiny, tokenizer="./none")
 
 
+@pytest.mark.parametrize("option", ["tokenizer", "chat_template", "generation_config"])
+@pytest.mark.parametrize("path", ["./" + "a" * 300, "~no-such-user/file"], ids=["too long", "no home"])
+def test_a_path_that_cannot_be_looked_at_is_refused_by_its_flag(tiny, option, path):
+    with pytest.raises(StartupError, match="--" + option.replace("_", "-")):
+        load(tiny, **{option: path})
+
+
 def test_a_wide_kv_cache_has_the_dtype_of_the_weights(tiny):
     assert load(tiny, dtype="bfloat16", kv_cache_dtype="bfloat16")[0].cache_dtype == "bfloat16"
     with pytest.raises(StartupError, match="add --dtype float16"):

@@ -17,7 +17,7 @@ def read_template(option: str | None) -> str | None:
     if not option.strip():
         raise StartupError("--chat-template is empty. Give a template or its file, or leave the option out.")
     try:
-        template = Path(option).expanduser().read_text("utf-8-sig")
+        template = Path(os.path.expanduser(option)).read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise StartupError(f"--chat-template is no template, and cannot be read as a file: {error}") from None
     if not template.strip():
