@@ -13,7 +13,6 @@ _INTERPRETED_HANG_TIMEOUT_S = 60.0  # Triton's interpreter takes seconds over on
 SWAP_SPACE_GIB = 4.0
 IMAGES_PER_PROMPT = 8
 _MAX_IMAGES_PER_PROMPT = 256
-_UNSET = {"": "auto", "none": "auto"}
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name = Annotated[str, Meta(min_length=1)]
@@ -77,7 +76,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         str,
         about(
             "The format of the model's tool calls, by vLLM's name for it; auto detects it from the template.",
-            spellings=_UNSET,
+            spellings={"": "auto"},
         ),
     ] = "auto"
     tp: Annotated[
@@ -102,7 +101,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         about(
             "auto follows the checkpoint. int8 quantizes a float one to W8A8 as it loads.",
             "-q",
-            spellings=_UNSET | {"compressed_tensors": "compressed-tensors"},
+            spellings={"": "auto", "none": "auto", "compressed_tensors": "compressed-tensors"},
         ),
     ] = "auto"
     kv_cache_dtype: Annotated[

@@ -123,7 +123,7 @@ def flags_of(*kinds):
         ("--revision=-- --served-model-name=--", {"revision": "--", "served_model_name": ("--",)}),
         ("--kv-cache-memory 5000000000", {}),
         ("--seed 1 --seed None --revision '' --max-model-len None --hf-overrides '' --chat-template None", {}),
-        ("--reasoning-parser '' --tool-call-parser None --quantization '' --otlp-traces-endpoint ''", {}),
+        ("--reasoning-parser '' --tool-call-parser '' --quantization '' --otlp-traces-endpoint ''", {}),
         ("--ssl-certfile ''", {"ssl_certfile": ""}),
         ("doctor a/b --port 1 --trust-remote-code", {"model": "a/b", "port": 1}),
         ("drill a/b --dtype half", {"model": "a/b", "dtype": "float16"}),
