@@ -31,7 +31,7 @@ from client.parsers.reply import ReplyParser, ReplyPlan
 from engine_proc.core.scheduler.group import sampling_metadata_of
 from engine_wire.errors import InvalidRequestError
 from engine_wire.messages.client_messages import Output
-from engine_wire.messages.rank_messages import Row
+from engine_wire.messages.rank_messages import Row, TokenRules
 from engine_wire.options.config import EngineConfig
 from engine_wire.options.sampling_params import SamplingParams
 from tests.support.chat_templates import said, tool
@@ -105,7 +105,8 @@ class Thinker:
         """Sample each token twice: on a rank that has followed the sequence, and on a new one."""
         [request] = self.builder.build([prompt], SamplingParams(**{"max_tokens": 80} | fields))
         metadata = sampling_metadata_of(request, frozenset([self.eos]))
-        detokenizer, lasting = Detokenizer(self.tokenizer.table, request, 0), RequestSampler(metadata, self._grammars)
+        unruled = msgspec.structs.replace(request, rules=TokenRules())  # so that `text` has the thought, as over HTTP
+        detokenizer, lasting = Detokenizer(self.tokenizer.table, unruled, 0), RequestSampler(metadata, self._grammars)
         output, deltas = [], []
         while not (deltas and deltas[-1].finish_reason):
             row = Row("", len(output), (0,), (), True, output=tuple(output))
