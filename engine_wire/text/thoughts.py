@@ -37,9 +37,8 @@ class ThoughtState(Struct, frozen=True, array_like=True):
     is_thinking: bool
     moves: dict[int, int]  # by token, the next state
     otherwise: int  # the next state after any other token
-    # With a budget that is spent:
-    closers: tuple[int, ...] = ()  # the tokens that lead on to the end marker, the best first
-    reopeners: tuple[int, ...] = ()  # those that would begin another thought
+    closers: tuple[int, ...] = ()  # in a thought, the tokens that lead on to the end marker, the best first
+    reopeners: tuple[int, ...] = ()  # those that would begin another thought, which a spent budget forbids
     # With a grammar that applies after the thought:
     overruns: tuple[int, ...] = ()  # the tokens that end the thought and hold the start of the answer too
     offers: tuple[int, ...] = ()  # those that the model may choose against the grammar, such as the start marker

@@ -189,12 +189,12 @@ def test_a_constraint_is_obeyed_and_its_dead_end_or_error_stays_in_its_row(monke
     assert "ValueError('broken')" in samples[2].message
 
 
-def test_a_thought_is_limited_on_the_device_and_the_host_decides_whether_one_opens(monkeypatch):
+def test_a_thought_is_limited_on_the_device_and_the_host_decides_whether_one_opens_or_ends(monkeypatch):
     stub_masks(monkeypatch, lambda: [7])
     automaton = msgspec.msgpack.encode([ThoughtState(True, {}, 0, (9, 8)), ThoughtState(False, {}, 1, offers=(11,))])
     logits = on_device([np.isin(np.arange(30), ids) * np.arange(30, 0, -1) for ids in ([EOS, 11], [11], [10, 11])])
-    each_fields = [{"temperature": 0, "thinking_token_budget": len(OUTPUT) + more} for more in (1, 0, 1)]
-    for first_state, token_ids, on_host in [(0, [11, 9, 10], []), (1, [7, 11, 7], [0, 1, 2])]:
+    each_fields = [{"temperature": 0, "logprobs": 1, "thinking_token_budget": len(OUTPUT) + n} for n in (1, 0, 1)]
+    for first_state, token_ids, on_host in [(0, [9, 9, 10], [0]), (1, [7, 11, 7], [0, 1, 2])]:
         step = Step(logits, each_fields, "any", ThoughtRules(automaton, first_state, delays_grammar=True))
         assert step.check() == on_host
         assert [step.on_host(index).sample.token_id for index in range(3)] == token_ids

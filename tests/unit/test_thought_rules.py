@@ -107,11 +107,12 @@ class Thinker:
         metadata = sampling_metadata_of(request, frozenset([self.eos]))
         unruled = msgspec.structs.replace(request, rules=TokenRules())  # so that `text` has the thought, as over HTTP
         detokenizer, lasting = Detokenizer(self.tokenizer.table, unruled, 0), RequestSampler(metadata, self._grammars)
-        output, deltas = [], []
+        output, deltas, state = [], [], None
         while not (deltas and deltas[-1].finish_reason):
-            row = Row("", len(output), (0,), (), True, output=tuple(output))
+            row = Row("", len(output), (0,), (), True, output=tuple(output), state=state)
             ranks = lasting, RequestSampler(metadata, self._grammars)
-            [sample] = {SequenceSampler(each, row).sample(row, logits_after(output)).sample for each in ranks}
+            [sampled] = {SequenceSampler(each, row).sample(row, logits_after(output)) for each in ranks}
+            sample, state = sampled.sample, sampled.state or state  # as the journal keeps it
             output.append(sample.token_id)
             is_full = len(output) == request.params.max_tokens
             reason = "stop" if sample.token_id == self.eos else "length" if is_full else None
@@ -207,10 +208,22 @@ def test_a_forced_call_follows_the_thought_in_each_familys_own_form(name, start,
     assert json.loads("".join(each.arguments for each in call)) == {"n": 1}
 
 
-def test_a_constrained_reply_cannot_end_inside_its_thought(kind):
+def test_a_constrained_reply_that_would_end_inside_its_thought_goes_on_to_its_answer(kind):
     thinker, start, _ = kind
-    output = thinker.following(start, "so", guided_regex="yes", thinking_token_budget=4)
-    assert (output.reasoning, output.content, output.finish_reason) == ("so77", "yes", "stop")
+    output = thinker.following(start, "so", guided_regex="yes")
+    assert (output.reasoning, output.content, output.finish_reason) == ("so", "yes", "stop")
+
+
+def test_the_end_marker_that_stands_for_eos_is_finished_whatever_the_model_would_say_next():
+    thinker = thinker_of("qwq", "text")
+    logits = np.eye(len(thinker.tokenizer.token_bytes), dtype=np.float32)[[thinker.eos, *thinker.ids("7")]]
+    output = thinker.generate(lambda output: logits[min(1, len(output))], guided_regex="7", temperature=0)
+    assert (output.text, output.finish_reason) == ("</think>7", "stop")
+
+
+def test_a_reply_that_only_began_like_a_thought_still_ends():
+    output = thinker_of("qwen3", "text").following("<b>", guided_regex="[0-9]")
+    assert (output.content, output.finish_reason) == ("7", "stop")
 
 
 @pytest.mark.parametrize("tags", ["added", "text"])

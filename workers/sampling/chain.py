@@ -84,9 +84,15 @@ class SamplerChain:
     def sample(self, logits: HostFloats, context: SamplingContext) -> Sampled:
         """Draw a token from finite logits. Ties go to the lowest token id."""
         token_id, state = (int(logits.argmax()), None) if self._is_argmax else self._draw(logits, context)
+        if (closer := self.closer_instead_of(token_id, context)) is not None:
+            token_id, state = closer, SequenceState(state.mirostat_mu if state else None, context.position + 1)
         if (num_top_logprobs := self._params.num_top_logprobs) is None:
             return Sampled(Sample(token_id), state)
         return Sampled(Sample(token_id, *logprobs_of(logits, token_id, num_top_logprobs)), state)
+
+    def closer_instead_of(self, token_id: int, context: SamplingContext) -> int | None:
+        """Return the token of a thought's end marker that takes the place of the one drawn, if any does."""
+        return self._thought.closer_instead_of(token_id, context) if self._thought else None
 
     def narrow(self, logits: HostFloats, context: SamplingContext) -> Candidates:
         """Apply the operations, and return what is left to draw from."""
@@ -221,6 +227,13 @@ class _ThoughtLimits:
         """Return the tokens that may come though the grammar forbids them."""
         return self._trackers[context.choice].after(context.output).state.offers if self._delays_grammar else ()
 
+    def closer_instead_of(self, token_id: int, context: SamplingContext) -> int | None:
+        """EOS ends only the thought, since the answer is still owed. A model that is just denied it rambles on."""
+        is_closing = context.state is not None and context.state.closing_at == context.position
+        if not (self._delays_grammar and (is_closing or token_id in self._eos_token_ids)):
+            return None
+        return next(iter(self._trackers[context.choice].after(context.output).state.closers), None)
+
     def __call__(self, context: SamplingContext) -> Iterator[Operation]:
         state, num_thought_tokens, has_thought, _ = self._trackers[context.choice].after(context.output)
         if num_thought_tokens >= self._budget:
@@ -229,8 +242,8 @@ class _ThoughtLimits:
                 yield Operation(Candidates.only, (_distinct(state.closers[:1]),))
             if state.reopeners and has_thought:
                 yield Operation(Candidates.without, (_distinct(state.reopeners),))
-        if state.is_thinking and self._delays_grammar:
-            yield Operation(Candidates.without, (_distinct([*self._eos_token_ids, *state.overruns]),))
+        if state.overruns and self._delays_grammar:
+            yield Operation(Candidates.without, (_distinct(state.overruns),))
 
 
 class _BannedSequences:

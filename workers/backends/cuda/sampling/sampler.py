@@ -40,7 +40,8 @@ class DeviceSampler:
         # By row index. A row that is deferred, or has failed, is sampled neither on the device nor on the host.
         self._saved_at: dict[int, int] = {}
         self._on_device: list[int] = []
-        self._on_host: dict[int, SamplingContext] = {}
+        self._on_host: list[int] = []
+        self._contexts: dict[int, SamplingContext] = {}  # of the chains that are not plain
 
     def warm_up(self) -> None:
         """Compile the chain kernel, which is in no graph."""
@@ -50,7 +51,7 @@ class DeviceSampler:
 
     def write_arguments(self, owned: OwnedRows, num_rows: int) -> None:
         """Fill in the plain kernel's arguments. `num_rows` leaves out the rows of images, which end a plan."""
-        self._num_rows, self._saved_at, self._on_device, self._on_host = num_rows, {}, [], {}
+        self._num_rows, self._saved_at, self._on_device, self._on_host, self._contexts = num_rows, {}, [], [], {}
         indices = [index for index in owned.results if index < num_rows]
         self._arguments.host[:, 0] = plain.SKIP
         self._arguments.host[indices] = _CHECK_ONLY
@@ -77,6 +78,12 @@ class DeviceSampler:
         """Read the results, after the wait. A NaN anywhere in a prefill chunk shows in its last token's logits."""
         tokens = self._results.host[: self._num_rows, 0].tolist()
         failed = {index for index in owned.results if index < len(tokens) and tokens[index] == plain.NOT_FINITE}
+        for index, context in self._contexts.items():
+            chain, at = owned.samplers[index].request.chain, self._saved_at[index]
+            if index in self._on_device and chain.closer_instead_of(int(tokens[index]), context) is not None:
+                self._saved_logits.host[at] = self._saved_logits.device[at].cpu().numpy()  # for the closer's logprob
+                self._on_device.remove(index)
+                self._on_host.append(index)
         owned.for_each((index for index in self._on_host if index not in failed), self._sample_on_host)
         owned.for_each((index for index in self._on_device if index not in failed), self._read_result)
         owned.for_each(failed, lambda _, row, __: not_finite("output" if row.do_sample else "hidden state", row))
@@ -96,15 +103,15 @@ class DeviceSampler:
         self._on_device.append(index)
 
     def _encode_chain(self, owned: OwnedRows, index: int, row: Row, sampler: SequenceSampler) -> None:
-        """A row left to the host keeps its context, so that its grammar mask is unpacked once."""
+        """A row keeps its context, so that its grammar mask is unpacked once."""
         chain, params = sampler.request.chain, sampler.request.metadata.params
-        context = sampler.context(row, owned.count_work)
+        context = self._contexts[index] = sampler.context(row, owned.count_work)
         point = chains.GREEDY if params.is_greedy else chain.uniform_at(row.choice, row.end)
         program = index, self._saved_at[index], chain.operations(context), point, self._num_top_logprobs(params)
         if not chain.needs_host and self._programs.add(*program):
             self._on_device.append(index)
         else:
-            self._on_host[index] = context
+            self._on_host.append(index)
 
     def _run_programs(self) -> None:
         self._words.upload(self._programs.num_words)
@@ -112,7 +119,7 @@ class DeviceSampler:
         chains.run_programs(self._programs.count, *buffers)
 
     def _sample_on_host(self, index: int, row: Row, sampler: SequenceSampler) -> Sampled:
-        return sampler.request.chain.sample(self._saved_logits.host[self._saved_at[index]], self._on_host[index])
+        return sampler.request.chain.sample(self._saved_logits.host[self._saved_at[index]], self._contexts[index])
 
     def _read_result(self, index: int, row: Row, sampler: SequenceSampler) -> Sampled:
         request, result = sampler.request, self._results.host[index]
