@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+INVALID_JSON = "INVALID_JSON"  # where a call's arguments must be an object, the key for text that is none
+
 
 @dataclass(frozen=True)
 class Text:

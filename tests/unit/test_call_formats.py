@@ -276,6 +276,35 @@ def test_a_tool_with_only_a_name_and_a_call_that_was_cut_short_reach_the_prompt(
     assert all(each in prompt for each in ("other", "Euro", "Bad JSON"))
 
 
+def loop_with(family, *messages):
+    """Return the prompt for a chat that goes on with these messages, and has thinking on."""
+    opening = [said("system", "Rules"), said("user", "Go")]
+    return model_of(family).text([*opening, *messages], [tool("clock")], enable_thinking=True)
+
+
+def step(thought, arguments="{}", text=None):
+    calling = said("assistant", text, reasoning=thought, tool_calls=[call("clock", arguments)])
+    return calling, said("tool", "Noon", tool_call_id="abcdefgh1")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_think", *slow("glm4_7", "gemma4_v10", "gptoss")])
+@pytest.mark.parametrize(
+    "later",
+    [step("Hum", '{"zone": "Euro'), (*step("Hum"), said("system", "Late")), step("Hum", text="I will")],
+    ids=["a cut call", "a late system message", "text beside a call"],
+)
+def test_a_tool_loop_keeps_its_thoughts_and_its_prefix_whatever_comes_next(family, later):
+    before, after = loop_with(family, *step("Hmm")), loop_with(family, *step("Hmm"), *later)
+    assert after.startswith(before[: before.index("Noon")])
+    assert all(each in after for each in ("Hmm", "Hum"))
+
+
+def test_a_conversion_of_the_system_messages_leaves_calls_and_thoughts_in_the_templates_own_form():
+    model, rest = model_of("qwen3_5_think"), [said("user", "Go"), *step("Hmm")]
+    two = model.text([said("developer", "A"), said("developer", "B"), *rest], [tool("clock")])
+    assert two == model.text([said("system", "A\n\nB"), *rest], [tool("clock")])
+
+
 def test_granites_results_keep_their_role_if_the_template_takes_it():
     messages = [said("user", "Go"), said("assistant", None, tool_calls=[call("now", "{}")]), said("tool", "Noon")]
     assert "}]<|end|><|start|>tool\nNoon" in model_of("granite").text(messages, [tool("now")])

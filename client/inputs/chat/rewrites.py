@@ -8,7 +8,7 @@ from collections.abc import Set
 from ...parsers.tools import prompting
 from ...parsers.tools.call_format import CallFormat
 from ...parsers.tools.prompting import Message
-from .messages import SYSTEM_ROLES, TemplateInput
+from .messages import REASONING_KEYS, SYSTEM_ROLES, TemplateInput
 
 
 class Rewrite(enum.Enum):
@@ -18,14 +18,16 @@ class Rewrite(enum.Enum):
     TOOL_DEFAULTS = enum.auto()
     EMPTY_TOOL_LIST = enum.auto()  # which also selects the template named tool_use
     LINKED_RESULTS = enum.auto()
-    ARGUMENTS_AS_TEXT = enum.auto()
+    ARGUMENTS_AS_OBJECTS = enum.auto()
     ONE_CALL_A_TURN = enum.auto()
+    THOUGHT_AS_CALL_TEXT = enum.auto()
     TEXT_BEFORE_CALLS = enum.auto()
     BARE_THOUGHTS_DROPPED = enum.auto()
     ONE_SYSTEM_MESSAGE = enum.auto()
     ALTERNATING_TURNS = enum.auto()
     SYSTEM_AS_USER = enum.auto()
     DOCUMENTS_AS_TEXT = enum.auto()
+    ARGUMENTS_AS_TEXT = enum.auto()  # late, since a template that needs objects fails whatever is added to this
     CALLS_AS_TEXT = enum.auto()
     TOOLS_AS_TEXT = enum.auto()
     RESULTS_AS_TEXT = enum.auto()  # which CALLS_AS_TEXT implies, unless the format has a role for them
@@ -68,6 +70,16 @@ def _without_bare_thoughts(messages: list[Message]) -> list[Message]:
     return [*(each for each in earlier if each["content"] or "tool_calls" in each or not each.get("thinking")), last]
 
 
+def _with_thoughts_as_call_text(messages: list[Message]) -> list[Message]:
+    """Join a thought to the text beside its call, for a template that takes either for the thought and refuses both."""
+
+    def joined(message: Message) -> Message:
+        rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        return rest | {"content": f"{message['thinking']}\n\n{message['content']}"}
+
+    return [joined(each) if all(map(each.get, ("tool_calls", "thinking", "content"))) else each for each in messages]
+
+
 def _with_one_system_message(messages: list[Message]) -> list[Message]:
     """Join the system messages at the start. Later ones stay in place, so that the prompt's cached prefix holds."""
     leading = list(itertools.takewhile(lambda each: each["role"] in SYSTEM_ROLES, messages))
@@ -76,12 +88,18 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _with_system_as_user(messages: list[Message]) -> list[Message]:
-    """Make each system message a user turn, joined with the user turns next to it."""
+    """Make each system message a user turn, joined with the user turns next to it.
+
+    Inside a tool loop it joins the result before it: at a user turn, templates drop the loop's thoughts.
+    """
     turns: list[Message] = []
     for _, group in itertools.groupby(messages, lambda each: each["role"] in (*SYSTEM_ROLES, "user")):
         run = list(group)
-        has_system = any(each["role"] in SYSTEM_ROLES for each in run)
-        turns += [_joined(run) | {"role": "user"}] if has_system else run
+        are_system = [each["role"] in SYSTEM_ROLES for each in run]
+        if all(are_system) and turns and turns[-1]["role"] == "tool":
+            turns[-1] = turns[-1] | {"content": _joined([turns[-1], *run])["content"]}
+        else:
+            turns += [_joined(run) | {"role": "user"}] if any(are_system) else run
     return turns
 
 
@@ -111,7 +129,9 @@ def _joined(messages: list[Message]) -> Message:
 
 
 _MESSAGE_REWRITES = {
+    Rewrite.ARGUMENTS_AS_OBJECTS: prompting.with_arguments_as_objects,
     Rewrite.ARGUMENTS_AS_TEXT: prompting.with_arguments_as_text,
+    Rewrite.THOUGHT_AS_CALL_TEXT: _with_thoughts_as_call_text,
     Rewrite.TEXT_BEFORE_CALLS: prompting.with_text_before_calls,
     Rewrite.ONE_CALL_A_TURN: prompting.with_one_call_a_turn,
     Rewrite.BARE_THOUGHTS_DROPPED: _without_bare_thoughts,

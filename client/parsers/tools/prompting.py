@@ -7,11 +7,12 @@ import itertools
 import json
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from engine_wire.errors import InvalidRequestError
 
+from ..events import INVALID_JSON
 from .call_format import ID_LENGTH, CallFormat
 
 Message = dict[str, Any]
@@ -114,16 +115,27 @@ def next_call_number(messages: Any) -> int:
     return max([len(calls), *(int(each[1]) + 1 for each in numbers if each)])
 
 
+def with_arguments_as_objects(messages: list[Message]) -> list[Message]:
+    """Wrap the arguments that are no object, such as those of a call that was cut short."""
+    return _with_arguments(messages, lambda each: each if isinstance(each, dict) else {INVALID_JSON: _as_text(each)})
+
+
 def with_arguments_as_text(messages: list[Message]) -> list[Message]:
-    def written(call: Message) -> Message:
-        arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        return with_fields(call, arguments=text)
+    return _with_arguments(messages, _as_text)
+
+
+def _with_arguments(messages: list[Message], convert: Callable[[Any], Any]) -> list[Message]:
+    def converted(call: Message) -> Message:
+        return with_fields(call, arguments=convert(call["function"]["arguments"]))
 
     return [
-        each | {"tool_calls": list(map(written, each["tool_calls"]))} if "tool_calls" in each else each
+        each | {"tool_calls": list(map(converted, each["tool_calls"]))} if "tool_calls" in each else each
         for each in messages
     ]
+
+
+def _as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def with_text_before_calls(messages: list[Message]) -> list[Message]:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ....parsers.events import Reasoning, Text, ToolCall
+from ....parsers.events import INVALID_JSON, Reasoning, Text, ToolCall
 from ...errors import Error
 from ..block_renderer import Block, BlockRenderer
 from ..events import Usage
@@ -78,7 +78,7 @@ def _input(arguments: str) -> object:
     try:
         msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
-        return {"INVALID_JSON": arguments}
+        return {INVALID_JSON: arguments}
     return msgspec.Raw(arguments)
 
 
