@@ -184,6 +184,7 @@ def test_a_value_that_is_not_utf8_is_refused_by_name(flag):
         ("--reasoning-parser qwen33", "Did you mean .?qwen3"),
         ("--ssl-certfile none.crt", "Cannot read --ssl-certfile"),
         ("--allow-runtime-lora-updating", "needs --enable-lora"),
+        ("--enable-lora --lora-modules b=path --served-model-name a b", "'b', which is the model's own name"),
     ],
 )
 def test_the_doctor_refuses_the_options_that_the_server_would(flags, words):
