@@ -47,6 +47,8 @@ def read_config_file(path: str) -> list[Entry]:
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "alias" in problem or "tag" in problem:  # these quote the value
+            problem = "a value that starts with * or ! needs quotes"
         raise ConfigFileError(f"{path}{line} is not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigFileError(f"{path} is not text in UTF-8: {error.reason} at position {error.position}") from None

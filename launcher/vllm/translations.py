@@ -42,6 +42,8 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 def _override(arguments: Namespace, name: str, value: Any) -> bool:
+    if (arguments.hf_overrides or {}).get(name, value) != value:
+        raise ValueError(f"--hf-overrides has another {name}. Give only one of them.")
     arguments.hf_overrides = {name: value} | (arguments.hf_overrides or {})
     return True
 
