@@ -12,8 +12,9 @@ from tests.support.servers import Server
 
 pytestmark = [
     pytest.mark.slow,
-    # pydantic warns about litellm's own types.
+    # pydantic warns about litellm's own code.
     pytest.mark.filterwarnings("ignore:(Pydantic serializer warnings|Items .* on TypedDict class):UserWarning"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:litellm"),
 ]
 
 CONTEXT = 4096
