@@ -1,22 +1,29 @@
 """Responses and Messages render the same events, and what they return is understood when it is sent back."""
 
+import asyncio
 import json
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 
-from client.http.apis.events import Finish, Usage
+from client.http.apis.events import EventReader, Finish, Usage
 from client.http.apis.messages.render import MessagesRenderer
 from client.http.apis.messages.request import parse_messages
 from client.http.apis.plan import CommonFields, PromptPlan, ResponsePlan
 from client.http.apis.renderer import Names
+from client.http.apis.response import _EventWriter
 from client.http.apis.responses.render import ResponsesRenderer
 from client.http.apis.responses.request import parse_responses
 from client.inputs.chat.messages import read_messages
+from client.outputs.results import Delta, TokenLogprob
 from client.parsers.events import Reasoning, Text, ToolCall
+from client.parsers.reasoning.formats import THINK
 from client.parsers.reply import ReplyPlan
+from client.parsers.tools.formats import HERMES
+from client.parsers.tools.plan import ToolCallPlan
 from engine_wire.options.sampling_params import SamplingParams
+from engine_wire.text.thoughts import ReasoningPlan
 from tests.support.apis import MESSAGES, RESPONSES, Said, chat_body, said_in, streamed
 
 APIS = {RESPONSES: (parse_responses, ResponsesRenderer), MESSAGES: (parse_messages, MessagesRenderer)}
@@ -78,6 +85,45 @@ def test_a_call_that_was_cut_short_cannot_pass_for_a_whole_one(finish):
     message = rendered(MESSAGES, events)
     assert message["content"][0]["input"] == {"INVALID_JSON": '{"input": "rm /tmp'}
     assert message["stop_reason"] == ("max_tokens" if finish.reason == "length" else "stop_sequence")
+
+
+def events_of(reply, tokens):
+    """Read an output that max_tokens cut after these tokens."""
+    reader = EventReader(msgspec.structs.replace(renderer_for(RESPONSES).plan, reply=reply), SimpleNamespace())
+    deltas = [Delta("", 0, each, [0], [TokenLogprob(0, each.encode(), -1.0)], None) for each in tokens]
+    return [event for delta in [*deltas, Delta("", 0, "", [], None, "length")] for event in reader.read(delta)]
+
+
+def test_a_cut_in_a_call_that_is_not_returned_leaves_the_first_one_whole():
+    reply = ReplyPlan(ToolCallPlan.of(HERMES, {"sh": {}}, is_parallel=False))
+    text = HERMES.write([("sh", {"input": "ls"}), ("sh", {"input": "rm /tmp/a"})]).partition("/a")[0]
+    [call] = rendered(RESPONSES, events_of(reply, text), tools=[{"type": "custom", "name": "sh"}])["output"]
+    assert (call["status"], call["input"]) == ("completed", "ls")
+
+
+def test_the_logprobs_of_a_text_have_none_of_the_thought_before_it():
+    tokens = ["<", "think>", "Hm", "\n", "</", "think>", "Hi", "!"]
+    _, message = rendered(RESPONSES, events_of(ReplyPlan(None, ReasoningPlan(THINK, "may_think")), tokens))["output"]
+    assert [each["token"] for each in message["content"][0]["logprobs"]] == ["Hi", "!"]
+
+
+def test_events_wait_for_a_slow_caller_one_at_a_time_and_no_ping_comes_between_them(monkeypatch):
+    written, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda _: sleep(0))
+
+    async def send(message):
+        written.append(message["body"])
+        for _ in range(5):
+            await sleep(0)
+
+    async def run():
+        writer = _EventWriter(send, renderer_for(MESSAGES))
+        pinging = asyncio.create_task(writer.keep_alive())
+        await writer.emit([{"type": "a"}, {"type": "b"}])
+        pinging.cancel()
+
+    asyncio.run(run())
+    assert written == [b'event: %b\ndata: {"type":"%b"}\n\n' % (name, name) for name in (b"a", b"b")]
 
 
 def test_a_pause_has_events_that_reset_the_agents_timers():

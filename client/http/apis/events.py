@@ -21,6 +21,7 @@ class Tokens(Struct, frozen=True):
     ids: list[int]
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: PromptLogprobs = None  # with a choice's first
+    is_thought: bool = False
 
 
 class Finish(Struct, frozen=True):
@@ -65,10 +66,10 @@ class EventReader:
 
         logprobs = delta.logprobs
         self._num_tokens += len(delta.token_ids)
-        if was_reasoning or parser.is_reasoning:
+        if is_thought := was_reasoning or parser.is_reasoning:
             self._num_reasoning_tokens += len(delta.token_ids)
             logprobs = logprobs if plan.common.include_reasoning else logprobs and []  # they would spell the thought
-        events: list[Event] = [Tokens(delta.token_ids, logprobs, delta.prompt_logprobs)]
+        events: list[Event] = [Tokens(delta.token_ids, logprobs, delta.prompt_logprobs, is_thought)]
         for piece in [Text(echo), *pieces] if echo else pieces:
             if isinstance(piece, ToolCall):
                 self._calling.add(index)

@@ -44,18 +44,22 @@ class _EventWriter:
         self._send = send
         self._renderer = renderer
         self._silence_s = 0
+        self._is_emitting = False
 
     async def emit(self, chunks: list[Json]) -> None:
-        if chunks:
+        """Encode one at a time, as the caller reads: the events that close a text each repeat it, with logprobs."""
+        self._is_emitting = True
+        for chunk in chunks:
             self._silence_s = 0
-            await self._write(b"".join(map(self._encoded, chunks)))
+            await self._write(self._encoded(chunk))
+        self._is_emitting = False
 
     async def keep_alive(self) -> None:
         """Write each second during a pause, or a proxy or a client may take the stream for dead."""
         while True:
             self._silence_s += 1
             await asyncio.sleep(1)
-            if self._silence_s:
+            if self._silence_s and not self._is_emitting:
                 chunk = self._renderer.keep_alive(self._silence_s)
                 await self._write(self._encoded(chunk) if chunk else b": keep-alive\n\n")
 

@@ -29,12 +29,9 @@ class CallReader:
         self._reading = self._read()
 
     @property
-    def num_calls(self) -> int:
-        return self._output.num_calls
-
-    @property
     def is_in_arguments(self) -> bool:
-        return self._output.is_in_arguments
+        """Whether the text ends inside the arguments of a call that is returned."""
+        return self._output.is_in_arguments and (self._is_parallel or self._output.num_calls == 1)
 
     def push(self, text: str, *, is_last: bool = False, cut_before: str | None = None) -> list[Text | ToolCall]:
         """Parse more text. If the output was truncated, `cut_before` is what is known of the text that would follow."""
@@ -48,10 +45,10 @@ class CallReader:
 
     def _cut(self, following: str) -> None:
         scanner = self._scanner
-        if self.is_in_arguments:
+        if self._output.is_in_arguments:
             scanner.cut_off = following  # a stop string may be the call's closing tag
             next(self._reading, None)
-            if self.is_in_arguments and self._form.arguments.is_json:
+            if self._output.is_in_arguments and self._form.arguments.is_json:
                 self._output.add_arguments(scanner.unread)
         elif not self._is_markup(held := scanner.claim(), scanner.unread, following):
             self._output.add_content(held + scanner.unread)

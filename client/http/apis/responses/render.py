@@ -31,7 +31,10 @@ class ResponsesRenderer(BlockRenderer):
         return [self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")]
 
     def note(self, tokens: Tokens) -> None:
-        self._pending_logprobs += (msgspec.Raw(msgspec.json.encode(openai_logprob(e))) for e in tokens.logprobs or ())
+        if tokens.is_thought:
+            self._pending_logprobs = []
+        elif tokens.logprobs:
+            self._pending_logprobs += (msgspec.Raw(msgspec.json.encode(openai_logprob(e))) for e in tokens.logprobs)
 
     def open(self, block: Block) -> list[Json]:
         self._logprobs = []
