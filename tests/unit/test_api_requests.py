@@ -173,6 +173,16 @@ def test_custom_and_namespaced_tools_keep_one_name_through_the_history():
     }
 
 
+def test_a_null_text_of_the_assistant_or_a_tool_is_empty_as_in_chat():
+    def read_with(text):
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": text}]
+        result = {"type": "function_call_output", "call_id": "c", "output": text}
+        requests = parse_messages({"messages": turns}), parse_responses({"input": [*turns, result]})
+        return [each.fields.values for each in requests]
+
+    assert read_with(None) == read_with("")
+
+
 def user(*parts):
     return [{"role": "user", "content": list(parts)}]
 

@@ -43,6 +43,13 @@ def read(value: Any, struct: type[Declared], where: str) -> Declared:
         raise InvalidRequestError(f"{where}{path}: {problem[0].lower()}{problem[1:200]}", field_of(where)) from None
 
 
+def with_empty_texts(item: Any) -> Any:
+    """Return an assistant's turn or a tool's result with "" for a text that is null, as chat takes it."""
+    if not isinstance(item, dict) or item.get("role") not in ("assistant", None):
+        return item
+    return item | {key: "" for key in ("content", "output") if key in item and item[key] is None}
+
+
 def numbered(values: str | list[Any], where: str) -> list[tuple[Any, str]]:
     """Return the entries of a list, each with its path. A text is one entry."""
     if isinstance(values, str):

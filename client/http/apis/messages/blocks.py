@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..sealed_thoughts import unseal
-from ..translation import Json, Transcript, as_object, image_part, invalid, numbered, read, text_part
+from ..translation import Json, Transcript, as_object, image_part, invalid, numbered, read, text_part, with_empty_texts
 
 _BILLING = "x-anthropic-billing-header"  # Claude Code's; it changes with each request, and would spoil the prefix cache
 
@@ -40,7 +40,7 @@ def read_system(system: str | list[Any], transcript: Transcript) -> None:
 def read_messages(messages: list[Any], transcript: Transcript) -> None:
     num_before = len(transcript.messages)
     for given, where in numbered(messages, "messages"):
-        message = read(given, _Message, where)
+        message = read(with_empty_texts(given), _Message, where)
         if given.get("tool_calls"):
             raise invalid(where, "has tool_calls. Send each as a content block of type tool_use.")
         if message.role == "assistant":

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ..plan import CUSTOM_INPUT
 from ..sealed_thoughts import unseal
-from ..translation import Json, Transcript, as_object, image_part, invalid, numbered, read, text_part
+from ..translation import Json, Transcript, as_object, image_part, invalid, numbered, read, text_part, with_empty_texts
 from .tools import Toolbox
 
 NOT_STORED = "this server stores no responses. Send the whole conversation in `input`."
@@ -50,7 +50,9 @@ def read_items(items: str | list[Any], transcript: Transcript, toolbox: Toolbox)
     """Add the items to the transcript, and return whether the last one is marked as unfinished."""
     item: Json = {}
     for given, where in numbered(items, "input"):
-        item = {"role": "user", "content": given} if isinstance(given, str) else as_object(given, where)
+        item = (
+            {"role": "user", "content": given} if isinstance(given, str) else as_object(with_empty_texts(given), where)
+        )
         match item.get("type", "item_reference" if item.keys() == {"id"} else "message"):
             case "message":
                 message = read(item, _Message, where)
