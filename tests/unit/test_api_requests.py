@@ -183,6 +183,19 @@ def test_a_null_text_of_the_assistant_or_a_tool_is_empty_as_in_chat():
     assert read_with(None) == read_with("")
 
 
+def test_results_take_the_order_of_their_calls_in_each_turn():
+    items, turns = ["Go"], [{"role": "user", "content": "Go"}]
+    for called, answered in [("abc", "cxab"), ("ba", "ab")]:
+        items += [{"type": "function_call", "call_id": each, "name": "ls", "arguments": "{}"} for each in called]
+        items += [{"type": "function_call_output", "call_id": each, "output": each} for each in answered]
+        turns += [{"role": "assistant", "content": [{"type": "tool_use", "id": each, "name": "ls"} for each in called]}]
+        turns += user(*({"type": "tool_result", "tool_use_id": each, "content": each} for each in answered))
+    responses = parse_responses({"input": items})
+    for request in (responses, parse_messages({"messages": turns})):
+        assert "|".join(each["content"] for each in as_read(request.fields.values["messages"])) == "Go||a|b|c|x||b|a"
+    assert responses.places[2:6] == ["input[6]", "input[7]", "input[4]", "input[5]"]
+
+
 def user(*parts):
     return [{"role": "user", "content": list(parts)}]
 
@@ -219,6 +232,7 @@ def user(*parts):
             "is a document that is not plain text",
         ),
         (parse_messages, {"messages": user({"type": "tool_result"})}, "messages[0].content[0]: object missing"),
+        (parse_messages, {"messages": 2 * user(*[{"type": "tool_result", "tool_use_id": ""}] * 5000)}, "after 8192"),
         (parse_messages, {"tools": [TOOL]}, "tools[0] has OpenAI's shape"),
         (parse_messages, {"tools": MESSAGES["tools"][1:]}, "which this server does not run"),
         (parse_messages, {"thread": {"type": "create"}}, "thread is set"),

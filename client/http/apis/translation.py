@@ -1,5 +1,6 @@
 """What the parsers of Responses and Messages share: typed parts, a list of messages, and our fields beside theirs."""
 
+import bisect
 import re
 import reprlib
 from collections.abc import Collection, Mapping
@@ -86,13 +87,14 @@ class Transcript:
     def __init__(self) -> None:
         self.messages: list[Json] = []
         self.places: list[str] = []  # by message, its path in the body
+        self._call_numbers: dict[str, int] = {}  # by id, of the assistant's latest turn
+        self._answered: list[int] = []  # the numbers of the results at the end of `messages`
 
-    def add(self, role: str, parts: list[Json], where: str, **fields: str) -> None:
+    def add(self, role: str, parts: list[Json], where: str) -> None:
         if role == "assistant":
             self._turn(where)["content"] += parts
         else:
-            self.messages.append({"role": role, "content": parts, **fields})
-            self.places.append(where)
+            self._append({"role": role, "content": parts}, where)
 
     def add_thought(self, text: str, where: str) -> None:
         if text:
@@ -101,6 +103,17 @@ class Transcript:
     def add_call(self, call_id: str, name: str, arguments: str | Json, where: str) -> None:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn(where).setdefault("tool_calls", []).append(call)
+        self._call_numbers.setdefault(call_id, len(self._call_numbers))
+
+    def add_result(self, call_id: str, parts: list[Json], where: str) -> None:
+        """Keep neighbouring results in the order of their calls: most templates show no ids."""
+        if len(self.messages) >= MAX_CHAT_PARTS:
+            raise invalid(where, f"comes after {MAX_CHAT_PARTS} messages and results, the limit")
+        number = self._call_numbers.get(call_id, len(self._call_numbers))
+        at = len(self.messages) - len(self._answered) + bisect.bisect(self._answered, number)
+        bisect.insort(self._answered, number)
+        self.messages.insert(at, {"role": "tool", "content": parts} | ({"tool_call_id": call_id} if call_id else {}))
+        self.places.insert(at, where)
 
     @property
     def ends_in_assistants_text(self) -> bool:
@@ -109,9 +122,14 @@ class Transcript:
 
     def _turn(self, where: str) -> Json:
         if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": []})
-            self.places.append(where)
+            self._append({"role": "assistant", "content": []}, where)
+            self._call_numbers = {}
         return self.messages[-1]
+
+    def _append(self, message: Json, where: str) -> None:
+        self.messages.append(message)
+        self.places.append(where)
+        self._answered = []
 
 
 def text_part(text: str) -> Json:

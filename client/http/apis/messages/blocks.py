@@ -76,7 +76,7 @@ def _read_user(content: str | list[Any], place: str, transcript: Transcript) -> 
             result = read(block, _ToolResult, where)
             failure = [text_part("The tool failed.")] if result.is_error else []
             output = failure + _parts(result.content, f"{where}.content")
-            transcript.add("tool", output, where, tool_call_id=result.tool_use_id)
+            transcript.add_result(result.tool_use_id, output, where)
         else:
             parts += _block_parts(block, where)
     if parts or not content:

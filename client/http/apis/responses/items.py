@@ -73,8 +73,7 @@ def read_items(items: str | list[Any], transcript: Transcript, toolbox: Toolbox)
                 transcript.add_call(custom.call_id, name, {CUSTOM_INPUT: custom.input}, where)
             case "function_call_output" | "custom_tool_call_output":
                 result = read(item, _Output, where)
-                link = {"tool_call_id": result.call_id} if result.call_id else {}
-                transcript.add("tool", _parts(result.output, f"{where}.output"), where, **link)
+                transcript.add_result(result.call_id, _parts(result.output, f"{where}.output"), where)
             case "additional_tools":
                 toolbox.add(read(item, _Tools, where).tools, f"{where}.tools")
             case "item_reference" | "compaction":
