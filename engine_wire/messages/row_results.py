@@ -11,7 +11,7 @@ class SequenceState(Struct, frozen=True, array_like=True, gc=False):
     """
 
     mirostat_mu: float | None = None
-    closing_at: int | None = None  # the position of a draw that must go on with a thought's end marker
+    closing_at: int | None = None  # the position of a draw that must lead on to the end of a thought
 
 
 class Sample(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):

@@ -25,6 +25,7 @@ ENDLESS = SamplingParams(
     custom_token_bans=NO_END,
     seed=1,
     n=2,
+    min_tokens=BUDGET,
     max_tokens=30_000,
     thinking_token_budget=BUDGET,
     guided_json=SCHEMA,
@@ -55,7 +56,7 @@ def through_a_fault(engine, num_before, **fault):
 @pytest.mark.parametrize("budget", [0, 7])
 def test_each_choice_thinks_for_its_budget_and_then_follows_the_guide(engine, budget):
     params = SamplingParams(seed=0, n=3, max_tokens=40, thinking_token_budget=budget, guided_choice=["yes", "no"])
-    for output in engine.chat(HI, params)[0].outputs:
+    for output in engine.chat(HI, replace(params, min_tokens=budget))[0].outputs:
         assert output.token_ids[budget : budget + len(END)] == END
         free = SamplingParams(seed=0, n=3, max_tokens=budget + len(END), thinking_token_budget=budget, ignore_eos=True)
         thought, end, _ = (

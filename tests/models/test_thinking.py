@@ -29,7 +29,7 @@ def server(tmp_path_factory):
 
 
 def thinking(path, **more):
-    return chat_body(path, "Is it <think>?", max_tokens=200, **more) | EFFORT[path] | {"seed": 1}
+    return chat_body(path, "Is it <think>?", max_tokens=200, **more) | EFFORT[path] | {"seed": 1, "min_tokens": 5}
 
 
 @pytest.mark.parametrize("path", APIS)

@@ -221,9 +221,10 @@ def test_the_end_marker_that_stands_for_eos_is_finished_whatever_the_model_would
     assert (output.text, output.finish_reason) == ("</think>7", "stop")
 
 
-def test_a_reply_that_only_began_like_a_thought_still_ends():
-    output = thinker_of("qwen3", "text").following("<b>", guided_regex="[0-9]")
-    assert (output.content, output.finish_reason) == ("7", "stop")
+@pytest.mark.parametrize(("tags", "text", "before"), [("text", "<b>", ""), ("added", "\nb", "\n")])
+def test_a_reply_that_only_began_like_a_thought_gets_an_empty_one(tags, text, before):
+    output = thinker_of("qwen3", tags).following(text, guided_regex="[0-9]")
+    assert (output.text, output.finish_reason) == (f"{before}<think></think>7", "stop")
 
 
 @pytest.mark.parametrize("tags", ["added", "text"])

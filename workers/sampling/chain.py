@@ -27,7 +27,7 @@ from workers.backends.kernels import HostFloats
 from workers.sampling import operations, repetition
 from workers.sampling.candidates import Candidates, TokenIds
 from workers.sampling.logprobs import logprobs_of
-from workers.sampling.thoughts import Bias, ThoughtTracker, allow_offers
+from workers.sampling.thoughts import Bias, ThoughtTracker, allow_offers, likeliest
 
 MAX_BIAS = 100.0
 _PLAIN = [each for each in SAMPLERS if each.on_gpu == "plain"]
@@ -51,6 +51,11 @@ class SamplingContext:
     @functools.cached_property
     def history(self) -> TokenIds:
         return np.concatenate([self.prompt, self.output])
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether this draw must lead on to the end of a thought."""
+        return self.state is not None and self.state.closing_at == self.position
 
 
 class Operation(NamedTuple):
@@ -84,8 +89,10 @@ class SamplerChain:
     def sample(self, logits: HostFloats, context: SamplingContext) -> Sampled:
         """Draw a token from finite logits. Ties go to the lowest token id."""
         token_id, state = (int(logits.argmax()), None) if self._is_argmax else self._draw(logits, context)
-        if (closer := self.closer_instead_of(token_id, context)) is not None:
-            token_id, state = closer, SequenceState(state.mirostat_mu if state else None, context.position + 1)
+        closer = self.closer_instead_of(token_id, context)
+        if closer is not None or (self._thought and self._thought.is_unwanted(logits, self._bias, context)):
+            token_id = token_id if closer is None else closer
+            state = SequenceState(state.mirostat_mu if state else None, context.position + 1)
         if (num_top_logprobs := self._params.num_top_logprobs) is None:
             return Sampled(Sample(token_id), state)
         return Sampled(Sample(token_id, *logprobs_of(logits, token_id, num_top_logprobs)), state)
@@ -229,10 +236,20 @@ class _ThoughtLimits:
 
     def closer_instead_of(self, token_id: int, context: SamplingContext) -> int | None:
         """EOS ends only the thought, since the answer is still owed. A model that is just denied it rambles on."""
-        is_closing = context.state is not None and context.state.closing_at == context.position
-        if not (self._delays_grammar and (is_closing or token_id in self._eos_token_ids)):
+        if not (self._delays_grammar and (context.is_closing or token_id in self._eos_token_ids)):
             return None
         return next(iter(self._trackers[context.choice].after(context.output).state.closers), None)
+
+    def is_unwanted(self, logits: HostFloats, bias: Bias | None, context: SamplingContext) -> bool:
+        """Return whether the reply must go on with a start marker, though the model only began like one.
+
+        Its tokens cannot be taken back, so the marker is finished and the thought closed at once.
+        """
+        if not self._delays_grammar or context.allowed_by_grammar is None or len(context.allowed_by_grammar):
+            return False
+        state = self._trackers[context.choice].after(context.output).state
+        is_wanted = not context.is_closing and likeliest(Candidates.of(logits), bias) in state.moves
+        return not (state.needs_header or is_wanted)
 
     def __call__(self, context: SamplingContext) -> Iterator[Operation]:
         state, num_thought_tokens, has_thought, _ = self._trackers[context.choice].after(context.output)

@@ -69,9 +69,13 @@ def allow_offers(candidates: Candidates, allowed: TokenIds, offers: TokenIds, bi
 
     Were they always kept, the grammar would push a model that meant to answer at once into a thought.
     """
-    biased = candidates.minus(*bias) if bias else candidates
-    is_wanted = not len(allowed) or biased.token_ids[biased.scores.argmax()] in offers
+    is_wanted = not len(allowed) or likeliest(candidates, bias) in offers
     return candidates.only(np.union1d(allowed, offers) if is_wanted else allowed)
+
+
+def likeliest(candidates: Candidates, bias: Bias | None) -> int:
+    biased = candidates.minus(*bias) if bias else candidates
+    return int(biased.token_ids[biased.scores.argmax()])
 
 
 @functools.lru_cache(4)
