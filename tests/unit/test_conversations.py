@@ -306,3 +306,13 @@ def test_an_empty_template_stops_the_start(tmp_path, text):
     for option in (str(path), text.strip("\ufeff")):
         with pytest.raises(StartupError, match="is empty"):
             read_template(option)
+
+
+def test_images_in_results_are_not_swapped_for_a_template_that_takes_one_call_a_turn():
+    template = ChatTemplate(byte_tokenizer(templates.LLAMA, [*templates.SPECIAL, "<image>"]), None, "auto", "<image>")
+    calling = said("assistant", "", tool_calls=[call("look", {"at": name}, name) for name in "ab"])
+    first, second = (said("tool", [name, {"type": "image_url"}], tool_call_id=name) for name in "ab")
+    for results in ([first, second], [second, first | {"content": "a"}]):
+        assert "b<image>" in template.render(Chat([QUESTION, calling, *results], TOOLS))
+    with pytest.raises(InvalidRequestError, match="in the calls' order"):
+        template.render(Chat([QUESTION, calling, second, first], TOOLS))

@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
+import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import jinja2
 from engine_wire.errors import InvalidRequestError, StartupError
 from engine_wire.text.thoughts import ReasoningPlan
 
+from ...parsers.tools.call_format import CallFormat
 from ...parsers.tools.formats.hermes import HERMES
 from ..images.sources import Source
 from .contents import text_of
@@ -94,6 +96,7 @@ class ChatTemplate:
         rewrites = self._renderer.find_rewrites(trace, options, form, self._traits.rewrites, Rewrite)
         fitted = rewritten(escaped, rewrites, form)
         check_repeats(as_json(fitted.tools, "tools"), "tools", fitted.messages)  # rewrites may have added user turns
+        self._check_image_order(escaped, rewrites, form)
         prompt = self._renderer.render(fitted, options)
 
         if (escaped, options) != (plain, plain_options) and not self._tokens.are_spelled_in(prompt):
@@ -129,6 +132,21 @@ class ChatTemplate:
             opening = form.starts[0] if phase in ("opened", "thinking") else ""
             phase = phase_within(form, opening + chat.response_prefix)
         return ReasoningPlan(form, phase)
+
+    def _check_image_order(self, given: TemplateInput, rewrites: Set[Rewrite], form: CallFormat) -> None:
+        """Images fill their placeholders in the order sent, so no rewrite may move one past another."""
+        if not (mark := self._placeholder) or Rewrite.ONE_CALL_A_TURN not in rewrites:
+            return
+        numbered = [
+            each | {"content": f"{mark}{n}" * (mark in each["content"])} for n, each in enumerate(given.messages)
+        ]
+        moved = rewritten(replace(given, messages=numbered), rewrites, form).messages
+        order = [int(n) for each in moved for n in re.findall(rf"{re.escape(mark)}(\d+)", each["content"])]
+        if order != sorted(order):
+            message = (
+                "This chat template pairs results with calls by position. Send those with images in the calls' order."
+            )
+            raise InvalidRequestError(message, "messages")
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
         return self._thinking.variables(self._defaults, chat.chat_template_kwargs or {})
