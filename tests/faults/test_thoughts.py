@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import json
+import os
+import signal
 
 import msgspec
 import pytest
@@ -87,6 +89,22 @@ def test_a_recovery_in_the_thought_or_the_answer_changes_no_bit(engine, num_befo
         assert output.logprobs[:length] == expected.logprobs
         assert output.token_ids[BUDGET : BUDGET + len(END)] == END
         assert output.content.startswith(("[true, ", "[false, "))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["rank", "engine"])
+def test_a_recovery_does_not_interrupt_the_end_marker_that_stands_for_eos(engine, victim):
+    params = SamplingParams(seed=0, max_tokens=40, guided_choice=["yes", "no"], logit_bias={TOKENS.eos_token_id: 100})
+    [expected], num_incidents = engine.chat(HI, params), len(engine.incidents())
+    engine.inject_fault("slow", rank=0, seconds=0.15, token=expected.prompt_token_ids[0])
+    stream, status = engine.stream(HI, params), engine.status()
+    deltas = [next(stream)]
+    os.kill(status["engine"]["pid"] if victim == "engine" else status["ranks"][1]["pid"], signal.SIGKILL)
+    [incident] = wait_for(lambda: [each for each in engine.incidents()[num_incidents:] if each["kind"] != "straggler"])
+    engine.clear_faults()
+    assert 0 < incident["requests"][0]["end"] - len(expected.prompt_token_ids) < len(END)
+    assert stream.gather([*deltas, *stream])[0].outputs == expected.outputs
+    assert expected.outputs[0].token_ids[: len(END)] == END
 
 
 @pytest.mark.slow

@@ -115,7 +115,7 @@ def test_an_agents_request_becomes_the_same_chat(parse, body):
         "max_tokens": 7,
         "top_k": 3,
     }
-    assert [each.startswith("tools of type web_search") for each in request.skipped] == [True]
+    assert [each.startswith("tools[type=web_search") for each in request.skipped] == [True]
 
 
 @pytest.mark.parametrize(

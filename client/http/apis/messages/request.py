@@ -107,11 +107,9 @@ def _read_tools(given: list[Any]) -> tuple[list[Json], list[str]]:
         if tool.input_schema is None and (tool.parameters or tool.function):
             raise invalid(where, "has OpenAI's shape. On this route a tool has a name and an input_schema.")
         if tool.input_schema is None and tool.type != "custom":
-            skipped.append(f"tools of type {tool.type}")
+            skipped.append(f"tools[type={tool.type}]")
         else:
             tools.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
     if skipped and not tools:  # as in Claude Code's web search, where the model would make the results up
-        raise invalid(
-            "tools", f"has only {skipped[0][:60]!a}, which this server does not run. Give each an input_schema."
-        )
+        raise invalid("tools", "has only Anthropic's own, which this server does not run. Give each an input_schema.")
     return tools, skipped

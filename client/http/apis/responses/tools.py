@@ -62,7 +62,7 @@ class Toolbox:
                     inner = read(tool, _Namespace, where)
                     self.add(inner.tools, f"{where}.tools", inner)
                 case str() if "name" not in tool:  # one of OpenAI's own, such as web_search
-                    self.skipped.append(f"tools of type {kind}")
+                    self.skipped.append(f"tools[type={kind}]")
                 case _:
                     raise invalid(where, f"has the type {str(kind)[:40]!r}, where function or custom is expected")
 
