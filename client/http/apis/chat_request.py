@@ -19,7 +19,7 @@ from .plan import CommonFields, RenderOptions
 from .requests import ApiRequest, num_logprobs
 from .tool_use import ToolFields, plan_tool_use
 
-_PLACE = re.compile(r"\bmessages\[(\d+)\](\.(content|tool_calls)(\[\d+\])?)?")
+_PLACE = re.compile(r"\bmessages\[(\d{1,5})\](\.(content|tool_calls)(\[\d+\])?)?")
 
 
 class ChatFields(Struct, kw_only=True):
