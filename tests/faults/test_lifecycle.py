@@ -23,7 +23,7 @@ from tests.support.servers import REAL_MODEL, Launched, Server, sabotaged, wait_
 def assert_one_clear_error(run, *words):
     assert run.finish() == 1
     assert "Traceback" not in run.log
-    [message] = [line for line in run.log.splitlines() if "error" in line.lower()]
+    [message] = [line for line in run.log.splitlines() if "error" in line.lower() and " request_id=" not in line]
     assert message.startswith("lockstep: error: ")
     for word in words:
         assert word in message

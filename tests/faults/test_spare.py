@@ -107,10 +107,11 @@ def test_streams_of_a_confined_tenant_keep_their_bits_on_the_spare_and_through_i
 @pytest.mark.slow
 def test_poisons_that_the_spare_finds_cause_a_reload_only_while_no_other_tenant_is_served(server):
     arm(server, "nan")
-    weights = weights_of(server.rank_pid(0))
+    weights = weights_of(first_pid := server.rank_pid(0))
     assert [complete(server, n, POISON).status for n in range(3)] == [500] * 3
-    wait_for(lambda: server.incidents()[-1]["kind"] == "rank_error" and server.get("/health")[0] == 200)
-    assert weights_of(server.rank_pid(0)).isdisjoint(weights)
+    wait_for(lambda: (last := server.incidents()[-1])["kind"] == "rank_error" and last["recovered_after_s"] is not None)
+    wait_for(lambda: server.rank_pid(0) != first_pid and server.get("/health")[0] == 200)
+    assert set() != (reloaded := weights_of(server.rank_pid(0))) and reloaded.isdisjoint(weights)
     wait_for(lambda: engine_processes(server) == ENGINE_AT_TP_2)
 
     with contextlib.closing(server.endless_stream()):

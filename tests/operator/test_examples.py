@@ -82,7 +82,7 @@ def folder(tmp_path_factory):
 
 
 def test_no_example_is_overlooked():
-    assert examples.languages() <= {"python", "sh", "bash", "json", "text", "yaml"}
+    assert examples.languages() <= {"python", "sh", "bash", "json", "text", "toml", "yaml"}
     excused = [each for each in COMMANDS if re.match("|".join(NOT_RUN.values()), each.text)]
     assert [f"{each}: {each.text}" for each in COMMANDS if each not in LAUNCHES + CURLS + BENCHMARKS + excused] == []
 

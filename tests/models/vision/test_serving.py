@@ -241,7 +241,8 @@ def test_incident_3_sixteen_at_a_time_through_both_kinds_of_preemption_and_a_los
 
 def test_each_api_shows_the_model_the_same_image(server):
     def said(path, url):
-        return apis.ask(server, path, apis.chat_body(path, "a", image=url, max_tokens=12) | {"temperature": 0})
+        fields = {"seed": 0, "allowed_token_ids": [4, 5, 6, 7, 8, 9]}
+        return apis.ask(server, path, apis.chat_body(path, "a", image=url, max_tokens=40) | fields)
 
     first, *others = (said(path, URL) for path in apis.APIS)
     assert others == [first, first]
