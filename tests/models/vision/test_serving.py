@@ -240,13 +240,18 @@ def test_incident_3_sixteen_at_a_time_through_both_kinds_of_preemption_and_a_los
 
 
 def test_each_api_shows_the_model_the_same_image(server):
-    def said(path, url):
-        fields = {"seed": 0, "allowed_token_ids": [4, 5, 6, 7, 8, 9]}
-        return apis.ask(server, path, apis.chat_body(path, "a", image=url, max_tokens=40) | fields)
+    """The prefix cache is the oracle: a block is found only behind the same pixels."""
 
-    first, *others = (said(path, URL) for path in apis.APIS)
-    assert others == [first, first]
-    assert said(apis.MESSAGES, data_url(picture(30, 20, seed=1))) != first
+    def body(path, url):
+        return apis.chat_body(path, "a b " * 20, image=url, max_tokens=8) | {"seed": 0, "allowed_token_ids": [4, 5, 6]}
+
+    first, second = (data_url(picture(30, 20, seed)) for seed in (71, 72))
+    said = apis.ask(server, CHAT, body(CHAT, first))
+    for url, is_cached in [(second, False), (first, True)]:
+        usage = server.post(apis.MESSAGES, **body(apis.MESSAGES, url))["usage"]
+        assert (usage["cache_read_input_tokens"] > 0) == is_cached
+    assert server.post(apis.RESPONSES, **body(apis.RESPONSES, first))["usage"]["input_tokens_details"]["cached_tokens"]
+    assert [apis.ask(server, path, body(path, first)) for path in (apis.RESPONSES, apis.MESSAGES)] == [said, said]
 
 
 @pytest.mark.slow
