@@ -38,10 +38,10 @@ def create_app(
     config: ServerConfig,
     bound_address: str,
 ) -> ASGIApp:
-    reads = SharedReads(link)
-    models = Models(link, reads, config.model_names(engine), may_change=config.allow_runtime_lora_updating)
+    model_names, reads = config.model_names(engine), SharedReads(link)
+    models = Models(link, reads, model_names, may_change=config.allow_runtime_lora_updating)
     operator = OperatorRoutes(link, reads, engine)
-    api = ApiRoutes(link, pool, Downloader(engine.allowed_media_domains or ()))
+    api = ApiRoutes(link, pool, Downloader(engine.allowed_media_domains or ()), model_names[0])
     admitted = functools.partial(Route, methods=["POST"], middleware=[Middleware(Admission, link)])
     routes = [
         Route("/", operator.page),

@@ -84,12 +84,6 @@ class Error:
         return {"incident": self.incident_id} if self.incident_id else {}
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """Return an error's HTTP status and its body in OpenAI's shape."""
-    described = Error.of(error)
-    return described.status, described.for_openai()
-
-
 async def respond_to_error(request: Request, error: Exception) -> Response:
     described = Error.of(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}

@@ -15,7 +15,7 @@ from ..incidents.injection import checked_fault
 from ..server.messages import Read
 from .apis.aliases import Fields
 from .bodies import read_command
-from .errors import describe, json_response
+from .errors import Error, json_response
 from .page import Page, status_page
 from .shared_reads import SharedReads
 from .supervisor_link import SupervisorLink
@@ -90,5 +90,5 @@ class OperatorRoutes:
     def _probe(self, *, is_ok: bool) -> Response:
         link = self._link
         error = None if is_ok and not link.is_silent else link.rejection() or UnavailableError(_RECOVERING)
-        body = {"state": link.view.state} | (describe(error)[1] if error else {})
+        body = {"state": link.view.state} | (Error.of(error).for_openai() if error else {})
         return json_response(body, 503 if error else 200)

@@ -6,8 +6,6 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
 from engine_wire.errors import LockstepError, UnavailableError
 from engine_wire.messages.client_messages import Request
 from engine_wire.text.token_table import TokenTable
@@ -160,10 +158,8 @@ class RemoteCall:
     def __init__(self, link: SupervisorLink, submit: Submit) -> None:
         self.token_table = link.token_table
         self._link = link
-        exchange = current_exchange.get()
-        self.http_id = exchange.head.id
-        self._number, self.admitted = link.begin(replace(submit, head=exchange.head))
-        exchange.call = self._number
+        self._number, self.admitted = link.begin(submit)
+        current_exchange.get().call = self._number
         self._has_finished = True
 
     def send(self, requests: Sequence[Request], sink: Sink) -> None:

@@ -11,13 +11,15 @@ import ssl
 import time
 from typing import Any
 
+import msgspec
+
 from .connections import WatchedConnection
+from .errors import Error
 from .handshakes import Handshakes
 
 _RECORD_BYTES = 2**14
-_USE_HTTPS = (
-    b'{"error": {"message": "This port serves HTTPS. Use https:// in the URL.", "type": "invalid_request_error", '
-    b'"param": null, "code": "https_required"}}'
+_USE_HTTPS = msgspec.json.encode(
+    Error(400, "This port serves HTTPS. Use https:// in the URL.", "https_required").for_openai()
 )
 _PLAIN_REFUSAL = (
     b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b"

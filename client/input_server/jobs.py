@@ -63,7 +63,6 @@ class Prepared(Struct, frozen=True, tag="prepared"):
     """A call that can be submitted. The attachment is its list of Request."""
 
     plan: ResponsePlan
-    model_name: str
     num_bytes: int  # the memory that the requests take when decoded
     unknown_fields: list[str]
 

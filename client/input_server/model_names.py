@@ -14,15 +14,14 @@ class ModelNames:
     def __init__(self, engine: EngineConfig, server: ServerConfig) -> None:
         self._names = server.model_names(engine)
 
-    def resolve(self, fields: Fields, adapters: Sequence[str]) -> str:
-        """Turn `model` into `adapter`, if it names one. Return the name that the response carries."""
+    def resolve(self, fields: Fields, adapters: Sequence[str]) -> None:
+        """Turn `model` into `adapter`, if it names one."""
         name = fields.values.get("model")
         if not name or not isinstance(name, str) or name in self._names:
-            return self._names[0]
+            return
         if name not in adapters:
             names = " or ".join(map(repr, self._names)) + (" or an adapter that /v1/models lists" if adapters else "")
             raise UnknownModelError(f"There is no model {reprlib.repr(name)}: use {names}.", "model")
         if fields.values.setdefault("adapter", name) != name:
             raise InvalidRequestError("model and adapter name different adapters", "adapter")
         fields.sent_as["adapter"] = "model"
-        return name

@@ -1,6 +1,5 @@
 """Turns a request's body into engine requests and a plan of the response, or into the whole response."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,27 +66,26 @@ class RequestParser:
     def _parse(self, job: Parse, body: dict[str, Any]) -> tuple[Result, Sequence[Bytes]]:
         builder, chat = self._builder, _CHAT_PARSERS[job.route](body) if job.route in _CHAT_PARSERS else None
         fields = chat.fields if chat else Fields(body)
-        model_name = self._model_names.resolve(fields, job.adapters)
+        self._model_names.resolve(fields, job.adapters)
         if compute := _COMPUTED.get(job.route):
             return Computed(), [msgspec.json.encode(compute(fields, builder))]
         if chat and job.route in _COUNTS:
             return Computed(), [msgspec.json.encode(_COUNTS[job.route] | {"input_tokens": count_tokens(chat, builder)})]
-        builder.capacity = dataclasses.replace(job.capacity, lowers_max_tokens=bool(chat and chat.lowers_max_tokens))
         with chat.errors_in_callers_words() if chat else with_aliased_errors(fields.sent_as):
             api_request = chat.prepare(builder) if chat else parse_completion(fields)
             if job.must_count:
                 return NeedsRoom(len(api_request.prompts)), ()
-            return self._build(api_request, model_name, fields.callers_names)
+            return self._build(api_request, fields.callers_names)
 
-    def _build(self, api_request: ApiRequest, model_name: str, names: dict[str, str]) -> tuple[Result, Sequence[Bytes]]:
+    def _build(self, api_request: ApiRequest, names: dict[str, str]) -> tuple[Result, Sequence[Bytes]]:
         params = api_request.params if self._has_priorities else replace(api_request.params, priority=0)
-        requests = self._builder.build(api_request.prompts, params)
+        requests = self._builder.build(api_request.prompts, params, lowers_max_tokens=api_request.lowers_max_tokens)
         check_fanout_limits(api_request, requests)
         num_bytes = memory_of(requests) + self._grammar_bytes(requests)
         plan = plan_response(api_request, requests, self._builder.tokenizer, names)
         encoded = msgspec.msgpack.encode(requests)
         unknown = [name[:64] for name in api_request.unknown_fields[:MAX_UNKNOWN_FIELDS]]
-        return Prepared(plan, model_name, len(encoded) + num_bytes, unknown), [encoded]
+        return Prepared(plan, len(encoded) + num_bytes, unknown), [encoded]
 
     def _grammar_bytes(self, requests: list[Request]) -> int:
         """Return the memory that a rank needs for a call's grammar, which each running prompt compiles for itself."""

@@ -3,8 +3,6 @@
 import bisect
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from engine_wire.errors import ContextLengthError, InvalidRequestError
 from engine_wire.options.sampling_params import SamplingParams
 
@@ -18,7 +16,6 @@ class Capacity:
     max_num_seqs: int
     num_blocks: int  # changes when a new engine, or a new tp, resizes the KV cache
     block_size: int
-    lowers_max_tokens: bool = False  # to what fits, for APIs whose clients ask for a fixed, large number
 
     def resolve_max_tokens(
         self, prompt_len: int, params: SamplingParams, prompt_field: str = "prompt", image_slots: int = 0
@@ -27,9 +24,6 @@ class Capacity:
 
         `image_slots` are the KV slots that cross-attention needs. They do not count toward the context.
         """
-        if self.lowers_max_tokens and params.max_tokens:
-            fitting = self.resolve_max_tokens(prompt_len, replace(params, max_tokens=None), prompt_field, image_slots)
-            return min(params.max_tokens, fitting)
         room = self.max_model_len - prompt_len
         wanted = max(1, params.min_tokens or 0) if params.max_tokens is None else params.max_tokens
         length_field = "min_tokens" if params.max_tokens is None and params.min_tokens else "max_tokens"

@@ -59,8 +59,13 @@ class RequestBuilder:
     def max_model_len(self) -> int:
         return self.capacity.max_model_len
 
-    def build(self, prompts: Sequence[Input], params: SamplingParams) -> list[Request]:
-        """Return one request for each prompt, or raise InvalidRequestError."""
+    def build(
+        self, prompts: Sequence[Input], params: SamplingParams, *, lowers_max_tokens: bool = False
+    ) -> list[Request]:
+        """Return one request for each prompt, or raise InvalidRequestError.
+
+        With `lowers_max_tokens`, a limit that does not fit is lowered, for clients that ask for a fixed, large one.
+        """
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}", "params")
         params = self.defaults.fill(params.checked())
@@ -75,7 +80,7 @@ class RequestBuilder:
             token_ids, images = self._truncate(whole, given, params)
             # KV slots before position 0, which cross-attention images take.
             slots = sum(each.num_slots for each in images) if self.images and self.images.has_cross_attention else 0
-            max_tokens = self._max_tokens(len(token_ids), params, given.field, slots)
+            max_tokens = self._max_tokens(len(token_ids), params, given.field, slots, may_lower=lowers_max_tokens)
 
             contents = msgspec.msgpack.encode((token_ids, [image.digest for image in images]))
             digest = hashlib.blake2b(contents, digest_size=16, key=key).digest()
@@ -156,7 +161,12 @@ class RequestBuilder:
             raise InvalidRequestError(message, "truncate_prompt_tokens")
         return kept, images
 
-    def _max_tokens(self, prompt_len: int, params: SamplingParams, field: str, image_slots: int) -> int:
+    def _max_tokens(
+        self, prompt_len: int, params: SamplingParams, field: str, image_slots: int, *, may_lower: bool
+    ) -> int:
+        if may_lower and params.max_tokens:
+            fitting = self.capacity.resolve_max_tokens(prompt_len, replace(params, max_tokens=None), field, image_slots)
+            return min(params.max_tokens, fitting)
         granted = self.capacity.resolve_max_tokens(prompt_len, params, field, image_slots)
         if params.max_tokens is None and self.defaults.max_tokens:
             return min(granted, max(self.defaults.max_tokens, params.min_tokens or 0))

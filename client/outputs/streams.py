@@ -54,12 +54,15 @@ class _Call:
     def request_id(self) -> str:
         return self.requests[0].request_id
 
-    def gather(self, deltas: Iterable[Delta]) -> list[RequestOutput]:
-        """Join all the deltas into one result for each request."""
+    def by_choice(self, deltas: Iterable[Delta]) -> list[list[Delta]]:
         parts: list[list[Delta]] = [[] for _ in range(self.num_choices)]
         for delta in deltas:
             parts[delta.index].append(delta)
-        choices, results = iter(parts), []
+        return parts
+
+    def gather(self, deltas: Iterable[Delta]) -> list[RequestOutput]:
+        """Join all the deltas into one result for each request."""
+        choices, results = iter(self.by_choice(deltas)), []
         for request in self.requests:
             request_id, params = request.request_id, request.params
             outputs = [join(index, next(choices)) for index in range(params.n)]

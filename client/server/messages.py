@@ -88,7 +88,7 @@ class Submit(Struct, frozen=True, tag="submit"):
     requests: bytearray  # a list of Request in MessagePack, as an input worker has encoded it
     num_requests: int
     num_bytes: int  # the memory that they take when decoded
-    head: RequestHead | None = None  # RemoteCall sets it
+    head: RequestHead
 
 
 class CheckQueue(Struct, frozen=True, tag="check-queue"):

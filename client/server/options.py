@@ -1,4 +1,7 @@
-"""Checks the server's options against the engine's and against this host, before anything starts."""
+"""Checks the server's options against the engine's and against this host, before anything starts.
+
+`read_pem` checks those of TLS.
+"""
 
 from engine_wire.errors import StartupError
 from engine_wire.options.config import EngineConfig
@@ -6,7 +9,6 @@ from engine_wire.options.config import EngineConfig
 from ..lora.registry import named_paths
 from .config import ServerConfig
 from .span_link import check_tracing
-from .tls import read_pem
 
 
 def check_options(config: ServerConfig, engine: EngineConfig) -> None:
@@ -17,4 +19,3 @@ def check_options(config: ServerConfig, engine: EngineConfig) -> None:
             raise StartupError(f"--lora-modules names an adapter {name!r}, which is the model's own name.")
     if config.otlp_traces_endpoint is not None:
         check_tracing(config.otlp_traces_endpoint)
-    read_pem(config)

@@ -231,7 +231,6 @@ class HttpService:
         return None
 
     def _begin_call(self, peer: _Peer, number: int, call: Submit) -> bytes | None:
-        assert call.head
         peer.unreported[number] = head, stats = call.head, CallStats()
         supervisor, is_small = self._supervisor, len(call.requests) <= _SMALL_CALL_BYTES
         turn = contextlib.nullcontext() if is_small else self._decoding.setdefault(call.tenant, threading.Lock())

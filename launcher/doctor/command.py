@@ -15,6 +15,7 @@ from client.models.files import ModelFiles
 from client.options import engine_config
 from client.server.config import ServerConfig
 from client.server.options import check_options
+from client.server.tls import read_pem
 from engine_wire.errors import StartupError
 from engine_wire.messages.client_messages import Notice
 from engine_wire.messages.doctor import Check, DoctorLaunch
@@ -44,7 +45,8 @@ def add_arguments(parser: CommandParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     config = engine_config(msgspec.structs.asdict(read_flags(arguments, EngineConfig)))
-    check_options(read_flags(arguments, ServerConfig), config)
+    check_options(server := read_flags(arguments, ServerConfig), config)
+    read_pem(server)
     console, checks = Console(quiet=arguments.json), []
     for check in _checks(config):
         checks.append(check)

@@ -63,7 +63,7 @@ class ChatRequest:
         else:
             chat = body.chat(None)
         params = SamplingParams.parse({"max_tokens": None} | fields.values | {"logprobs": num_logprobs(common)})
-        return ApiRequest(common, [chat], params, unknown, tool_use, self.rendering)
+        return ApiRequest(common, [chat], params, unknown, tool_use, self.rendering, self.lowers_max_tokens)
 
     @contextlib.contextmanager
     def errors_in_callers_words(self) -> Iterator[None]:

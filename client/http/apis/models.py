@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 
 from engine_wire.errors import InvalidRequestError, UnknownModelError
 from engine_wire.options.fields import convert
@@ -16,6 +16,7 @@ from engine_wire.options.fields import convert
 from ...server.messages import LoadAdapter, Read, UnloadAdapter
 from ...version import version
 from ..bodies import read_command
+from ..errors import json_response
 from ..shared_reads import SharedReads
 from ..supervisor_link import SupervisorLink
 
@@ -30,7 +31,7 @@ class _Load(_Unload):
 
 
 async def show_version(_request: Request) -> Response:
-    return JSONResponse({"version": version()})
+    return json_response({"version": version()})
 
 
 class Models:
@@ -51,7 +52,7 @@ class Models:
         matches = [model for model in listed if list(filter(None, model["id"].split("/"))) == wanted.split("/")]
         if not matches:
             raise UnknownModelError(f"There is no model {reprlib.repr(wanted)}. /v1/models lists them.", "model")
-        return JSONResponse(min(matches, key=lambda model: model["id"] != wanted))
+        return json_response(min(matches, key=lambda model: model["id"] != wanted))
 
     async def load(self, request: Request) -> Response:
         body = convert(await self._read(request), _Load)

@@ -28,6 +28,7 @@ class ApiRequest:
     unknown_fields: list[str] = field(default_factory=list)
     tool_use: ToolUse | None = None
     rendering: RenderOptions = field(default_factory=RenderOptions)
+    lowers_max_tokens: bool = False
 
     def __post_init__(self) -> None:
         params, name = self.params, "prompt" if len(self.prompts) > 1 else "n"

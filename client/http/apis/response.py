@@ -121,10 +121,7 @@ class ApiResponse(Response):
         return await self._format(lambda: json_response(self._whole(deltas)), num_bytes)
 
     def _whole(self, deltas: list[Delta]) -> Json:
-        choices: list[list[Delta]] = [[] for _ in range(self._stream.num_choices)]
-        for delta in deltas:
-            choices[delta.index].append(delta)
-        for index, choice in enumerate(choices):
+        for index, choice in enumerate(self._stream.by_choice(deltas)):
             if self._has_ended:
                 return {}
             self._renderer.add(index, (event for delta in choice for event in self._reader.read(delta)))

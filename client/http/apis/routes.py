@@ -47,10 +47,11 @@ async def refuse_stored(_request: Request) -> Response:
 
 
 class ApiRoutes:
-    def __init__(self, link: SupervisorLink, pool: InputPool, downloader: Downloader) -> None:
+    def __init__(self, link: SupervisorLink, pool: InputPool, downloader: Downloader, model_name: str) -> None:
         self._link = link
         self._pool = pool
         self._downloader = downloader
+        self._model_name = model_name
         self._unknown_names: set[str] = set()
 
     def endpoints(self) -> dict[str, Callable[[Request], Awaitable[Response]]]:
@@ -62,11 +63,11 @@ class ApiRoutes:
         prepared, encoded = await self._process(request, route)
         assert isinstance(prepared, Prepared)
         self._log_unknown(prepared.unknown_fields)
-        plan, holding = prepared.plan, request.state.holding
+        plan, holding, head = prepared.plan, request.state.holding, current_exchange.get().head
         await holding.take_soon(REQUEST_BYTES + len(encoded) + plan.num_prompt_bytes)
-        names = Names(plan.params.adapter or prepared.model_name, current_exchange.get().head.id)
+        names = Names(plan.params.adapter or self._model_name, head.id)
         renderer = renderer_type(plan, self._link.token_table, names)
-        submit = Submit(holding.tenant, encoded, len(plan.prompts), prepared.num_bytes)
+        submit = Submit(holding.tenant, encoded, len(plan.prompts), prepared.num_bytes, head)
         return ApiResponse(self._link, submit, renderer)
 
     async def _compute(self, route: Route, request: Request) -> Response:

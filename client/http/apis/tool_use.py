@@ -101,7 +101,7 @@ def plan_tool_use(fields: Fields, builder: RequestBuilder) -> ToolUse | None:
         form,
         {name: each.schema for name, each in schemas.items()},
         is_parallel=body.parallel_tool_calls,
-        first_number=next_call_number(values.get("messages")),
+        first_number=next_call_number(values.get("messages")) if form.numbered_id else 0,
     )
     return ToolUse(values["tools"], calls, response_prefix)
 

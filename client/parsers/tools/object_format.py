@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from ..reasoning.scanning import may_begin
 from .arguments.plain_json import JsonObject
 from .call_format import NAME, CallFormat
 from .output import Output, quoted
@@ -42,7 +43,7 @@ class ObjectFormat(CallFormat):
     def may_begin_call(self, text: str, names: Collection[str]) -> bool:
         start = "".join(text.split()).lstrip("[").rstrip("\ufffd")  # the cut may have split a character
         heads = (*_OTHER_HEADS, *(f'{{"name":"{name}"' for name in names))
-        return any(head.startswith(start) or start.startswith(head) for head in heads)
+        return may_begin(start, heads)
 
     def _read_object(self, scanner: Scanner, output: Output) -> Reading[bool]:
         call, parts, may_stream = JsonObject(scanner, self.markers), [scanner.take(1)], True

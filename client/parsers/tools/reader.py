@@ -10,6 +10,7 @@ import re
 from engine_wire.text.thoughts import ReasoningFormat
 
 from ..events import Text, ToolCall
+from ..reasoning.scanning import may_begin
 from .call_format import CallFormat
 from .output import Output
 from .scanner import Reading, Scanner, all_but
@@ -63,8 +64,7 @@ class CallReader:
         if held.strip():
             return form.may_begin_call(held + ahead, self._output.signatures)
         markers = form.markers if follows_call else form.openers
-        may_be_marker = any(ahead.startswith(each) or each.startswith(ahead) for each in markers)
-        return bool(unread) and not unread.isalpha() and may_be_marker
+        return bool(unread) and not unread.isalpha() and may_begin(ahead, markers)
 
     def _read(self) -> Reading[None]:
         form, scanner, output = self._form, self._scanner, self._output
